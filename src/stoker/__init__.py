@@ -1,0 +1,63 @@
+"""Train PyTorch models in runs that resume bit for bit and survive faults."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from stoker.errors import InputError, StokerError, StokerWarning, Stopped
+from stoker.version import __version__
+
+if TYPE_CHECKING:
+    from stoker.cli.progress import Progress
+    from stoker.engine.public import (
+        Budget,
+        Device,
+        Guard,
+        Mean,
+        Optim,
+        Recipe,
+        Result,
+        Runtime,
+        Select,
+        Stage,
+        Task,
+        fit,
+    )
+    from stoker.recipes import load
+    from stoker.runs.model_folder import read_weights
+
+__all__ = [
+    "Budget",
+    "Device",
+    "Guard",
+    "InputError",
+    "Mean",
+    "Optim",
+    "Progress",
+    "Recipe",
+    "Result",
+    "Runtime",
+    "Select",
+    "Stage",
+    "StokerError",
+    "StokerWarning",
+    "Stopped",
+    "Task",
+    "__version__",
+    "fit",
+    "load",
+    "read_weights",
+]
+
+_HOMES = {"Progress": "cli.progress", "load": "recipes", "read_weights": "runs.model_folder"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # On first use, so that `stoker --help` does not wait for torch.
+        if name not in __all__:
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"stoker.{_HOMES.get(name, 'engine.public')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

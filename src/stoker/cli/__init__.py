@@ -1,0 +1,1 @@
+"""Commands, the progress display and exit codes. Torch is imported only once work starts."""

@@ -1,0 +1,204 @@
+"""From a step's row numbers to this rank's collated micro-batches."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from stoker.engine.plan import BatchPlan, Indices
+from stoker.engine.seeds import derive, seed_all
+from stoker.engine.splitting import Limits, split_by_length, split_evenly
+from stoker.engine.task import Rows, Task
+from stoker.engine.workers import NO_ROW, RowMarker, Workers
+from stoker.errors import StokerError, listing
+
+# Validation rows are sorted by length this many batches at a time.
+_VAL_BATCHES_A_CHUNK = 8
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Any
+    rows: int
+    seed: int
+    """For the forward pass."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a step or of a chunk of validation rows."""
+
+    micro_batches: list[MicroBatch]
+    tokens: int
+    stand_in: bool
+    """The rank has no rows here. It runs another's, uncounted, as every rank has to take part."""
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    step: int
+    limits: Limits
+
+    def __str__(self) -> str:
+        return f"step {self.step + 1}"
+
+
+@dataclass(frozen=True)
+class ValJob:
+    task: str
+    start: int
+    stop: int
+    limits: Limits
+
+    def __str__(self) -> str:
+        return f"validation rows {self.start} to {self.stop - 1}"
+
+
+@dataclass(frozen=True)
+class Assembler:
+    """Fetches, augments, sorts, cuts and collates. It holds no state, so any process can do any job."""
+
+    tasks: Mapping[str, Task]
+    plan: BatchPlan
+    seed: int
+    rank: int
+    ranks: int
+
+    def __call__(self, job: TrainJob | ValJob, marker: RowMarker) -> Share:
+        if isinstance(job, TrainJob):
+            draw = self.plan.at(job.step)
+            name, indices, seed = draw.task, draw.rows, derive(self.seed, job.step)
+            places = np.arange(self.rank, len(indices), self.ranks)
+        else:
+            name, seed = job.task, derive(self.seed, "val", job.task, job.start)
+            indices = np.arange(job.start, job.stop) if job.start < job.stop else np.arange(1)
+            places = np.arange(job.stop - job.start)
+        stand_in = len(places) == 0
+        if stand_in:
+            places = np.arange(min(2, len(indices)))
+        task = self.tasks[name]
+        source = task.rows if isinstance(job, TrainJob) else task.val
+        assert source is not None
+        part = _Part(name, task, source, indices[places], places.tolist(), seed, job)
+        tensors = _plain_tensors(source, part.indices) if part.untouched else None
+        micro_batches, tokens = part.gather(*tensors) if tensors else part.fetch(marker)
+        return Share(micro_batches, 0 if stand_in else tokens, stand_in)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The rows that one job reads."""
+
+    name: str
+    task: Task
+    source: Rows
+    indices: Indices
+    places: list[int]
+    """Each row's position in the whole batch, which seeds it whatever the ranks and micro-batches."""
+    seed: int
+    job: TrainJob | ValJob
+
+    @property
+    def augments(self) -> bool:
+        return self.task.augment is not None and isinstance(self.job, TrainJob)
+
+    @property
+    def untouched(self) -> bool:
+        return self.task.collate is None and self.task.length is None and not self.augments
+
+    def gather(self, tensors: tuple[torch.Tensor, ...], indices: Indices) -> tuple[list[MicroBatch], int]:
+        """No code of the user's sees these rows, so take them a micro-batch at a time."""
+        micro_batches = []
+        for group in self._groups(None):
+            index = torch.from_numpy(indices[group[0] : group[-1] + 1])
+            batch = [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
+            micro_batches.append(self._micro_batch(batch, group))
+        return micro_batches, 0
+
+    def fetch(self, marker: RowMarker) -> tuple[list[MicroBatch], int]:
+        rows, lengths = [], []
+        for index, place in zip(self.indices.tolist(), self.places, strict=True):
+            marker[0] = index
+            seed_all(derive(self.seed, "row", place))
+            try:
+                row = self.source[index]
+                if self.task.augment is not None and self.augments:
+                    row = self.task.augment(row)
+                if self.task.length is not None:
+                    lengths.append(int(self.task.length(row)))
+            except Exception as error:
+                raise self._fault(f"Reading row {index}", error) from error
+            rows.append(row)
+        marker[0] = NO_ROW
+        groups = self._groups(lengths or None)
+        return [self._micro_batch(self._collate(rows, group), group) for group in groups], sum(lengths)
+
+    def _groups(self, lengths: list[int] | None) -> list[list[int]]:
+        if not self.task.split:
+            return [list(range(len(self.indices)))]
+        if lengths is None:
+            return split_evenly(len(self.indices), self.job.limits.rows)
+        return split_by_length(lengths, self.job.limits)
+
+    def _collate(self, rows: list[Any], group: list[int]) -> Any:
+        if self.task.collate is not None:
+            seed_all(derive(self.seed, "collate", self.places[group[0]]))
+        try:
+            return (self.task.collate or default_collate)([rows[member] for member in group])
+        except Exception as error:
+            raise self._fault(f"Collating rows {listing(self.indices[group], 10)}", error) from error
+
+    def _micro_batch(self, batch: Any, group: list[int]) -> MicroBatch:
+        return MicroBatch(batch, len(group), derive(self.seed, "forward", self.places[group[0]]))
+
+    def _fault(self, doing: str, error: Exception) -> StokerError:
+        task = f' of task "{self.name}"' if self.name else ""
+        return StokerError(
+            f"{doing}{task} for {self.job} raised {type(error).__name__}: {error}. "
+            "Mend the cause; the run resumes when started again."
+        )
+
+
+def _plain_tensors(rows: Rows, indices: Indices) -> tuple[tuple[torch.Tensor, ...], Indices] | None:
+    if type(rows) is Subset and type(rows.dataset) is TensorDataset:
+        within = np.array([int(rows.indices[index]) for index in indices]) % len(rows.dataset)
+        return rows.dataset.tensors, within
+    return (rows.tensors, indices) if type(rows) is TensorDataset else None
+
+
+class Batches:
+    """Hands out shares by step, with the following steps under way in the workers."""
+
+    def __init__(self, assembler: Assembler, batch_size: int, workers: int) -> None:
+        self._assembler, self._batch_size = assembler, batch_size
+        self._workers: Workers[TrainJob | ValJob, Share] = Workers(assembler, workers)
+        self._ahead: Iterator[Share] = iter(())
+        self._next: tuple[int, Limits] | None = None
+        self.waited_seconds = 0.0
+
+    def at(self, step: int, limits: Limits) -> Share:
+        started = time.perf_counter()
+        if self._next != (step, limits):
+            self._ahead = self._workers.map(TrainJob(later, limits) for later in range(step, 1 << 62))
+        self._next = None  # until it has come: a failure ends the stream
+        share = next(self._ahead)
+        self._next = step + 1, limits
+        self.waited_seconds += time.perf_counter() - started
+        return share
+
+    def validation(self, name: str, limits: Limits) -> Iterator[Share]:
+        """This rank's chunks of a task's validation rows. All ranks get the same number."""
+        self._next = None
+        task, rank, ranks = self._assembler.tasks[name], self._assembler.rank, self._assembler.ranks
+        assert task.val is not None
+        size = self._batch_size * (_VAL_BATCHES_A_CHUNK if task.length and task.split else 1)
+        rows = len(task.val)
+        starts = (first + rank * size for first in range(0, rows, size * ranks))
+        return self._workers.map(ValJob(name, min(at, rows), min(at + size, rows), limits) for at in starts)
+
+    def close(self) -> None:
+        self._workers.close()

@@ -1,0 +1,143 @@
+"""The device and precision that a run computes with."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+
+from stoker.engine.settings import Runtime
+from stoker.errors import InputError
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """A runtime's device and precision, with "auto" resolved."""
+
+    where: torch.device
+    precision: str
+
+    @classmethod
+    def of(cls, runtime: Runtime) -> "Device":
+        device = _choose(runtime.device)
+        automatic = "bf16" if fast_at_bf16(device) else "fp32"
+        return cls(device, automatic if runtime.precision == "auto" else runtime.precision)
+
+    @property
+    def name(self) -> str:
+        if self.where.type == "cuda":
+            return torch.cuda.get_device_name(self.where)
+        if self.where.type == "cpu":
+            return f"{_cpu_features().get('cpu_name') or 'CPU'} ({torch.backends.cpu.get_cpu_capability()})"
+        return self.where.type
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        if self.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.where.type, dtype=_DTYPES[self.precision])
+
+    def place(self, batch: Any) -> Any:
+        """The batch with all its tensors on the device."""
+        return batch if self.where.type == "cpu" else move(batch, self.where)
+
+    def peak_memory_bytes(self) -> int | None:
+        if self.where.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.where)
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _choose(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, present in available.items() if present)
+    kind, _, index = name.partition(":")
+    if not available.get(kind) or not (index or "0").isdecimal():
+        present = ", ".join(kind for kind in available if available[kind])
+        raise InputError(f'There is no device "{name}" here. This machine has: {present}.')
+    if kind != "cuda":
+        return torch.device(kind)
+    number = int(index or os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if number >= torch.cuda.device_count():
+        raise InputError(f"There is no GPU {number}: this machine has {torch.cuda.device_count()}.")
+    return torch.device(kind, number)
+
+
+def fast_at_bf16(device: torch.device) -> bool:
+    """Whether there are bf16 matrix instructions. Emulated, bf16 is far slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = _cpu_features() if device.type == "cpu" else {}
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def _cpu_features() -> Mapping[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
+
+
+def move(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        if device.type == "cuda" and value.device.type == "cpu":
+            return value.pin_memory().to(device, non_blocking=True)
+        return value.to(device)
+    if isinstance(value, MutableMapping):
+        moved = copy.copy(value)
+        moved.update({key: move(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(move(item, device) for item in value))
+    if isinstance(value, list | tuple):
+        return type(value)(move(item, device) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        duplicate = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(duplicate, field.name, move(getattr(value, field.name), device))
+        return duplicate
+    return value.to(device) if hasattr(value, "to") else value
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+def lacks_deterministic_kernel(error: BaseException) -> bool:
+    strict = torch.get_deterministic_debug_mode() == 2
+    return strict and isinstance(error, RuntimeError) and "deterministic implementation" in str(error)
+
+
+@contextlib.contextmanager
+def kernels(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """Choose repeatable kernels, which CPUs need too: the gradient of `x[index]` adds in any order."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not deterministic:
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    options: Any = torch.utils.deterministic
+    mode, fill = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
+    benchmark = torch.backends.cudnn.benchmark
+    torch.set_deterministic_debug_mode("error")
+    options.fill_uninitialized_memory = False
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        options.fill_uninitialized_memory = fill
+        torch.backends.cudnn.benchmark = benchmark

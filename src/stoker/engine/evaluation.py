@@ -1,0 +1,126 @@
+"""Scoring every validation row exactly once, on any number of ranks."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.engine.batches import Share
+from stoker.engine.devices import is_out_of_memory
+from stoker.engine.parameters import set_train_mode
+from stoker.engine.ranks import losing_peers
+from stoker.engine.replica import require_mean
+from stoker.engine.seeds import seed_all
+from stoker.engine.splitting import Limits
+from stoker.engine.step import Stepper
+from stoker.engine.task import Mean, Task, as_float
+from stoker.errors import InputError, StokerError
+
+Scores = dict[str, Mean | Tensor]
+
+
+def evaluate(stepper: Stepper, limits: Limits, interrupted: Callable[[], bool]) -> dict[str, float] | None:
+    """The metrics of all tasks, or None if interrupted. It leaves no trace in the model.
+
+    In a mixture, "task/metric" is one task's, and "metric" the mean by the tasks' shares.
+    """
+    model = stepper.replica.model
+    model.eval()
+    stepper.buffers.remember()
+    try:
+        by_task = {}
+        for name, task in stepper.tasks.items():
+            if task.val is not None:
+                if (metrics := _within_memory(stepper, name, limits, interrupted)) is None:
+                    return None
+                by_task[name] = metrics
+    finally:
+        stepper.buffers.restore()
+        set_train_mode(model, stepper.stage.trained_names)
+    merged: dict[str, Mean] = defaultdict(lambda: Mean(0.0, 0.0))
+    for name, metrics in by_task.items():
+        for key, value in metrics.items():
+            merged[key] += Mean(value * stepper.plan.shares[name], stepper.plan.shares[name])
+    each = {
+        f"{name}/{key}": value for name, values in by_task.items() if name for key, value in values.items()
+    }
+    return {key: mean.value for key, mean in merged.items()} | each
+
+
+def _within_memory(
+    stepper: Stepper, name: str, limits: Limits, interrupted: Callable[[], bool]
+) -> dict[str, float] | None:
+    # Smaller micro-batches here are not remembered, as evaluating must never change the training.
+    while True:
+        try:
+            return _evaluate_task(stepper, name, limits, interrupted)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if limits.rows == 1 or stepper.ranks.count > 1 or not stepper.tasks[name].split:
+                raise StokerError(
+                    "Out of memory in validation. Resume with a smaller micro_batch."
+                ) from error
+            limits = dataclasses.replace(limits, rows=limits.rows // 2)
+
+
+def _evaluate_task(
+    stepper: Stepper, name: str, limits: Limits, interrupted: Callable[[], bool]
+) -> dict[str, float] | None:
+    task = stepper.tasks[name]
+    chunks = []
+    for share in stepper.batches.validation(name, limits):
+        if interrupted():
+            return None
+        chunks.append(score_share(stepper, task, share))
+    # In the order of the rows, so that the sums do not depend on the number of ranks.
+    values: dict[str, list[Any]] = defaultdict(list)
+    for turn in zip(*stepper.ranks.gather(chunks), strict=True):
+        for scores in (scores for chunk in turn for scores in chunk):
+            for key, value in scores.items():
+                values[key].append(value)
+    metrics, outputs = {}, {}
+    for key, parts in values.items():
+        if isinstance(parts[0], Mean):
+            mean = functools.reduce(operator.add, parts)
+            metrics[key] = mean.value if mean.weight else math.nan  # 0 would look like a perfect loss
+        elif task.summarize is None or parts[0].ndim == 0:
+            raise InputError(
+                f'score gave a tensor for "{key}". Return Mean(total, weight) for a metric, or one value a '
+                "row for the task's summarize."
+            )
+        else:
+            outputs[key] = torch.cat(parts)
+    if task.summarize is not None:
+        metrics.update({key: as_float(value) for key, value in task.summarize(outputs).items()})
+    return metrics
+
+
+@torch.no_grad()
+def score_share(stepper: Stepper, task: Task, share: Share) -> list[Scores]:
+    device, results = stepper.device, []
+    for number in range(stepper.replica.passes(len(share.micro_batches))):
+        micro = share.micro_batches[min(number, len(share.micro_batches) - 1)]
+        seed_all(micro.seed, device.where)
+        with losing_peers(), device.autocast():
+            scores = stepper.replica.apply(functools.partial(_score, task), device.place(micro.batch))
+        if number < len(share.micro_batches) and not share.stand_in:
+            results.append(scores)
+    return results
+
+
+def _score(task: Task, model: Any, batch: Any) -> Scores:
+    given = {} if task.score is None else task.score(model, batch)
+    if not isinstance(given, Mapping) or not all(isinstance(v, Mean | Tensor) for v in given.values()):
+        raise InputError('score must return names and Means, such as {"accuracy": Mean(right, rows)}.')
+    scores = {"loss": given["loss"] if "loss" in given else require_mean(task.loss(model, batch)), **given}
+    return {
+        key: value.cpu() if isinstance(value, Tensor) else Mean(as_float(value.total), as_float(value.weight))
+        for key, value in scores.items()
+    }

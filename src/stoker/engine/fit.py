@@ -1,0 +1,118 @@
+"""`fit`: run the stages in a folder, or go on from where they were."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from stoker.engine import opening, product, seeds
+from stoker.engine.devices import Device, kernels
+from stoker.engine.opening import Init
+from stoker.engine.parameters import check_stage
+from stoker.engine.product import Recipe, Result
+from stoker.engine.ranks import join_ranks
+from stoker.engine.run import Run
+from stoker.engine.settings import Budget, Runtime, require_count
+from stoker.engine.stages import run_stage
+from stoker.engine.stop import StopRequests
+from stoker.engine.task import Stage
+from stoker.errors import InputError, Stopped
+from stoker.runs.events import Event
+from stoker.runs.folder import RunFolder
+
+
+def fit(
+    model: nn.Module,
+    stages: Stage | Sequence[Stage],
+    out: str | os.PathLike[str],
+    *,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+    budget: Budget | float | str | None = None,
+    init: Init | None = None,
+    extend: bool = False,
+    on_event: Callable[[Event], None] | None = None,
+    recipe: Recipe | None = None,
+) -> Result:
+    """Train `model` through `stages` in the run folder `out`. Call it again to resume.
+
+    On return, `model` holds the result and is in eval mode.
+
+    Args:
+        seed: decides the order of the rows and all randomness in training.
+        runtime: device, precision, workers and whatever else may change between resumes.
+        budget: a time such as "15m" in which to finish. The stages divide it by their shares.
+        init: for a new run, a run, model or checkpoint folder to take weights from, or a function
+            that sets the model's weights. A resumed run ignores it.
+        extend: allow more steps, a larger budget or further stages than the run was started with.
+        on_event: called on the first rank with each event of metrics.jsonl.
+        recipe: settings to record, and work to do after the last stage.
+
+    Raises:
+        Stopped: after a signal or `stop_after`, with the run saved.
+        StokerError: on a fault.
+    """
+    stages = [stages] if isinstance(stages, Stage) else list(stages)
+    budget = budget if budget is None or isinstance(budget, Budget) else Budget(budget)
+    runtime = runtime or Runtime()
+    require_count("seed", seed, least=0)
+    _check(model, stages, budget)
+    folder, device, stop = RunFolder(out), Device.of(runtime), StopRequests(runtime)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stop.listening())
+        stack.enter_context(seeds.preserved())
+        stack.enter_context(kernels(device.where, runtime.deterministic))
+        stack.enter_context(torch.enable_grad())
+        ranks = join_ranks(device.where)
+        ranks.on_first(lambda: stack.enter_context(folder.locked()))
+        if not (runtime.shard and ranks.count > 1):
+            model.to(device.where)
+        run = Run(model, folder, seed, budget, runtime, device, ranks, stop, on_event)
+        _carry_out(run, stages, init, extend, recipe)
+        model.eval()
+        summary = ranks.on_first(folder.read_summary)
+    assert summary is not None
+    return Result(folder.path, summary["metrics"], run.state.finished, summary)
+
+
+def _check(model: nn.Module, stages: list[Stage], budget: Budget | None) -> None:
+    if not isinstance(model, nn.Module) or not stages or not all(isinstance(s, Stage) for s in stages):
+        raise InputError("fit takes a torch.nn.Module, a list of at least one Stage, and a folder.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise InputError("Pass the model itself: under torchrun, fit wraps it as needed.")
+    if len({stage.name for stage in stages}) < len(stages):
+        raise InputError("Two stages have the same name. Give each its own.")
+    if budget is not None and budget.steps is not None and budget.steps < len(stages):
+        raise InputError(f"With {budget.steps} steps, one of the {len(stages)} stages would take no step.")
+    for stage in stages:
+        if budget is None and stage.steps is None and stage.epochs is None:
+            raise InputError(f'Stage "{stage.name}" has no length. Give it steps or epochs, or fit a budget.')
+        check_stage(model, stage)
+
+
+def _carry_out(run: Run, stages: list[Stage], init: Init | None, extend: bool, recipe: Recipe | None) -> None:
+    found = run.ranks.on_first(lambda: opening.inspect_folder(run, stages, recipe, extend))
+    resumed = opening.take_up(run, found, stages)
+    trained = len(run.state.finished) == len(stages)
+    if trained and run.ranks.on_first(lambda: product.is_delivered(run)):
+        return
+    run.ranks.on_first(lambda: opening.prepare_folder(run, found))
+    with run.logging():
+        try:
+            run.stage_name = stages[min(len(run.state.finished), len(stages) - 1)].name
+            opening.announce(run, found)
+            if resumed is None:
+                opening.initialize(run, init)
+            for number in range(len(run.state.finished), len(stages)):
+                run_stage(run, stages[number:], resumed)
+                resumed = None
+            run.model.eval()
+            run.ranks.on_first(lambda: product.deliver(run, recipe))
+        except Stopped as stopped:
+            product.write_unfinished(run, "stopped", reason=str(stopped))
+            raise
+        except Exception as error:
+            product.write_unfinished(run, "failed", reason=str(error) or type(error).__name__)
+            raise

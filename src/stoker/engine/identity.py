@@ -1,0 +1,139 @@
+"""What makes a run the same run: recorded when it starts, and compared on every resume."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from stoker.engine.fingerprints import fingerprint
+from stoker.engine.settings import Budget
+from stoker.engine.task import Stage
+from stoker.errors import InputError
+from stoker.runs.files import digest_of, to_json
+
+Plan = dict[str, Any]
+_ABSENT = "(none)"
+_MOST_SHOWN = 12
+
+
+def describe(
+    model: nn.Module,
+    stages: Sequence[Stage],
+    seed: int,
+    budget: Budget | None,
+    before: Plan,
+    workers: int,
+) -> Plan:
+    """The run's plan. `before` is the recorded one, or empty, and says how its data was sampled."""
+    tensors = model.state_dict(keep_vars=True).items()
+    plan = {
+        "seed": int(seed),
+        "budget": {"seconds": budget.seconds, "steps": budget.steps} if budget else {},
+        "model": {name: _shape(tensor) for name, tensor in tensors if isinstance(tensor, Tensor)},
+        "stages": {
+            stage.name: _describe_stage(stage, number, before.get("stages", {}).get(stage.name, {}), workers)
+            for number, stage in enumerate(stages)
+        },
+    }
+    stored: Plan = json.loads(to_json(plan))
+    return stored
+
+
+def _shape(tensor: Tensor) -> str:
+    frozen = " frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{frozen}"
+
+
+def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Plan:
+    tasks: Plan = {}
+    for name, task in ({} if callable(stage.task) else stage.named(stage.task)).items():
+        key = name or "task"
+        earlier = before.get("data", {}).get(key, {})
+        tasks[key] = {"weight": task.weight, "augmented": task.augment is not None}
+        for part, rows in (("rows", task.rows), ("val", task.val)):
+            if rows is not None:
+                tasks[key][part] = fingerprint(rows, earlier.get(part), workers)
+    return {
+        "number": number + 1,
+        "steps": stage.steps,
+        "epochs": stage.epochs,
+        "share": stage.share,
+        "batch_size": stage.batch_size,
+        "trains": stage.trained_names,
+        "optim": vars(stage.optim) | {"rates": dict(stage.optim.rates)},
+        "select": stage.selection and dataclasses.asdict(stage.selection),
+        # Without selection, evaluating never changes the weights.
+        "eval_every": stage.selection and stage.eval_every,
+        "guard": stage.guard and dataclasses.asdict(stage.guard),
+        "data": tasks,
+    }
+
+
+def length_digest(stage: Stage, budget: Budget | None) -> str:
+    """Changes when the stage's length has to be worked out again."""
+    settings = [stage.steps, stage.epochs, budget and budget.seconds, budget and budget.steps]
+    return digest_of([setting and float(setting) for setting in settings])
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    key: tuple[str, ...]
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"  {'.'.join(self.key)}: was {_brief(self.was)}, is now {_brief(self.now)}"
+
+
+def _brief(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Difference]:
+    if isinstance(was, Mapping) and isinstance(now, Mapping):
+        for name in {**was, **now}:
+            yield from differences(was.get(name, _ABSENT), now.get(name, _ABSENT), (*key, name))
+    elif was != now:
+        yield Difference(key, was, now)
+
+
+def refuse_changes(folder: Path, was: Plan, now: Plan, finished_stages: int, extend: bool) -> None:
+    """Compare two run records. With `extend`, what is still ahead may have grown longer."""
+    # A recipe's own settings and files say it best, so they come first.
+    found = [
+        difference
+        for part in ("recipe", "config", "data")
+        for difference in differences(was[part], now[part], (part,))
+    ] or list(differences(was["plan"], now["plan"]))
+    names = list(was["plan"]["stages"])
+    ahead = names[min(finished_stages, len(names) - 1) :]
+    refused = [difference for difference in found if not _lengthens(difference, ahead)]
+    if not (refused if extend else found):
+        return
+    lines = [f"{folder} holds a run that was started differently:", *map(str, found[:_MOST_SHOWN])]
+    if len(found) > _MOST_SHOWN:
+        lines.append(f"  and {len(found) - _MOST_SHOWN} more")
+    by_command = now["recipe"] is not None
+    if not refused:
+        lines.append(f"To lengthen it on purpose, pass {'--extend' if by_command else 'extend=True'}.")
+    init = f"--init {folder}" if by_command else f'init="{folder}"'
+    lines.append(f"Undo the change to resume, or start from its weights in a new folder with {init}.")
+    raise InputError("\n".join(lines))
+
+
+def _lengthens(difference: Difference, stages_ahead: list[str]) -> bool:
+    match difference.key:
+        case ("stages", _):
+            return bool(difference.was == _ABSENT)  # a stage put before others changes their numbers
+        case ("stages", name, "steps" | "epochs") if name in stages_ahead:
+            pass
+        case ("budget", _):
+            pass
+        case _:
+            return False
+    numeric = all(isinstance(value, int | float) for value in (difference.was, difference.now))
+    return numeric and difference.now > difference.was

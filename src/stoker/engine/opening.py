@@ -1,0 +1,137 @@
+"""Opening a run folder: start the run, or check that it is the same one and take up its state."""
+
+import dataclasses
+import json
+import os
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.decoding import decode
+from stoker.engine.identity import describe, differences, length_digest, refuse_changes
+from stoker.engine.product import Recipe
+from stoker.engine.resuming import Choice, choose_checkpoint, discard_after
+from stoker.engine.run import Run
+from stoker.engine.seeds import derive, seed_all
+from stoker.engine.state import RunState
+from stoker.engine.task import Stage
+from stoker.errors import InputError, StokerError, listing
+from stoker.runs.checkpoints import Checkpoint
+from stoker.runs.files import FORMAT, to_json, write_json
+from stoker.runs.model_folder import read_weights
+from stoker.version import __version__
+
+Init = str | os.PathLike[str] | Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Opening:
+    record: dict[str, Any]
+    choice: Choice
+
+
+def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None, extend: bool) -> Opening:
+    """On the first rank: refuse a run that differs from the folder's. This writes nothing."""
+    before = run.folder.read_record()
+    if before is None and run.store.names():
+        raise InputError(
+            f"{run.folder.record} is missing. Restore it, or start a new run from these weights."
+        )
+    if before is None:
+        run.folder.refuse_foreign_files()
+    choice = choose_checkpoint(run.folder)
+    earlier = before["plan"] if before and choice.name else {}
+    record = {
+        "format": FORMAT,
+        "recipe": recipe and recipe.name,
+        "config": dict(recipe.config) if recipe else {},
+        "data": dict(recipe.data) if recipe else {},
+        "command": dict(recipe.command) if recipe else {},
+        "plan": describe(run.model, stages, run.seed, run.budget, earlier, run.runtime.workers),
+        "versions": {
+            "stoker": __version__,
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "numpy": np.__version__,
+        },
+        "hardware": {"system": platform.platform(), **run.layout()},
+    }
+    record = json.loads(to_json(record))
+    if before is not None and choice.name is not None:
+        finished = run.store.open(choice.name, check=False).manifest["state"]["finished"]
+        refuse_changes(run.folder.path, before, record, len(finished), extend)
+    return Opening(record, choice)
+
+
+def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint | None:
+    """Load the chosen checkpoint's state and weights."""
+    if opening.choice.name is None:
+        return None
+    checkpoint = run.store.open(opening.choice.name, check=False)
+    run.state = state = _state_of(checkpoint)
+    lengthened = length_digest(stages[len(state.finished) - 1], run.budget) != state.last_planned_from
+    if state.last_step is not None and lengthened:
+        # Training goes on from the last step's weights and optimiser, not from the selected weights.
+        if run.checkpoint(state.last_step) is None:
+            raise StokerError(
+                f"{run.store.path / state.last_step} is damaged, so the run cannot be lengthened."
+            )
+        checkpoint = run.store.open(state.last_step, check=False)
+        run.state = dataclasses.replace(
+            _state_of(checkpoint), log_bytes=state.log_bytes, seconds=state.seconds
+        )
+    run.model.load_state_dict(dict(checkpoint.tensors("model")))
+    return checkpoint
+
+
+def _state_of(checkpoint: Checkpoint) -> RunState:
+    return decode(RunState, checkpoint.manifest["state"], str(checkpoint.path))
+
+
+def prepare_folder(run: Run, opening: Opening) -> None:
+    """On the first rank, once there is work to do."""
+    write_json(run.folder.record, opening.record)
+    discard_after(run.store, opening.choice)
+    run.folder.summary.unlink(missing_ok=True)
+
+
+def announce(run: Run, opening: Opening) -> None:
+    for damage in opening.choice.damaged.values():
+        run.notify("warning", f"{damage}. Falling back to {opening.choice.name}.")
+    layout = run.layout()
+    if opening.choice.name is None:
+        run.emit("start", **layout)
+    else:
+        run.emit("resume", checkpoint=opening.choice.name, **layout)
+        if changes := list(differences(run.state.layout, layout)):
+            run.state.stage.micro_batch = None  # it was found for another machine or setting
+            listed = "; ".join(str(change).strip() for change in changes)
+            run.notify(
+                "warning", f"The run goes on with the same rows, but its numbers may now differ ({listed})."
+            )
+    run.state.layout = layout
+
+
+def initialize(run: Run, init: Init | None) -> None:
+    """Give a new run its first weights, the same on every rank."""
+    if callable(init):
+        seed_all(derive(run.seed, "init"), run.device.where)
+        with run.interruptible(), torch.no_grad():
+            init(run.model)
+    elif init is not None:
+        stored, own = read_weights(init), run.model.state_dict()
+        fitting = {name: t for name, t in stored.items() if name in own and t.shape == own[name].shape}
+        if not fitting:
+            raise InputError(f"No weight in {init} has the name and shape of one in this model.")
+        run.model.load_state_dict(fitting, strict=False)
+        if left := [name for name in own if name not in fitting]:
+            run.notify(
+                "warning", f"{init} has nothing of the right shape for {listing(left)}, which start afresh."
+            )
+    if run.ranks.count > 1:
+        for tensor in run.model.state_dict().values():
+            run.ranks.broadcast(tensor)

@@ -1,0 +1,136 @@
+"""AdamW, SGD and Muon over named parameters.
+
+The state is made up front and keyed by name, so a checkpoint of it is plain tensors, whichever
+parameters have had a gradient and however they are sharded. AdamW is torch's fused kernel.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stoker.engine.parameters import Role, roles
+from stoker.engine.settings import Optim
+from stoker.runs.tensors import gathered, local, local_rows
+
+
+@dataclass(frozen=True)
+class _Slot:
+    name: str
+    parameter: nn.Parameter
+    state: dict[str, Tensor]
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, optim: Optim, fast_bf16: bool) -> None:
+        self._optim = optim
+        self._newton_schulz_dtype = torch.bfloat16 if fast_bf16 else torch.float32
+        self._groups: dict[tuple[Role, torch.dtype], list[_Slot]] = defaultdict(list)
+        named = dict(model.named_parameters())
+        for name, role in roles(model, optim).items():
+            parameter = named[name]
+            if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+                # The fused kernel reads a parameter, its gradient and its state as one layout.
+                parameter.data = parameter.data.contiguous()
+            self._groups[role, parameter.dtype].append(_Slot(name, parameter, self._fresh(parameter, role)))
+        self.parameters = [slot.parameter for slots in self._groups.values() for slot in slots]
+
+    def _fresh(self, parameter: nn.Parameter, role: Role) -> dict[str, Tensor]:
+        if self._optim.kind == "sgd" or role.orthogonalized:
+            return {"momentum": torch.zeros_like(parameter)}
+        return {
+            "mean": torch.zeros_like(parameter),
+            "square": torch.zeros_like(parameter),
+            "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+        }
+
+    @torch.no_grad()
+    def step(self, rate_factor: float) -> None:
+        """Update the parameters that have a gradient. The others do not decay either."""
+        for (role, _), group in self._groups.items():
+            slots = [slot for slot in group if slot.parameter.grad is not None]
+            if not slots:
+                continue
+            lr = role.lr * rate_factor
+            decay = self._optim.weight_decay if role.decays else 0.0
+            weights = [_real(local(slot.parameter)) for slot in slots]
+            gradients = [_real(local(g)) for slot in slots if (g := slot.parameter.grad) is not None]
+            if "step" in slots[0].state:
+                self._adamw(slots, weights, gradients, lr, decay)
+                continue
+            if decay:
+                torch._foreach_mul_(weights, 1 - lr * decay)
+            directions = self._muon(slots) if role.orthogonalized else self._sgd(slots, gradients)
+            torch._foreach_add_(weights, directions, alpha=-lr)
+
+    def _adamw(
+        self, slots: list[_Slot], weights: list[Tensor], gradients: list[Tensor], lr: float, decay: float
+    ) -> None:
+        steps = [slot.state["step"] for slot in slots]
+        torch._foreach_add_(steps, 1)
+        torch._fused_adamw_(
+            weights,
+            gradients,
+            [_real(local(slot.state["mean"])) for slot in slots],
+            [_real(local(slot.state["square"])) for slot in slots],
+            [],
+            steps,
+            lr=lr,
+            beta1=self._optim.betas[0],
+            beta2=self._optim.betas[1],
+            weight_decay=decay,
+            eps=self._optim.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _sgd(self, slots: list[_Slot], gradients: list[Tensor]) -> list[Tensor]:
+        velocities = [_real(local(slot.state["momentum"])) for slot in slots]
+        torch._foreach_mul_(velocities, 0.9 if self._optim.momentum is None else self._optim.momentum)
+        torch._foreach_add_(velocities, gradients)
+        return velocities
+
+    def _muon(self, slots: list[_Slot]) -> list[Tensor]:
+        momentum = 0.95 if self._optim.momentum is None else self._optim.momentum
+        directions = []
+        for slot in slots:
+            gradient, average = slot.parameter.grad, slot.state["momentum"]
+            assert gradient is not None
+            average.lerp_(gradient, 1 - momentum)
+            matrix = gathered(gradient.lerp(average, momentum)).flatten(1)
+            # Scaled to the size of a typical AdamW update, so that one rate serves both.
+            direction = _orthogonalize(matrix.to(self._newton_schulz_dtype)).to(gradient.dtype)
+            direction = direction.reshape(gradient.shape) * (0.2 * math.sqrt(max(matrix.shape)))
+            directions.append(local_rows(direction, slot.parameter))
+        return directions
+
+    def state(self) -> dict[str, Tensor]:
+        slots = (slot for group in self._groups.values() for slot in group)
+        return {f"{slot.name}/{key}": tensor for slot in slots for key, tensor in slot.state.items()}
+
+    @torch.no_grad()
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        """Take whole tensors, whatever the sharding. With none stored, start afresh."""
+        for name, tensor in self.state().items():
+            if stored:
+                local(tensor).copy_(local_rows(stored[name], tensor))
+            else:
+                local(tensor).zero_()
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _orthogonalize(matrix: Tensor) -> Tensor:
+    """Bring the singular values near 1 by Muon's five Newton-Schulz steps (Jordan et al. 2024)."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix  # [short side, long side]
+    x = x / x.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * (gram @ gram)) @ x
+    return x.T if tall else x

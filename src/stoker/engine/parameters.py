@@ -1,0 +1,107 @@
+"""Which parameters a stage trains, at what rate, and which of them decay."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from stoker.engine.settings import Optim
+from stoker.engine.task import Stage
+from stoker.errors import InputError, suggest, warn
+
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+
+
+@dataclass(frozen=True)
+class Role:
+    """How the optimiser treats one parameter."""
+
+    lr: float
+    decays: bool
+    orthogonalized: bool
+
+
+def within(name: str, part: str) -> bool:
+    return not part or name == part or name.startswith(part + ".")
+
+
+def check_stage(model: nn.Module, stage: Stage) -> None:
+    """Refuse a misspelt part, and a stage that would change nothing."""
+    known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    known += [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    for part in [*(stage.trained_names or ()), *stage.optim.rates]:
+        if part not in known:
+            raise InputError(f'Stage "{stage.name}": the model has no part "{part}". {suggest(part, known)}')
+    trained = _trained(model, stage.trained_names)
+    if not trained:
+        raise InputError(f'Stage "{stage.name}" has no parameter to train: all are frozen or left out.')
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise InputError("The model has lazy layers with no shape yet. Run one batch through it before fit.")
+    dtypes = {parameter.dtype for parameter in trained}
+    if torch.float16 in dtypes:
+        raise InputError(
+            "The model's weights are fp16, which one update can make infinite. Call model.float() first; "
+            'Runtime(precision="fp16") still computes in fp16.'
+        )
+    if torch.bfloat16 in dtypes:
+        warn("The model's weights are bf16, which rounds small updates away. Consider model.float().")
+
+
+def _trained(model: nn.Module, parts: Iterable[str] | None) -> set[nn.Parameter]:
+    named = model.named_parameters(remove_duplicate=False)
+    chosen = [""] if parts is None else list(parts)
+    return {p for name, p in named if p.requires_grad and any(within(name, part) for part in chosen)}
+
+
+@contextlib.contextmanager
+def only_training(model: nn.Module, parts: list[str] | None) -> Iterator[None]:
+    """Freeze all but `parts`. What the user froze stays frozen, inside them too."""
+    trained = _trained(model, parts)
+    frozen = [p for p in model.parameters() if p.requires_grad and p not in trained]
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    model.zero_grad()
+    try:
+        yield
+    finally:
+        model.zero_grad()
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+
+
+def set_train_mode(model: nn.Module, parts: list[str] | None) -> None:
+    model.train(parts is None)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if parts is not None and name in parts:
+            module.train()
+
+
+def roles(model: nn.Module, optim: Optim) -> dict[str, Role]:
+    """The role of each parameter that trains, by its module's type and its own shape."""
+    undecayed: set[nn.Parameter] = set()
+    last_matrix = None
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            vector = sum(size > 1 for size in parameter.shape) < 2 and not name.endswith("weight")
+            if isinstance(module, _EMBEDDINGS + _NORMS) or parameter.ndim < 2 or vector:
+                undecayed.add(parameter)
+            else:
+                last_matrix = parameter
+    rates: dict[nn.Parameter, float] = {}
+    for part in sorted(optim.rates, key=len):
+        rates.update(dict.fromkeys(_trained(model, [part]), optim.rates[part]))
+    return {
+        name: Role(
+            lr=rates.get(parameter, optim.lr),
+            decays=parameter not in undecayed,
+            # Muon is for hidden layers. The last matrix is taken to be the output layer.
+            orthogonalized=optim.kind == "muon"
+            and parameter not in undecayed
+            and parameter is not last_matrix,
+        )
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }

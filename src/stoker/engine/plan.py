@@ -1,0 +1,115 @@
+"""Which rows a step sees: a pure function of (seed, stage, step), found in constant time."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.engine.seeds import derive
+from stoker.engine.task import Task
+
+Indices = NDArray[np.int64]
+
+_SORTED_SHUFFLE_ROWS = 1 << 16
+_ROWS_A_BLOCK = 1 << 14
+_LONGEST_PERIOD = 100_000
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The rows of one step, all from one task."""
+
+    task: str
+    rows: Indices
+    epoch: int
+
+
+class BatchPlan:
+    def __init__(self, tasks: Mapping[str, Task], batch_size: int, seed: int) -> None:
+        self._names = list(tasks)
+        self._shuffles = [_Shuffle(len(tasks[name].rows), batch_size, derive(seed, name)) for name in tasks]
+        sizes = [shuffle.steps_an_epoch for shuffle in self._shuffles]
+        self.steps_an_epoch = sum(sizes)
+        weights = [task.weight for task in tasks.values()]
+        self._turns = _turns([weight or 1.0 for weight in weights]) if any(weights) else _lowest_terms(sizes)
+        self.shares = {name: turns / sum(self._turns) for name, turns in zip(tasks, self._turns, strict=True)}
+        # One period holds each task's exact number of turns, spread as evenly as they go.
+        owner = np.repeat(np.arange(len(tasks)), self._turns)
+        turn = np.concatenate([np.arange(turns) for turns in self._turns])
+        order = np.argsort((turn + 0.5) / np.repeat(self._turns, self._turns), kind="stable")
+        self._owner, self._turn = owner[order], turn[order]
+
+    def at(self, step: int) -> Draw:
+        """The draw of the step with this index, counted from 0."""
+        period, place = divmod(step, len(self._owner))
+        task = int(self._owner[place])
+        shuffle = self._shuffles[task]
+        epoch, batch = divmod(period * self._turns[task] + int(self._turn[place]), shuffle.steps_an_epoch)
+        return Draw(self._names[task], shuffle.batch(epoch, batch), epoch)
+
+
+def _turns(weights: list[float]) -> list[int]:
+    """Whole numbers in the ratio of `weights`: exact for plain ratios, else within 1 in 100,000."""
+    ratios = [Fraction(weight / min(weights)).limit_denominator(1000) for weight in weights]
+    common = math.lcm(*(ratio.denominator for ratio in ratios))
+    if sum(ratios) * common <= _LONGEST_PERIOD:
+        return _lowest_terms([int(ratio * common) for ratio in ratios])
+    return [max(1, round(_LONGEST_PERIOD * weight / sum(weights))) for weight in weights]
+
+
+def _lowest_terms(counts: list[int]) -> list[int]:
+    return [count // math.gcd(*counts) for count in counts]
+
+
+class _Shuffle:
+    """One task's rows in a fresh order each epoch, worked out a block of batches at a time."""
+
+    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self.steps_an_epoch = -(-rows // batch_size)
+        whole = rows <= _SORTED_SHUFFLE_ROWS
+        self._batches_a_block = self.steps_an_epoch if whole else max(1, _ROWS_A_BLOCK // batch_size)
+        self._held: tuple[int, int] | None = None
+        self._block: Indices = np.empty(0, np.int64)
+
+    def batch(self, epoch: int, batch: int) -> Indices:
+        block, within = divmod(batch, self._batches_a_block)
+        if self._held != (epoch, block):
+            size = self._batches_a_block * self._batch_size
+            places = np.arange(block * size, min((block + 1) * size, self._rows))
+            self._block = permute(places, self._rows, derive(self._seed, epoch))
+            self._held = epoch, block
+        return self._block[within * self._batch_size : (within + 1) * self._batch_size]
+
+
+def permute(places: Indices, rows: int, seed: int) -> Indices:
+    """The values at `places` of a seeded permutation of range(rows).
+
+    It rests on no library's generator, so a stored run sees the same rows after any upgrade.
+    """
+    if rows <= _SORTED_SHUFFLE_ROWS:
+        return np.argsort(_mix(np.arange(rows, dtype=np.uint64), seed), kind="stable")[places]
+    # A Feistel network permutes a range of 4^k numbers without storing it. Whatever lands beyond
+    # the rows goes through again, which keeps the map one to one.
+    half = np.uint64(((rows - 1).bit_length() + 1) // 2)
+    mask = np.uint64((1 << int(half)) - 1)
+    values = places.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for turn in range(6):
+            left, right = right, left ^ (_mix(right, derive(seed, turn)) & mask)
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= rows]
+    return values.astype(np.int64)
+
+
+def _mix(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """The SplitMix64 hash."""
+    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))

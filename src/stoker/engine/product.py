@@ -1,0 +1,100 @@
+"""What a run leaves behind: the model folder and summary.json."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stoker.engine.run import Run
+from stoker.engine.state import StageResult
+from stoker.errors import StokerError
+from stoker.runs import model_folder
+from stoker.runs.files import Damaged, verify, write_json
+from stoker.runs.tensors import Snapshot
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a program that wraps `fit` adds to a run."""
+
+    name: str
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Its settings, as JSON values. A resume with others is refused."""
+    data: Mapping[str, Any] = field(default_factory=dict)
+    """Fingerprints of its files. A resume with others is refused."""
+    command: Mapping[str, Any] = field(default_factory=dict)
+    """What it takes to start the program again. It is recorded, and may change."""
+    finish: Callable[[Any, Path], Mapping[str, Any]] | None = None
+    """`finish(model, folder)` runs on the first rank after the last stage. What it writes into the folder
+    joins the weights in model/, and what it returns joins the summary."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    path: Path
+    metrics: dict[str, Any]
+    """The validation metrics of the final weights, unless a recipe gave others."""
+    stages: list[StageResult]
+    summary: dict[str, Any]
+    """All of summary.json."""
+
+
+def is_delivered(run: Run) -> bool:
+    """Whether the summary and the model folder are whole, and are those of the finished stages."""
+    summary = run.folder.read_summary() or {}
+    if summary.get("status") != "finished" or summary["stages"] != _stages(run):
+        return False
+    try:
+        verify(run.folder.model / model_folder.MANIFEST)
+    except Damaged:
+        return False
+    return True
+
+
+def deliver(run: Run, recipe: Recipe | None) -> None:
+    weights = Snapshot.of(run.model.state_dict(keep_vars=True))
+    with model_folder.staging(run.folder.model) as staged:
+        with run.interruptible():
+            added = recipe.finish(run.model, staged) if recipe and recipe.finish else {}
+        model_folder.commit(staged, run.folder.model, weights, recipe.name if recipe else None)
+    run.emit("finish")
+    write_summary(run, "finished", **added)
+
+
+def write_summary(run: Run, status: str, **added: Any) -> None:
+    seconds = run.clock()
+    price = run.runtime.price_per_hour
+    metrics = run.state.stage.metrics or (run.state.finished[-1].metrics if run.state.finished else {})
+    summary = {
+        "status": status,
+        "metrics": metrics,
+        "baselines": {},
+        "steps": sum(result.steps for result in run.state.finished) + run.state.stage.progress.step,
+        "parameters": {
+            "total": sum(parameter.numel() for parameter in run.model.parameters()),
+            "trainable": sum(p.numel() for p in run.model.parameters() if p.requires_grad),
+            "parts": {
+                name: sum(p.numel() for p in part.parameters()) for name, part in run.model.named_children()
+            },
+        },
+        "seconds": round(seconds, 2),
+        "cost": None if price is None else price * seconds / 3600,
+        "peak_memory_bytes": run.device.peak_memory_bytes(),
+        "stages": _stages(run),
+    }
+    write_json(run.folder.summary, summary | added)
+
+
+def write_unfinished(run: Run, status: str, **added: Any) -> None:
+    """Say how the run ended, if the disk allows: the fault itself matters more."""
+    if run.ranks.first:
+        with contextlib.suppress(StokerError):
+            write_summary(run, status, **added)
+
+
+def _stages(run: Run) -> list[dict[str, Any]]:
+    return [dataclasses.asdict(result) for result in run.state.finished]

@@ -1,0 +1,22 @@
+"""The engine's public interface: all that a recipe, or a user, builds on."""
+
+from stoker.engine.devices import Device
+from stoker.engine.fit import fit
+from stoker.engine.product import Recipe, Result
+from stoker.engine.settings import Budget, Guard, Optim, Runtime, Select
+from stoker.engine.task import Mean, Stage, Task
+
+__all__ = [
+    "Budget",
+    "Device",
+    "Guard",
+    "Mean",
+    "Optim",
+    "Recipe",
+    "Result",
+    "Runtime",
+    "Select",
+    "Stage",
+    "Task",
+    "fit",
+]

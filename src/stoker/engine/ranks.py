@@ -1,0 +1,122 @@
+"""The processes of one run, and how they agree. With one process, every call is trivial."""
+
+import atexit
+import contextlib
+import datetime
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stoker.errors import StokerError
+
+T = TypeVar("T")
+
+# The others wait here while the first rank prepares or scores. A dead rank is noticed at once anyway.
+_PATIENCE = datetime.timedelta(hours=12)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    count: int = 1
+    _group: Any = None
+    """A gloo group, so that verdicts need no device."""
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "SUM")
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "MAX")
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        if self.count == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        with losing_peers():
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), self._group)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            with losing_peers():
+                dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Overwrite `tensor` with the first rank's."""
+        values = tensor.cpu().contiguous()
+        with losing_peers():
+            dist.broadcast(values.reshape(-1).view(torch.uint8), 0, self._group)
+        tensor.copy_(values)
+
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. A `StokerError` on any rank is raised on all."""
+        if self.count == 1:
+            return [work()]
+        reply: tuple[Any, StokerError | None]
+        try:
+            reply = work(), None
+        except StokerError as error:
+            reply = None, error
+        replies = self.gather(reply)
+        for _, failure in replies:
+            if failure is not None:
+                raise failure
+        return [value for value, _ in replies]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """The first rank's result of `work`, or its `StokerError`, on every rank."""
+        results: list[Any] = self.on_each(lambda: work() if self.first else None)
+        result: T = results[0]
+        return result
+
+
+@contextlib.contextmanager
+def losing_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            raise StokerError(
+                "Another rank ended or cannot be reached; its own output says why. "
+                f"The run resumes when started again. ({str(error).splitlines()[0]})"
+            ) from error
+        raise
+
+
+def join_ranks(device: torch.device) -> Ranks:
+    """Join the processes that torchrun started, or the group that the user's script made."""
+    if not dist.is_available():
+        return Ranks()
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        store, rank, count = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
+        attempt = dist.PrefixStore(f"stoker/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=attempt, rank=rank, world_size=count)
+        atexit.register(_leave)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return Ranks()
+    return _ranks_of(dist.group.WORLD)
+
+
+@functools.cache
+def _ranks_of(world: object) -> Ranks:
+    return Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+
+def _leave() -> None:
+    _ranks_of.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,150 @@
+"""The model as one rank runs it: alone, copied (DDP) or sharded (FSDP2)."""
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stoker.engine.ranks import Ranks
+from stoker.engine.settings import Runtime
+from stoker.engine.task import Mean
+from stoker.errors import InputError
+from stoker.runs.tensors import is_sharded, local, local_rows
+
+
+class _Root(nn.Module):
+    """Calls the loss from inside `forward`, so that DDP and FSDP2 see whatever sub-module it uses."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[Any, Any], Any], batch: Callable[[], Any]) -> Any:
+        # The batch comes in a closure, as the wrappers would rebuild its containers.
+        result = function(self.model, batch())
+        return _Sum(result.total, result.weight) if isinstance(result, Mean) else result
+
+
+class _Sum(NamedTuple):
+    """A `Mean` as a tuple, in which the wrappers find the tensors."""
+
+    total: Tensor | float
+    weight: Tensor | float
+
+
+class Replica:
+    def __init__(self, model: nn.Module, device: torch.device, ranks: Ranks, runtime: Runtime) -> None:
+        self._ranks = ranks
+        self.sharded = runtime.shard and ranks.count > 1
+        # Sharding changes a model for good, so it is done to a copy. The user's stays on the host.
+        self.model = copy.deepcopy(model) if self.sharded else model
+        self._root: Any = _Root(self.model)
+        self._wrapped: Any = None
+        if self.sharded:
+            _shard(self._root, device, ranks.count)
+        elif ranks.count > 1:
+            self._wrapped = nn.parallel.DistributedDataParallel(
+                self._root, find_unused_parameters=True, broadcast_buffers=False
+            )
+        self._compiled: dict[object, Callable[[Any, Any], Mean]] | None = {} if runtime.compile else None
+
+    def loss(self, function: Callable[[Any, Any], Mean], batch: Any) -> Mean:
+        if self._compiled is not None:
+            if function not in self._compiled:
+                # Dynamic from the start: a recompilation would come at another step after a resume.
+                self._compiled[function] = torch.compile(function, dynamic=True)
+            function = self._compiled[function]
+        if self._ranks.count == 1:
+            return require_mean(function(self.model, batch))
+        return require_mean(_unpack((self._wrapped or self._root)(function, lambda: batch)))
+
+    def apply(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """`function(model, batch)`, with no gradient to follow."""
+        return _unpack(self._root(function, lambda: batch))
+
+    def passes(self, micro_batches: int) -> int:
+        """How many forward passes to make. Sharded ranks exchange weights in each, so they keep pace."""
+        return int(self._ranks.max([micro_batches])[0]) if self.sharded else micro_batches
+
+    def accumulating(self, last: bool) -> contextlib.AbstractContextManager[object]:
+        """Around one micro-batch. After the last, gradients are the mean over the ranks."""
+        return contextlib.nullcontext() if last or self._wrapped is None else self._wrapped.no_sync()
+
+    def gradients(self, parameters: list[nn.Parameter]) -> tuple[list[Tensor], list[Tensor]]:
+        """This rank's gradients, dense; and those of them that it counts towards the norm."""
+        gradients, counted = [], []
+        for parameter in parameters:
+            if (gradient := parameter.grad) is None:
+                continue
+            if gradient.is_sparse:
+                gradient = parameter.grad = gradient.to_dense()
+            if self.sharded and not is_sharded(parameter):
+                dist.all_reduce(gradient.div_(self._ranks.count))
+            gradients.append(local(gradient))
+            if self._ranks.first or is_sharded(parameter):
+                counted.append(gradients[-1])
+        return gradients, counted
+
+    def share_buffers(self, buffers: list[Tensor]) -> None:
+        """Give all ranks the first one's buffers, which are those that a checkpoint holds."""
+        if self._ranks.count > 1 and buffers:
+            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), buffers, 1 << 26, 0)
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        if not self.sharded:
+            self.model.load_state_dict(dict(weights))
+            return
+        for name, tensor in self.model.state_dict().items():
+            local(tensor).copy_(local_rows(weights[name], tensor))
+
+    def close(self) -> None:
+        if self._wrapped is not None:
+            self._wrapped._remove_autograd_hooks()  # or they would fire in the next stage too
+
+
+def require_mean(result: object) -> Mean:
+    if not isinstance(result, Mean):
+        raise InputError(
+            f"The loss returned a {type(result).__name__}. Return Mean(total, weight): the loss summed over "
+            'the batch (reduction="sum"), and the number of rows or tokens in that sum.'
+        )
+    for part in (result.total, result.weight):
+        if isinstance(part, Tensor) and part.numel() != 1:
+            raise InputError(f"A Mean holds two single numbers, not shape {list(part.shape)}. Sum it first.")
+    return result
+
+
+def _unpack(result: Any) -> Any:
+    return Mean(*result) if isinstance(result, _Sum) else result
+
+
+def _shard(root: _Root, device: torch.device, ranks: int) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (ranks,))
+    scalars = {parameter for parameter in root.parameters() if parameter.ndim == 0}  # cannot be cut
+    for scalar in scalars:
+        scalar.data = scalar.data.to(device)
+    uses = Counter(parameter for _, parameter in root.named_parameters(remove_duplicate=False))
+    for block in _blocks(root):
+        if all(uses[parameter] == 1 for parameter in block.parameters()):
+            fully_shard(block, mesh=mesh, ignored_params=scalars)
+    fully_shard(root, mesh=mesh, ignored_params=scalars, reshard_after_forward=True)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The repeated layers of a model, each of which is gathered only while it runs."""
+    listed = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        callable_layer = type(child).forward is not nn.Module.forward
+        if listed and callable_layer and list(child.children()) and list(child.parameters()):
+            yield child
+        else:
+            yield from _blocks(child)

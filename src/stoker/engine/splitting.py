@@ -1,0 +1,49 @@
+"""Cutting a batch into micro-batches. Any cut gives the same update, so take the fastest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How large a micro-batch may be."""
+
+    rows: int
+    tokens: int
+    """Counted with padding. A longer row goes alone."""
+
+    @property
+    def overhead_tokens(self) -> int:
+        """What one more forward pass costs. A device that wants large batches has a large overhead."""
+        return self.tokens // 32
+
+
+def split_evenly(rows: int, most: int) -> list[list[int]]:
+    if rows <= most:
+        return [list(range(rows))]
+    return [part.tolist() for part in np.array_split(np.arange(rows), -(-rows // most))]
+
+
+def split_by_length(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
+    """Places in `lengths`, grouped so that padding and the number of passes together cost least.
+
+    The longest rows come first, so that a lack of memory shows at once.
+    """
+    order = np.argsort(-np.asarray(lengths), kind="stable")
+    rows = len(order)
+    cost = np.zeros(rows + 1)  # of the best cut of order[start:]
+    ends = [0] * rows
+    counts = np.arange(1, rows + 1)
+    for start in reversed(range(rows)):
+        longest = max(1, lengths[order[start]])
+        most = min(rows - start, limits.rows, max(1, limits.tokens // longest))
+        options = counts[:most] * longest + cost[start + 1 : start + most + 1]
+        taken = most - int(options[::-1].argmin())
+        cost[start], ends[start] = options[taken - 1] + limits.overhead_tokens, start + taken
+    groups, start = [], 0
+    while start < rows:
+        groups.append(order[start : ends[start]].tolist())
+        start = ends[start]
+    return groups

@@ -1,0 +1,164 @@
+"""One stage from end to end: derive its data, plan its length, train, and hand on the chosen weights."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+from stoker.engine.batches import Assembler, Batches
+from stoker.engine.budget import planned_steps
+from stoker.engine.devices import fast_at_bf16
+from stoker.engine.identity import length_digest
+from stoker.engine.loop import Loop
+from stoker.engine.optimizer import Optimizer
+from stoker.engine.parameters import only_training, set_train_mode
+from stoker.engine.plan import BatchPlan
+from stoker.engine.replica import Replica
+from stoker.engine.run import Run
+from stoker.engine.seeds import derive, seed_all
+from stoker.engine.state import StageResult, StageState
+from stoker.engine.step import Stepper
+from stoker.engine.task import Stage, Task
+from stoker.errors import InputError, StokerError, Stopped
+from stoker.runs.checkpoints import Checkpoint
+from stoker.runs.tensors import gathered
+
+
+def run_stage(run: Run, stages_left: Sequence[Stage], resumed: Checkpoint | None) -> None:
+    """Finish the first of `stages_left`. On a resume, `resumed` holds the tensors to go on from."""
+    stage = stages_left[0]
+    run.stage_name = stage.name
+    tasks = _tasks(run, stage, resumed)
+    with _stepper(run, stage, tasks, resumed) as stepper:
+        _plan(run, stepper, stages_left)
+        loop = Loop(run, stepper, last_stage=len(stages_left) == 1)
+        loop.train()
+        result = _conclude(run, stepper)
+    state = run.state
+    run.emit("stage_end", **{key: value for key, value in vars(result).items() if key != "name"})
+    state.last_step = loop.last_checkpoint if len(stages_left) == 1 else None
+    state.last_planned_from = state.stage.planned_from
+    state.finished.append(result)
+    state.stage = StageState()
+    save_entry(run, stages_left[1:])
+
+
+def save_entry(run: Run, stages_left: Sequence[Stage]) -> None:
+    """Save the weights that the next stage starts from, or that the run ends with."""
+    if stages_left and callable(stages_left[0].task):
+        run.state.stage.entry = run.saver.next_name(run.state)
+    run.save()
+    run.saver.wait()
+
+
+def _tasks(run: Run, stage: Stage, resumed: Checkpoint | None) -> dict[str, Task]:
+    state = run.state.stage
+    if not callable(stage.task):
+        return stage.named(stage.task)
+    if state.entry is None:
+        save_entry(run, [stage])
+    elif resumed is not None and resumed.path.name != state.entry:
+        # The data has to come from the weights that the stage began with, not from those it has reached.
+        if (entry := run.checkpoint(state.entry)) is None:
+            raise StokerError(
+                f'The weights that stage "{stage.name}" derives its data from are lost. Restore '
+                f"{run.store.path / state.entry}, or start a new run from this one's weights."
+            )
+        run.model.load_state_dict(dict(entry.tensors("model")))
+    run.model.eval()
+    seed_all(derive(run.seed, stage.name, "derive"), run.device.where)
+    with run.interruptible(), torch.no_grad(), run.device.autocast():
+        return stage.named(stage.task(run.model))
+
+
+@contextlib.contextmanager
+def _stepper(run: Run, stage: Stage, tasks: dict[str, Task], resumed: Checkpoint | None) -> Iterator[Stepper]:
+    begun = resumed if run.state.stage.steps else None
+    if begun is not None and callable(stage.task):
+        run.model.load_state_dict(dict(begun.tensors("model")))
+    seed, device, ranks = derive(run.seed, stage.name), run.device, run.ranks
+    plan = BatchPlan(tasks, stage.batch_size, seed)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(only_training(run.model, stage.trained_names))
+        set_train_mode(run.model, stage.trained_names)
+        replica = stack.enter_context(
+            contextlib.closing(Replica(run.model, device.where, ranks, run.runtime))
+        )
+        optimizer = Optimizer(replica.model, stage.optim, fast_at_bf16(device.where))
+        if begun is not None:
+            optimizer.load(begun.tensors("optimizer"))
+        batches = Batches(
+            Assembler(tasks, plan, seed, ranks.rank, ranks.count), stage.batch_size, run.runtime.workers
+        )
+        stack.callback(batches.close)
+        yield Stepper(stage, tasks, plan, batches, replica, optimizer, device, ranks, run.runtime, run.notify)
+
+
+def _plan(run: Run, stepper: Stepper, stages_left: Sequence[Stage]) -> None:
+    stage, state = stepper.stage, run.state.stage
+    rows = {name: [len(t.rows), 0 if t.val is None else len(t.val)] for name, t in stepper.tasks.items()}
+    if state.steps and rows != state.rows:
+        raise InputError(
+            f'Stage "{stage.name}" derived {state.rows} training and validation rows before, and {rows} now. '
+            f'Undo the change to resume, or start a new run with init="{run.folder.path}".'
+        )
+    if (digest := length_digest(stage, run.budget)) != state.planned_from:
+        steps = max(state.steps, planned_steps(run, stepper, stages_left))
+        if run.budget and run.budget.time and (code := int(run.ranks.max([run.stop.signal_code()])[0])):
+            raise Stopped(code)  # the trial was cut short, and is no ground for a plan
+        if steps > state.steps:
+            state.stopped_early, state.evaluations_without_gain = False, 0
+        state.steps, state.planned_from, state.rows = steps, digest, rows
+        _warn_of_coupled_rows(run, stepper)
+    run.emit(
+        "stage", steps=state.steps, steps_an_epoch=stepper.plan.steps_an_epoch, later=len(stages_left) - 1
+    )
+
+
+def _warn_of_coupled_rows(run: Run, stepper: Stepper) -> None:
+    tasks, say = stepper.tasks.values(), functools.partial(run.notify, "warning")
+    if run.ranks.count > 1 and not all(task.split for task in tasks):
+        say("A task refuses splitting, but each rank sees only its own part of the batch.")
+    cut = stepper.limits(run.state.stage).rows < stepper.stage.batch_size
+    normalized = any(
+        isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in run.model.modules()
+    )
+    if normalized and any(task.split and (cut or task.length) for task in tasks):
+        say("BatchNorm takes its statistics from each micro-batch. Task(split=False) keeps a batch whole.")
+
+
+def _conclude(run: Run, stepper: Stepper) -> StageResult:
+    """Put the stage's chosen weights into the user's model."""
+    stage, state = stepper.stage, run.state.stage
+    if state.progress.updates == 0:
+        raise StokerError(
+            f'Stage "{stage.name}" made no update in {state.progress.step} steps: each loss had a weight of '
+            f"0 or was not finite. The events in {run.folder.log} name the rows."
+        )
+    checkpoint = run.checkpoint(state.best.checkpoint) if state.best else None
+    best = state.best if checkpoint else None
+    if checkpoint is not None:
+        run.model.load_state_dict(dict(checkpoint.tensors("model")))
+    elif stepper.replica.sharded:
+        whole = run.model.state_dict()
+        for name, tensor in stepper.replica.model.state_dict().items():
+            whole[name].copy_(gathered(tensor))
+    if stage.selection is not None and best is None:
+        run.notify("warning", f'Stage "{stage.name}" has no best weights to select, and ends on its last.')
+    if state.skipped:
+        run.notify("warning", f'Stage "{stage.name}" skipped {state.skipped} steps that were not finite.')
+    run.clock()
+    return StageResult(
+        name=stage.name,
+        planned_steps=state.steps,
+        steps=state.progress.step,
+        selected_step=best.step if best else state.progress.step,
+        metrics=best.metrics if best else state.metrics,
+        stopped_early=state.stopped_early,
+        skipped=state.skipped,
+        rollbacks=state.rollbacks,
+        trained_parameters=sum(parameter.numel() for parameter in stepper.optimizer.parameters),
+        seconds=state.seconds,
+    )

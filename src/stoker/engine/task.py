@@ -1,0 +1,147 @@
+"""What to train: a loss over rows, and the stages of a run."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from stoker.engine.settings import Guard, Optim, Select, require_count, require_within
+from stoker.errors import InputError
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A mean that is not yet divided, so that parts of a batch add up exactly."""
+
+    total: Tensor | float
+    """The sum over the rows, tokens or whatever is averaged."""
+    weight: Tensor | float
+    """How many those were, or the sum of their weights."""
+
+    def __add__(self, other: "Mean") -> "Mean":
+        """The mean of both parts together."""
+        return Mean(self.total + other.total, self.weight + other.weight)
+
+    @property
+    def value(self) -> float:
+        """The mean; 0 where there was nothing to average."""
+        total, weight = as_float(self.total), as_float(self.weight)
+        return total / weight if weight else 0.0
+
+
+def as_float(number: Tensor | float) -> float:
+    return float(number.item() if isinstance(number, Tensor) else number)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Rows, and the loss to minimise on them."""
+
+    rows: Rows
+    """Anything with `__len__` and `__getitem__`."""
+    loss: Callable[[Any, Any], Mean]
+    """`loss(model, batch)`."""
+    val: Rows | None = None
+    """Held-out rows. Every evaluation reads all of them."""
+    _: KW_ONLY
+    collate: Callable[[list[Any]], Any] | None = None
+    """From a list of rows to a batch. By default torch's `default_collate`."""
+    length: Callable[[Any], int] | None = None
+    """A row's length in tokens. With it, rows of like length share a micro-batch."""
+    augment: Callable[[Any], Any] | None = None
+    """From a training row to a changed copy. It may draw from the global generators."""
+    score: Callable[[Any, Any], Mapping[str, Mean | Tensor]] | None = None
+    """`score(model, batch)`: validation metrics as `Mean`s, and tensors for `summarize`."""
+    summarize: Callable[[dict[str, Tensor]], Mapping[str, float]] | None = None
+    """Metrics that need the whole set, from the tensors of `score` joined along their first axis."""
+    weight: float | None = None
+    """The task's share of a mixture's steps. If no task has one, shares follow their sizes."""
+    split: bool = True
+    """False if the loss couples rows (contrastive, BatchNorm), so that a batch stays in one piece."""
+
+    def __post_init__(self) -> None:
+        for name, rows in (("rows", self.rows), ("val", self.val)):
+            if rows is None and name == "val":
+                continue
+            if not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
+                raise InputError(
+                    f"A task's {name} need __len__ and __getitem__, and a {type(rows).__name__} lacks one. "
+                    "Pass the data set itself, not a loader or an iterator."
+                )
+        if len(self.rows) == 0:
+            raise InputError("The task has no training rows, so its stage would take no step.")
+        if self.val is not None and len(self.val) == 0:
+            raise InputError("The task's validation set is empty. Give it rows, or leave val out.")
+        if self.weight is not None and not 0 < self.weight < math.inf:
+            raise InputError(f"A task's weight must be above 0, not {self.weight}.")
+
+
+Tasks = Task | Mapping[str, Task]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of training with its own data, optimiser and schedule."""
+
+    name: str
+    task: Tasks | Callable[[Any], Tasks]
+    """A task, a mixture of named tasks, or a function from the model so far to either."""
+    steps: int | None = None
+    """The stage's length. Under a budget, the most that it may take."""
+    batch_size: int = 32
+    """Rows a step, over all ranks and micro-batches."""
+    optim: Optim = field(default_factory=Optim)
+    _: KW_ONLY
+    epochs: float | None = None
+    """The length in passes over the rows, in place of `steps`."""
+    trains: str | Sequence[str] | None = None
+    """The sub-modules or parameters that train. The rest is frozen and in eval mode."""
+    select: Select | str | None = None
+    """The metric whose best weights end the stage. Without it, the last weights do."""
+    eval_every: int | None = None
+    """Steps between evaluations. By default an epoch, but at least 5 and at most 100 times a stage."""
+    guard: Guard | None = field(default_factory=Guard)
+    """None applies every update, finite or not."""
+    share: float = 1.0
+    """The stage's part of a budget, against the shares of the stages after it."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise InputError('A stage starts with its name, as in Stage("main", task, steps=1000).')
+        if self.steps is not None and self.epochs is not None:
+            raise InputError(f'Stage "{self.name}" has both steps and epochs. Give one of them.')
+        for name, length in (("steps", self.steps), ("epochs", self.epochs), ("share", self.share)):
+            if length is not None and length <= 0:
+                raise InputError(f'Stage "{self.name}" would take no step: {name} is {length}.')
+        require_within("epochs", self.epochs or 0, 0)
+        for name in ("steps", "batch_size", "eval_every"):
+            require_count(name, getattr(self, name))
+        if not callable(self.task):
+            self.named(self.task)
+
+    @property
+    def selection(self) -> Select | None:
+        return Select(self.select) if isinstance(self.select, str) else self.select
+
+    @property
+    def trained_names(self) -> list[str] | None:
+        if self.trains is None:
+            return None
+        return [self.trains] if isinstance(self.trains, str) else list(self.trains)
+
+    def named(self, tasks: object) -> dict[str, Task]:
+        """The stage's tasks by name, checked. A lone task has the empty name."""
+        named = {"": tasks} if isinstance(tasks, Task) else tasks
+        if not (isinstance(named, Mapping) and named and all(isinstance(t, Task) for t in named.values())):
+            raise InputError(f'Stage "{self.name}" needs a Task or a mapping from names to Tasks.')
+        if self.selection is not None and all(task.val is None for task in named.values()):
+            raise InputError(f'Stage "{self.name}" selects weights but has no validation rows. Pass val=.')
+        return {str(name): named[name] for name in sorted(named, key=str)}

@@ -1,0 +1,38 @@
+"""A transformer block that normalises before attention and before its feed-forward layer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stoker.nn.sigma_reparam import SigmaLinear
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float = 0.0, sigma_reparam: bool = False) -> None:
+        super().__init__()
+        if width % heads:
+            raise ValueError(f"A width of {width} does not divide into {heads} heads.")
+        linear = SigmaLinear if sigma_reparam else nn.Linear
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.query_key_value = linear(width, 3 * width)
+        self.attention_out = linear(width, width)
+        self.feed_norm = nn.LayerNorm(width)
+        self.feed_in = linear(width, 4 * width)
+        self.feed_out = linear(4 * width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, states: Tensor, real: Tensor | None = None, causal: bool = False) -> Tensor:
+        """`states` is [batch, position, width]; `real`, [batch, position], is false at padding."""
+        projected = self.query_key_value(self.attention_norm(states)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [batch, heads, position, head width]
+        allowed = None if real is None else real[:, None, None, :]
+        if allowed is not None and causal:
+            positions = torch.arange(states.shape[1], device=states.device)
+            allowed = allowed & (positions[None, :] <= positions[:, None])
+        attended = F.scaled_dot_product_attention(
+            query, key, value, allowed, is_causal=causal and real is None
+        )
+        states = states + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
+        fed: Tensor = self.dropout(self.feed_out(F.gelu(self.feed_in(self.feed_norm(states)))))
+        return states + fed

@@ -1,0 +1,1 @@
+"""The run folder: its lock, event log, checkpoints and model."""

@@ -1,0 +1,111 @@
+"""The checkpoints/ folder: commit by rename, verify on reading, and delete only what Stoker wrote."""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.runs.files import Damaged, read_manifest, sync, verify, write_manifest, writing
+from stoker.runs.tensors import Snapshot, StoredTensors
+
+MANIFEST = "state.json"
+_NAME = re.compile(r"(\d{6,})-stage\d+-step\d+")
+_OWN_FILE = re.compile(r"state\.json|(model|optimizer)(-\d{5})?\.safetensors")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    def tensors(self, part: str) -> Mapping[str, Any]:
+        """The tensors of "model" or "optimizer"; none if that part was not saved."""
+        names = sorted(name for name in self.manifest["files"] if name.startswith(part))
+        return StoredTensors([self.path / name for name in names]) if names else {}
+
+
+class CheckpointStore:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def names(self) -> list[str]:
+        """Newest first. The order is that of writing, as steps go backwards in a rollback."""
+        return sorted((path.name for path in self._folders() if _own_files(path)), key=_serial, reverse=True)
+
+    def _folders(self) -> list[Path]:
+        found = self.path.iterdir() if self.path.is_dir() else ()
+        return [path for path in found if _NAME.fullmatch(path.name) and path.is_dir()]
+
+    def next_serial(self) -> int:
+        found = self.path.iterdir() if self.path.is_dir() else ()
+        return 1 + max((_serial(path.name) for path in found if _NAME.match(path.name)), default=0)
+
+    @staticmethod
+    def name(serial: int, stage: int, step: int) -> str:
+        return f"{serial:06}-stage{stage + 1}-step{step}"
+
+    def open(self, name: str, *, check: bool = True) -> Checkpoint:
+        """Raises `Damaged` unless every byte is as it was written."""
+        path = self.path / name
+        return Checkpoint(path, (verify if check else read_manifest)(path / MANIFEST))
+
+    def write_tensors(self, name: str, parts: Mapping[str, Snapshot], shard: int | None) -> dict[str, str]:
+        """Write one rank's files beside the checkpoint's final place, and return their checksums."""
+        suffix = ".safetensors" if shard is None else f"-{shard:05}.safetensors"
+        partial = self._partial(name)
+        with writing(self.path / name):
+            partial.mkdir(parents=True, exist_ok=True)
+            return {
+                part + suffix: tensors.write(partial / (part + suffix)) for part, tensors in parts.items()
+            }
+
+    def commit(self, name: str, state: object, needs: list[str], files: Mapping[str, str]) -> None:
+        """Make the checkpoint exist. `needs` names the others that a run going on from it may read."""
+        with writing(self.path / name):
+            write_manifest(self._partial(name) / MANIFEST, {"state": state, "needs": needs}, files)
+            self._partial(name).rename(self.path / name)
+            sync(self.path)
+
+    def prune(self, keep: int) -> None:
+        """Delete all but the newest `keep` checkpoints and those that they need."""
+        names = self.names()
+        wanted = set(names[:keep])
+        for name in names[:keep]:
+            with contextlib.suppress(Damaged):
+                wanted.update(self.open(name, check=False).manifest["needs"])
+        for name in set(names) - wanted:
+            self.delete(name)
+
+    def delete(self, name: str) -> None:
+        path = self.path / name
+        if path.is_symlink():
+            return
+        with writing(path):
+            for file in _own_files(path):
+                file.unlink()
+        with contextlib.suppress(OSError):  # it stays if it holds a file of the user's
+            path.rmdir()
+
+    def set_aside(self, name: str) -> None:
+        """Take a damaged checkpoint out of the run, but keep it: the fault may be the disk's."""
+        with writing(self.path / name):
+            (self.path / name).rename(self.path / f"{name}.damaged")
+
+    def clear_partials(self) -> None:
+        for path in self.path.glob(".*.partial"):
+            if _NAME.match(path.name[1:]):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _partial(self, name: str) -> Path:
+        return self.path / f".{name}.partial"
+
+
+def _serial(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]

@@ -1,0 +1,73 @@
+"""metrics.jsonl: one event a line, cut back to its checkpoint's length when a run resumes."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stoker.runs.files import to_json, writing
+
+Event = dict[str, Any]
+
+_FLUSH_SECONDS = 1.0
+
+
+class EventLog:
+    """Appends whole lines only, so that a kill cannot tear one."""
+
+    def __init__(self, path: Path, keep_bytes: int) -> None:
+        self.path = path
+        self._lines: list[str] = []
+        self._flushed_at = time.monotonic()
+        with writing(path):
+            self._file = path.open("a+b", buffering=0)
+            self._bytes = self._last_line_end(min(keep_bytes, path.stat().st_size))
+            self._file.truncate(self._bytes)
+
+    def _last_line_end(self, limit: int) -> int:
+        # A copy of the folder that was cut short can hold less than the checkpoint recorded.
+        while limit > 0:
+            start = max(0, limit - 65536)
+            self._file.seek(start)
+            if (end := self._file.read(limit - start).rfind(b"\n")) >= 0:
+                return start + end + 1
+            limit = start
+        return 0
+
+    def append(self, event: Event) -> None:
+        self._lines.append(to_json(event) + "\n")
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> int:
+        """Write what is waiting, and return the log's length in bytes."""
+        data = "".join(self._lines).encode()
+        with writing(self.path):
+            try:
+                written = 0
+                while written < len(data):
+                    written += self._file.write(data[written:])
+            except OSError:
+                self._file.truncate(self._bytes)  # a full disk takes half a line
+                raise
+        self._lines.clear()
+        self._bytes += len(data)
+        self._flushed_at = time.monotonic()
+        return self._bytes
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_events(path: Path, last_bytes: int | None = None) -> Iterator[Event]:
+    """The events of a log that may still be growing; with `last_bytes`, only those near its end."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        if last_bytes is not None and path.stat().st_size > last_bytes:
+            file.seek(-last_bytes, 2)
+            file.readline()
+        for line in file:
+            if line.endswith(b"\n"):
+                yield json.loads(line)

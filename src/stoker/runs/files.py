@@ -1,0 +1,131 @@
+"""Writing files so that a crash leaves the old one or the new one, and checking them later."""
+
+import contextlib
+import errno
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import SafetensorError
+
+from stoker.errors import InputError, StokerError
+
+FORMAT = 1
+
+
+class Damaged(StokerError):
+    """A stored file is missing, or is not what was written."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into an error that says what to do."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise StokerError(
+            f"{path}: cannot write ({cause}). What was saved before is whole. "
+            "Free some space or make the folder writable, then run the same command again."
+        ) from error
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN: a number that is not finite becomes null."""
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False, default=os.fspath)
+    except ValueError:
+        return json.dumps(_finite(value), indent=indent, default=os.fspath)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, value: object) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        partial.write_text(to_json(value, indent=2) + "\n", encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise Damaged(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from error
+    if not isinstance(value, dict):
+        raise Damaged(f"{path} is not a JSON object")
+    return value
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def digest_of(value: object) -> str:
+    """A short fingerprint of anything that JSON can hold."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=os.fspath).encode())
+
+
+def write_manifest(path: Path, facts: Mapping[str, object], files: Mapping[str, str]) -> None:
+    """Write `facts` and the files' checksums, under a checksum of their own."""
+    body = json.loads(to_json({"format": FORMAT, **facts, "files": files}))
+    write_json(path, {**body, "checksum": digest_of(body)})
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    body = read_json(path)
+    if body.pop("checksum", None) != digest_of(body):
+        raise Damaged(f"{path} does not match its checksum")
+    check_format(body, path)
+    return body
+
+
+def verify(path: Path) -> dict[str, Any]:
+    """Read a manifest, having checked every file that it lists."""
+    manifest = read_manifest(path)
+    for name, expected in manifest["files"].items():
+        file = path.parent / name
+        try:
+            found = checksum(file)
+        except OSError as error:
+            raise Damaged(f"{file} cannot be read ({error.strerror})") from error
+        if found != expected:
+            raise Damaged(f"{file} does not match its checksum")
+    return manifest
+
+
+def check_format(record: Mapping[str, Any], path: Path) -> None:
+    if record["format"] > FORMAT:
+        raise InputError(
+            f"{path} has format {record['format']}, and this Stoker reads up to {FORMAT}. Upgrade Stoker."
+        )

@@ -1,0 +1,87 @@
+"""A run folder's layout, its record, and the lock that gives it one writer."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from stoker.errors import InputError, StokerError
+from stoker.runs.files import Damaged, check_format, read_json, writing
+
+# A killed run's workers share its lock, and take a moment to notice that they are orphans.
+_LOCK_WAIT_SECONDS = 2.0
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._root = self.path.absolute()  # user code may change directory while the run goes on
+        self.record = self._root / "run.json"
+        self.log = self._root / "metrics.jsonl"
+        self.checkpoints = self._root / "checkpoints"
+        self.model = self._root / "model"
+        self.summary = self._root / "summary.json"
+        self._lock = self._root / ".lock"
+
+    def read_record(self) -> dict[str, Any] | None:
+        """run.json, or None if no run was started here."""
+        if not self.record.exists():
+            return None
+        try:
+            record = read_json(self.record)
+        except Damaged as error:
+            raise InputError(f"{error}. Restore it, or start a new run from this one's weights.") from error
+        if not {"format", "plan"} <= record.keys():
+            raise InputError(f"{self.record} was not written by Stoker. Choose another folder.")
+        check_format(record, self.record)
+        return record
+
+    def require_record(self) -> dict[str, Any]:
+        if (record := self.read_record()) is None:
+            cause = "it has no run.json" if self.path.exists() else "it does not exist"
+            raise InputError(f"{self.path} is not a run folder: {cause}.")
+        return record
+
+    def read_summary(self) -> dict[str, Any] | None:
+        try:
+            return read_json(self.summary)
+        except Damaged:
+            return None  # it is derived from the checkpoint, and is written again
+
+    def refuse_foreign_files(self) -> None:
+        """Before a first start: nothing that Stoker would overwrite may be here."""
+        for path in (self.log, self.summary, self.model / "model.safetensors", self.model / "stoker.json"):
+            if path.exists():
+                raise InputError(
+                    f"{self.path} holds {path.relative_to(self._root)} but no run.json, and a new run would "
+                    "overwrite it. Choose another folder."
+                )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder. The system frees the lock when its holder dies."""
+        if self._root.exists() and not self._root.is_dir():
+            raise InputError(f"{self.path} is a file. A run needs a folder.")
+        lock = FileLock(self._lock)
+        with writing(self.path):
+            self._root.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=_LOCK_WAIT_SECONDS)
+            except Timeout:
+                raise StokerError(
+                    f"{self.path} is in use by another process. Wait for it, or choose another folder."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def in_use(self) -> bool:
+        try:
+            with FileLock(self._lock, timeout=0):
+                return False
+        except OSError as error:  # a folder that cannot be written has no writer either
+            return isinstance(error, Timeout)

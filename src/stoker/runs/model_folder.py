@@ -1,0 +1,90 @@
+"""model/: the weights and whatever else prediction needs, movable on its own."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from stoker.errors import InputError, warn
+from stoker.runs import checkpoints
+from stoker.runs.files import Damaged, checksum, sync, verify, write_manifest, writing
+from stoker.runs.folder import RunFolder
+from stoker.runs.tensors import Snapshot, StoredTensors
+from stoker.version import __version__
+
+MANIFEST = "stoker.json"
+WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    recipe: str | None
+
+    def weights(self) -> Mapping[str, Tensor]:
+        return StoredTensors([self.path / WEIGHTS])
+
+
+@contextlib.contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """An empty folder in which to gather the files of the model folder `path`."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(partial):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+    try:
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def commit(staged: Path, path: Path, weights: Snapshot, recipe: str | None) -> None:
+    """Move the files in one by one, which spares the user's own, and the manifest last."""
+    with writing(path):
+        weights.write(staged / WEIGHTS)
+        files = {}
+        for file in sorted(file for file in staged.rglob("*") if file.is_file()):
+            name = file.relative_to(staged).as_posix()
+            sync(file)
+            files[name] = checksum(file)
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(path / name)
+        write_manifest(path / MANIFEST, {"recipe": recipe, "stoker": __version__}, files)
+
+
+def open_model(path: str | os.PathLike[str]) -> ModelFolder:
+    """Verify the model of a run folder, or a model folder itself."""
+    run = RunFolder(path)
+    for folder in (run.path, run.model):
+        if (folder / MANIFEST).exists():
+            try:
+                return ModelFolder(folder, verify(folder / MANIFEST)["recipe"])
+            except Damaged as error:
+                raise Damaged(
+                    f"{error}. Copy the model again, or resume its run, which writes it anew."
+                ) from None
+    if run.record.exists():
+        raise InputError(f"{run.path} has no model yet, as the run has not finished. Resume it first.")
+    cause = f"it has no {MANIFEST}" if run.path.exists() else "it does not exist"
+    raise InputError(f"{run.path} is not a run or model folder: {cause}.")
+
+
+def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """The verified weights of a model folder, a checkpoint, or a run (its newest whole checkpoint).
+
+    The result suits `model.load_state_dict`.
+    """
+    run = RunFolder(path)
+    if (run.path / checkpoints.MANIFEST).exists():
+        return dict(checkpoints.CheckpointStore(run.path.parent).open(run.path.name).tensors("model"))
+    store = checkpoints.CheckpointStore(run.checkpoints)
+    for name in store.names():
+        try:
+            return dict(store.open(name).tensors("model"))
+        except Damaged as error:
+            warn(f"{error}. Trying older weights.")
+    return dict(open_model(path).weights())
