@@ -1,1 +1,30 @@
-"""Recipes."""
+"""Recipes: each goes from a user's files to a scored, usable model."""
+
+import importlib
+import os
+from types import ModuleType
+from typing import Any
+
+from stoker.errors import InputError, suggest
+
+RECIPES = {"decide": "calibrated probabilities over choices, from a table of texts or records"}
+
+
+def recipe_module(recipe: str, part: str) -> ModuleType:
+    """Every recipe has the same modules: config, train, predict and demo."""
+    if recipe not in RECIPES:
+        raise InputError(f'There is no recipe "{recipe}". {suggest(recipe, RECIPES)}')
+    return importlib.import_module(f"stoker.recipes.{recipe}.{part}")
+
+
+def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
+    """The trained model of a recipe's run or model folder, ready to `predict`."""
+    from stoker.runs.model_folder import open_model
+
+    folder = open_model(path)
+    if folder.recipe is None:
+        raise InputError(
+            f"{path} holds your own model, which only your code can build. "
+            f'Build it, then call model.load_state_dict(stoker.read_weights("{path}")).'
+        )
+    return recipe_module(folder.recipe, "predict").load(folder, device)

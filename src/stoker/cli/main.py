@@ -1,0 +1,84 @@
+"""The `stoker` command: finds the sub-command, and turns what it raises into a message and an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+import warnings
+from typing import NoReturn
+
+from stoker.cli.progress import say
+from stoker.errors import InputError, StokerError, StokerWarning, Stopped, suggest
+from stoker.recipes import RECIPES
+from stoker.version import __version__
+
+# Each command's module, its arguments and what it does.
+_COMMANDS = {
+    "demo": ("train", "[RECIPE]", "train on built-in data, with no download"),
+    "train": ("train", "RECIPE DATA --out RUN", "train a recipe on your files; repeat it to resume"),
+    "resume": ("train", "RUN", "go on with a run that was stopped"),
+    "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
+    "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
+    "status": ("status", "RUN...", "show where runs stand"),
+}
+
+
+def _help() -> str:
+    commands = [f"  {f'{name} {takes}':<30}{does}" for name, (_, takes, does) in _COMMANDS.items()]
+    recipes = [f"  {name:<10}{does}" for name, does in RECIPES.items()]
+    return "\n".join(
+        [
+            "usage: stoker COMMAND [--help]\n",
+            "Train PyTorch models in runs that resume bit for bit and survive faults.\n",
+            *("commands:", *commands, "\nrecipes:", *recipes),
+        ]
+    )
+
+
+def main() -> NoReturn:
+    # Outside `fit` there is nothing to save, so a signal ends the command at once.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), _stop)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:]))
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise Stopped(128 + number)
+
+
+def run(arguments: list[str]) -> int:
+    """Carry out a command line, and return its exit code."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", StokerWarning)
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            _dispatch(arguments)
+            sys.stdout.flush()
+    except StokerError as error:
+        say(f"error: {error}")
+        return error.exit_code
+    except Stopped as stopped:
+        training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] == "train"
+        say(f"Stoker was {stopped}." + " The same command resumes the run." * training)
+        return stopped.code
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if not arguments:
+        raise InputError(f"Name a command.\n\n{_help()}")
+    command, *rest = arguments
+    if command in ("-h", "--help", "help"):
+        print(_help())
+    elif command == "--version":
+        print(f"stoker {__version__}")
+    elif command in _COMMANDS:
+        getattr(importlib.import_module(f"stoker.cli.{_COMMANDS[command][0]}"), command)(rest)
+    else:
+        raise InputError(f'There is no command "{command}". {suggest(command, _COMMANDS)}')

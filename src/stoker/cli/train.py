@@ -1,0 +1,211 @@
+"""The commands that train: train, resume and demo."""
+
+import argparse
+import dataclasses
+import json
+import os
+import time
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from stoker.cli.progress import Progress, say
+from stoker.cli.scores import format_scores
+from stoker.decoding import decode, decode_fields
+from stoker.engine.settings import Runtime
+from stoker.errors import InputError, suggest
+from stoker.recipes import RECIPES, recipe_module
+from stoker.recipes.config import Launch, TrainConfig
+from stoker.runs.files import to_json, writing
+from stoker.runs.folder import RunFolder
+
+_STARTED = time.monotonic()
+_Flat = tyro.conf.arg(name="")
+
+
+@dataclass(frozen=True)
+class _Train:
+    """Train a recipe on your files. Repeating the command resumes the run."""
+
+    data: tyro.conf.Positional[Path]
+    """The training data."""
+    out: Path
+    """The run folder."""
+    config: Path | None = None
+    """A TOML file of settings, named as the flags are. Flags win over it."""
+    preset: str | None = None
+    """A named set of settings. The file and the flags win over it."""
+    extend: bool = False
+    """Allow more steps or a larger budget than the run was started with."""
+
+
+@dataclass(frozen=True)
+class _Resume:
+    """Go on with a run, with the settings that it was last started with."""
+
+    run: tyro.conf.Positional[Path]
+    """The run folder."""
+    steps: int | None = None
+    """With --extend: the new number of steps, over all stages."""
+    budget: str | None = None
+    """With --extend: the new time for the whole run."""
+    extend: bool = False
+    """Allow more steps or a larger budget than the run was started with."""
+    runtime: Annotated[Runtime, _Flat] = field(default_factory=Runtime)
+
+
+@dataclass(frozen=True)
+class _Demo:
+    """Train on built-in data, with no download."""
+
+    recipe: tyro.conf.Positional[str] = "decide"
+    """The recipe to show."""
+    out: Path = Path("runs/demo")
+    """The run folder."""
+    runtime: Annotated[Runtime, _Flat] = field(default_factory=Runtime)
+
+
+def train(arguments: list[str]) -> None:
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(
+            "usage: stoker train RECIPE DATA --out RUN\n\nrecipes (stoker train RECIPE --help lists the flags):"
+        )
+        print("\n".join(f"  {name:<10}{does}" for name, does in RECIPES.items()))
+        return
+    if not arguments:
+        raise InputError(f"Name a recipe: {', '.join(RECIPES)}.")
+    recipe, *rest = arguments
+    module = recipe_module(recipe, "config")
+    settings, runtime = _defaults(module, rest)
+    command: Any = dataclasses.make_dataclass(
+        "Train",
+        [
+            ("settings", Annotated[module.Config, _Flat], field(default=settings)),
+            ("runtime", Annotated[Runtime, _Flat], field(default=runtime)),
+        ],
+        bases=(_Train,),
+        frozen=True,
+    )
+    parsed = tyro.cli(command, args=rest, prog=f"stoker train {recipe}", description=_Train.__doc__)
+    _launch(recipe, parsed.settings, parsed.data, parsed.out, parsed.runtime, parsed.extend)
+
+
+def _defaults(module: Any, arguments: list[str]) -> tuple[TrainConfig, Runtime]:
+    """The recipe's defaults under the preset and the settings file, which the flags then override."""
+    peek = argparse.ArgumentParser(prog="stoker train", add_help=False, allow_abbrev=False)
+    for flag in ("--config", "--preset", "--steps", "--budget"):
+        peek.add_argument(flag)
+    early, _ = peek.parse_known_args(arguments)
+    if early.preset is not None and early.preset not in module.PRESETS:
+        raise InputError(f'There is no preset "{early.preset}". {suggest(early.preset, module.PRESETS)}')
+    values, runtime = dict(module.PRESETS.get(early.preset, {})), {}
+    if early.config is not None:
+        path = Path(early.config)
+        given = {key.replace("-", "_"): value for key, value in _read_toml(path).items()}
+        runtime_names = [field.name for field in dataclasses.fields(Runtime)]
+        known = [field.name for field in dataclasses.fields(module.Config)] + runtime_names
+        for key in given.keys() - set(known):
+            raise InputError(f'{path}: unknown key "{key}". {suggest(key, known)}')
+        runtime = decode_fields(Runtime, {k: given.pop(k) for k in runtime_names if k in given}, str(path))
+        for key, value in decode_fields(module.Config, given, str(path)).items():
+            values[key] = path.parent / value if isinstance(value, Path) else value
+    if early.steps or early.budget:  # either flag replaces the file's length, of whichever kind
+        values.update(steps=None, budget=None)
+    return module.Config(**values), Runtime(**runtime)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    from stoker.inputs.text import find_encoding, read_lines
+
+    try:
+        encoding, _ = find_encoding(path, str(path), None)
+        return tomllib.loads("".join(read_lines(path, str(path), encoding)))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}).") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Write each setting as key = 1 or key = "text".'
+        ) from None
+
+
+def resume(arguments: list[str]) -> None:
+    folder = RunFolder(tyro.cli(_Resume, args=arguments, prog="stoker resume").run)
+    record = folder.require_record()
+    if record["recipe"] not in RECIPES:
+        raise InputError(f"{folder.path} was started by your own script. Run that script again to resume it.")
+    command, source = record["command"], str(folder.record)
+    # A pause is asked for anew each time.
+    runtime = decode(Runtime, {**command["runtime"], "stop_after": None}, source)
+    parsed = tyro.cli(_Resume, args=arguments, default=_Resume(folder.path, runtime=runtime))
+    settings = decode(recipe_module(record["recipe"], "config").Config, command["settings"], source)
+    if parsed.steps is not None or parsed.budget is not None:
+        settings = dataclasses.replace(settings, steps=parsed.steps, budget=parsed.budget)
+    # Data that was moved along with the run is found by its place relative to it.
+    found = {
+        name: _find(Path(path), Path(command["out"]), folder.path) for name, path in _paths(settings).items()
+    }
+    data = _find(Path(command["data"]), Path(command["out"]), folder.path)
+    if not data.exists():
+        raise InputError(
+            f"{data} is gone. Repeat the train command with the data's new place, which resumes the run."
+        )
+    _launch(
+        record["recipe"],
+        dataclasses.replace(settings, **found),
+        data,
+        folder.path,
+        parsed.runtime,
+        parsed.extend,
+    )
+
+
+def _paths(settings: TrainConfig) -> dict[str, Any]:
+    return {name: value for name, value in vars(settings).items() if isinstance(value, Path)}
+
+
+def _find(path: Path, run_was: Path, run_is: Path) -> Path:
+    beside = (run_is.resolve() / os.path.relpath(path, run_was)).resolve()
+    return beside if beside.exists() and not path.exists() else path
+
+
+def demo(arguments: list[str]) -> None:
+    from stoker.inputs.cache import cache_folder
+
+    parsed = tyro.cli(_Demo, args=arguments, prog="stoker demo")
+    module, folder = recipe_module(parsed.recipe, "demo"), cache_folder() / f"demo-{parsed.recipe}"
+    _say(f"Demo: {module.ABOUT}")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        data, values = module.write_demo(folder)
+    settings = recipe_module(parsed.recipe, "config").Config(**values)
+    _launch(parsed.recipe, settings, data, parsed.out, parsed.runtime, extend=False)
+    _say(f"Try it: stoker predict {parsed.out} {settings.test}")
+
+
+def _say(note: str) -> None:
+    if _is_first_rank():
+        say(note)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
+def _launch(
+    recipe: str, settings: TrainConfig, data: Path, out: Path, runtime: Runtime, extend: bool
+) -> None:
+    absolute = {name: path.resolve() for name, path in _paths(settings).items()}
+    command = {
+        "data": data.resolve(),
+        "out": out.resolve(),
+        "settings": dataclasses.asdict(settings) | absolute,
+        "runtime": dataclasses.asdict(runtime),
+    }
+    launch = Launch(data, out, runtime, extend, json.loads(to_json(command)), Progress(), _say, _STARTED)
+    result = recipe_module(recipe, "train").train(settings, launch)
+    if _is_first_rank():
+        print(format_scores(result.summary))
+        say(f"The model is in {out / 'model'}")

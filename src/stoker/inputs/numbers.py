@@ -1,0 +1,113 @@
+"""Numbers as people write them: with either decimal mark, grouped digits, currencies and gaps."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from stoker.errors import InputError
+from stoker.inputs.tables import Row, Table
+
+Decimal = Literal["point", "comma"]
+
+_GAPS = {
+    "",
+    "na",
+    "n/a",
+    "#n/a",
+    "n.a.",
+    "nan",
+    "null",
+    "none",
+    "nil",
+    "missing",
+    "?",
+    ".",
+    "-",
+    "--",
+    "–",
+    "—",
+    "\\n",
+}
+_TRIMMINGS = re.compile(r"^'|[$€£¥₹₩]|\b(?:USD|EUR|GBP|CHF)\b")
+_GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
+_FORMS = {
+    "point": re.compile(r"[-+]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"),
+    "comma": re.compile(r"[-+]?(?:(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?|,\d+)(?:[eE][-+]?\d+)?"),
+}
+
+
+def is_gap(cell: str) -> bool:
+    return cell.lower() in _GAPS
+
+
+def parse_number(cell: str, decimal: Decimal) -> float | None:
+    """The cell's value; None if it is not a finite number."""
+    text, scale = cell, 1
+    if not _FORMS[decimal].fullmatch(text):
+        text = _GROUPING.sub("", _TRIMMINGS.sub("", text).replace("−", "-")).strip()
+        if text.startswith("(") and text.endswith(")"):
+            text = "-" + text[1:-1].strip()
+        if text.endswith("%"):
+            text, scale = text[:-1].strip(), 100
+        text = re.sub(r"^(.*\d)-$", r"-\1", re.sub(r"^([-+])\s+", r"\1", text))
+        if not _FORMS[decimal].fullmatch(text):
+            return None
+    value = float(text.replace(",", "") if decimal == "point" else text.replace(".", "").replace(",", "."))
+    return value / scale if math.isfinite(value) else None
+
+
+def is_number(cell: str) -> bool:
+    return len(cell) < 64 and (
+        parse_number(cell, "point") is not None or parse_number(cell, "comma") is not None
+    )
+
+
+class NumberReader:
+    """Reads a table's numeric columns, with the decimal mark that their cells give away."""
+
+    def __init__(
+        self, table: Table, columns: Sequence[int], rows: Sequence[Row], decimal: Decimal | None
+    ) -> None:
+        self._table = table
+        self._marks = {c: decimal or _evident_mark(row.cells[c] for row in rows) for c in columns}
+        evident = {mark for mark in self._marks.values() if mark}
+        self._usual = evident.pop() if len(evident) == 1 else None
+
+    def read(self, row: Row, column: int) -> float:
+        """NaN for a gap."""
+        cell, table = row.cells[column], self._table
+        if is_gap(cell):
+            return math.nan
+        mark = self._marks[column]
+        value = parse_number(cell, mark) if mark else self._either(row, column)
+        if value is None:
+            raise InputError(
+                f'{table.place(row)}: "{cell[:40]}" in column "{table.columns[column]}" is not a number'
+                f"{f' with a decimal {mark}' if mark and is_number(cell) else ''}. Mend it or leave it empty."
+            )
+        return value
+
+    def _either(self, row: Row, column: int) -> float | None:
+        cell, table = row.cells[column], self._table
+        point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
+        if point is None or comma is None or point == comma:
+            return comma if point is None else point
+        if self._usual is not None:
+            return point if self._usual == "point" else comma
+        # Semicolons go with decimal commas, and other files with points. Anything else could be either.
+        if ("," in cell) == (table.delimiter == ";"):
+            return comma if "," in cell else point
+        raise InputError(
+            f'{table.place(row)}: "{cell}" in column "{table.columns[column]}" could be {point:g} or {comma:g}. '
+            "Pass --decimal point or comma."
+        )
+
+
+def _evident_mark(cells: Iterable[str]) -> Decimal | None:
+    for cell in cells:
+        if "." in cell or "," in cell:
+            point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
+            if (point is None) != (comma is None):
+                return "comma" if point is None else "point"
+    return None

@@ -1,0 +1,75 @@
+"""Files whose rows name their own fields: JSON Lines, JSON arrays and Parquet."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import InputError
+
+Record = tuple[int, dict[str, Any]]
+
+LARGEST_JSON_DOCUMENT = 1 << 28
+
+
+def json_records(lines: Iterator[str], name: str) -> Iterator[Record]:
+    """One object a line; failing that, objects that span lines, bare or in one array."""
+    number = 0
+    for line in lines:
+        number += 1
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            yield from _spanning(itertools.chain([line], lines), name, number)
+            return
+        yield number, record
+
+
+def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
+    parts, size = [], 0
+    while size <= LARGEST_JSON_DOCUMENT and (line := next(lines, None)) is not None:
+        parts.append(line)
+        size += len(line)
+    text, at, decoder = "".join(parts), 0, json.JSONDecoder()
+    in_array = text.lstrip().startswith("[")
+    while at < len(text):
+        if text[at] in " \t\n," or (in_array and text[at] in "[]"):
+            number += text[at] == "\n"
+            at += 1
+            continue
+        try:
+            record, end = decoder.raw_decode(text, at)
+        except RecursionError:
+            raise InputError(f"{name}, line {number}: this JSON is nested too deeply.") from None
+        except ValueError as error:
+            cause = getattr(error, "msg", error)
+            raise InputError(
+                f"{name}, line {number}: this is not valid JSON ({cause}). Mend the row."
+            ) from None
+        if not isinstance(record, dict):
+            raise InputError(f'{name}, line {number}: a row must be an object, such as {{"text": "..."}}.')
+        yield number, record
+        number += text.count("\n", at, end)
+        at = end
+    if size > LARGEST_JSON_DOCUMENT:
+        raise InputError(
+            f"{name}: past {LARGEST_JSON_DOCUMENT:,} characters, JSON must have one object a line."
+        )
+
+
+def parquet_records(path: Path, name: str) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            columns = [column for column in file.schema_arrow.names if not column.startswith("__index_level")]
+            batches = file.iter_batches(batch_size=4096, columns=columns)
+            yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{name} cannot be read as Parquet ({error}). Copy or save it again.") from error

@@ -1,0 +1,193 @@
+"""The one table reader. However a table was saved, its cells come out as the same text."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import json
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import InputError, listing, suggest
+from stoker.inputs import grids, records
+from stoker.inputs.grids import Line, column_key
+from stoker.inputs.text import find_encoding, read_lines
+from stoker.inputs.unpacking import PlainFile, unpacked
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    cells: list[str]
+
+
+@dataclass
+class Table:
+    name: str
+    columns: list[str]
+    rows: Iterator[Row]
+    """Read as they are asked for, once."""
+    delimiter: str | None = None
+    unit: str = "line"
+    guessed_encoding: str | None = None
+    oddities: Counter[str] = field(default_factory=Counter)
+    """How many rows so far were dropped or padded, by the reason."""
+
+    def place(self, row: Row) -> str:
+        return f"{self.name}, {self.unit} {row.line}"
+
+    def find(self, column: str) -> int | None:
+        keys = [column_key(name) for name in self.columns]
+        if column in self.columns:
+            return self.columns.index(column)
+        return keys.index(column_key(column)) if column_key(column) in keys else None
+
+    def require(self, column: str, advice: str = "") -> int:
+        if (place := self.find(column)) is None:
+            raise InputError(
+                f'{self.name} has no column "{column}". {suggest(column, self.columns)} {advice}'.strip()
+            )
+        return place
+
+    def notes(self) -> list[str]:
+        """What the user should know about how the file was read."""
+        notes = [f"{self.name}: {count:,} rows {reason}" for reason, count in self.oddities.items()]
+        if self.guessed_encoding:
+            notes.append(f"{self.name} is not UTF-8; read as {self.guessed_encoding} (--encoding overrides)")
+        return notes
+
+
+def cell_text(value: object) -> str:
+    """A value as a CSV file would spell it. Text stays as it is, so "NA" and "007" survive."""
+    if isinstance(value, str):
+        text = value.strip().replace("\r\n", "\n")
+        return (
+            text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="replace").decode())
+        )
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or (isinstance(value, float) and math.isnan(value)) or str(value) in ("<NA>", "NaT"):
+        return ""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if isinstance(value, bool | list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return cell_text(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+
+
+@contextlib.contextmanager
+def open_table(
+    path: Path, wanted: Collection[str], encoding: str | None = None, lines_as: str | None = None
+) -> Iterator[Table]:
+    """Open a table whose header is known by the `wanted` column names.
+
+    With `lines_as`, a .txt file or a pipe without such a header is one column of that name.
+    """
+    name = "standard input" if str(path) == "-" else str(path)
+    with unpacked(path) as plain:
+        head = plain.head(8)
+        if head.startswith(b"PAR1"):
+            yield from_records(name, lambda: records.parquet_records(plain.path, name), "row", uniform=True)
+        elif head.startswith(b"PK\x03\x04"):
+            yield _from_grid(name, grids.workbook(plain.path, name, wanted), None, "row")
+        elif head.startswith(b"\xd0\xcf\x11\xe0"):
+            raise InputError(
+                f"{name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
+            )
+        else:
+            found, guessed = find_encoding(plain.path, name, encoding)
+            table = _from_text(plain, name, found, wanted, lines_as)
+            table.guessed_encoding = found if guessed else None
+            yield table
+
+
+def _from_text(
+    plain: PlainFile, name: str, encoding: str, wanted: Collection[str], lines_as: str | None
+) -> Table:
+    lines = functools.partial(read_lines, plain.path, name, encoding)
+    start = "".join(itertools.islice((line for line in lines() if line.strip()), 3))
+    if not start:
+        raise InputError(f"{name} is empty.")
+    if plain.suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start):
+        return from_records(name, lambda: records.json_records(lines(), name), "line")
+    delimiter, grid = grids.delimited(lines, name, wanted)
+    header = next(grid)
+    named = {column_key(cell) for cell in header[1]} & {column_key(column) for column in wanted}
+    if lines_as is not None and plain.suffix in (".txt", "") and not (named and header[0] == 1):
+        grid = ((number, [line]) for number, line in enumerate(lines(), 1))
+        return _from_grid(name, itertools.chain([(0, [lines_as])], grid), None, "line")
+    return _from_grid(name, itertools.chain([header], grid), delimiter, "line")
+
+
+def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str) -> Table:
+    number, cells = next(grid, (0, []))
+    header = [" ".join(cell_text(cell).split()) for cell in cells]
+    # A column with no name is a data frame's index, or a spreadsheet's margin.
+    kept = [place for place, column in enumerate(header) if column]
+    if not kept:
+        raise InputError(f"{name} is empty.")
+    if twice := [column for column, count in Counter(filter(None, header)).items() if count > 1]:
+        raise InputError(
+            f"{name}, {unit} {number}: more than one column is called {listing(twice)}. Rename one."
+        )
+    oddities: Counter[str] = Counter()
+
+    def rows() -> Iterator[Row]:
+        for line, values in grid:
+            cells = [cell_text(value) for value in values]
+            if not any(cells):
+                continue
+            if delimiter is not None and any(cells[kept[-1] + 1 :]):
+                raise InputError(
+                    f"{name}, line {line}: {len(cells)} cells, but the header has {kept[-1] + 1}. "
+                    f"Put quotes around a text that holds {delimiter!r}."
+                )
+            if cells == header and len(kept) > 1:
+                oddities["repeat the header, and were left out"] += 1
+                continue
+            if len(cells) <= kept[-1]:
+                if delimiter is not None:
+                    oddities["end early; their last cells count as empty"] += 1
+                cells += [""] * (len(header) - len(cells))
+            yield Row(line, [cells[place] for place in kept])
+
+    return Table(name, [header[place] for place in kept], rows(), delimiter, unit, oddities=oddities)
+
+
+def from_records(
+    name: str, read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]], unit: str, uniform: bool = False
+) -> Table:
+    """A table of mappings, which `read` gives anew on each call. A row need not have every field."""
+    columns: dict[str, str] = {}
+    key_of = functools.lru_cache(maxsize=4096)(column_key)
+    for _, record in itertools.islice(read(), 1 if uniform else None):
+        for column in _flat(record):
+            columns.setdefault(key_of(column), column.strip())
+    if not columns:
+        raise InputError(f"{name} is empty.")
+
+    def rows() -> Iterator[Row]:
+        for line, record in read():
+            cells = {key_of(column): value for column, value in _flat(record).items()}
+            yield Row(line, [cell_text(cells.get(key)) for key in columns])
+
+    return Table(name, list(columns.values()), rows(), unit=unit)
+
+
+def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of an inner object become columns such as "customer.age"."""
+    flat = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat.update({f"{key}.{inner}": item for inner, item in value.items()})
+        else:
+            flat[str(key)] = value
+    return flat

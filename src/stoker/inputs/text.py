@@ -1,0 +1,81 @@
+"""From a file's bytes to lines of text."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+
+import charset_normalizer
+
+from stoker.errors import InputError
+
+LONGEST_LINE = 1 << 24
+_SAMPLE_BYTES = 1 << 20
+
+
+def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, bool]:
+    """The file's encoding, and whether that is a guess."""
+    if given is not None:
+        try:
+            b"a".decode(given, "ignore")
+        except LookupError:
+            raise InputError(f'There is no encoding "{given}". Try utf-8, cp1252 or utf-16.') from None
+    sample = _sample_unless_utf8(path)
+    if sample is None:
+        return "utf-8", False
+    if given is not None and not sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return given, False
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS)
+    if (best := matches.best()) is None:
+        raise InputError(f"{name} is not text in a known encoding. Save it as UTF-8, or pass --encoding.")
+    # A few accents fit many code pages equally well, and the Western one is by far the most common.
+    if any("cp1252" in match.could_be_from_charset and match.chaos <= best.chaos + 0.02 for match in matches):
+        return "cp1252", True
+    return best.encoding, not best.encoding.startswith("utf")
+
+
+# What spreadsheets and Windows editors write.
+_ENCODINGS = [
+    *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp874", "cp932", "cp949", "cp950", "gb18030"),
+    *(f"cp{page}" for page in range(1250, 1258)),
+]
+
+
+def _sample_unless_utf8(path: Path) -> bytes | None:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    with path.open("rb") as file:
+        head = file.read(_SAMPLE_BYTES)
+        if head.count(0) > len(head) // 8 or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            # UTF-16, which has to end on a whole character.
+            return head if len(head) < _SAMPLE_BYTES else head[: max(head.rfind(b"\n"), 4) // 4 * 4]
+        if head.startswith(codecs.BOM_UTF8):
+            return None
+        file.seek(0)
+        while block := file.read(_SAMPLE_BYTES) + file.readline(LONGEST_LINE):
+            try:
+                decoder.decode(block, final=not file.peek(1))
+            except UnicodeDecodeError:
+                # Real UTF-8 with a damaged spot is an error at that line, not another encoding.
+                text = block.decode("utf-8", "replace")
+                beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+                return None if text.count("\ufffd") < beyond_ascii / 4 else block
+    return None
+
+
+def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
+    """The lines, each ending in a bare newline whatever the file has."""
+    number = 0
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        try:
+            while line := file.readline(LONGEST_LINE + 1):
+                number += 1
+                if len(line) > LONGEST_LINE:
+                    raise InputError(
+                        f"{name}, line {number}: longer than the limit of {LONGEST_LINE:,} characters."
+                    )
+                if not line.isascii():
+                    line.encode()  # fails on the bytes that could not be decoded
+                yield line.lstrip("\ufeff").rstrip("\x1a")
+        except UnicodeError:
+            raise InputError(
+                f"{name}, line {max(1, number)}: this is not {encoding} text. Mend the line, or pass --encoding."
+            ) from None

@@ -1,0 +1,78 @@
+"""The settings that all recipes share."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from stoker.engine.settings import Budget, Runtime, require_count
+from stoker.errors import InputError
+from stoker.runs.events import Event
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    val: Path | None = None
+    """Validation data. Without it, some of the training data is held out."""
+    test: Path | None = None
+    """Test data, scored once when the run finishes."""
+    seed: int = 0
+    """Decides the first weights, the order of the rows and all other randomness in training."""
+    steps: int | None = None
+    """The number of steps, over all stages."""
+    budget: str | None = None
+    """A time to finish in, such as 10m. The steps are planned to fit it."""
+    init: Path | None = None
+    """A run or model folder whose weights this run starts from."""
+    encoding: str | None = None
+    """Of files that are not UTF-8, such as cp1252. By default it is detected."""
+
+    def __post_init__(self) -> None:
+        require_count("seed", self.seed, least=0)
+        if self.steps is not None and self.budget is not None:
+            raise InputError("Give either --steps or --budget, not both.")
+        if self.steps is not None and self.steps < 1:
+            raise InputError(f"--steps {self.steps} would take no step.")
+        if self.budget is not None:
+            Budget(self.budget)
+
+    def defining(self) -> dict[str, Any]:
+        """The settings that a resume must repeat. Files count by content, and `fit` watches the length."""
+        settings = dataclasses.asdict(self)
+        return {
+            k: v
+            for k, v in settings.items()
+            if k not in ("val", "test", "steps", "budget", "init", "encoding")
+        }
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One start of a recipe's run."""
+
+    data: Path
+    out: Path
+    runtime: Runtime = field(default_factory=Runtime)
+    extend: bool = False
+    command: Mapping[str, Any] = field(default_factory=dict)
+    """What `stoker resume` needs."""
+    on_event: Callable[[Event], None] | None = None
+    say: Callable[[str], None] = lambda note: None
+    """Tells the user how their files were read."""
+    started: float = field(default_factory=time.monotonic)
+
+    def budget(self, config: TrainConfig, closing_rows: int) -> Budget | None:
+        if config.steps is None and config.budget is None:
+            return None
+        return Budget(config.budget, config.steps, time.monotonic() - self.started, closing_rows)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file for a trained model, and whom to tell what was odd about it."""
+
+    encoding: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    say: Callable[[str], None] = lambda note: None

@@ -1,0 +1,98 @@
+"""Telling what each column of a table holds."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from stoker.errors import InputError
+from stoker.inputs.numbers import is_gap, is_number
+from stoker.inputs.tables import Row, Table
+from stoker.recipes.decide.config import Config
+
+Kind = Literal["text", "numeric", "categorical", "ignore"]
+_KINDS: tuple[Kind, ...] = ("text", "numeric", "categorical", "ignore")
+
+_SAMPLED_ROWS = 20_000
+_ID_NAME = re.compile(r"(?i:^(id|uuid|guid|index|unnamed: ?\d+)$|[\s_.-]id$)|[a-z]I[dD]$")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    reason: str = ""
+
+
+def column_kinds(
+    table: Table, rows: Sequence[Row], taken: Sequence[int | None], config: Config
+) -> dict[int, Verdict]:
+    """The kind of each column but the `taken` ones: as the settings say, else as its cells suggest."""
+    given: dict[int, Verdict] = {}
+    for kind in _KINDS:
+        for name in getattr(config, kind):
+            column = table.require(name, f"Mend --{kind}.")
+            if column in given or column in taken:
+                raise InputError(f'--{kind}: column "{name}" already has another use. Give it one.')
+            given[column] = Verdict(kind, "as asked")
+    sample = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
+    columns = [column for column in range(len(table.columns)) if column not in taken]
+    kinds = {column: given.get(column) or _infer(table, sample, column) for column in columns}
+    # Names, or texts in a script without spaces, look like identifiers or categories. Alone, they are text.
+    left = [
+        column for column in columns if kinds[column].reason not in ("an identifier", "constant", "empty")
+    ]
+    left = [column for column in left if given.get(column) != Verdict("ignore", "as asked")]
+    if len(left) == 1 and left[0] not in given and kinds[left[0]].kind != "numeric":
+        kinds[left[0]] = Verdict("text")
+    if all(verdict.kind == "ignore" for verdict in kinds.values()):
+        seen = "".join(
+            f'; "{table.columns[c]}" is left out ({verdict.reason})' for c, verdict in kinds.items()
+        )
+        raise InputError(
+            f"{table.name} has no column to decide from{seen}. Name one with --text or --numeric."
+        )
+    return kinds
+
+
+def _infer(table: Table, rows: Sequence[Row], column: int) -> Verdict:
+    cells = [row.cells[column] for row in rows]
+    present = [cell for cell in cells if not is_gap(cell)]
+    distinct = set(present)
+    if not present:
+        return Verdict("ignore", "empty")
+    if len(set(cells)) == 1:
+        return Verdict("ignore", "constant")
+    unique = len(distinct) > 0.95 * len(present)
+    if unique and _ID_NAME.search(table.columns[column]):
+        return Verdict("ignore", "an identifier")
+    odd = {cell for cell in distinct if not is_number(cell)}
+    if not odd:
+        if any(re.fullmatch(r"0\d+", cell) for cell in distinct):
+            return (
+                Verdict("ignore", "an identifier")
+                if unique
+                else Verdict("categorical", "codes with leading zeros")
+            )
+        return Verdict("ignore", "an identifier") if _counts_rows(cells) else Verdict("numeric")
+    if len(distinct) > 20 and sum(cell in odd for cell in present) <= 0.02 * len(present):
+        row, name = next(row for row in rows if row.cells[column] in odd), table.columns[column]
+        raise InputError(
+            f'{table.place(row)}: "{row.cells[column][:40]}" is not a number, though the rest of column "{name}" '
+            f'is. Mend it or leave it empty, or pass --categorical "{name}".'
+        )
+    words = sum(len(cell.split()) for cell in distinct) / len(distinct)
+    unspaced = sum(not cell.isascii() and len(cell) >= 8 for cell in distinct) > len(distinct) / 2
+    if (words >= 3 or unspaced) and len(distinct) > min(200, len(present) / 4):
+        return Verdict("text")
+    if len(distinct) > max(20, len(present) / 2):
+        return Verdict("ignore", "nearly every value differs")
+    return Verdict("categorical")
+
+
+def _counts_rows(cells: Sequence[str]) -> bool:
+    """A row number, which would give the answer away in a table sorted by it."""
+    if len(cells) < 20 or not all(cell.isdecimal() for cell in cells) or int(cells[0]) > 1:
+        return False
+    gaps = {int(after) - int(before) for before, after in itertools.pairwise(cells)}
+    return min(gaps) > 0 and len(gaps) <= 3

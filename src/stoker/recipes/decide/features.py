@@ -1,0 +1,155 @@
+"""From examples to arrays, and from arrays to batches. Training and prediction share every line."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker.inputs.cache import Arrays, Ragged
+from stoker.recipes.decide.lexicon import Lexicon
+from stoker.recipes.decide.schema import Example, Schema
+
+_MOST_BINS = 64
+_ROWS_A_BIN = 100
+_MOST_CATEGORIES = 10_000
+
+
+def fit_schema(schema: Schema, examples: Sequence[Example]) -> Schema:
+    """Add what the training rows say about each column's values."""
+    knots = [
+        _knots(np.array([n for example in examples if (n := example.numbers[column]) is not None]))
+        for column in range(len(schema.numeric))
+    ]
+    counts = [Counter(example.categories[c] for example in examples) for c in range(len(schema.categorical))]
+    # Values seen once share a vector, which is thus trained for the values never seen.
+    categories = [
+        sorted(v for v, seen in count.most_common(_MOST_CATEGORIES) if seen > 1) for count in counts
+    ]
+    return dataclasses.replace(schema, knots=knots, categories=categories)
+
+
+def _knots(values: NDArray[np.float64]) -> list[float]:
+    if not len(values):
+        return [0.0]
+    bins = int(np.clip(len(values) // _ROWS_A_BIN, 4, _MOST_BINS))
+    knots = distinct = np.unique(values)
+    if len(distinct) > bins + 1:
+        # Quantiles, with no one value counting for more than a bin: a mass of zeros would take them all.
+        counts = np.unique(values, return_counts=True)[1].astype(float)
+        for _ in range(20):
+            counts = np.minimum(counts, counts.sum() / bins)
+        places = np.searchsorted(np.cumsum(counts), np.linspace(0, counts.sum(), bins + 1))
+        knots = distinct[np.unique(np.minimum(places, len(distinct) - 1))]
+    return [float(knot) for knot in knots]
+
+
+def featurize(schema: Schema, lexicon: Lexicon, examples: Sequence[Example]) -> dict[str, NDArray[Any]]:
+    """All that the model reads but the tokens. A choice that the schema lacks is left out."""
+    numbers = np.array([e.numbers for e in examples], np.float64).reshape(len(examples), len(schema.numeric))
+    for column, knots in enumerate(schema.knots):
+        gaps = np.isnan(numbers[:, column])
+        numbers[:, column] = np.where(
+            gaps, np.nan, np.interp(numbers[:, column], knots, np.arange(len(knots)))
+        )
+    categories = np.zeros((len(examples), len(schema.categorical)), np.int64)
+    first = 0
+    for column, values in enumerate(schema.categories):
+        places = {value: first + 1 + place for place, value in enumerate(values)}
+        categories[:, column] = [places.get(example.categories[column], first) for example in examples]
+        first += 1 + len(values)
+    choice = {name: place for place, name in enumerate(schema.choices)}
+    terms = [lexicon.weigh(example.text) for example in examples]
+    offered = ([choice[name] for name in example.offered or () if name in choice] for example in examples)
+    return {
+        "numbers": numbers.astype(np.float32),  # [row, column]: a place among the knots, or NaN
+        "categories": categories,
+        "labels": np.array([choice.get(example.label or "", -1) for example in examples], np.int64),
+        **Ragged.of(offered, np.int32).as_arrays("offered"),
+        **Ragged.of((places for places, _ in terms), np.int32).as_arrays("terms"),
+        **Ragged.of((weights for _, weights in terms), np.float32).as_arrays("term_weights"),
+    }
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor | None
+    real: Tensor | None
+    """[row, position], false at padding."""
+    vectors: Tensor | None
+    """In place of the ids, where a frozen encoder has read the texts already."""
+    numbers: Tensor
+    categories: Tensor
+    terms: Tensor
+    term_weights: Tensor
+    term_starts: Tensor
+    offered: Tensor
+    """[row, choice]."""
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a `Rows`, which stays in its arrays until it is collated."""
+
+    source: "Rows"
+    index: int
+
+    def length(self) -> int:
+        return 1 if self.source.tokens is None else len(self.source.tokens[self.index])
+
+
+@dataclass(frozen=True)
+class Rows:
+    arrays: Arrays
+    choices: int
+    fingerprint: str = ""
+    tokens: Ragged | None = None
+    vectors: NDArray[np.float32] | None = None
+
+    def __len__(self) -> int:
+        return len(self.arrays["labels"])
+
+    def __getitem__(self, index: int) -> Row:
+        return Row(self, index)
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        rows, arrays = np.asarray(indices), self.arrays
+        terms, weights, offers = (Ragged.named(arrays, name) for name in ("terms", "term_weights", "offered"))
+        offered = np.ones((len(rows), self.choices), bool)
+        for place in np.flatnonzero(offers.starts[rows + 1] > offers.starts[rows]):
+            offered[place] = np.isin(np.arange(self.choices), offers[rows[place]])
+        counts = terms.starts[rows + 1] - terms.starts[rows]
+        starts = np.cumsum(counts) - counts
+        taken = np.repeat(terms.starts[rows] - starts, counts) + np.arange(counts.sum())
+        ids, real = (None, None) if self.tokens is None else pad([self.tokens[row] for row in rows])
+        return Batch(
+            ids=ids,
+            real=real,
+            vectors=None if self.vectors is None else torch.from_numpy(self.vectors[rows]),
+            numbers=torch.from_numpy(arrays["numbers"][rows]),
+            categories=torch.from_numpy(arrays["categories"][rows]),
+            terms=torch.from_numpy(terms.values[taken]).long(),
+            term_weights=torch.from_numpy(weights.values[taken]),
+            term_starts=torch.from_numpy(starts),
+            offered=torch.from_numpy(offered),
+            labels=torch.from_numpy(arrays["labels"][rows]),
+        )
+
+
+def collate(rows: list[Row]) -> Batch:
+    return rows[0].source.batch([row.index for row in rows])
+
+
+def pad(sequences: Sequence[Sequence[int] | NDArray[Any]]) -> tuple[Tensor, Tensor]:
+    """Ids, [row, position], and where they are real."""
+    lengths = np.array([len(sequence) for sequence in sequences])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(real.shape, np.int64)
+    ids[real] = np.concatenate(sequences)
+    return torch.from_numpy(ids), torch.from_numpy(real)

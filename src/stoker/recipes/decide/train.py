@@ -1,0 +1,250 @@
+"""The stages of `decide`: an n-gram model if there is text, then the model itself."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor
+
+from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task, fit
+from stoker.errors import InputError, listing
+from stoker.inputs.cache import Entry, Ragged, cached
+from stoker.nn.encoders import BYTES, PretrainedEncoder, TextEncoder, load_encoder
+from stoker.recipes.config import Launch
+from stoker.recipes.decide import metrics
+from stoker.recipes.decide.baselines import baseline_scores
+from stoker.recipes.decide.calibration import fit_calibration
+from stoker.recipes.decide.config import Config
+from stoker.recipes.decide.data import Prepared, prepare, stored_examples
+from stoker.recipes.decide.features import Batch, Row, Rows, collate
+from stoker.recipes.decide.finish import finish
+from stoker.recipes.decide.model import Decider
+from stoker.recipes.decide.predict import probabilities_of
+from stoker.runs.model_folder import read_weights
+
+_SPLITS = ("train", "val")
+_LEAST_STEPS = 200
+_EXAMPLES_FOR_CHOICES = 1024
+
+
+def train(config: Config, launch: Launch) -> Result:
+    device = Device.of(dataclasses.replace(launch.runtime, precision="fp32"))
+    if config.freeze_encoder and config.encoder == BYTES:
+        raise InputError(
+            "The bytes encoder starts from nothing, so it cannot be frozen. Name a pretrained one."
+        )
+    data = prepare(launch.data, config)
+    for note in data.notes:
+        launch.say(note)
+    torch.manual_seed(config.seed)
+    encoder = load_encoder(config.encoder, config.max_tokens) if data.schema.text else None
+    if isinstance(encoder, PretrainedEncoder):
+        # Most word vectors occur in no batch, and updating them all would take a tenth of each step.
+        (encoder if config.freeze_encoder else encoder.network.get_input_embeddings()).requires_grad_(False)
+    lexical = config.lexical and len(data.lexicon.keys) > 0 and config.steps != 1
+    model = Decider(data.schema, encoder, data.lexicon if lexical else None)
+    rows = {
+        name: Rows(data.splits[name], len(data.schema.choices), data.fingerprints[name]) for name in _SPLITS
+    }
+    stages = [_words_stage(rows, config)] if lexical else []
+    stages.append(_main_stage(data, rows, encoder, config, launch))
+    conclude = functools.partial(
+        finish, data=data, baseline_scores=baseline_scores(data), max_tokens=config.max_tokens, device=device
+    )
+    return fit(
+        model,
+        stages,
+        launch.out,
+        seed=config.seed,
+        runtime=launch.runtime,
+        budget=launch.budget(config, closing_rows=data.size("val") + data.size("test")),
+        init=functools.partial(_initialize, data=data, config=config, say=launch.say),
+        extend=launch.extend,
+        on_event=launch.on_event,
+        recipe=Recipe("decide", config.defining(), data.fingerprints, launch.command, conclude),
+    )
+
+
+def _words_stage(rows: dict[str, Rows], config: Config) -> Stage:
+    batch_size = _batch_size(len(rows["train"]))
+    return Stage(
+        "words",
+        Task(
+            rows["train"], _words_loss, rows["val"], collate=collate, score=_score_words, summarize=_summarize
+        ),
+        steps=max(_LEAST_STEPS, 15 * len(rows["train"]) // batch_size),
+        batch_size=batch_size,
+        optim=Optim(lr=0.05, schedule="linear", eps=1e-4, clip=None),
+        trains="words",
+        select=Select("nll", patience=config.patience),
+        share=0.1,
+    )
+
+
+def _main_stage(
+    data: Prepared, rows: dict[str, Rows], encoder: TextEncoder | None, config: Config, launch: Launch
+) -> Stage:
+    tuned = encoder is not None and not config.freeze_encoder
+    fine_tuned = encoder is not None and encoder.pretrained and tuned
+    if encoder is not None:
+        rows = {name: _tokenized(data, name, rows[name], encoder, launch.say) for name in _SPLITS}
+
+    def task(rows: dict[str, Rows]) -> Task:
+        length = Row.length if tuned else None
+        return Task(
+            rows["train"],
+            _loss,
+            rows["val"],
+            collate=collate,
+            length=length,
+            score=_score,
+            summarize=_summarize,
+        )
+
+    def on_encoded_texts(model: Decider) -> Task:
+        vectors = _encoded(model, data)
+        return task(
+            {name: dataclasses.replace(rows[name], tokens=None, vectors=vectors[name]) for name in _SPLITS}
+        )
+
+    batch_size = config.batch_size or (32 if tuned else _batch_size(len(rows["train"])))
+    epochs = 4 if fine_tuned else 10 if tuned else 20
+    if config.budget is not None:
+        epochs *= 3  # a limit: more would only fit the noise
+    rates = {}
+    if encoder is not None and fine_tuned:
+        rates["encoder"] = (
+            config.encoder_lr if config.encoder_lr is not None else 1e-4 * min(1, 384 / encoder.width) ** 1.5
+        )
+        rates["head.core"] = rates["encoder"]
+    return Stage(
+        "main",
+        on_encoded_texts if encoder is not None and not tuned else task(rows),
+        steps=None if config.steps else max(_LEAST_STEPS, epochs * len(rows["train"]) // batch_size),
+        batch_size=batch_size,
+        optim=Optim(lr=config.lr, schedule="linear", warmup=0.06, rates=rates),
+        trains=["head", "encoder"] if tuned else "head",
+        select=Select("nll", patience=config.patience),
+        share=0.9,
+    )
+
+
+def _batch_size(rows: int) -> int:
+    return int(np.clip(rows // 64, 32, 256))
+
+
+def _cross_entropy(scores: Tensor, batch: Batch) -> Mean:
+    offered = scores.masked_fill(~batch.offered, -torch.inf)
+    return Mean(F.cross_entropy(offered, batch.labels, reduction="sum"), len(batch.labels))
+
+
+# Each model learns from its own loss. Trained as one, the stronger would leave the other nothing to learn.
+def _loss(model: Decider, batch: Batch) -> Mean:
+    return _cross_entropy(model(batch), batch)
+
+
+def _words_loss(model: Decider, batch: Batch) -> Mean:
+    assert model.words is not None
+    return _cross_entropy(model.words(batch), batch)
+
+
+def _outputs(scores: Tensor, batch: Batch) -> dict[str, Mean | Tensor]:
+    offered = scores.masked_fill(~batch.offered, -torch.inf)
+    return {"loss": _cross_entropy(scores, batch), "scores": offered, "labels": batch.labels}
+
+
+def _score(model: Decider, batch: Batch) -> dict[str, Mean | Tensor]:
+    return _outputs(model(batch), batch) | ({} if model.words is None else {"lexical": model.words(batch)})
+
+
+def _score_words(model: Decider, batch: Batch) -> dict[str, Mean | Tensor]:
+    assert model.words is not None
+    return _outputs(model.words(batch), batch)
+
+
+def _summarize(outputs: dict[str, Tensor]) -> dict[str, float]:
+    """Scored as the result will be, calibrated: the raw loss rises with confidence while the model still gains."""
+    scores, labels = outputs["scores"].double().numpy(), outputs["labels"].numpy()
+    lexical = outputs["lexical"].double().numpy() if "lexical" in outputs else None
+    scored = metrics.score(
+        probabilities_of(scores, lexical, fit_calibration(scores, lexical, labels)), labels
+    )
+    return {"nll": scored["nll"], "accuracy": scored["accuracy"]}
+
+
+def _texts(data: Prepared, split: str) -> list[str]:
+    return [example.text for example in stored_examples(data.splits[split])]
+
+
+def _tokenized(
+    data: Prepared, split: str, rows: Rows, encoder: TextEncoder, say: Callable[[str], None]
+) -> Rows:
+    def build() -> Entry:
+        texts = _texts(data, split)
+        parts = [encoder.tokenize(texts[start : start + 4096]) for start in range(0, len(texts), 4096)]
+        tokens = Ragged.of((ids for part, _ in parts for ids in part), np.int32)
+        return Entry(tokens.as_arrays("tokens"), {"cut": sum(cut for _, cut in parts)})
+
+    entry = cached("tokens", [rows.fingerprint, encoder.tokenizer_digest], build)
+    if entry.facts["cut"]:
+        say(
+            f"{entry.facts['cut']:,} {split} texts are longer than the encoder reads, and were cut (--max-tokens)"
+        )
+    return dataclasses.replace(rows, tokens=Ragged.named(entry.arrays, "tokens"))
+
+
+def _encoded(model: Decider, data: Prepared) -> dict[str, np.ndarray]:
+    """The frozen encoder's vectors. Each distinct text is read once, whatever the launches."""
+    assert model.encoder is not None
+
+    def build() -> Entry:
+        texts = {split: _texts(data, split) for split in _SPLITS}
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts["train"] + texts["val"]))}
+        with torch.autocast(model.head.log_scale.device.type, enabled=False):
+            vectors = model.encode(list(places)).cpu().numpy()
+        return Entry({split: vectors[[places[text] for text in texts[split]]] for split in _SPLITS}, {})
+
+    weights = xxhash.xxh3_64()
+    for parameter in model.encoder.parameters():
+        weights.update(parameter.detach().cpu().contiguous().numpy().data)
+    key = [
+        [data.fingerprints[split] for split in _SPLITS],
+        model.encoder.tokenizer_digest,
+        weights.hexdigest(),
+    ]
+    return dict(cached("vectors", key, build).arrays)
+
+
+def _initialize(model: Decider, data: Prepared, config: Config, say: Callable[[str], None]) -> None:
+    stored = None if config.init is None else read_weights(config.init)
+    if stored is not None:
+        left = model.take_over(stored)
+        if len(left) == len(list(model.parameters())):
+            raise InputError(f"No weight in {config.init} fits this model. Is it a decide run?")
+        if left:
+            say(f"{config.init} has nothing that fits {listing(left)}, which start afresh")
+    if model.encoder is not None and model.encoder.pretrained:
+        _start_choices_from_text(model, data)
+        if stored is not None:
+            model.take_over(stored)  # only the new choices keep their start
+
+
+def _start_choices_from_text(model: Decider, data: Prepared) -> None:
+    """Each choice starts between its own text and a few of its examples, which help where it is just "3"."""
+    model.eval()
+    choices, texts, labels = data.schema.choices, _texts(data, "train"), data.splits["train"]["labels"]
+    each = int(np.clip(_EXAMPLES_FOR_CHOICES // len(choices), 1, 16))
+    examples = defaultdict(list)
+    for row in np.random.default_rng(0).permutation(len(texts)):
+        if len(examples[labels[row]]) < each:
+            examples[labels[row]].append(texts[row])
+    vectors = model.encode_names(choices)
+    for choice, own in examples.items():
+        vectors[choice] += F.normalize(model.encode(own).mean(dim=0), dim=0)
+    model.head.choices.weight.copy_(F.normalize(vectors, dim=-1))
+    model.head.questions.weight.copy_(model.encode_names([data.schema.question]))
