@@ -45,7 +45,7 @@ def _decode(kind: Any, value: Any, source: str, key: str) -> Any:
         return {name: _decode(arguments[1], item, source, f"{key}.{name}") for name, item in value.items()}
     if kind is Any or type(value) is kind or (origin is Literal and value in arguments):
         return value
-    if (kind is float and type(value) is int) or (kind is Path and type(value) is str):
+    if (kind, type(value)) in ((float, int), (Path, str)):
         return kind(value)
     if origin is Literal:
         wanted = "one of " + ", ".join(map(str, arguments))

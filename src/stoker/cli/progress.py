@@ -67,8 +67,9 @@ class Progress:
         self._shown_at = now
         left = (now - self._started) / max(1, step - self._first_step) * (self._steps - step)
         unit = "tokens" if event["tokens_per_second"] else "rows"
+        loss = self._loss / self._loss_weight
         line = (
-            f"{step:,}/{self._steps:,}  loss {self._loss / self._loss_weight:.4g}  {format_seconds(left)} left  "
+            f"{step:,}/{self._steps:,}  loss {loss:.4g}  {format_seconds(left)} left  "
             f"lr {event['lr']:.2g}  {event[f'{unit}_per_second']:,.0f} {unit}/s"
         )
         if not self._live:

@@ -70,9 +70,8 @@ class _Demo:
 
 def train(arguments: list[str]) -> None:
     if arguments[:1] in (["-h"], ["--help"]):
-        print(
-            "usage: stoker train RECIPE DATA --out RUN\n\nrecipes (stoker train RECIPE --help lists the flags):"
-        )
+        print("usage: stoker train RECIPE DATA --out RUN\n")
+        print("recipes (stoker train RECIPE --help lists the flags):")
         print("\n".join(f"  {name:<10}{does}" for name, does in RECIPES.items()))
         return
     if not arguments:

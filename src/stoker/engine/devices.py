@@ -67,7 +67,7 @@ def _choose(name: str) -> torch.device:
         raise InputError(f'There is no device "{name}" here. This machine has: {present}.')
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index or os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    number = int(index or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     if number >= torch.cuda.device_count():
         raise InputError(f"There is no GPU {number}: this machine has {torch.cuda.device_count()}.")
     return torch.device(kind, number)

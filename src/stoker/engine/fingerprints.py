@@ -79,7 +79,7 @@ def _sample(rows: Rows, before: Mapping[str, Any], workers: int) -> dict[str, An
         if not before and any(a != b and a and b for a, b in zip(first, again, strict=True)):
             warn(
                 "The same row read twice came out differently, so this run cannot resume exactly. Draw "
-                "from the global generators of random, numpy.random or torch, which Stoker seeds for each row."
+                "from the global generators of random, numpy.random or torch, which are seeded for each row."
             )
             return {"sampled": 0}
         deadline = time.monotonic() + _SAMPLING_SECONDS

@@ -86,10 +86,13 @@ def anchor_due(guard: Guard | None, state: StageState) -> bool:
     return not anchors or (step >= anchors[-1].step + every and is_calm(state.progress))
 
 
-def rollback_targets(recovery: Recovery, trouble: Trouble) -> list[Anchor]:
-    """The anchors to try, best first. If the last rollback did not help, go further back."""
+def rollback_targets(guard: Guard, recovery: Recovery, trouble: Trouble) -> list[Anchor]:
+    """The anchors to try, best first.
+
+    If the last rollback did not help, go further back. A run that gives up keeps the newest.
+    """
     before = [anchor for anchor in recovery.anchors if anchor.step <= trouble.since] or recovery.anchors[:1]
-    return before if recovery.strikes else before[::-1]
+    return before if 0 < recovery.strikes < guard.rollbacks else before[::-1]
 
 
 def is_passed_over(recovery: Recovery, index: int) -> bool:

@@ -48,8 +48,8 @@ class Loop:
         if not self._evaluation_due() and guard.anchor_due(self._stage.guard, state):
             anchor = Anchor(state.progress.step, run.saver.next_name(run.state))
             state.recovery.anchors, needed = [*state.recovery.anchors[-1:], anchor], True
-        due = self._unsaved and run.saver.due(state.progress.step)
-        due, exit_code = run.ranks.max([due, run.stop.exit_code()])
+        due_here = self._unsaved and run.saver.due(state.progress.step)
+        due, exit_code = run.ranks.max([due_here, run.stop.exit_code()])
         if exit_code and (self._evaluation_due() or not (state.done and self._last_stage)):
             self._stop(int(exit_code))
         first = state.progress.step == 0 and self.last_checkpoint is None
@@ -150,7 +150,7 @@ class Loop:
         assert settings is not None
         step = state.progress.step
         place = f'Stage "{self._stage.name}", step {step}: {trouble.reason}'
-        target, restored = self._load_anchor(trouble, place)
+        target, restored = self._load_anchor(guard.rollback_targets(settings, state.recovery, trouble), place)
         if state.recovery.strikes >= settings.rollbacks:
             self._give_up(place, target, restored)
         guard.record_rollback(state, trouble, target, restored)
@@ -160,14 +160,13 @@ class Loop:
         run.notify("rollback", message, step=step, to_step=target.step, passed_over=[trouble.since + 1, step])
         self._save()
 
-    def _load_anchor(self, trouble: Trouble, place: str) -> tuple[Anchor, Progress]:
-        for anchor in guard.rollback_targets(self._state.recovery, trouble):
+    def _load_anchor(self, targets: list[Anchor], place: str) -> tuple[Anchor, Progress]:
+        for anchor in targets:
             if (checkpoint := self._run.checkpoint(anchor.checkpoint)) is not None:
                 self._stepper.replica.load(checkpoint.tensors("model"))
                 self._stepper.optimizer.load(checkpoint.tensors("optimizer"))
-                return anchor, decode(
-                    RunState, checkpoint.manifest["state"], anchor.checkpoint
-                ).stage.progress
+                state = decode(RunState, checkpoint.manifest["state"], anchor.checkpoint)
+                return anchor, state.stage.progress
         raise StokerError(f"{place}, and no whole checkpoint is left to roll back to.")
 
     def _give_up(self, place: str, target: Anchor, restored: Progress) -> NoReturn:

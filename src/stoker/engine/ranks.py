@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -73,7 +73,7 @@ class Ranks:
         for _, failure in replies:
             if failure is not None:
                 raise failure
-        return [value for value, _ in replies]
+        return [cast(T, value) for value, _ in replies]
 
     def on_first(self, work: Callable[[], T]) -> T:
         """The first rank's result of `work`, or its `StokerError`, on every rank."""
@@ -100,9 +100,12 @@ def join_ranks(device: torch.device) -> Ranks:
     if not dist.is_available():
         return Ranks()
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        store, rank, count = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        from torch._C._distributed_c10d import PrefixStore
+        from torch.distributed.rendezvous import rendezvous
+
+        store, rank, count = next(rendezvous("env://", timeout=_PATIENCE))
         # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
-        attempt = dist.PrefixStore(f"stoker/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        attempt = PrefixStore(f"stoker/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=attempt, rank=rank, world_size=count)
         atexit.register(_leave)

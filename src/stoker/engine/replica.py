@@ -93,7 +93,9 @@ class Replica:
     def share_buffers(self, buffers: list[Tensor]) -> None:
         """Give all ranks the first one's buffers, which are those that a checkpoint holds."""
         if self._ranks.count > 1 and buffers:
-            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), buffers, 1 << 26, 0)
+            torch._C._distributed_c10d._broadcast_coalesced(
+                dist.distributed_c10d._get_default_group(), buffers, 1 << 26, 0
+            )
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -144,7 +146,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     listed = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         callable_layer = type(child).forward is not nn.Module.forward
-        if listed and callable_layer and list(child.children()) and list(child.parameters()):
+        if listed and callable_layer and [*child.children()] and [*child.parameters()]:
             yield child
         else:
             yield from _blocks(child)

@@ -99,8 +99,8 @@ class NumberReader:
         if ("," in cell) == (table.delimiter == ";"):
             return comma if "," in cell else point
         raise InputError(
-            f'{table.place(row)}: "{cell}" in column "{table.columns[column]}" could be {point:g} or {comma:g}. '
-            "Pass --decimal point or comma."
+            f'{table.place(row)}: "{cell}" in column "{table.columns[column]}" could be {point:g} or '
+            f"{comma:g}. Pass --decimal point or comma."
         )
 
 

@@ -77,5 +77,6 @@ def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
                 yield line.lstrip("\ufeff").rstrip("\x1a")
         except UnicodeError:
             raise InputError(
-                f"{name}, line {max(1, number)}: this is not {encoding} text. Mend the line, or pass --encoding."
+                f"{name}, line {max(1, number)}: this is not {encoding} text. "
+                "Mend the line, or pass --encoding."
             ) from None

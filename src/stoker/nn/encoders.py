@@ -151,8 +151,8 @@ def _transformers(name: str) -> Iterator[Any]:
     except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
-            f'The encoder "{name}" cannot be loaded: {cause}\nCheck the name and the connection, name a folder, '
-            f"or pass --encoder {BYTES}, which needs no download."
+            f'The encoder "{name}" cannot be loaded: {cause}\nCheck the name and the connection, '
+            f"name a folder, or pass --encoder {BYTES}, which needs no download."
         ) from error
     finally:
         logging.set_verbosity(verbosity)

@@ -78,8 +78,8 @@ def _infer(table: Table, rows: Sequence[Row], column: int) -> Verdict:
     if len(distinct) > 20 and sum(cell in odd for cell in present) <= 0.02 * len(present):
         row, name = next(row for row in rows if row.cells[column] in odd), table.columns[column]
         raise InputError(
-            f'{table.place(row)}: "{row.cells[column][:40]}" is not a number, though the rest of column "{name}" '
-            f'is. Mend it or leave it empty, or pass --categorical "{name}".'
+            f'{table.place(row)}: "{row.cells[column][:40]}" is not a number, though the rest of '
+            f'column "{name}" is. Mend it or leave it empty, or pass --categorical "{name}".'
         )
     words = sum(len(cell.split()) for cell in distinct) / len(distinct)
     unspaced = sum(not cell.isascii() and len(cell) >= 8 for cell in distinct) > len(distinct) / 2

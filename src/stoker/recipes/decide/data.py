@@ -105,7 +105,7 @@ def _build(paths: dict[str, Path], config: Config) -> Entry:
     notes[-1] = f"Rows: {notes[-1]}; {len(schema.choices):,} choices"
     most_terms = min(_MOST_TERMS, _MOST_TERMS_BY_CHOICES // len(schema.choices))
     lexicon = Lexicon.fit((example.text for example in splits["train"]), most_terms)
-    arrays = {"lexicon-keys": lexicon.keys, "lexicon-idf": lexicon.idf}
+    arrays: dict[str, np.ndarray] = {"lexicon-keys": lexicon.keys, "lexicon-idf": lexicon.idf}
     fingerprints = {}
     for name, examples in splits.items():
         stored = Ragged.of_texts(
@@ -176,7 +176,8 @@ def _choices(examples: Sequence[Example], name: str, label: str) -> list[str]:
         )
     if len(choices) > MOST_CHOICES:
         raise InputError(
-            f'{name} has {len(choices):,} choices, past the limit of {MOST_CHOICES:,}. Is "{label}" the answer?'
+            f"{name} has {len(choices):,} choices, past the limit of {MOST_CHOICES:,}. "
+            f'Is "{label}" the answer?'
         )
     return choices
 
@@ -237,4 +238,5 @@ def answerable(
 
 
 def describe_unknown(answers: Sequence[str]) -> str:
-    return f"{len(answers):,} rows have an answer never seen in training ({listing(sorted(set(answers)))}), and are not scored"
+    named = listing(sorted(set(answers)))
+    return f"{len(answers):,} rows have an answer never seen in training ({named}), and are not scored"

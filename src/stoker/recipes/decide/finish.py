@@ -56,7 +56,7 @@ def finish(
             for split, rows in examples.items()
         }
         rivals[name] = probabilities_of(own[final], None, fit_calibration(own["val"], None, val_labels))
-    summary = {
+    summary: dict[str, Any] = {
         "metrics": metrics.score(after, labels),
         "accuracy_interval": metrics.accuracy_interval(right),
         "scored_on": {

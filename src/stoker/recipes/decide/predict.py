@@ -117,7 +117,8 @@ class Predictor:
         new = sorted({name for example in examples for name in example.offered or ()} - places.keys())
         if new and model.encoder is None:
             raise InputError(
-                f'The choice "{new[0]}" was not seen in training, and this model reads no text. {suggest(new[0], places)}'
+                f'The choice "{new[0]}" was not seen in training, and this model reads no text. '
+                + suggest(new[0], places)
             )
         vectors = model.encode([e.text for e in examples]).cpu().numpy() if model.encoder else None
         rows = Rows(featurize(schema, self._lexicon, examples), len(places), vectors=vectors)

@@ -100,6 +100,7 @@ def _offered(table: Table, row: Row, cell: str) -> list[str] | None:
     choices = sorted({cell_text(item) for item in items} - {""})
     if not 0 < len(choices) <= MOST_CHOICES:
         raise InputError(
-            f'{table.place(row)}: a row offers 1 to {MOST_CHOICES:,} choices, written as a|b or as ["a", "b"].'
+            f"{table.place(row)}: a row offers 1 to {MOST_CHOICES:,} choices, written as a|b or "
+            'as ["a", "b"].'
         )
     return choices

@@ -168,7 +168,7 @@ def _score_words(model: Decider, batch: Batch) -> dict[str, Mean | Tensor]:
 
 
 def _summarize(outputs: dict[str, Tensor]) -> dict[str, float]:
-    """Scored as the result will be, calibrated: the raw loss rises with confidence while the model still gains."""
+    """Calibrated, as the result will be: the raw loss rises with confidence while the model still gains."""
     scores, labels = outputs["scores"].double().numpy(), outputs["labels"].numpy()
     lexical = outputs["lexical"].double().numpy() if "lexical" in outputs else None
     scored = metrics.score(
@@ -192,9 +192,7 @@ def _tokenized(
 
     entry = cached("tokens", [rows.fingerprint, encoder.tokenizer_digest], build)
     if entry.facts["cut"]:
-        say(
-            f"{entry.facts['cut']:,} {split} texts are longer than the encoder reads, and were cut (--max-tokens)"
-        )
+        say(f"{entry.facts['cut']:,} {split} texts were cut to what the encoder reads (--max-tokens)")
     return dataclasses.replace(rows, tokens=Ragged.named(entry.arrays, "tokens"))
 
 
@@ -239,7 +237,7 @@ def _start_choices_from_text(model: Decider, data: Prepared) -> None:
     model.eval()
     choices, texts, labels = data.schema.choices, _texts(data, "train"), data.splits["train"]["labels"]
     each = int(np.clip(_EXAMPLES_FOR_CHOICES // len(choices), 1, 16))
-    examples = defaultdict(list)
+    examples: dict[int, list[str]] = defaultdict(list)
     for row in np.random.default_rng(0).permutation(len(texts)):
         if len(examples[labels[row]]) < each:
             examples[labels[row]].append(texts[row])

@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from stoker import Optim
+from stoker.engine.optimizer import Optimizer
+from stoker.engine.parameters import roles
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Embedding(5, 12), nn.Linear(12, 20), nn.LayerNorm(20), nn.Linear(20, 3))
+
+
+def steps(model, step, count=6):
+    for number in range(count):
+        torch.manual_seed(number)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        step()
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def ours(optim, fast_bf16=False):
+    optimizer = Optimizer(model := network(), optim, fast_bf16)
+    return steps(model, lambda: optimizer.step(1.0))
+
+
+def undecayed(model):
+    return [model[0].weight, model[1].bias, *model[2].parameters(), model[3].bias]
+
+
+def test_adamw_agrees_with_torch():
+    model = network()
+    groups = [
+        {"params": undecayed(model), "weight_decay": 0},
+        {"params": [model[1].weight], "weight_decay": 0.3},
+        {"params": [model[3].weight], "weight_decay": 0.3, "lr": 0.2},
+    ]
+    reference = torch.optim.AdamW(groups, lr=0.05, betas=(0.8, 0.9), eps=1e-3, foreach=False)
+    optim = Optim(lr=0.05, weight_decay=0.3, betas=(0.8, 0.9), eps=1e-3, rates={"3.weight": 0.2})
+    torch.testing.assert_close(ours(optim), steps(model, reference.step))
+
+
+def test_sgd_agrees_with_torch():
+    reference = torch.optim.SGD((model := network()).parameters(), lr=0.05, momentum=0.9)
+    torch.testing.assert_close(ours(Optim(0.05, "sgd", weight_decay=0)), steps(model, reference.step))
+
+
+@pytest.mark.parametrize("fast_bf16", [False, True])
+def test_muon_agrees_with_torch_within_the_rounding_of_its_bf16(fast_bf16):
+    model = network()
+    start = steps(copy.deepcopy(model), None, count=0)
+    muon = torch.optim.Muon([model[1].weight], lr=0.05, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    groups = [{"params": undecayed(model), "weight_decay": 0}, {"params": [model[3].weight]}]
+    adamw = torch.optim.AdamW(groups, lr=0.05, weight_decay=0.1)
+    expected = steps(model, lambda: (muon.step(), adamw.step())) - start
+    found = ours(Optim(0.05, "muon", weight_decay=0.1), fast_bf16) - start
+    hidden = slice(60, 300)
+    assert (found - expected)[hidden].norm() < 0.05 * expected[hidden].norm()
+    torch.testing.assert_close(found[300:], expected[300:])
+
+
+def test_decay_goes_by_module_type_and_shape_and_not_by_name():
+    model = nn.ModuleDict(
+        {
+            "norm": nn.Linear(3, 3),
+            "plain": nn.LayerNorm([3, 3]),
+            "table": nn.Embedding(3, 3),
+            "embedding": nn.Conv1d(3, 3, 1),
+        }
+    )
+    model.start_token = nn.Parameter(torch.zeros(1, 1, 3))
+    decayed = {name for name, role in roles(model, Optim()).items() if role.decays}
+    assert decayed == {"norm.weight", "embedding.weight"}
+
+
+def test_the_longest_matching_name_sets_the_rate():
+    model = nn.ModuleDict({"a": nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), "ab": nn.Linear(1, 1)})
+    found = roles(model, Optim(lr=1, rates={"a.1": 3, "a": 2}))
+    assert [found[f"{name}.weight"].lr for name in ("ab", "a.0", "a.1")] == [1, 2, 3]
