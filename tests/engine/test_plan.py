@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stoker import Task
 from stoker.engine.plan import BatchPlan, permute
-from stoker.engine.splitting import Limits, split_by_length
+from stoker.engine.splitting import Limits, split_by_length, split_packed
 
 
 def task(rows, weight=None):
@@ -60,6 +60,16 @@ def test_a_split_holds_every_row_once_within_its_limits(lengths, rows, tokens):
     for group in groups:
         assert len(group) <= rows
         assert len(group) == 1 or len(group) * max(lengths[place] for place in group) <= tokens
+
+
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=60), st.integers(1, 70), st.integers(1, 2000))
+def test_a_packed_split_counts_real_tokens(lengths, rows, tokens):
+    groups = split_packed(lengths, Limits(rows, tokens))
+    assert sorted(place for group in groups for place in group) == list(range(len(lengths)))
+    for group in groups:
+        assert len(group) <= rows
+        assert len(group) == 1 or sum(lengths[place] for place in group) <= tokens
+    assert len(groups) == 1 or sum(lengths) > tokens or len(lengths) > rows
 
 
 def test_one_long_row_does_not_pad_the_short_ones():

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stoker.engine.plan import BatchPlan, Indices
 from stoker.engine.seeds import derive, seed_all
-from stoker.engine.splitting import Limits, split_by_length, split_evenly
+from stoker.engine.splitting import Limits, split_by_length, split_evenly, split_packed
 from stoker.engine.task import Rows, Task
 from stoker.engine.workers import NO_ROW, RowMarker, Workers
 from stoker.errors import StokerError, listing
@@ -142,7 +142,7 @@ class _Part:
             return [list(range(len(self.indices)))]
         if lengths is None:
             return split_evenly(len(self.indices), self.job.limits.rows)
-        return split_by_length(lengths, self.job.limits)
+        return (split_packed if self.task.packed else split_by_length)(lengths, self.job.limits)
 
     def _collate(self, rows: list[Any], group: list[int]) -> Any:
         if self.task.collate is not None:

@@ -146,7 +146,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     listed = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         callable_layer = type(child).forward is not nn.Module.forward
-        if listed and callable_layer and [*child.children()] and [*child.parameters()]:
+        composite = any(True for _ in child.children()) and any(True for _ in child.parameters())
+        if listed and callable_layer and composite:
             yield child
         else:
             yield from _blocks(child)

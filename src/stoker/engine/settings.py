@@ -154,7 +154,7 @@ class Runtime:
     micro_batch: int | None = None
     """The most rows in one forward pass."""
     micro_tokens: int | None = None
-    """The most padded tokens in one forward pass. By default 2,048 on a CPU and 32,768 on a GPU."""
+    """The most tokens in one forward pass, with padding. By default 2,048 on a CPU and 32,768 on a GPU."""
     workers: int = 0
     """Processes that fetch and collate rows ahead of the step."""
     checkpoint_every: int | None = None

@@ -12,7 +12,7 @@ class Limits:
 
     rows: int
     tokens: int
-    """Counted with padding. A longer row goes alone."""
+    """Counted with any padding. A longer row goes alone."""
 
     @property
     def overhead_tokens(self) -> int:
@@ -24,6 +24,21 @@ def split_evenly(rows: int, most: int) -> list[list[int]]:
     if rows <= most:
         return [list(range(rows))]
     return [part.tolist() for part in np.array_split(np.arange(rows), -(-rows // most))]
+
+
+def split_packed(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
+    """Places in `lengths`, in few groups of about the same number of tokens, the longest rows first."""
+    even = sum(lengths) / max(1, -(-sum(lengths) // limits.tokens))
+    groups: list[list[int]] = []
+    tokens = 0
+    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+        full = tokens > even or tokens + lengths[place] > limits.tokens
+        if not groups or full or len(groups[-1]) == limits.rows:
+            groups.append([])
+            tokens = 0
+        groups[-1].append(place)
+        tokens += lengths[place]
+    return groups
 
 
 def split_by_length(lengths: Sequence[int], limits: Limits) -> list[list[int]]:

@@ -56,6 +56,8 @@ class Task:
     """From a list of rows to a batch. By default torch's `default_collate`."""
     length: Callable[[Any], int] | None = None
     """A row's length in tokens. With it, rows of like length share a micro-batch."""
+    packed: bool = False
+    """True if `collate` puts rows end to end, so that a micro-batch's size is the sum of their lengths."""
     augment: Callable[[Any], Any] | None = None
     """From a training row to a changed copy. It may draw from the global generators."""
     score: Callable[[Any, Any], Mapping[str, Mean | Tensor]] | None = None

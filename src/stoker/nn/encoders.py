@@ -7,57 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.errors import InputError
-from stoker.nn.transformer import Block
+from stoker.nn import unpadded
+from stoker.nn.byte_encoder import ByteEncoder
+from stoker.nn.packing import Tokens
 from stoker.runs.files import digest_of
 
 BYTES = "bytes"
 
 
-class ByteEncoder(nn.Module):
-    """A convolution that folds four bytes into one position, then two transformer blocks."""
-
-    width = 128
-    pretrained = False
-    _STRIDE = 4
-    _PAD, _START = 0, 1
-
-    def __init__(self, max_tokens: int) -> None:
-        super().__init__()
-        self.max_bytes = max_tokens * self._STRIDE
-        self.tokenizer_digest = f"bytes {self.max_bytes}"
-        self.embedding = nn.Embedding(258, 32, padding_idx=self._PAD)
-        self.fold = nn.Conv1d(32, 2 * self.width, kernel_size=2 * self._STRIDE, stride=self._STRIDE)
-        self.positions = nn.Embedding(max_tokens, self.width)
-        nn.init.normal_(self.positions.weight, std=0.02)
-        self.blocks = nn.ModuleList(Block(self.width, heads=4, dropout=0.1) for _ in range(2))
-        self.norm = nn.LayerNorm(self.width)
-
-    def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], int]:
-        """Each text's ids, and how many texts were cut."""
-        encoded = [text.lower().encode() for text in texts]
-        ids = [[self._START, *(byte + 2 for byte in data[: self.max_bytes - 1])] for data in encoded]
-        return ids, sum(len(data) >= self.max_bytes for data in encoded)
-
-    def forward(self, ids: Tensor, real: Tensor) -> Tensor:
-        """From ids padded on the right, [batch, position], to one vector a text."""
-        embedded = F.pad(self.embedding(ids) * real[..., None], (0, 0, 0, 2 * self._STRIDE - 1))
-        states = F.glu(self.fold(embedded.transpose(1, 2)), dim=1).transpose(1, 2)  # [batch, fold, width]
-        real = real[:, :: self._STRIDE]
-        states = states + self.positions.weight[: states.shape[1]]
-        for block in self.blocks:
-            states = block(states, real)
-        return _mean_of_real(self.norm(states), real)
-
-    def save_setup(self, folder: Path) -> None:
-        """There is nothing but the weights."""
-
-
 class PretrainedEncoder(nn.Module):
-    """The mean of a Hugging Face encoder's last states."""
+    """A Hugging Face encoder and its tokenizer."""
 
     pretrained = True
 
@@ -65,7 +27,9 @@ class PretrainedEncoder(nn.Module):
         super().__init__()
         if getattr(network, "pooler", None) is not None:
             network.pooler = None
+        unpadded.prepare(network)
         self.network = network
+        self.packed = unpadded.is_packable(network.config)
         self.width: int = network.config.hidden_size
         self._tokenizer = tokenizer
         self._pad = getattr(network.config, "pad_token_id", None) or 0
@@ -76,10 +40,12 @@ class PretrainedEncoder(nn.Module):
         encodings = self._tokenizer.encode_batch_fast(list(texts))
         return [e.ids or [self._pad] for e in encodings], sum(bool(e.overflowing) for e in encodings)
 
-    def forward(self, ids: Tensor, real: Tensor) -> Tensor:
-        """From ids padded on the right, [batch, position], to one vector a text."""
-        output = self.network(input_ids=ids.masked_fill(~real, self._pad), attention_mask=real.long())
-        return _mean_of_real(output.last_hidden_state, real)
+    def token_states(self, tokens: Tokens) -> Tensor:
+        return unpadded.token_states(self.network, tokens)
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        """One vector a text: the mean of its last states."""
+        return tokens.means(self.token_states(tokens))
 
     def save_setup(self, folder: Path) -> None:
         """Write all but the weights."""
@@ -91,10 +57,6 @@ class PretrainedEncoder(nn.Module):
 TextEncoder = ByteEncoder | PretrainedEncoder
 
 
-def _mean_of_real(states: Tensor, real: Tensor) -> Tensor:
-    return (states.float() * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True)
-
-
 def load_encoder(name: str, max_tokens: int) -> TextEncoder:
     """The encoder with this name on the hub, in this folder, or "bytes"."""
     if name == BYTES:
@@ -103,9 +65,6 @@ def load_encoder(name: str, max_tokens: int) -> TextEncoder:
         config = transformers.AutoConfig.from_pretrained(name)
         if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
             raise InputError(f'"{name}" is a {config.model_type} model, and not a text encoder such as BERT.')
-        for setting in ("attention_probs_dropout_prob", "attention_dropout"):
-            if hasattr(config, setting):
-                setattr(config, setting, 0.0)  # it would rule out the fused attention kernel
         # fp32 whatever was stored: one AdamW step makes fp16 weights non-finite.
         network = transformers.AutoModel.from_pretrained(name, config=config, dtype=torch.float32)
         wrapper = transformers.AutoTokenizer.from_pretrained(name)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stoker.nn.attention import attend
+from stoker.nn.dropout import Dropout
 from stoker.nn.sigma_reparam import SigmaLinear
 
 
@@ -20,19 +22,18 @@ class Block(nn.Module):
         self.feed_norm = nn.LayerNorm(width)
         self.feed_in = linear(width, 4 * width)
         self.feed_out = linear(4 * width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor, real: Tensor | None = None, causal: bool = False) -> Tensor:
         """`states` is [batch, position, width]; `real`, [batch, position], is false at padding."""
         projected = self.query_key_value(self.attention_norm(states)).unflatten(-1, (3, self.heads, -1))
         query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [batch, heads, position, head width]
         allowed = None if real is None else real[:, None, None, :]
-        if allowed is not None and causal:
+        if causal:
             positions = torch.arange(states.shape[1], device=states.device)
-            allowed = allowed & (positions[None, :] <= positions[:, None])
-        attended = F.scaled_dot_product_attention(
-            query, key, value, allowed, is_causal=causal and real is None
-        )
+            earlier = positions[None, :] <= positions[:, None]
+            allowed = earlier if allowed is None else allowed & earlier
+        attended = attend(query, key, value, allowed)
         states = states + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
         fed: Tensor = self.dropout(self.feed_out(F.gelu(self.feed_in(self.feed_norm(states)))))
         return states + fed

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.inputs.cache import Arrays, Ragged
+from stoker.nn.packing import Tokens
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.schema import Example, Schema
 
@@ -78,11 +79,9 @@ def featurize(schema: Schema, lexicon: Lexicon, examples: Sequence[Example]) -> 
 
 @dataclass(frozen=True)
 class Batch:
-    ids: Tensor | None
-    real: Tensor | None
-    """[row, position], false at padding."""
+    tokens: Tokens | None
     vectors: Tensor | None
-    """In place of the ids, where a frozen encoder has read the texts already."""
+    """In place of the tokens, where a frozen encoder has read the texts already."""
     numbers: Tensor
     categories: Tensor
     terms: Tensor
@@ -127,10 +126,8 @@ class Rows:
         counts = terms.starts[rows + 1] - terms.starts[rows]
         starts = np.cumsum(counts) - counts
         taken = np.repeat(terms.starts[rows] - starts, counts) + np.arange(counts.sum())
-        ids, real = (None, None) if self.tokens is None else pad([self.tokens[row] for row in rows])
         return Batch(
-            ids=ids,
-            real=real,
+            tokens=None if self.tokens is None else Tokens.of([self.tokens[row] for row in rows]),
             vectors=None if self.vectors is None else torch.from_numpy(self.vectors[rows]),
             numbers=torch.from_numpy(arrays["numbers"][rows]),
             categories=torch.from_numpy(arrays["categories"][rows]),
@@ -144,12 +141,3 @@ class Rows:
 
 def collate(rows: list[Row]) -> Batch:
     return rows[0].source.batch([row.index for row in rows])
-
-
-def pad(sequences: Sequence[Sequence[int] | NDArray[Any]]) -> tuple[Tensor, Tensor]:
-    """Ids, [row, position], and where they are real."""
-    lengths = np.array([len(sequence) for sequence in sequences])
-    real = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.zeros(real.shape, np.int64)
-    ids[real] = np.concatenate(sequences)
-    return torch.from_numpy(ids), torch.from_numpy(real)

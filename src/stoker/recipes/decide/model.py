@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stoker.nn.dropout import Dropout, dropout
 from stoker.nn.encoders import TextEncoder
-from stoker.recipes.decide.features import Batch, pad
+from stoker.nn.packing import Tokens
+from stoker.recipes.decide.features import Batch
 from stoker.recipes.decide.lexicon import Lexicon, key_of
 from stoker.recipes.decide.schema import Schema
 
@@ -49,10 +51,10 @@ class RecordEncoder(nn.Module):
         self.features = KeyedTable((key_of(name.casefold()) for name in names), _RECORD_WIDTH, std=0.02)
         self.layers = nn.Sequential(
             nn.GELU(),
-            nn.Dropout(0.2),
+            Dropout(0.2),
             nn.Linear(_RECORD_WIDTH, _RECORD_WIDTH),
             nn.GELU(),
-            nn.Dropout(0.2),
+            Dropout(0.2),
             nn.Linear(_RECORD_WIDTH, width),
         )
 
@@ -73,9 +75,7 @@ class Head(nn.Module):
         self.record = RecordEncoder(schema, width) if schema.has_record else None
         self.questions = KeyedTable([key_of(schema.question)], width, std=width**-0.5)
         self.choices = KeyedTable(map(key_of, schema.choices), width, std=width**-0.5)
-        self.core = nn.Sequential(
-            nn.Linear(width, width), nn.GELU(), nn.Dropout(0.1), nn.Linear(width, width)
-        )
+        self.core = nn.Sequential(nn.Linear(width, width), nn.GELU(), Dropout(0.1), nn.Linear(width, width))
         for parameter in self.core[-1].parameters():
             nn.init.zeros_(parameter)  # the encoder's own geometry comes through untouched at first
         self.log_scale = nn.Parameter(torch.tensor([math.log(20.0 if schema.text else 5.0)]))
@@ -110,7 +110,7 @@ class Words(nn.Module):
         self.register_buffer("idf", torch.tensor(lexicon.idf))
 
     def forward(self, batch: Batch) -> Tensor:
-        weights = F.dropout(batch.term_weights, 0.3, self.training)
+        weights = dropout(batch.term_weights, 0.3, self.training)
         with torch.autocast(weights.device.type, enabled=False):
             summed = F.embedding_bag(
                 batch.terms, self.terms.weight, batch.term_starts, mode="sum", per_sample_weights=weights
@@ -129,7 +129,7 @@ class Decider(nn.Module):
         """Scores, [row, choice], of the known choices and then of the encoded `new_choices`."""
         text = batch.vectors
         if self.encoder is not None and text is None:
-            text = self.encoder(batch.ids, batch.real)
+            text = self.encoder(batch.tokens)
         scores: Tensor = self.head(batch, text, new_choices)
         return scores
 
@@ -142,8 +142,7 @@ class Decider(nn.Module):
         start = 0
         while start < len(order):
             group = order[start : start + max(1, _TOKENS_A_PASS // len(ids[order[start]]))]
-            padded, real = pad([ids[row] for row in group])
-            vectors[group] = F.normalize(self.encoder(padded.to(device), real.to(device)), dim=-1)
+            vectors[group] = F.normalize(self.encoder(Tokens.of([ids[row] for row in group], device)), dim=-1)
             start += len(group)
         return vectors
 

@@ -102,6 +102,7 @@ def _main_stage(
             rows["val"],
             collate=collate,
             length=length,
+            packed=encoder is not None and tuned and encoder.packed,
             score=_score,
             summarize=_summarize,
         )

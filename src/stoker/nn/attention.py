@@ -1,0 +1,25 @@
+"""Attention by the kernel that is fastest on the device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.nn.dropout import dropout
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor | None,
+    rate: float = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """All are [row, head, position, width]. `allowed` broadcasts to [row, head, query, key]."""
+    if not query.is_cpu:
+        return F.scaled_dot_product_attention(query, key, value, allowed, rate, scale=scale)
+    # The CPU's fused kernel has a backward pass up to ten times as slow as these products.
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
+    if allowed is not None:
+        scores += torch.zeros(allowed.shape, dtype=scores.dtype).masked_fill_(~allowed, -torch.inf)
+    return dropout(scores.softmax(dim=-1), rate) @ value

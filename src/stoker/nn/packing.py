@@ -1,0 +1,128 @@
+"""Rows of tokens end to end. Only attention sees padding, among rows of like length."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker.nn.attention import attend
+
+# Sizes are rounded up, as the CPU's matrix library compiles and keeps a kernel for each new shape.
+_TOKEN_MULTIPLE = 32
+_LENGTH_MULTIPLE = 8
+# What one more group costs, in pairs of a query and a key.
+_GROUP_COST = {"cpu": 8_000}
+_GROUP_COST_ELSEWHERE = 2_000_000
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A batch of texts, with no padding."""
+
+    ids: Tensor
+    lengths: tuple[int, ...]
+    """Plain numbers, so that planning by them never waits for a GPU."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int] | NDArray[Any]], device: torch.device | None = None) -> "Tokens":
+        return cls(
+            torch.as_tensor(np.concatenate(rows), dtype=torch.int64, device=device), tuple(map(len, rows))
+        )
+
+    def means(self, states: Tensor) -> Tensor:
+        """From one vector a token to one a row."""
+        lengths = torch.tensor(self.lengths)
+        owner = torch.repeat_interleave(lengths).to(states.device, non_blocking=True)
+        sums = states.new_zeros(len(lengths), states.shape[1], dtype=torch.float32)
+        return (
+            sums.index_add(0, owner, states.float()) / lengths.to(states.device, non_blocking=True)[:, None]
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    """Rows that are padded to one length."""
+
+    places: NDArray[np.int64]
+    """[row, position]: where each token is among the packed ones."""
+    real: NDArray[np.bool_]
+
+
+def group_rows(lengths: NDArray[np.int64], device: torch.device, multiple: int = 1) -> list[Group]:
+    """The cut that costs attention least. Padding points at the last token."""
+    rounded = -(-lengths // multiple) * multiple
+    sizes, counts = np.unique(rounded, return_counts=True)
+    below = np.concatenate([[0], np.cumsum(counts)])
+    cost, starts = np.zeros(len(sizes) + 1), []
+    for end, size in enumerate(sizes, 1):
+        # A position costs about as much to move as 40 pairs do to score.
+        options = cost[:end] + (below[end] - below[:end]) * size * (size + 40)
+        starts.append(int(options.argmin()))
+        cost[end] = options.min() + _GROUP_COST.get(device.type, _GROUP_COST_ELSEWHERE)
+    order, firsts = np.argsort(rounded, kind="stable"), np.cumsum(lengths) - lengths
+    groups, end = [], len(sizes)
+    while end:
+        rows, positions = order[below[starts[end - 1]] : below[end]], np.arange(sizes[end - 1])
+        real = positions < lengths[rows, None]
+        groups.append(Group(np.where(real, firsts[rows, None] + positions, lengths.sum() - 1), real))
+        end = starts[end - 1]
+    return groups
+
+
+class Packing:
+    """One batch's layout, for every layer.
+
+    A last row of filler rounds the count up. No result depends on it, so its gradient is zero, and
+    padding can stand for its last token in both directions.
+    """
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.filler = _TOKEN_MULTIPLE - sum(lengths) % _TOKEN_MULTIPLE
+        every = np.array([*lengths, self.filler])
+        self._device, self._groups = device, group_rows(every, device, _LENGTH_MULTIPLE)
+        self.positions = self._tensor(np.arange(every.sum()) - np.repeat(np.cumsum(every) - every, every))
+        self._allowed = [self._tensor(group.real[:, None, None, :]) for group in self._groups]
+        self._orders = functools.cache(self._order)
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._device, non_blocking=True)
+
+    def _order(self, heads: int) -> tuple[Tensor, Tensor]:
+        """From [token, head] to each group's [row, head, position], and back."""
+        head = np.arange(heads)[:, None]
+        there = np.concatenate([(group.places[:, None] * heads + head).ravel() for group in self._groups])
+        real = np.concatenate([group.real.repeat(heads, axis=0).ravel() for group in self._groups])
+        back = np.empty(len(self.positions) * heads, np.int64)
+        back[there[real]] = np.flatnonzero(real)
+        return self._tensor(there), self._tensor(back)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float | None) -> Tensor:
+        """Attention within each row. All are [token, head, width]."""
+        _, heads, width = query.shape
+        there, back = self._orders(heads)
+        sizes = [group.real.size * heads for group in self._groups]
+        parts = [_Reorder.apply(x.reshape(-1, width), there, back).split(sizes) for x in (query, key, value)]
+        attended = [
+            attend(*(x.view(len(allowed), heads, -1, width) for x in inputs), allowed, rate, scale)
+            for allowed, *inputs in zip(self._allowed, *parts, strict=True)
+        ]
+        joined = torch.cat([x.reshape(-1, width) for x in attended])
+        return _Reorder.apply(joined, back, there).view(query.shape)
+
+
+class _Reorder(torch.autograd.Function):
+    """`values[order]`, whose gradient is one more gather and not a slow scatter."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        context.inverse = inverse
+        return values.index_select(0, order)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, context.inverse), None, None

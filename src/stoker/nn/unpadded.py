@@ -1,0 +1,77 @@
+"""Running a Hugging Face encoder on rows that have no padding."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.nn.dropout import cheapen_dropout
+from stoker.nn.packing import Packing, Tokens, group_rows
+
+_ATTENTION = "stoker_packed"
+# The layouts in which only attention mixes positions. True where positions start after the padding id.
+PACKABLE = {
+    "albert": False,
+    "bert": False,
+    "distilbert": False,
+    "electra": False,
+    "camembert": True,
+    "roberta": True,
+    "xlm-roberta": True,
+}
+
+
+def is_packable(config: Any) -> bool:
+    absolute = getattr(config, "position_embedding_type", None) in (None, "absolute")
+    return config.model_type in PACKABLE and absolute and not getattr(config, "is_decoder", False)
+
+
+def prepare(network: Any) -> None:
+    """Make `network` ready for `token_states`, which is from then on the only way to call it."""
+    import transformers
+
+    cheapen_dropout(network)
+    if is_packable(network.config):
+        transformers.AttentionInterface.register(_ATTENTION, _attention)
+        network.config._attn_implementation = _ATTENTION
+
+
+def _attention(
+    module: object,
+    *inputs: Any,
+    packing: Packing,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in inputs[:3])  # from [1, head, token, width]
+    return packing.attend(query, key, value, dropout, scaling)[None], None
+
+
+def token_states(network: Any, tokens: Tokens) -> Tensor:
+    """The last layer's states, [token, width]."""
+    config, device = network.config, tokens.ids.device
+    pad = getattr(config, "pad_token_id", None) or 0
+    if not is_packable(config):
+        return _in_padded_groups(network, tokens, pad)
+    packing = Packing(tokens.lengths, device)
+    ids = F.pad(tokens.ids, (0, packing.filler), value=pad)[None]
+    first = pad + 1 if PACKABLE[config.model_type] else 0
+    positions = (packing.positions + first).clamp(max=config.max_position_embeddings - 1)[None]
+    types = {} if config.model_type == "distilbert" else {"token_type_ids": torch.zeros_like(ids)}
+    states = network(input_ids=ids, position_ids=positions, packing=packing, **types).last_hidden_state
+    return states.squeeze(0)[: len(tokens.ids)]
+
+
+def _in_padded_groups(network: Any, tokens: Tokens, pad: int) -> Tensor:
+    device, states, start = tokens.ids.device, [], 0
+    order = np.empty(len(tokens.ids), np.int64)
+    for group in group_rows(np.array(tokens.lengths), device):
+        places, real = (torch.from_numpy(array).to(device) for array in (group.places, group.real))
+        output = network(input_ids=tokens.ids[places].masked_fill(~real, pad), attention_mask=real.long())
+        states.append(output.last_hidden_state.flatten(0, 1))
+        order[group.places[group.real]] = start + np.flatnonzero(group.real)
+        start += group.real.size
+    return torch.cat(states).index_select(0, torch.from_numpy(order).to(device))

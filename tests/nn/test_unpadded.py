@@ -1,0 +1,46 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+from stoker.nn import unpadded
+from stoker.nn.packing import Tokens
+
+SIZES = {"vocab_size": 50, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
+SIZES |= {"intermediate_size": 32, "max_position_embeddings": 140, "initializer_range": 0.3}
+OTHERS = {
+    "mpnet": {},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+}
+
+
+@pytest.mark.parametrize("lengths", [[1], [32], [5, 130, 1, 64, 7, 7, 33, 129]], ids=str)
+@pytest.mark.parametrize("layout", [*unpadded.PACKABLE, *OTHERS])
+def test_states_and_gradients_are_those_of_transformers_on_each_row_alone(layout, lengths):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(layout, **SIZES, **OTHERS.get(layout, {}))
+    stock = transformers.AutoModel.from_config(config).double().eval()
+    unpadded.prepare(ours := copy.deepcopy(stock))
+    rows = [torch.randint(3, 50, (length,)) for length in lengths]
+    expected = torch.cat([stock(input_ids=row[None]).last_hidden_state[0] for row in rows])
+    found = unpadded.token_states(ours, Tokens.of([row.numpy() for row in rows]))
+    torch.testing.assert_close(found, expected)
+    direction = torch.randn_like(expected)
+    expected.backward(direction)
+    found.backward(direction)
+    for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-6, rtol=1e-6)
+
+
+def test_attention_dropout_is_kept():
+    config = transformers.BertConfig(**SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0.5)
+    unpadded.prepare(network := transformers.BertModel(config))
+    tokens = Tokens.of([[3, 4, 5, 6]])
+    assert not torch.equal(*(unpadded.token_states(network, tokens) for _ in range(2)))
+    assert torch.equal(*(unpadded.token_states(network.eval(), tokens) for _ in range(2)))
+
+
+def test_means_are_over_each_rows_own_tokens():
+    states = torch.tensor([[1.0], [3.0], [10.0]])
+    assert Tokens.of([[7, 7], [7]]).means(states).tolist() == [[2.0], [10.0]]
