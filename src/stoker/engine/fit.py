@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stoker.engine import opening, product, seeds
+from stoker.engine.allocator import reusing_memory
 from stoker.engine.devices import Device, kernels
 from stoker.engine.opening import Init
 from stoker.engine.parameters import check_stage
@@ -65,6 +66,7 @@ def fit(
         stack.enter_context(seeds.preserved())
         stack.enter_context(kernels(device.where, runtime.deterministic))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(reusing_memory())
         ranks = join_ranks(device.where)
         ranks.on_first(lambda: stack.enter_context(folder.locked()))
         if not (runtime.shard and ranks.count > 1):

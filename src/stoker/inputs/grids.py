@@ -5,7 +5,6 @@ import itertools
 import re
 import unicodedata
 import warnings
-import zipfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -126,7 +125,9 @@ def workbook(path: Path, name: str, wanted: Collection[str]) -> Iterator[Line]:
                 )
             rows = enumerate(map(list, book[titles[0]].values), 1)
             yield from itertools.islice(rows, found[titles[0]][1], None)
-        except (KeyError, ValueError, OSError, SyntaxError, zipfile.BadZipFile) as error:
+        except InputError:
+            raise
+        except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
             raise InputError(
                 f"{name} cannot be read as a workbook ({error}). Save it again as xlsx."
             ) from error

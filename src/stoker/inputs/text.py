@@ -1,15 +1,18 @@
 """From a file's bytes to lines of text."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
-
-import charset_normalizer
 
 from stoker.errors import InputError
 
 LONGEST_LINE = 1 << 24
 _SAMPLE_BYTES = 1 << 20
+# What spreadsheets and Windows editors write.
+_ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp932", "cp949", "big5", "gb18030"]
+_ENCODINGS += ["cp1250", "cp1252", "cp1254", "cp1257", "cp1258"]
+_OTHER_ALPHABETS = ["cp874", "cp1251", "cp1253", "cp1255", "cp1256"]
 
 
 def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, bool]:
@@ -24,20 +27,20 @@ def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, bool]:
         return "utf-8", False
     if given is not None and not sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return given, False
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS)
-    if (best := matches.best()) is None:
+    if (guess := _guess(sample)) is None:
         raise InputError(f"{name} is not text in a known encoding. Save it as UTF-8, or pass --encoding.")
-    # A few accents fit many code pages equally well, and the Western one is by far the most common.
-    if any("cp1252" in match.could_be_from_charset and match.chaos <= best.chaos + 0.02 for match in matches):
-        return "cp1252", True
-    return best.encoding, not best.encoding.startswith("utf")
+    return guess, not guess.startswith("utf")
 
 
-# What spreadsheets and Windows editors write.
-_ENCODINGS = [
-    *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp874", "cp932", "cp949", "cp950", "gb18030"),
-    *(f"cp{page}" for page in range(1250, 1258)),
-]
+def _guess(sample: bytes) -> str | None:
+    import chardet
+
+    if b"\0" not in sample:  # plain lines would only drown the evidence
+        sample = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+    # A word in another alphabet is a run of high bytes. Lone ones are accents.
+    candidates = _ENCODINGS + _OTHER_ALPHABETS * bool(re.search(rb"[\x80-\xff]{3}", sample))
+    found = chardet.detect(sample, include_encodings=candidates, empty_input_encoding="cp1252")["encoding"]
+    return found and codecs.lookup(found).name
 
 
 def _sample_unless_utf8(path: Path) -> bytes | None:

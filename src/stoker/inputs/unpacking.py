@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import lzma
+import re
 import shutil
 import sys
 import tarfile
@@ -21,7 +22,7 @@ TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", 
 MOST_EXPANSION = 1000
 _ALWAYS_ALLOWED_BYTES = 1 << 26
 _MOST_LAYERS = 4
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _BROKEN = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
 
 
@@ -78,7 +79,7 @@ def _open_inner(
 ) -> tuple[IO[bytes], PurePosixPath] | None:
     head = PlainFile(path, "").head(512)
     for magic, decompress in _DECOMPRESSORS.items():
-        if head.startswith(magic):
+        if re.match(magic, head):
             inner_name = name if name.suffix.lower() in TABLE_SUFFIXES else PurePosixPath(name.stem)
             return stack.enter_context(decompress(path, "rb")), inner_name
     if head.startswith(b"PK\x03\x04"):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from stoker.engine.settings import Budget, Runtime, require_count
 from stoker.errors import InputError
 from stoker.runs.events import Event
+from stoker.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,14 @@ class Launch:
     say: Callable[[str], None] = lambda note: None
     """Tells the user how their files were read."""
     started: float = field(default_factory=time.monotonic)
+
+    def first_weights(self, config: TrainConfig) -> dict[str, Any] | None:
+        """Those of --init, read before a folder is made. A run that has begun needs them no more."""
+        from stoker.runs.checkpoints import CheckpointStore
+        from stoker.runs.model_folder import read_weights
+
+        begun = CheckpointStore(RunFolder(self.out).checkpoints).names()
+        return None if config.init is None or begun else read_weights(config.init)
 
     def budget(self, config: TrainConfig, closing_rows: int) -> Budget | None:
         if config.steps is None and config.budget is None:

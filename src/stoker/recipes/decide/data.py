@@ -23,6 +23,7 @@ from stoker.runs.files import checksum, digest_of
 from stoker.version import __version__
 
 _MOST_HELD_OUT = 10_000
+_MOST_COPIES = 5
 _MOST_TERMS = 100_000
 _MOST_TERMS_BY_CHOICES = 8_000_000
 
@@ -195,7 +196,7 @@ def _state(example: Example) -> str:
 
 
 def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """About a tenth for validation. Equal states stay together, and every answer stays in training.
+    """About a tenth for validation. Copies of a row stay together, and every answer stays in training.
 
     The split does not follow the run's seed, so that runs can be compared.
     """
@@ -207,7 +208,9 @@ def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
     wanted = min(max(1, len(examples) // 10), _MOST_HELD_OUT)
     held: set[int] = set()
     for row in np.random.default_rng(0).permutation(len(examples)):
-        group = groups.pop(states[row], [])
+        # A state that recurs this often is no copy. It will recur in use too, so both sides need it.
+        common = len(groups[states[row]]) > max(_MOST_COPIES, wanted // 4 if examples[row].text else 0)
+        group = [row] if common else groups.pop(states[row])
         answers = Counter(examples[member].label for member in group)
         if all(left[answer] > count for answer, count in answers.items()):
             held.update(group)

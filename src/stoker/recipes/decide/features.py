@@ -16,7 +16,7 @@ from stoker.nn.packing import Tokens
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.schema import Example, Schema
 
-_MOST_BINS = 64
+_MOST_BINS = 128
 _ROWS_A_BIN = 100
 _MOST_CATEGORIES = 10_000
 

@@ -78,7 +78,7 @@ class Head(nn.Module):
         self.core = nn.Sequential(nn.Linear(width, width), nn.GELU(), Dropout(0.1), nn.Linear(width, width))
         for parameter in self.core[-1].parameters():
             nn.init.zeros_(parameter)  # the encoder's own geometry comes through untouched at first
-        self.log_scale = nn.Parameter(torch.tensor([math.log(20.0 if schema.text else 5.0)]))
+        self.log_scale = nn.Parameter(torch.tensor([math.log(20.0 if schema.text else 1.0)]))
 
     def forward(self, batch: Batch, text: Tensor | None, new_choices: Tensor | None) -> Tensor:
         state: Tensor | float = 0.0 if text is None else F.normalize(text, dim=-1)
@@ -90,7 +90,9 @@ class Head(nn.Module):
             self.choices.weight if new_choices is None else torch.cat([self.choices.weight, new_choices])
         )
         with torch.autocast(state.device.type, enabled=False):  # cosines in bf16 are too coarse to rank by
-            return self.log_scale.exp() * F.normalize(state.float(), dim=-1) @ F.normalize(choices, dim=-1).T
+            # A record's vector keeps its length: from a random start, its cosine can saturate for good.
+            state = state.float() if text is None else F.normalize(state.float(), dim=-1)
+            return self.log_scale.exp() * state @ F.normalize(choices, dim=-1).T
 
 
 class Words(nn.Module):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from stoker.recipes.decide.features import Batch, Row, Rows, collate
 from stoker.recipes.decide.finish import finish
 from stoker.recipes.decide.model import Decider
 from stoker.recipes.decide.predict import probabilities_of
-from stoker.runs.model_folder import read_weights
 
 _SPLITS = ("train", "val")
 _LEAST_STEPS = 200
@@ -39,6 +38,7 @@ def train(config: Config, launch: Launch) -> Result:
             "The bytes encoder starts from nothing, so it cannot be frozen. Name a pretrained one."
         )
     data = prepare(launch.data, config)
+    stored = launch.first_weights(config)
     for note in data.notes:
         launch.say(note)
     torch.manual_seed(config.seed)
@@ -63,7 +63,7 @@ def train(config: Config, launch: Launch) -> Result:
         seed=config.seed,
         runtime=launch.runtime,
         budget=launch.budget(config, closing_rows=data.size("val") + data.size("test")),
-        init=functools.partial(_initialize, data=data, config=config, say=launch.say),
+        init=functools.partial(_initialize, data=data, stored=stored, say=launch.say),
         extend=launch.extend,
         on_event=launch.on_event,
         recipe=Recipe("decide", config.defining(), data.fingerprints, launch.command, conclude),
@@ -114,9 +114,9 @@ def _main_stage(
         )
 
     batch_size = config.batch_size or (32 if tuned else _batch_size(len(rows["train"])))
-    epochs = 4 if fine_tuned else 10 if tuned else 20
+    epochs: float = 4 if fine_tuned else 10 if tuned else 20
     if config.budget is not None:
-        epochs *= 3  # a limit: more would only fit the noise
+        epochs *= 1.5 if fine_tuned else 3  # a limit: more would only fit the noise
     rates = {}
     if encoder is not None and fine_tuned:
         rates["encoder"] = (
@@ -126,7 +126,7 @@ def _main_stage(
     return Stage(
         "main",
         on_encoded_texts if encoder is not None and not tuned else task(rows),
-        steps=None if config.steps else max(_LEAST_STEPS, epochs * len(rows["train"]) // batch_size),
+        steps=None if config.steps else max(_LEAST_STEPS, int(epochs * len(rows["train"]) / batch_size)),
         batch_size=batch_size,
         optim=Optim(lr=config.lr, schedule="linear", warmup=0.06, rates=rates),
         trains=["head", "encoder"] if tuned else "head",
@@ -219,14 +219,15 @@ def _encoded(model: Decider, data: Prepared) -> dict[str, np.ndarray]:
     return dict(cached("vectors", key, build).arrays)
 
 
-def _initialize(model: Decider, data: Prepared, config: Config, say: Callable[[str], None]) -> None:
-    stored = None if config.init is None else read_weights(config.init)
+def _initialize(
+    model: Decider, data: Prepared, stored: Mapping[str, Tensor] | None, say: Callable[[str], None]
+) -> None:
     if stored is not None:
         left = model.take_over(stored)
         if len(left) == len(list(model.parameters())):
-            raise InputError(f"No weight in {config.init} fits this model. Is it a decide run?")
+            raise InputError("No weight of the --init run fits this model. Is it a decide run?")
         if left:
-            say(f"{config.init} has nothing that fits {listing(left)}, which start afresh")
+            say(f"The --init run has nothing that fits {listing(left)}, which start afresh")
     if model.encoder is not None and model.encoder.pretrained:
         _start_choices_from_text(model, data)
         if stored is not None:

@@ -1,0 +1,27 @@
+"""Keeping freed memory for the next step. By default glibc returns it, and each step faults it in again."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for size in (32 * _MIB, 128 * _MIB):  # older versions refuse the second
+        libc.mallopt(_M_MMAP_THRESHOLD, size)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2047 * _MIB)
+    try:
+        yield
+    finally:
+        # Where glibc's own adjustment ends in a process that frees large blocks.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
+        libc.malloc_trim(0)

@@ -1,0 +1,95 @@
+import pytest
+from support.commands import write_csv
+from support.tables import customers, tickets
+
+from stoker import InputError
+from stoker.recipes.decide import data
+from stoker.recipes.decide.config import Config
+from stoker.recipes.decide.data import prepare, stored_examples
+
+COLUMNS = {
+    "note": lambda n: f"the parcel number {n} came late",
+    "price": lambda n: "n/a" if n % 9 == 0 else f"${n * 37 % 1000:,.2f}",
+    "colour": lambda n: ["red", "Red", "blue", ""][n % 4],
+    "zip": lambda n: ["02139", "10001", "94110"][n % 3],
+    "order_id": lambda n: 5000 + n * 7,
+    "row": lambda n: n,
+    "currency": lambda n: "EUR",
+    "label": lambda n: "ab"[n % 2],
+}
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    return write_csv(
+        tmp_path / "a.csv", COLUMNS, ([cell(n) for cell in COLUMNS.values()] for n in range(100))
+    )
+
+
+def test_column_kinds_are_inferred_and_shown(mixed):
+    prepared = prepare(mixed, Config())
+    schema = prepared.schema
+    assert (schema.text, schema.numeric, schema.categorical) == (["note"], ["price"], ["colour", "zip"])
+    assert (
+        "Columns left out: order_id (an identifier), row (an identifier), currency (constant)"
+        in prepared.notes
+    )
+
+
+def test_column_kinds_can_be_overridden(mixed):
+    schema = prepare(mixed, Config(numeric=("ZIP", "row"), ignore=("note",), text=("colour",))).schema
+    assert (schema.text, schema.numeric, schema.categorical) == (["colour"], ["price", "zip", "row"], [])
+
+
+def test_held_out_rows_share_no_text_with_training_and_leave_it_every_answer(tmp_path):
+    rows = [[f"text number {n % 40}", f"answer{n % 40 % 4}"] for n in range(200)]
+    rows += [[f"rare text {n}", f"rare{n}"] for n in range(30)]
+    splits = prepare(write_csv(tmp_path / "a.csv", ["text", "label"], rows), Config()).splits
+    train, val = (stored_examples(splits[name]) for name in ("train", "val"))
+    assert 23 <= len(val) <= 27
+    assert not {e.text for e in train} & {e.text for e in val}
+    assert {e.label for e in train} == {label for _, label in rows}
+
+
+def test_a_state_that_recurs_often_is_on_both_sides_of_the_split(tmp_path):
+    rows = [["abc"[n % 3], "xy"[n % 2], n % 3 == n % 2] for n in range(600)]
+    splits = prepare(write_csv(tmp_path / "a.csv", ["a", "b", "label"], rows), Config()).splits
+    assert [len({tuple(e.categories) for e in stored_examples(part)}) for part in splits.values()] == [6, 6]
+
+
+def test_dropped_rows_are_counted(tmp_path):
+    train = tickets(tmp_path / "train.csv", 40)
+    train.write_text(train.read_text() + "no answer here,\n")
+    test = write_csv(tmp_path / "test.csv", ["text", "label"], [["a", "NA"], ["b", "new"]])
+    notes = "\n".join(prepare(train, Config(test=test)).notes)
+    assert "1 rows have no answer" in notes
+    assert "1 rows have an answer never seen in training (new)" in notes
+
+
+def test_a_second_launch_prepares_nothing_and_a_changed_file_is_prepared_anew(tmp_path, monkeypatch):
+    builds, build = [], data._build
+    monkeypatch.setattr(data, "_build", lambda *arguments: builds.append(1) or build(*arguments))
+    first, again = (prepare(customers(tmp_path / "a.csv", 50), Config()) for _ in range(2))
+    assert (len(builds), first.fingerprints) == (1, again.fingerprints)
+    assert prepare(customers(tmp_path / "a.csv", 50, seed=1), Config()).fingerprints != first.fingerprints
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("text,labels\na,b\n", 'no column "label". Did you mean "labels"'),
+        ("text,label\n", "no row with an answer"),
+        ("text,label\na b c,x\nd e f,x\n", "A decision needs two"),
+        ("text,label\na b c,x\nd e f,y\n", "too few distinct rows"),
+        ("label\nx\ny\n", "no column to decide from"),
+        ("text,choices,label\na,x|y,x\nb,x|y,z\n", 'line 3: the answer "z" is not among'),
+        (
+            "n,label\n" + "".join(f"{n * 7},{n % 2}\n" for n in range(99)) + "1O,1\n",
+            'line 101: "1O" is not a',
+        ),
+    ],
+)
+def test_a_table_that_cannot_be_learnt_from_is_explained(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        prepare(tmp_path / "a.csv", Config())
