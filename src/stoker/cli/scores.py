@@ -1,9 +1,9 @@
-"""A run's scores as a table for the terminal."""
+"""A run's scores as tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_SPLITS = {"test": "test rows", "val": "validation rows"}
+_SPLITS = {"test": "test ", "val": "validation "}
 
 
 def format_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
@@ -18,31 +18,37 @@ def format_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
 
 
 def format_metric(name: str, value: float | None) -> str:
-    if value is None:
-        return "-"
+    if value is None or isinstance(value, int):
+        return "-" if value is None else f"{value:,}"
     return f"{value:.2%}" if name.endswith("accuracy") else f"{value:.4f}"
 
 
+def _format_lines(title: str, lines: Mapping[str, Mapping[str, float]]) -> str:
+    names = list(next(iter(lines.values())))
+    body = (
+        [label, *(format_metric(name, values[name]) for name in names)] for label, values in lines.items()
+    )
+    return format_table([[title, *names], *body])
+
+
 def format_scores(summary: Mapping[str, Any]) -> str:
-    scored, names = summary["scored_on"], list(summary["metrics"])
+    scored = summary["scored_on"]
     lines = {"model": summary["metrics"]}
     lines |= {f"  {name}": values for name, values in summary.get("variants", {}).items()}
     lines |= summary.get("baselines", {})
-    title = f"{scored['rows']:,} {_SPLITS.get(scored['split'], 'rows')}"
-    table = [
-        [title, *names],
-        *([label, *(format_metric(n, values[n]) for n in names)] for label, values in lines.items()),
-    ]
-    low, high = summary["accuracy_interval"]
     text = [
-        format_table(table),
+        _format_lines(f"{scored['rows']:,} {_SPLITS.get(scored['split'], '')}{scored['unit']}", lines),
         "",
-        f"The model's accuracy lies between {low:.1%} and {high:.1%} (95% interval).",
     ]
+    if len(summary.get("by_label", ())) > 1:
+        text += [_format_lines("label", summary["by_label"]), ""]
+    for name, bounds in summary["intervals"].items():
+        low, high = (format_metric(name, bound) for bound in bounds)
+        text.append(f"The model's {name} lies between {low} and {high} (95% interval).")
     if "verdict" in summary:
         text.append(summary["verdict"])
-    if scored["unknown_answers"]:
+    if scored.get("unknown_answers"):
         text.append(f"{scored['unknown_answers']:,} more rows have an answer that the model cannot give.")
     if scored["split"] == "val":
-        text.append("These rows also chose the weights and the temperature. Pass --test for unbiased scores.")
+        text.append("The model was also chosen and tuned on these. Pass --test for unbiased scores.")
     return "\n".join(text)

@@ -100,15 +100,16 @@ def _defaults(module: Any, arguments: list[str]) -> tuple[TrainConfig, Runtime]:
     early, _ = peek.parse_known_args(arguments)
     if early.preset is not None and early.preset not in module.PRESETS:
         raise InputError(f'There is no preset "{early.preset}". {suggest(early.preset, module.PRESETS)}')
-    values, runtime = dict(module.PRESETS.get(early.preset, {})), {}
+    values = dict(module.PRESETS.get(early.preset, {}))
+    runtime_names = [field.name for field in dataclasses.fields(Runtime)]
+    runtime = {name: values.pop(name) for name in runtime_names if name in values}
     if early.config is not None:
         path = Path(early.config)
         given = {key.replace("-", "_"): value for key, value in _read_toml(path).items()}
-        runtime_names = [field.name for field in dataclasses.fields(Runtime)]
         known = [field.name for field in dataclasses.fields(module.Config)] + runtime_names
         for key in given.keys() - set(known):
             raise InputError(f'{path}: unknown key "{key}". {suggest(key, known)}')
-        runtime = decode_fields(Runtime, {k: given.pop(k) for k in runtime_names if k in given}, str(path))
+        runtime |= decode_fields(Runtime, {k: given.pop(k) for k in runtime_names if k in given}, str(path))
         for key, value in decode_fields(module.Config, given, str(path)).items():
             values[key] = path.parent / value if isinstance(value, Path) else value
     if early.steps or early.budget:  # either flag replaces the file's length, of whichever kind
@@ -178,10 +179,10 @@ def demo(arguments: list[str]) -> None:
     _say(f"Demo: {module.ABOUT}")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        data, values = module.write_demo(folder)
+        data, values, example = module.write_demo(folder)
     settings = recipe_module(parsed.recipe, "config").Config(**values)
     _launch(parsed.recipe, settings, data, parsed.out, parsed.runtime, extend=False)
-    _say(f"Try it: stoker predict {parsed.out} {settings.test}")
+    _say(f"Try it: stoker predict {parsed.out} {example}")
 
 
 def _say(note: str) -> None:

@@ -1,23 +1,22 @@
 """The commands that use a trained model: predict and evaluate."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, TextIO
+from typing import Annotated, Any, TextIO
 
 import tyro
 
 from stoker.cli.progress import say
 from stoker.cli.scores import format_scores
 from stoker.errors import InputError
-from stoker.recipes import load
+from stoker.recipes import load, recipe_module
 from stoker.recipes.config import Reading
-from stoker.runs.files import to_json
+from stoker.runs.files import Damaged, read_json, to_json
 
 
 @dataclass(frozen=True)
@@ -25,24 +24,20 @@ class _Use:
     run: tyro.conf.Positional[Path]
     """A run or model folder."""
     input: tyro.conf.Positional[Path]
-    """The rows; - reads standard input."""
+    """The data; - reads standard input."""
     device: str = "auto"
     """cpu, mps, cuda or cuda:N."""
-    encoding: str | None = None
-    """Of a file that is not UTF-8, such as cp1252. By default it is detected."""
-    decimal: Literal["point", "comma"] | None = None
-    """The decimal mark, where the numbers leave it in doubt."""
 
-    def open(self) -> tuple[ModuleType, Any, Reading]:
+    def open(self) -> tuple[ModuleType, Any]:
         if str(self.input) != "-" and not self.input.exists():
             raise InputError(f"{self.input}: there is no such file.")
         predictor = load(self.run, self.device)
-        return sys.modules[type(predictor).__module__], predictor, Reading(self.encoding, self.decimal, say)
+        return sys.modules[type(predictor).__module__], predictor
 
 
 @dataclass(frozen=True)
 class _Predict(_Use):
-    """Write one JSON line for each row of the input, in its order."""
+    """Write one JSON line for each row of the input, in order. After RUN, --help lists its own flags too."""
 
     out: Path | None = None
     """A file to write, in place of standard output."""
@@ -56,14 +51,37 @@ class _Evaluate(_Use):
     """Print the scores as JSON."""
 
 
+def _parse(command: type, options_name: str, arguments: list[str]) -> Any:
+    """The command's own flags, and under `options` those of the recipe whose model is named."""
+    recipe = next(filter(None, map(_recipe_of, arguments)), None)
+    options = getattr(recipe_module(recipe, "config"), options_name) if recipe else Reading
+    flat = Annotated[options, tyro.conf.arg(name="")]  # type: ignore[valid-type]
+    whole = make_dataclass(
+        "Use", [("options", flat, field(default=options()))], bases=(command,), frozen=True
+    )
+    prog = f"stoker {command.__name__[1:].lower()}"
+    if recipe is None:  # its flags cannot be judged, and opening the folder will say what is wrong
+        return tyro.cli(
+            whole, args=arguments, prog=prog, description=command.__doc__, return_unknown_args=True
+        )[0]
+    return tyro.cli(whole, args=arguments, prog=prog, description=command.__doc__)
+
+
+def _recipe_of(argument: str) -> str | None:
+    for name in ("stoker.json", "model/stoker.json"):
+        with contextlib.suppress(Damaged):
+            return read_json(Path(argument).expanduser() / name).get("recipe")
+    return None
+
+
 def predict(arguments: list[str]) -> None:
-    parsed = tyro.cli(_Predict, args=arguments, prog="stoker predict")
+    parsed = _parse(_Predict, "Predicting", arguments)
     if parsed.out is not None and parsed.out.resolve() == parsed.input.resolve():
         raise InputError(f"--out {parsed.out} would overwrite the input. Choose another file.")
-    recipe, predictor, reading = parsed.open()
+    recipe, predictor = parsed.open()
     with _output(parsed.out) as output:
-        for answer in recipe.predict_file(predictor, parsed.input, reading):
-            output.write(json.dumps(answer) + "\n")
+        for line in recipe.predict_file(predictor, parsed.input, parsed.out, parsed.options, say):
+            output.write(line + "\n")
 
 
 @contextlib.contextmanager
@@ -92,7 +110,7 @@ def _output(path: Path | None) -> Iterator[TextIO]:
 
 
 def evaluate(arguments: list[str]) -> None:
-    parsed = tyro.cli(_Evaluate, args=arguments, prog="stoker evaluate")
-    recipe, predictor, reading = parsed.open()
-    scores = recipe.evaluate_file(predictor, parsed.input, reading)
+    parsed = _parse(_Evaluate, "Evaluating", arguments)
+    recipe, predictor = parsed.open()
+    scores = recipe.evaluate_file(predictor, parsed.input, parsed.options, say)
     print(to_json(scores, indent=2) if parsed.json else format_scores(scores))

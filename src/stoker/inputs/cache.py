@@ -1,20 +1,23 @@
 """Prepared data: built once, keyed by content and settings, and read through memory maps."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.runs.files import Damaged, checksum, digest_of, sync, verify, write_manifest, writing
+from stoker.runs.files import Damaged, checksum, digest_of, read_manifest, verify, write_manifest, writing
+from stoker.version import __version__
 
 Arrays = Mapping[str, NDArray[Any]]
 _MANIFEST = "entry.json"
+_HEADER_BYTES = 128  # NumPy pads its header so that the first axis can grow in place
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,65 @@ def cache_folder() -> Path:
     return Path(os.environ.get("STOKER_CACHE") or usual)
 
 
+class Writer:
+    """Arrays that grow on disk, so that preparing data takes no memory for its result."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, BinaryIO] = {}
+        self._headers: dict[str, dict[str, Any]] = {}
+
+    def length(self, name: str) -> int:
+        return self._headers[name]["shape"][0] if name in self._headers else 0
+
+    def add(self, name: str, array: NDArray[Any]) -> None:
+        """Append along the first axis."""
+        with writing(self._folder):
+            if name not in self._files:
+                self._files[name] = (self._folder / f"{name}.npy").open("wb")
+                self._headers[name] = {"descr": array.dtype.str, "fortran_order": False, "shape": (0,)}
+                self._files[name].seek(_HEADER_BYTES)
+            assert array.dtype.str == self._headers[name]["descr"], name
+            self._headers[name]["shape"] = (self.length(name) + len(array), *array.shape[1:])
+            self._files[name].write(np.ascontiguousarray(array).data if array.size else b"")
+
+    def add_ragged(self, name: str, rows: "Ragged") -> None:
+        self.add(f"{name}_starts", rows.starts[bool(self.length(f"{name}_starts")) :] + self.length(name))
+        self.add(name, rows.values)
+
+    def _commit(self, facts: Mapping[str, Any]) -> None:
+        checksums = {}
+        with writing(self._folder):
+            for name, file in self._files.items():
+                file.seek(0)
+                np.lib.format.write_array_header_1_0(file, self._headers[name])
+                assert file.tell() == _HEADER_BYTES
+                file.close()
+                checksums[f"{name}.npy"] = checksum(self._folder / f"{name}.npy")
+            # Not synced: whatever a power cut leaves fails its checksum, and is built again.
+            write_manifest(self._folder / _MANIFEST, {"facts": facts}, checksums)
+
+    def _close(self) -> None:
+        for file in self._files.values():
+            with contextlib.suppress(OSError):
+                file.close()
+
+
 def cached(kind: str, key: object, build: Callable[[], Entry]) -> Entry:
-    """The entry for `key`. Of several processes that ask at once, one builds it and the others wait."""
-    path = cache_folder() / f"{kind}-{digest_of(key)}"
+    """As `streamed`, for arrays that are made whole."""
+
+    def write(writer: Writer) -> Mapping[str, Any]:
+        entry = build()
+        for name, array in entry.arrays.items():
+            writer.add(name, array)
+        return entry.facts
+
+    return streamed(kind, key, write)
+
+
+def streamed(kind: str, key: object, write: Callable[[Writer], Mapping[str, Any]]) -> Entry:
+    """The entry for `key`. Of several processes that ask at once, one writes it and the others wait."""
+    path = cache_folder() / f"{kind}-{digest_of([__version__, key])}"
     lock = FileLock(path.with_suffix(".lock"))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,8 +98,7 @@ def cached(kind: str, key: object, build: Callable[[], Entry]) -> Entry:
         try:
             manifest = verify(path / _MANIFEST)
         except Damaged:
-            _write(path, build())
-            manifest = verify(path / _MANIFEST)
+            manifest = _write(path, write)
     finally:
         lock.release()
     # As plain arrays over the map, which are much quicker to slice than np.memmap.
@@ -48,17 +106,18 @@ def cached(kind: str, key: object, build: Callable[[], Entry]) -> Entry:
     return Entry(arrays, manifest["facts"])
 
 
-def _write(path: Path, entry: Entry) -> None:
+def _write(path: Path, write: Callable[[Writer], Mapping[str, Any]]) -> dict[str, Any]:
     with writing(path):
         shutil.rmtree(path, ignore_errors=True)
         path.mkdir()
-        files = {}
-        for name, array in entry.arrays.items():
-            file = path / f"{name}.npy"
-            np.save(file, array, allow_pickle=False)
-            sync(file)
-            files[file.name] = checksum(file)
-        write_manifest(path / _MANIFEST, {"facts": entry.facts}, files)
+    writer = Writer(path)
+    try:
+        writer._commit(write(writer))
+    except BaseException:
+        writer._close()
+        shutil.rmtree(path, ignore_errors=True)
+        raise
+    return read_manifest(path / _MANIFEST)
 
 
 @dataclass(frozen=True)

@@ -91,9 +91,8 @@ def open_table(
 
     With `lines_as`, a .txt file or a pipe without such a header is one column of that name.
     """
-    name = "standard input" if str(path) == "-" else str(path)
     with unpacked(path) as plain:
-        head = plain.head(8)
+        name, head = plain.name, plain.head(8)
         if head.startswith(b"PAR1"):
             yield from_records(name, lambda: records.parquet_records(plain.path, name), "row", uniform=True)
         elif head.startswith(b"PK\x03\x04"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from stoker.errors import InputError
 
 LONGEST_LINE = 1 << 24
+LARGEST_TEXT_BYTES = 1 << 24
 _SAMPLE_BYTES = 1 << 20
 # What spreadsheets and Windows editors write.
 _ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp932", "cp949", "big5", "gb18030"]
@@ -39,8 +40,12 @@ def _guess(sample: bytes) -> str | None:
         sample = b"\n".join(line for line in sample.splitlines() if not line.isascii())
     # A word in another alphabet is a run of high bytes. Lone ones are accents.
     candidates = _ENCODINGS + _OTHER_ALPHABETS * bool(re.search(rb"[\x80-\xff]{3}", sample))
-    found = chardet.detect(sample, include_encodings=candidates, empty_input_encoding="cp1252")["encoding"]
-    return found and codecs.lookup(found).name
+    found = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=candidates, empty_input_encoding="cp1252"
+    )
+    fits = {codecs.lookup(name).name: one["confidence"] for one in found if (name := one["encoding"])}
+    # A few accents fit many code pages about as well, and the Western one is by far the most common.
+    return max(fits, key=lambda name: fits[name] * (1.3 if name == "cp1252" else 1), default=None)
 
 
 def _sample_unless_utf8(path: Path) -> bytes | None:
@@ -64,6 +69,24 @@ def _sample_unless_utf8(path: Path) -> bytes | None:
     return None
 
 
+def read_text(path: Path, name: str, given: str | None) -> tuple[str, str | None]:
+    """A whole file with its own line ends and no BOM, and its encoding if that is a guess."""
+    if path.stat().st_size > LARGEST_TEXT_BYTES:
+        raise InputError(
+            f"{name} is larger than the limit of {LARGEST_TEXT_BYTES >> 20} MiB. Cut it in parts."
+        )
+    encoding, guessed = find_encoding(path, name, given)
+    data = path.read_bytes()
+    try:
+        return data.decode(encoding).removeprefix("\ufeff"), encoding if guessed else None
+    except UnicodeDecodeError as error:
+        raise _not_text(name, data.count(b"\n", 0, error.start) + 1, encoding) from None
+
+
+def _not_text(name: str, line: int, encoding: str) -> InputError:
+    return InputError(f"{name}, line {line}: this is not {encoding} text. Mend the line, or pass --encoding.")
+
+
 def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
     """The lines, each ending in a bare newline whatever the file has."""
     number = 0
@@ -79,7 +102,4 @@ def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
                     line.encode()  # fails on the bytes that could not be decoded
                 yield line.lstrip("\ufeff").rstrip("\x1a")
         except UnicodeError:
-            raise InputError(
-                f"{name}, line {max(1, number)}: this is not {encoding} text. "
-                "Mend the line, or pass --encoding."
-            ) from None
+            raise _not_text(name, max(1, number), encoding) from None

@@ -31,13 +31,14 @@ class PretrainedEncoder(nn.Module):
         self.network = network
         self.packed = unpadded.is_packable(network.config)
         self.width: int = network.config.hidden_size
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
+        self.max_tokens: int = tokenizer.truncation["max_length"]
         self._pad = getattr(network.config, "pad_token_id", None) or 0
         self.tokenizer_digest = digest_of(tokenizer.to_str())
 
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], int]:
         """Each text's ids, and how many texts were cut."""
-        encodings = self._tokenizer.encode_batch_fast(list(texts))
+        encodings = self.tokenizer.encode_batch_fast(list(texts))
         return [e.ids or [self._pad] for e in encodings], sum(bool(e.overflowing) for e in encodings)
 
     def token_states(self, tokens: Tokens) -> Tensor:
@@ -51,7 +52,7 @@ class PretrainedEncoder(nn.Module):
         """Write all but the weights."""
         folder.mkdir()
         self.network.config.to_json_file(folder / "config.json")
-        self._tokenizer.save(str(folder / "tokenizer.json"))
+        self.tokenizer.save(str(folder / "tokenizer.json"))
 
 
 TextEncoder = ByteEncoder | PretrainedEncoder
@@ -59,9 +60,13 @@ TextEncoder = ByteEncoder | PretrainedEncoder
 
 def load_encoder(name: str, max_tokens: int) -> TextEncoder:
     """The encoder with this name on the hub, in this folder, or "bytes"."""
-    if name == BYTES:
-        return ByteEncoder(max_tokens)
-    with _transformers(name) as transformers:
+    return ByteEncoder(max_tokens) if name == BYTES else load_pretrained(name, max_tokens, offline=BYTES)
+
+
+def load_pretrained(name: str, max_tokens: int, offline: str) -> PretrainedEncoder:
+    """`offline` is the encoder to suggest if this one cannot be had."""
+    advice = f"Check the name and the connection, or pass --encoder {offline}, which needs no download."
+    with _transformers(name, advice) as transformers:
         config = transformers.AutoConfig.from_pretrained(name)
         if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
             raise InputError(f'"{name}" is a {config.model_type} model, and not a text encoder such as BERT.')
@@ -74,8 +79,9 @@ def load_encoder(name: str, max_tokens: int) -> TextEncoder:
         raise InputError(
             f'"{name}" has {known:,} tokens for {embedded:,} embeddings. Its tokenizer is not its own.'
         )
-    # RoBERTa's positions start after its padding id.
-    positions = getattr(config, "max_position_embeddings", max_tokens + 2) - 2
+    # In RoBERTa and its like, positions start after the padding id.
+    skipped = getattr(getattr(network, "embeddings", None), "padding_idx", None)
+    positions = getattr(config, "max_position_embeddings", 1 << 30) - (0 if skipped is None else skipped + 1)
     tokenizer.no_padding()
     tokenizer.enable_truncation(min(max_tokens, positions, wrapper.model_max_length))
     return PretrainedEncoder(network, tokenizer)
@@ -83,18 +89,20 @@ def load_encoder(name: str, max_tokens: int) -> TextEncoder:
 
 def rebuild_encoder(folder: Path, max_tokens: int) -> TextEncoder:
     """The encoder whose `save_setup` was given `folder`, ready for its weights."""
-    if not folder.exists():
-        return ByteEncoder(max_tokens)
+    return rebuild_pretrained(folder) if folder.exists() else ByteEncoder(max_tokens)
+
+
+def rebuild_pretrained(folder: Path) -> PretrainedEncoder:
     import tokenizers
 
-    with _transformers(str(folder)) as transformers:
+    with _transformers(str(folder), "Upgrade transformers.") as transformers:
         config = transformers.AutoConfig.from_pretrained(folder)
         network = transformers.AutoModel.from_config(config, dtype=torch.float32)
     return PretrainedEncoder(network, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
 @contextlib.contextmanager
-def _transformers(name: str) -> Iterator[Any]:
+def _transformers(name: str, advice: str) -> Iterator[Any]:
     """The library without its progress bars and load reports, and with its failures made plain."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import transformers
@@ -109,10 +117,7 @@ def _transformers(name: str) -> Iterator[Any]:
         raise
     except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise InputError(
-            f'The encoder "{name}" cannot be loaded: {cause}\nCheck the name and the connection, '
-            f"name a folder, or pass --encoder {BYTES}, which needs no download."
-        ) from error
+        raise InputError(f'The encoder "{name}" cannot be loaded: {cause}\n{advice}') from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:

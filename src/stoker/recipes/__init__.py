@@ -7,14 +7,22 @@ from typing import Any
 
 from stoker.errors import InputError, suggest
 
-RECIPES = {"decide": "calibrated probabilities over choices, from a table of texts or records"}
+RECIPES = {
+    "decide": "calibrated probabilities over choices, from a table of texts or records",
+    "tag": "scored spans, from the links of articles or from span-labelled text",
+}
 
 
 def recipe_module(recipe: str, part: str) -> ModuleType:
     """Every recipe has the same modules: config, train, predict and demo."""
     if recipe not in RECIPES:
         raise InputError(f'There is no recipe "{recipe}". {suggest(recipe, RECIPES)}')
-    return importlib.import_module(f"stoker.recipes.{recipe}.{part}")
+    try:
+        return importlib.import_module(f"stoker.recipes.{recipe}.{part}")
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'{recipe} needs the module {error.name}. Run: pip install "stoker[{recipe}]"'
+        ) from error
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Any:

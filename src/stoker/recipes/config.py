@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from stoker.engine.settings import Budget, Runtime, require_count
 from stoker.errors import InputError
@@ -75,13 +75,16 @@ class Launch:
     def budget(self, config: TrainConfig, closing_rows: int) -> Budget | None:
         if config.steps is None and config.budget is None:
             return None
+        from stoker.engine.public import Device
+
+        if Device.of(self.runtime).precision != "fp32":
+            closing_rows *= 3  # they are scored in fp32, as predictions are
         return Budget(config.budget, config.steps, time.monotonic() - self.started, closing_rows)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a file for a trained model, and whom to tell what was odd about it."""
+    """How to read a file for a trained model. A recipe's `Predicting` and `Evaluating` add to it."""
 
     encoding: str | None = None
-    decimal: Literal["point", "comma"] | None = None
-    say: Callable[[str], None] = lambda note: None
+    """Of a file that is not UTF-8, such as cp1252. By default it is detected."""

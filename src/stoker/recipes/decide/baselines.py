@@ -10,7 +10,6 @@ import numpy as np
 from stoker.inputs.cache import Arrays, Entry, Ragged, cached
 from stoker.recipes.decide.data import Prepared, stored_examples
 from stoker.recipes.decide.metrics import Floats, Ints
-from stoker.version import __version__
 
 NAMES = {"tfidf": "TF-IDF with logistic regression", "boosting": "gradient boosting"}
 MOST_ROWS = 50_000
@@ -22,9 +21,8 @@ def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
     makers = {"tfidf": _tfidf} if len(data.lexicon.keys) else {}
     if data.schema.has_record:
         makers["boosting"] = _boosting
-    key = [__version__, data.fingerprints]
     return {
-        name: dict(cached(name, key, functools.partial(_fit, data, make)).arrays)
+        name: dict(cached(name, data.fingerprints, functools.partial(_fit, data, make)).arrays)
         for name, make in makers.items()
     }
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from stoker.engine.settings import require_count, require_within
-from stoker.recipes.config import TrainConfig
+from stoker.recipes.config import Reading, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,14 @@ class Config(TrainConfig):
         require_within("lr", self.lr, 0)
         require_within("encoder_lr", self.encoder_lr or 0, 0)
 
+
+@dataclass(frozen=True)
+class Predicting(Reading):
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark, where the numbers leave it in doubt."""
+
+
+Evaluating = Predicting
 
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {"freeze_encoder": True},

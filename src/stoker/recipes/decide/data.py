@@ -14,13 +14,13 @@ from stoker.decoding import decode
 from stoker.errors import InputError, listing
 from stoker.inputs.cache import Arrays, Entry, Ragged, cached
 from stoker.inputs.tables import open_table
+from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.columns import column_kinds
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.features import featurize, fit_schema
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.schema import CHOICES_COLUMN, MOST_CHOICES, Example, Schema, read_examples
-from stoker.runs.files import checksum, digest_of
-from stoker.version import __version__
+from stoker.runs.files import digest_of
 
 _MOST_HELD_OUT = 10_000
 _MOST_COPIES = 5
@@ -55,14 +55,8 @@ def prepare(data: Path, config: Config) -> Prepared:
     }
     reading = "label question text numeric categorical ignore decimal encoding"
     settings = {name: getattr(config, name) for name in reading.split()}
-    try:
-        files = {name: [str(path), checksum(path)] for name, path in paths.items() if path.is_file()}
-    except OSError:
-        files = {}  # reading says why
-    if len(files) == len(paths):
-        entry = cached("decide", [__version__, files, settings], lambda: _build(paths, config))
-    else:  # a pipe can be read only once
-        entry = _build(paths, config)
+    files = {name: content_key(path) for name, path in paths.items()}
+    entry = cached("decide", [files, settings], lambda: _build(paths, config))
     facts, splits = entry.facts, defaultdict[str, dict[str, np.ndarray]](dict)
     for name, array in entry.arrays.items():
         splits[name.partition("-")[0]][name.partition("-")[2]] = array

@@ -13,8 +13,8 @@ _NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight"
 _TEST_ROWS = 450
 
 
-def write_demo(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """Write the demo's files, and return its training data and settings."""
+def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
+    """Write the demo's files, and return its training data, its settings and a file to try."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -27,4 +27,4 @@ def write_demo(folder: Path) -> tuple[Path, dict[str, Any]]:
         partial = folder / f".{name}-{os.getpid()}"  # another demo may be reading the file
         partial.write_text(text.getvalue(), encoding="utf-8")
         partial.replace(folder / f"{name}.csv")
-    return folder / "train.csv", {"label": "digit", "test": folder / "test.csv"}
+    return folder / "train.csv", {"label": "digit", "test": folder / "test.csv"}, folder / "test.csv"

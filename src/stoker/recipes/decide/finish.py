@@ -58,10 +58,11 @@ def finish(
         rivals[name] = probabilities_of(own[final], None, fit_calibration(own["val"], None, val_labels))
     summary: dict[str, Any] = {
         "metrics": metrics.score(after, labels),
-        "accuracy_interval": metrics.accuracy_interval(right),
+        "intervals": {"accuracy": metrics.accuracy_interval(right)},
         "scored_on": {
             "split": final,
             "rows": len(labels),
+            "unit": "rows",
             "unknown_answers": data.unknown_answers.get(final, 0),
         },
         "calibration": dataclasses.asdict(calibration),

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from stoker.engine.public import Device, Runtime
 from stoker.errors import InputError, StokerError, listing, suggest
 from stoker.inputs.tables import Table, cell_text, from_records, open_table
 from stoker.nn.encoders import rebuild_encoder
-from stoker.recipes.config import Reading
 from stoker.recipes.decide import metrics
 from stoker.recipes.decide.calibration import Calibration
+from stoker.recipes.decide.config import Predicting
 from stoker.recipes.decide.data import answerable, describe_unknown
 from stoker.recipes.decide.features import Rows, featurize
 from stoker.recipes.decide.lexicon import Lexicon
@@ -197,26 +198,29 @@ def load(folder: ModelFolder, device: str) -> Predictor:
     return Predictor(model, setup, Device.of(Runtime(device=device, precision="fp32")))
 
 
-def predict_file(predictor: Predictor, path: Path, reading: Reading) -> Iterator[dict[str, Any]]:
-    """One answer a row, in the file's order and in bounded memory."""
+def predict_file(
+    predictor: Predictor, path: Path, out: Path | None, reading: Predicting, say: Callable[[str], None]
+) -> Iterator[str]:
+    """One JSON line a row, in the file's order and in bounded memory."""
     schema = predictor._setup.schema
     lone_text = schema.text[0] if schema.columns == schema.text[:1] else None
     with open_table(path, schema.columns, reading.encoding, lines_as=lone_text) as table:
-        yield from predictor._answers(
-            read_examples(table, table.rows, schema, reading.decimal, labelled=False)
-        )
-    _tell(table, reading)
+        examples = read_examples(table, table.rows, schema, reading.decimal, labelled=False)
+        yield from map(json.dumps, predictor._answers(examples))
+    _tell(table, say)
 
 
-def evaluate_file(predictor: Predictor, path: Path, reading: Reading) -> dict[str, Any]:
+def evaluate_file(
+    predictor: Predictor, path: Path, reading: Predicting, say: Callable[[str], None]
+) -> dict[str, Any]:
     """The model's scores on labelled rows, in the shape of a run's summary."""
     schema = predictor._setup.schema
     with open_table(path, [schema.label, *schema.columns], reading.encoding) as table:
         rows = read_examples(table, table.rows, schema, reading.decimal, labelled=True)
         examples, unknown = answerable(rows, schema, new_choices=True)
-    _tell(table, reading)
+    _tell(table, say)
     if unknown:
-        reading.say(f"{table.name}: {describe_unknown(unknown)}")
+        say(f"{table.name}: {describe_unknown(unknown)}")
     if not examples:
         raise InputError(
             f"{table.name} has no row with an answer that the model knows ({listing(schema.choices)})."
@@ -225,11 +229,16 @@ def evaluate_file(predictor: Predictor, path: Path, reading: Reading) -> dict[st
     probabilities = probabilities_of(scores, lexical, predictor._setup.calibration)
     return {
         "metrics": metrics.score(probabilities, labels),
-        "accuracy_interval": metrics.accuracy_interval(probabilities.argmax(axis=1) == labels),
-        "scored_on": {"split": table.name, "rows": len(labels), "unknown_answers": len(unknown)},
+        "intervals": {"accuracy": metrics.accuracy_interval(probabilities.argmax(axis=1) == labels)},
+        "scored_on": {
+            "split": table.name,
+            "rows": len(labels),
+            "unit": "rows",
+            "unknown_answers": len(unknown),
+        },
     }
 
 
-def _tell(table: Table, reading: Reading) -> None:
+def _tell(table: Table, say: Callable[[str], None]) -> None:
     for note in table.notes():
-        reading.say(note)
+        say(note)

@@ -1,0 +1,177 @@
+"""An article's prose without its markup: the text, its links, and the way back to the source."""
+
+import bisect
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+BREAK = "\n\n"
+
+_VOID = set("area base br col embed hr img input link meta param source track wbr".split())
+_BLOCKS = set(
+    "address article aside blockquote body caption center dd details dialog div dl dt fieldset figcaption "
+    "figure footer form h1 h2 h3 h4 h5 h6 header hr html li main menu nav ol p pre section summary table "
+    "tbody td tfoot th thead tr ul".split()
+)
+_NOT_PROSE = set(
+    "aside audio button canvas dialog footer h1 h2 h3 h4 h5 h6 header iframe math menu nav noscript object "
+    "pre rp rt script select style svg template textarea th title video".split()
+)
+_NAVIGATION_ROLES = {"banner", "complementary", "contentinfo", "menu", "navigation", "search"}
+_NAVIGATION_NAMES = {"breadcrumb", "breadcrumbs", "footer", "menu", "nav", "navbar", "navigation", "toc"}
+_ENDED_BY_ITS_LIKE = {"a", "dd", "dt", "li", "p", "td", "th", "tr"}
+_CELLS = {"td", "th"}
+
+
+@dataclass(frozen=True)
+class _Inline:
+    """An element such as emphasis: the text in it, and its source with the delimiters."""
+
+    start: int
+    end: int
+    source_start: int
+    source_end: int
+    is_code: bool
+
+
+@dataclass(frozen=True)
+class Prose:
+    text: str
+    """With a blank line between paragraphs, and single spaces within them."""
+    links: list[tuple[int, int]]
+    _pieces: list[tuple[int, int, int, int]]
+    """Runs of text without a space: start, end, and the same in the source."""
+    _inlines: list[_Inline]
+
+    def source_range(self, start: int, end: int) -> tuple[int, int]:
+        """What to wrap in the source to link `text[start:end]`."""
+        first, last = (
+            self._pieces[bisect.bisect_right(self._pieces, at, key=lambda piece: piece[0]) - 1]
+            for at in (start, end - 1)
+        )
+        source_start = first[2] + (start - first[0]) * _is_verbatim(first)
+        source_end = last[3] - (last[1] - end) * _is_verbatim(last)
+        for inline in self._inlines:
+            covered = start <= inline.start and inline.end <= end
+            if covered and (inline.is_code or (inline.start, inline.end) != (start, end)):
+                source_start, source_end = (
+                    min(source_start, inline.source_start),
+                    max(source_end, inline.source_end),
+                )
+        return source_start, source_end
+
+
+def _is_verbatim(piece: tuple[int, int, int, int]) -> bool:
+    return piece[1] - piece[0] == piece[3] - piece[2]
+
+
+@dataclass
+class _Open:
+    tag: str
+    source_start: int
+    first_piece: int
+    skipped: bool
+    in_main: bool
+    link: int | None
+    """Tells this link from the next."""
+    has_header: bool = False
+
+
+@dataclass
+class ProseBuilder:
+    """Takes tags and text in the order of the source, from Markdown and HTML alike."""
+
+    only_main: bool = False
+    _stack: list[_Open] = field(default_factory=lambda: [_Open("", 0, 0, False, False, None)])
+    _open_tags: Counter[str] = field(default_factory=Counter)
+    _tables: list[_Open] = field(default_factory=list)
+    _parts: list[str] = field(default_factory=list)
+    _length: int = 0
+    _gap: str = BREAK
+    """What goes before the next piece of text."""
+    _links: list[tuple[int, int]] = field(default_factory=list)
+    _last_link: int | None = None
+    _pieces: list[tuple[int, int, int, int]] = field(default_factory=list)
+    _inlines: list[_Inline] = field(default_factory=list)
+
+    def open(self, tag: str, attributes: Mapping[str, str | None], at: int) -> None:
+        top = self._stack[-1].tag
+        if (tag == top and tag in _ENDED_BY_ITS_LIKE) or (top in _CELLS and tag in (*_CELLS, "tr")):
+            self.close(top, at)
+        if tag in _BLOCKS or tag == "br":
+            self._gap = BREAK if tag in _BLOCKS else self._gap or " "
+        if tag in _VOID:
+            return
+        if tag == "th" and self._tables:
+            self._tables[-1].has_header = True
+        parent = self._stack[-1]
+        # A table with a header holds data. One without may be the page's layout.
+        is_data = tag == "td" and bool(self._tables) and self._tables[-1].has_header
+        element = _Open(
+            tag,
+            at,
+            first_piece=len(self._pieces),
+            skipped=parent.skipped or is_data or _is_not_prose(tag, attributes),
+            in_main=parent.in_main or tag == "main" or attributes.get("role") == "main",
+            link=at if tag == "a" and "href" in attributes else parent.link,
+        )
+        self._stack.append(element)
+        self._open_tags[tag] += 1
+        if tag == "table":
+            self._tables.append(element)
+
+    def close(self, tag: str, end: int) -> None:
+        """Also closes whatever was left open inside."""
+        if tag in _BLOCKS:
+            self._gap = BREAK
+        while self._open_tags[tag]:
+            element = self._stack.pop()
+            self._open_tags[element.tag] -= 1
+            if element.tag == "table":
+                self._tables.pop()
+            if element.tag == tag:
+                if tag not in _BLOCKS and element.first_piece < len(self._pieces):
+                    start = self._pieces[element.first_piece][0]
+                    self._inlines.append(
+                        _Inline(start, self._length, element.source_start, end, tag == "code")
+                    )
+                return
+
+    def add(self, text: str, at: int, end: int | None = None) -> None:
+        """Text that stands in the source from `at`: as it is, or with `end`, in another spelling."""
+        if self._stack[-1].skipped or (self.only_main and not self._stack[-1].in_main):
+            return
+        for run in re.finditer(r"(\s+)|\S+", text):
+            if run[1]:
+                self._gap = self._gap or " "
+            else:
+                self._add_piece(run[0], *((at + run.start(), at + run.end()) if end is None else (at, end)))
+
+    def _add_piece(self, text: str, source_start: int, source_end: int) -> None:
+        gap, element = self._gap, self._stack[-1]
+        if self._length:
+            self._parts.append(gap)
+            self._length += len(gap)
+        start = self._length
+        self._parts.append(text)
+        self._length += len(text)
+        self._pieces.append((start, self._length, source_start, source_end))
+        if element.link is not None:
+            goes_on = element.link == self._last_link and gap != BREAK
+            self._links.append((self._links.pop()[0] if goes_on else start, self._length))
+        self._gap, self._last_link = "", element.link
+
+    def finish(self) -> Prose:
+        return Prose("".join(self._parts), self._links, self._pieces, self._inlines)
+
+
+def _is_not_prose(tag: str, attributes: Mapping[str, str | None]) -> bool:
+    names = f"{attributes.get('class') or ''} {attributes.get('id') or ''}".lower().split()
+    return (
+        tag in _NOT_PROSE
+        or "hidden" in attributes
+        or attributes.get("aria-hidden") == "true"
+        or attributes.get("role") in _NAVIGATION_ROLES
+        or (tag in ("div", "ol", "ul", "section") and not _NAVIGATION_NAMES.isdisjoint(names))
+    )

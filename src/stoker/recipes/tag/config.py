@@ -1,0 +1,103 @@
+"""The settings of `tag`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stoker.engine.settings import require_count, require_within
+from stoker.errors import InputError
+from stoker.recipes.config import Reading, TrainConfig
+
+
+@dataclass(frozen=True)
+class Config(TrainConfig):
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """A Hugging Face encoder by name or folder; or fresh, a small untrained one that needs no download."""
+    max_tokens: int = 256
+    """The size of a window. A longer text is read in several."""
+    label_names: tuple[str, ...] = ()
+    """What the numbers 0, 1, ... in `labels` stand for, such as O B-PER I-PER. By default 0 is outside."""
+    class_weights: tuple[str, ...] = ()
+    """Weights in the loss, such as link=5; or auto, the root of how much rarer a label is than none."""
+    label_smoothing: float = 0.0
+    """The share of each target that is spread over all tags."""
+    epochs: float | None = None
+    """Passes over the data. By default 3; a budget allows up to 6."""
+    batch_size: int | None = None
+    """Windows a step. By default about 1,500 tokens' worth, from 4 to 32."""
+    lr: float | None = None
+    """The encoder's peak rate. By default 2e-4 at width 384, falling with the square of the width."""
+    warmup: float = 0.1
+    """The share of the steps over which the rate rises. It then falls in a line."""
+    weight_decay: float = 0.01
+    """AdamW's decay of weight matrices."""
+    adam_eps: float = 1e-8
+    """AdamW's epsilon."""
+    clip: float = 1.0
+    """The largest gradient norm."""
+    train_embeddings: bool = False
+    """Also train a pretrained encoder's word vectors."""
+    patience: int | None = None
+    """Stop after this many evaluations without a gain."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("max_tokens", self.max_tokens, least=16)
+        for name in ("batch_size", "patience"):
+            require_count(name, getattr(self, name))
+        for name in ("lr", "warmup", "weight_decay", "adam_eps", "clip"):
+            require_within(name, getattr(self, name) or 0, 0)
+        require_within("label_smoothing", self.label_smoothing, 0, 0.9)
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise InputError(f"--epochs {self.epochs:g} would take no step.")
+        self.given_weights()
+
+    def given_weights(self) -> dict[str, float] | None:
+        """None for auto."""
+        if self.class_weights == ("auto",):
+            return None
+        weights = {}
+        for pair in (pair for text in self.class_weights for pair in text.split(",")):
+            label, _, number = pair.rpartition("=")
+            if not label or not number.replace(".", "", 1).isdecimal() or not float(number):
+                raise InputError(f'--class-weights: write "{pair}" as LABEL=WEIGHT, above 0; or pass auto.')
+            weights[label] = float(number)
+        return weights
+
+    def defining(self) -> dict[str, Any]:
+        return {name: value for name, value in super().defining().items() if name != "epochs"}
+
+
+@dataclass(frozen=True)
+class Predicting(Reading):
+    threshold: float | None = None
+    """How likely a word must be to count as inside a span. By default as tuned on validation."""
+    max_spans: int | None = None
+    """The most spans for one article or text. The best scored stay."""
+    view: Literal["json", "terminal", "html"] | None = None
+    """By default json, or html if --out ends in .html."""
+
+    def __post_init__(self) -> None:
+        require_within("threshold", 0.5 if self.threshold is None else self.threshold, 0.001, 0.999)
+        require_count("max_spans", self.max_spans)
+
+
+Evaluating = Reading
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "offline": {"encoder": "fresh"},
+    "large": {
+        "encoder": "microsoft/deberta-v3-large",
+        "max_tokens": 512,
+        "batch_size": 64,
+        "precision": "bf16",
+        "epochs": 3.0,
+        "lr": 2e-5,
+        "warmup": 0.1,
+        "weight_decay": 0.01,
+        "adam_eps": 1e-6,
+        "clip": 1.0,
+        "patience": 2,
+        "train_embeddings": True,
+    },
+}

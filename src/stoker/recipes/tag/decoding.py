@@ -1,0 +1,57 @@
+"""From each word's probabilities to spans: the likeliest valid sequence of begin and inside tags."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.recipes.tag.windows import Ints
+
+Floats = NDArray[np.float32]
+
+# A word this many times less likely than the threshold is outside, whatever its neighbours.
+_HOPELESS = 100
+
+
+def decode(log_probabilities: Floats, firsts: NDArray[np.bool_], threshold: float) -> Ints:
+    """[span, (first word, word after the last, label)], from [word, tag].
+
+    A lone word is a span if it is likelier than `threshold` to be in one.
+    """
+    bias = math.log(threshold / (1 - threshold))
+    hopeful = np.flatnonzero(-np.expm1(log_probabilities[:, 0]) > threshold / _HOPELESS)
+    scores = log_probabilities[hopeful].astype(np.float64)
+    scores[:, 0] += bias
+    # Runs of hopeful words are independent, so all are decoded at once, a position at a time.
+    starts = np.flatnonzero((np.diff(hopeful, prepend=-2) > 1) | firsts[hopeful])
+    lengths = np.diff(starts, append=len(hopeful))
+    order = np.argsort(-lengths, kind="stable")
+    starts, lengths = starts[order], lengths[order]
+    columns = [starts[: np.searchsorted(-lengths, -at)] + at for at in range(lengths.max(initial=0))]
+    scores[starts, 2::2] = -np.inf
+    for at in columns[1:]:
+        before = scores[at - 1]
+        best = before.max(axis=1, keepdims=True)
+        scores[at, :1] += best
+        scores[at, 1::2] += best
+        scores[at, 2::2] += np.maximum(before[:, 1::2], before[:, 2::2])
+    tags = scores.argmax(axis=1)
+    for at in reversed(columns[1:]):
+        inside = at[(tags[at] > 0) & (tags[at] % 2 == 0)]
+        tag = tags[inside]
+        tags[inside - 1] = tag - (scores[inside - 1, tag - 1] >= scores[inside - 1, tag])
+    begins = np.flatnonzero(tags % 2 == 1)
+    stops = np.append(np.flatnonzero((tags == 0) | (tags % 2 == 1)), len(tags))
+    lasts = stops[np.searchsorted(stops, begins, side="right")] - 1
+    return np.stack([hopeful[begins], hopeful[lasts] + 1, tags[begins] // 2], axis=1)
+
+
+def confidence(log_probabilities: Floats, first: int, after: int, label: int) -> float:
+    """The mean over a span's words of the probability that they have its label."""
+    return min(
+        1.0, float(np.exp(log_probabilities[first:after, 1 + 2 * label : 3 + 2 * label]).sum(axis=1).mean())
+    )
+
+
+def in_characters(spans: Ints, words: Ints) -> Ints:
+    return np.stack([words[spans[:, 0], 0], words[spans[:, 1] - 1, 1], spans[:, 2]], axis=1)

@@ -1,0 +1,22 @@
+"""The demo's data: the Markdown READMEs of the installed Python packages, with their authors' links."""
+
+import importlib.metadata
+import os
+from pathlib import Path
+from typing import Any
+
+ABOUT = "finding the links in the READMEs of the installed Python packages, with a small untrained encoder"
+
+
+def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
+    """Write the demo's files, and return its training data, its settings and a file to try."""
+    readmes = {
+        package.metadata["Name"]: str(package.metadata.json.get("description", ""))
+        for package in importlib.metadata.distributions()
+        if "markdown" in str(package.metadata.json.get("description_content_type"))
+    }
+    for name, text in readmes.items():
+        partial = folder / f".{os.getpid()}"  # another demo may be reading the file
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(folder / f"{name}.md")
+    return folder, {"encoder": "fresh", "max_tokens": 128, "steps": 400}, folder / "torch.md"

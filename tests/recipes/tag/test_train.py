@@ -1,0 +1,220 @@
+import json
+import random
+import shutil
+import signal
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from support.commands import as_program, command
+from support.encoders import tiny_bert, tiny_deberta
+from support.processes import Process
+from support.toy import assert_identical, checkpoints, events, summary
+from tokenizers import Tokenizer
+
+import stoker
+from stoker.recipes.tag.config import Config
+from stoker.recipes.tag.train import class_weights
+
+PLAIN = ["we", "like", "to", "read", "about", "things", "every", "day", "서울", "😀"]
+LINKED = ["rust book", "cargo", "go blog post"]
+WORDS = [*PLAIN[:-2], *" ".join(LINKED).split()]
+
+
+def article(chance, paragraphs=4):
+    def paragraph():
+        parts = chance.choices(PLAIN, k=chance.randint(9, 40))
+        parts.insert(chance.randrange(len(parts)), f"[{chance.choice(LINKED)}](http://x)")
+        return " ".join(parts)
+
+    return "\n\n".join(paragraph() for _ in range(paragraphs))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, chance = tmp_path_factory.mktemp("files"), random.Random(0)
+    for name, count in (("train", 40), ("test", 8)):
+        (folder / name).mkdir()
+        for number in range(count):
+            (folder / name / f"{number}.md").write_text(article(chance))
+    tiny_bert(folder / "bert", WORDS)
+    tiny_deberta(folder / "deberta", WORDS)
+    return folder
+
+
+def arguments(files, kind):
+    flags = {
+        "bert": [
+            "--encoder",
+            files / "bert",
+            "--lr",
+            5e-3,
+            "--class-weights",
+            "link=3",
+            "--label-smoothing",
+            0.05,
+        ],
+        "deberta": ["--preset", "large", "--encoder", files / "deberta", "--lr", 1e-2, "--batch-size", 2],
+        "fresh": ["--preset", "offline", "--max-tokens", 32, "--batch-size", 8],
+    }
+    return ["train", "tag", files / "train", "--test", files / "test", "--steps", 60, *flags[kind]]
+
+
+@pytest.fixture(scope="module")
+def trained(files):
+    def run_of(kind):
+        if not (files / "runs" / kind).exists():
+            command(*arguments(files, kind), "--out", files / "runs" / kind)
+        return files / "runs" / kind
+
+    return run_of
+
+
+every_kind = pytest.mark.parametrize("kind", ["bert", "deberta", "fresh"])
+
+
+@every_kind
+def test_it_learns_and_the_saved_model_scores_as_the_summary_says(files, trained, tmp_path, kind):
+    found = summary(trained(kind))
+    assert found["metrics"]["span_f1"] > 0.9
+    assert found["baselines"]["dictionary"]["span_f1"] == 1
+    assert (found["scored_on"]["rows"], found["scored_on"]["spans"]) == (8, 32)
+    shutil.copytree(trained(kind) / "model", tmp_path / "moved")
+    scored = json.loads(command("evaluate", tmp_path / "moved", files / "test", "--json").out)
+    assert (scored["metrics"], scored["intervals"]) == (found["metrics"], found["intervals"])
+
+
+@pytest.mark.parametrize("kind", ["bert", "fresh"])
+def test_killed_and_resumed_the_recipe_gives_an_identical_model(files, trained, tmp_path, kind):
+    process = Process(as_program, *arguments(files, kind), "--out", tmp_path, "--checkpoint-every", 1)
+    process.until(lambda: any(int(path.name[:6]) > 20 for path in checkpoints(tmp_path)))
+    assert process.kill() == -signal.SIGKILL
+    command("resume", tmp_path, "--checkpoint-every", 100)
+    assert_identical(tmp_path, trained(kind))
+    assert (tmp_path / "model" / "tag.json").read_text() == (trained(kind) / "model" / "tag.json").read_text()
+
+
+def test_the_large_preset_sets_what_it_says(trained):
+    record = json.loads((trained("deberta") / "run.json").read_text())
+    stage = record["plan"]["stages"]["main"]
+    settings = [stage["optim"][key] for key in ("schedule", "warmup", "weight_decay", "eps", "clip")]
+    assert settings == ["linear", 0.1, 0.01, 1e-6, 1.0]
+    assert (stage["select"]["patience"], record["config"]["max_tokens"]) == (2, 512)
+    assert events(trained("deberta"), "start")[0]["precision"] == "bf16"
+
+
+@every_kind
+def test_no_span_of_a_long_text_is_lost_and_offsets_count_characters(trained, kind):
+    text = "😀 we read 서울 about\x00 things cafe\u0301 every day rust book we like " * 150
+    [answer] = stoker.load(trained(kind)).predict([text])
+    assert list(answer) == ["id", "text", "spans"]
+    assert all(text[span["start"] : span["end"]] == span["text"] for span in answer["spans"])
+    assert sum(span["text"] == "rust book" for span in answer["spans"]) >= 145
+    assert all(0 < span["score"] <= 1 and span["label"] == "link" for span in answer["spans"])
+
+
+DRAFT = "# cargo\r\n\r\nwe read [cargo](/c) 😀 every day\r\n> we like *rust* book &amp; read go blog post\r\n"
+
+
+@pytest.fixture
+def draft(tmp_path):
+    (tmp_path / "draft.md").write_bytes(DRAFT.encode())
+    return tmp_path / "draft.md"
+
+
+def test_suggestions_have_their_place_in_the_source_and_leave_links_alone(trained, draft):
+    [answer] = command("predict", trained("bert"), draft).lines
+    places = [span["source"] for span in answer["spans"]]
+    assert [DRAFT[place["start"] : place["end"]] for place in places] == ["*rust* book", "go blog post"]
+    assert (places[0]["line"], places[0]["column"]) == (4, 11)
+    assert stoker.load(trained("bert")).predict([DRAFT], markup="markdown")[0]["spans"] == answer["spans"]
+    [capped] = command("predict", trained("bert"), draft, "--max-spans", 1).lines
+    assert capped["spans"] == [max(answer["spans"], key=lambda span: span["score"])]
+    assert command("predict", trained("bert"), draft, "--threshold", 0.999).lines[0]["spans"] == []
+
+
+def test_the_users_text_stays_text_in_both_views(trained, tmp_path):
+    text = "<script>alert(1)</script> \x1b[2J we read cargo every day"
+    (tmp_path / "a.jsonl").write_text(json.dumps({"id": "<img src=x>", "text": text}))
+    shown = command("predict", trained("bert"), tmp_path / "a.jsonl", "--view", "terminal").out
+    assert "[cargo]{link" in shown and "\x1b" not in shown
+    command("predict", trained("bert"), tmp_path / "a.jsonl", "--out", tmp_path / "a.html")
+    parser, tags = HTMLParser(), set()
+    parser.handle_starttag = lambda tag, _: tags.add(tag)
+    parser.feed((tmp_path / "a.html").read_text())
+    assert tags == {"meta", "title", "style", "h2", "p", "mark"}
+
+
+def test_predictions_train_another_model_which_can_start_from_the_first(files, trained, tmp_path):
+    texts = [
+        path.read_text().replace("[", "").replace("](http://x)", "") for path in (files / "train").iterdir()
+    ]
+    (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    command("predict", trained("bert"), tmp_path / "texts.jsonl", "--out", tmp_path / "silver.jsonl")
+    flags = ["--encoder", files / "bert", "--init", trained("bert"), "--steps", 1, "--lr", 0]
+    command("train", "tag", tmp_path / "silver.jsonl", *flags, "--out", tmp_path / "run")
+    assert summary(tmp_path / "run")["metrics"]["span_f1"] > 0.95
+
+
+def test_pretokenised_windows_train_with_several_labels(files, tmp_path):
+    tokenizer, chance = Tokenizer.from_file(str(files / "bert" / "tokenizer.json")), random.Random(0)
+    tags = {"[CLS]": -100, "[SEP]": -100, "[PAD]": -100, "cargo": 1, "rust": 2}
+    tokenizer.enable_padding(length=12)
+    with (tmp_path / "a.jsonl").open("w") as file:
+        for _ in range(200):
+            found = tokenizer.encode(" ".join(chance.sample(WORDS, 6)))
+            labels = [tags.get(token, 0) for token in found.tokens]
+            print(
+                json.dumps(
+                    {"input_ids": found.ids, "attention_mask": found.attention_mask, "labels": labels}
+                ),
+                file=file,
+            )
+    flags = [
+        "--encoder",
+        files / "bert",
+        "--steps",
+        50,
+        "--lr",
+        5e-3,
+        "--label-names",
+        "O",
+        "B-tool",
+        "B-language",
+    ]
+    assert "language" in command("train", "tag", tmp_path / "a.jsonl", *flags, "--out", tmp_path / "run").out
+    [answer] = stoker.load(tmp_path / "run").predict(["we like rust to read cargo"])
+    assert [(span["text"], span["label"]) for span in answer["spans"]] == [
+        ("rust", "language"),
+        ("cargo", "tool"),
+    ]
+    assert len(command("predict", tmp_path / "run", tmp_path / "a.jsonl").lines) == 200
+
+
+def test_class_weights_come_from_the_flag_or_from_the_data():
+    counts = torch.tensor([900.0, 60, 40, 1, 0])
+    assert class_weights(counts, ["a", "b"], Config(class_weights=("b=25",))).tolist() == [1, 1, 1, 25, 25]
+    assert class_weights(counts, ["a", "b"], Config(class_weights=("auto",))).tolist() == [1, 3, 3, 30, 30]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("no links in this plain text at all", [], "no link or span"),
+        ("one [link](/a) in a text of six words", [], "in one article only"),
+        (None, ["--class-weights", "lnik=2"], 'Did you mean "link"'),
+        (None, ["--class-weights", "2"], "LABEL=WEIGHT"),
+    ],
+)
+def test_bad_input_exits_2_before_a_run_folder_is_made(files, tmp_path, content, flags, message):
+    (tmp_path / "a.md").write_text(content or "")
+    data = tmp_path / "a.md" if content else files / "train"
+    assert message in command("train", "tag", data, *flags, "--out", tmp_path / "run", code=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_demo_learns_from_installed_readmes(tmp_path):
+    done = command("demo", "tag", "--out", tmp_path)
+    assert "dictionary" in done.out
+    assert summary(tmp_path)["metrics"]["token_recall"] > 0
+    assert command(*done.err.rpartition("Try it: stoker ")[2].split()).lines[0]["links"]

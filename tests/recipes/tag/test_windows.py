@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.encoders import tiny_bert, tiny_deberta
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from stoker import InputError
+from stoker.recipes.tag.documents import Document, Span, from_record
+from stoker.recipes.tag.windows import Windower, cut
+
+
+def byte_level():
+    pieces = ["<pad>", "<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), ")."]
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [(")", ".")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 3), ("<s>", 2), add_prefix_space=False)
+    return tokenizer
+
+
+@pytest.fixture(scope="module", params=["wordpiece", "sentencepiece", "bytes"])
+def tokenizer(request, tmp_path_factory):
+    if request.param == "bytes":
+        return byte_level()
+    make = tiny_bert if request.param == "wordpiece" else tiny_deberta
+    return Tokenizer.from_file(str(make(tmp_path_factory.mktemp("encoder"), ["see"]) / "tokenizer.json"))
+
+
+def encode(tokenizer, *documents):
+    return Windower(tokenizer, 18, tokenizer.get_vocab_size(), ["a", "b"]).encode(documents)
+
+
+def test_words_are_whole_in_any_script(tokenizer):
+    words = [
+        "see",
+        "👩‍👩‍👧",
+        "서울에서",
+        "cafe\u0301",
+        "(",
+        "ﬁne_1",
+        ")",
+        ".",
+        "東",
+        "京",
+        "🇰🇷",
+        "हिन्दी",
+        "end",
+    ]
+    text = "\x00 see👩‍👩‍👧 서울에서\x07 cafe\u0301\u200b (ﬁne_1).\r\n東京 🇰🇷 हिन्दी\t\x1bend"
+    data, _ = encode(tokenizer, Document(1, "", text, []))
+    assert [text[start:end] for start, end in data.words] == words
+
+
+def test_a_word_is_read_at_its_own_first_token(tokenizer):
+    text = "see x zebra\n\nq" + " k" * 30
+    data, _ = encode(tokenizer, Document(1, "", text, []))
+    read = np.concatenate([data.windows[n][data.places[n]] for n in range(len(data.windows))])
+    assert [tokenizer.id_to_token(id_).lstrip("▁Ġ")[0] for id_ in read] == [word[0] for word in text.split()]
+
+
+def test_tags_mark_each_spans_first_word_and_take_in_a_word_that_it_cuts(tokenizer):
+    first = Document(1, "", "ab cd ef gh", [Span(0, 5, "a"), Span(6, 7, "a")])
+    data, _ = encode(tokenizer, first, Document(2, "", "", []), Document(3, "", "ij kl", [Span(3, 5, "b")]))
+    assert data.tags.tolist() == [1, 2, 1, 0, 0, 3]
+    assert data.firsts.tolist() == [True, False, False, False, True, False]
+    assert data.spans.tolist() == [[0, 5, 0], [6, 7, 0], [16, 18, 1]]
+
+
+@given(st.text(st.sampled_from([*"ab .\n\n\n\x00\u0301é😀한", "\ud800"]) | st.characters(), max_size=120))
+def test_every_word_of_any_text_has_one_place_in_one_window(tokenizer, text):
+    data, _ = encode(tokenizer, Document(1, "", text, []))
+    assert len(data.places.values) == len(data.words) == len(data.tags)
+    assert (np.diff(data.words.ravel()) >= 0).all()
+    covered = "".join(text[start:end] for start, end in data.words)
+    assert [c for c in covered if c in "ab"] == [c for c in text if c in "ab"]
+    for number in range(len(data.windows)):
+        window, places = data.windows[number], data.places[number]
+        assert (window[0], window[-1], len(window) <= 18) == (2, 3, True)
+        assert places.min() > 0 and places.max() < len(window) - 1
+
+
+@given(st.integers(0, 400), st.sets(st.integers(1, 399), max_size=20), st.integers(14, 64))
+def test_windows_answer_for_every_token_once_and_with_context(count, separators, room):
+    separators = sorted(at for at in separators if at < count)
+    owned = []
+    for begin, end, own_begin, own_end in cut(count, np.array(separators, int), room):
+        assert end - begin <= room
+        assert own_begin - begin >= room // 8 or begin == 0 or begin - 1 in separators
+        assert end - own_end >= room // 8 or end == count or end in separators
+        owned += range(own_begin, own_end)
+    assert [at for at in owned if at not in separators] == [at for at in range(count) if at not in separators]
+
+
+def window(**fields):
+    return from_record(fields, 1, "a.jsonl, line 7", (), labelled=True)
+
+
+def test_a_pretokenised_window_keeps_its_ids_and_ignores_minus_100(tokenizer):
+    ids, labels = [2, 10, 11, 12, 13, 14, 3, 0], [-100, 0, 1, -100, 1, 0, -100, 1]
+    data, _ = Windower(tokenizer, 18, 50, ["1"]).encode(
+        [window(input_ids=ids, attention_mask=[1] * 7 + [0], labels=labels)]
+    )
+    assert data.windows[0].tolist() == ids[:7]
+    assert (data.places[0].tolist(), data.tags.tolist()) == ([1, 2, 4, 5], [0, 1, 2, 0])
+
+
+def test_an_id_beyond_the_vocabulary_is_an_error_with_its_line(tokenizer):
+    with pytest.raises(InputError, match="line 7: the id 9999 is beyond"):
+        encode(tokenizer, window(input_ids=[2, 9999, 3], labels=[-100, 1, -100]))
