@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -49,6 +50,11 @@ def run_stoker(*arguments: object, cache: Path) -> Measured:
     return Measured(
         time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output
     )
+
+
+def spread(values: Sequence[float], form: str = ",.0f") -> str:
+    """The median, then the least and the most."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def read_summary(run: Path) -> dict[str, Any]:

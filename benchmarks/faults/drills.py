@@ -25,7 +25,7 @@ PASS = "pass"
 
 def interrupted(attempt: Attempt, job: Job = JOB, number: int = signal.SIGKILL) -> int:
     """In step 68, which is neither at a checkpoint nor at the end of an epoch."""
-    return attempt.run(dataclasses.replace(job, signal_at=(68, number), pause=0.002))
+    return attempt.run(dataclasses.replace(job, signal_at=(68, number)))
 
 
 def twin(attempt: Attempt) -> Attempt:

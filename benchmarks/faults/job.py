@@ -1,5 +1,6 @@
 """One small job with faults to plant in it, and real processes to run it in."""
 
+import dataclasses
 import multiprocessing
 import os
 import resource
@@ -77,6 +78,7 @@ class Network(nn.Module):
                 pixels = pixels * torch.nan
             if self.job.signal_at and self.passes == self.job.signal_at[0]:
                 os.kill(os.getpid(), self.job.signal_at[1])
+                self.job = dataclasses.replace(self.job, pause=0.1)  # HF Trainer waits 3 s before it saves
         return {"loss": F.cross_entropy(self.layers(pixels), labels)}
 
 
@@ -85,6 +87,7 @@ Trainer = Callable[[Job, Network, Path], None]
 
 def _main(trainer: Trainer, job: Job, folder: Path) -> None:
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
     with (folder / "output.txt").open("w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
         Task,
         fit,
     )
+    from stoker.nn.packing import Tokens
+    from stoker.nn.unpadded import token_states
     from stoker.recipes import load
     from stoker.runs.model_folder import read_weights
 
@@ -42,13 +44,21 @@ __all__ = [
     "StokerWarning",
     "Stopped",
     "Task",
+    "Tokens",
     "__version__",
     "fit",
     "load",
     "read_weights",
+    "token_states",
 ]
 
-_HOMES = {"Progress": "cli.progress", "load": "recipes", "read_weights": "runs.model_folder"}
+_HOMES = {
+    "Progress": "cli.progress",
+    "Tokens": "nn.packing",
+    "token_states": "nn.unpadded",
+    "load": "recipes",
+    "read_weights": "runs.model_folder",
+}
 
 if not TYPE_CHECKING:
 

@@ -33,6 +33,16 @@ def test_states_and_gradients_are_those_of_transformers_on_each_row_alone(layout
         torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-6, rtol=1e-6)
 
 
+def test_the_network_can_still_be_called_and_saved_as_usual(tmp_path):
+    stock = transformers.BertModel(transformers.BertConfig(**SIZES)).eval()
+    unpadded.token_states(ours := copy.deepcopy(stock), Tokens.of([[3, 4]]))
+    ours.save_pretrained(tmp_path)
+    inputs = {"input_ids": torch.tensor([[3, 4, 0]]), "attention_mask": torch.tensor([[1, 1, 0]])}
+    for network in (ours, transformers.AutoModel.from_pretrained(tmp_path)):
+        torch.testing.assert_close(network(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
+    assert "stoker" not in (tmp_path / "config.json").read_text()
+
+
 def test_attention_dropout_is_kept():
     config = transformers.BertConfig(**SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0.5)
     unpadded.prepare(network := transformers.BertModel(config))

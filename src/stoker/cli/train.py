@@ -144,8 +144,9 @@ def resume(arguments: list[str]) -> None:
     if parsed.steps is not None or parsed.budget is not None:
         settings = dataclasses.replace(settings, steps=parsed.steps, budget=parsed.budget)
     # Data that was moved along with the run is found by its place relative to it.
-    found = {
-        name: _find(Path(path), Path(command["out"]), folder.path) for name, path in _paths(settings).items()
+    found: dict[str, Any] = {
+        name: type(getattr(settings, name))(_find(path, Path(command["out"]), folder.path))
+        for name, path in settings.paths().items()
     }
     data = _find(Path(command["data"]), Path(command["out"]), folder.path)
     if not data.exists():
@@ -160,10 +161,6 @@ def resume(arguments: list[str]) -> None:
         parsed.runtime,
         parsed.extend,
     )
-
-
-def _paths(settings: TrainConfig) -> dict[str, Any]:
-    return {name: value for name, value in vars(settings).items() if isinstance(value, Path)}
 
 
 def _find(path: Path, run_was: Path, run_is: Path) -> Path:
@@ -197,7 +194,7 @@ def _is_first_rank() -> bool:
 def _launch(
     recipe: str, settings: TrainConfig, data: Path, out: Path, runtime: Runtime, extend: bool
 ) -> None:
-    absolute = {name: path.resolve() for name, path in _paths(settings).items()}
+    absolute = {name: path.resolve() for name, path in settings.paths().items()}
     command = {
         "data": data.resolve(),
         "out": out.resolve(),

@@ -57,6 +57,14 @@ class Writer:
         self.add(f"{name}_starts", rows.starts[bool(self.length(f"{name}_starts")) :] + self.length(name))
         self.add(name, rows.values)
 
+    def add_all(self, arrays: Arrays) -> None:
+        """Plain arrays, and ragged ones as `Ragged.as_arrays` gives them."""
+        for name, array in arrays.items():
+            if f"{name}_starts" in arrays:
+                self.add_ragged(name, Ragged.named(arrays, name))
+            elif not name.endswith("_starts"):
+                self.add(name, array)
+
     def _commit(self, facts: Mapping[str, Any]) -> None:
         checksums = {}
         with writing(self._folder):
@@ -79,9 +87,7 @@ def cached(kind: str, key: object, build: Callable[[], Entry]) -> Entry:
     """As `streamed`, for arrays that are made whole."""
 
     def write(writer: Writer) -> Mapping[str, Any]:
-        entry = build()
-        for name, array in entry.arrays.items():
-            writer.add(name, array)
+        writer.add_all((entry := build()).arrays)
         return entry.facts
 
     return streamed(kind, key, write)
@@ -149,6 +155,13 @@ class Ragged:
 
     def __getitem__(self, row: int) -> NDArray[Any]:
         return self.values[self.starts[row] : self.starts[row + 1]]
+
+    def take(self, rows: NDArray[np.int64]) -> "Ragged":
+        counts = self.starts[rows + 1] - self.starts[rows]
+        starts = np.concatenate([[0], np.cumsum(counts)])
+        return Ragged(
+            self.values[np.repeat(self.starts[rows] - starts[:-1], counts) + np.arange(starts[-1])], starts
+        )
 
     def text(self, row: int) -> str:
         return self[row].tobytes().decode()

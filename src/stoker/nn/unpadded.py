@@ -29,29 +29,33 @@ def is_packable(config: Any) -> bool:
 
 
 def prepare(network: Any) -> None:
-    """Make `network` ready for `token_states`, which is from then on the only way to call it."""
+    """Swap in cheap dropout and packed attention. Called as usual, the network computes what it did."""
+    if getattr(network, "_stoker_prepared", False):
+        return
     import transformers
 
     cheapen_dropout(network)
     if is_packable(network.config):
         transformers.AttentionInterface.register(_ATTENTION, _attention)
+        transformers.AttentionMaskInterface.register(
+            _ATTENTION, transformers.AttentionMaskInterface()["sdpa"]
+        )
         network.config._attn_implementation = _ATTENTION
+    network._stoker_prepared = True
 
 
-def _attention(
-    module: object,
-    *inputs: Any,
-    packing: Packing,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in inputs[:3])  # from [1, head, token, width]
-    return packing.attend(query, key, value, dropout, scaling)[None], None
+def _attention(*inputs: Any, packing: Packing | None = None, **options: Any) -> tuple[Tensor, None]:
+    if packing is None:
+        import transformers
+
+        return transformers.AttentionInterface()["sdpa"](*inputs, **options)
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in inputs[1:4])  # from [1, head, token, width]
+    return packing.attend(query, key, value, options.get("dropout", 0.0), options.get("scaling"))[None], None
 
 
 def token_states(network: Any, tokens: Tokens) -> Tensor:
-    """The last layer's states, [token, width]."""
+    """The last states, [token, width], of a Hugging Face encoder such as `AutoModel` gives."""
+    prepare(network)
     config, device = network.config, tokens.ids.device
     pad = getattr(config, "pad_token_id", None) or 0
     if not is_packable(config):

@@ -39,9 +39,17 @@ class TrainConfig:
         if self.budget is not None:
             Budget(self.budget)
 
+    def paths(self) -> dict[str, Path]:
+        """The settings that name a file or a folder, as an encoder may."""
+        found = {name: value for name, value in vars(self).items() if isinstance(value, Path)}
+        encoder = getattr(self, "encoder", "")
+        is_folder = encoder and (Path(encoder).is_absolute() or (Path(encoder) / "config.json").exists())
+        return found | ({"encoder": Path(encoder)} if is_folder else {})
+
     def defining(self) -> dict[str, Any]:
         """The settings that a resume must repeat. Files count by content, and `fit` watches the length."""
         settings = dataclasses.asdict(self)
+        settings |= {name: path.resolve().name for name, path in self.paths().items()}
         return {
             k: v
             for k, v in settings.items()

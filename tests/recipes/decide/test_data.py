@@ -5,7 +5,8 @@ from support.tables import customers, tickets
 from stoker import InputError
 from stoker.recipes.decide import data
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import prepare, stored_examples
+from stoker.recipes.decide.data import prepare
+from stoker.recipes.decide.reading import stored_examples
 
 COLUMNS = {
     "note": lambda n: f"the parcel number {n} came late",
@@ -45,7 +46,7 @@ def test_held_out_rows_share_no_text_with_training_and_leave_it_every_answer(tmp
     rows = [[f"text number {n % 40}", f"answer{n % 40 % 4}"] for n in range(200)]
     rows += [[f"rare text {n}", f"rare{n}"] for n in range(30)]
     splits = prepare(write_csv(tmp_path / "a.csv", ["text", "label"], rows), Config()).splits
-    train, val = (stored_examples(splits[name]) for name in ("train", "val"))
+    train, val = (list(stored_examples(splits[name])) for name in ("train", "val"))
     assert 23 <= len(val) <= 27
     assert not {e.text for e in train} & {e.text for e in val}
     assert {e.label for e in train} == {label for _, label in rows}
@@ -67,8 +68,8 @@ def test_dropped_rows_are_counted(tmp_path):
 
 
 def test_a_second_launch_prepares_nothing_and_a_changed_file_is_prepared_anew(tmp_path, monkeypatch):
-    builds, build = [], data._build
-    monkeypatch.setattr(data, "_build", lambda *arguments: builds.append(1) or build(*arguments))
+    builds, build = [], data._write
+    monkeypatch.setattr(data, "_write", lambda *arguments: builds.append(1) or build(*arguments))
     first, again = (prepare(customers(tmp_path / "a.csv", 50), Config()) for _ in range(2))
     assert (len(builds), first.fingerprints) == (1, again.fingerprints)
     assert prepare(customers(tmp_path / "a.csv", 50, seed=1), Config()).fingerprints != first.fingerprints

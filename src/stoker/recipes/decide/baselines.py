@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from stoker.inputs.cache import Arrays, Entry, Ragged, cached
-from stoker.recipes.decide.data import Prepared, stored_examples
+from stoker.recipes.decide.data import Prepared, sample_of
 from stoker.recipes.decide.metrics import Floats, Ints
+from stoker.recipes.decide.reading import stored_examples
 
 NAMES = {"tfidf": "TF-IDF with logistic regression", "boosting": "gradient boosting"}
-MOST_ROWS = 50_000
 _MOST_BOOSTED_CATEGORIES = 250
+
+Inputs = Callable[[Arrays, Ints], Any]
+"""Some rows of a split, as an estimator takes them."""
 
 
 def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
@@ -27,37 +30,40 @@ def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
     }
 
 
-def _fit(data: Prepared, make: Callable[[Prepared, Ints], tuple[Any, Callable[[Arrays], Any]]]) -> Entry:
+def _fit(data: Prepared, make: Callable[[Prepared, Ints], tuple[Any, Inputs]]) -> Entry:
     from sklearn.exceptions import ConvergenceWarning
 
     train = data.splits["train"]
-    rows = np.sort(np.random.default_rng(0).permutation(data.size("train"))[:MOST_ROWS])
+    rows = sample_of(np.arange(data.size("train")))
     estimator, inputs = make(data, train["labels"][rows])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
-        estimator.fit(inputs(train)[rows], train["labels"][rows])
+        estimator.fit(inputs(train, rows), train["labels"][rows])
     scores = {}
     for split in data.splits.keys() - {"train"}:
         probabilities = np.zeros((data.size(split), len(data.schema.choices)))
-        probabilities[:, estimator.classes_] = estimator.predict_proba(inputs(data.splits[split]))
+        probabilities[:, estimator.classes_] = estimator.predict_proba(
+            inputs(data.splits[split], np.arange(data.size(split)))
+        )
         scores[split] = np.log(np.maximum(probabilities, 1e-12))
     return Entry(scores, {})
 
 
-def _tfidf(data: Prepared, labels: Ints) -> tuple[Any, Callable[[Arrays], Any]]:
+def _tfidf(data: Prepared, labels: Ints) -> tuple[Any, Inputs]:
     from scipy.sparse import csr_matrix
     from sklearn.linear_model import LogisticRegression
 
-    def inputs(arrays: Arrays) -> Any:
-        terms = Ragged.named(arrays, "terms")
-        parts = arrays["term_weights"], terms.values, terms.starts
-        return csr_matrix(parts, shape=(len(terms), len(data.lexicon.keys)), copy=True)
+    def inputs(arrays: Arrays, rows: Ints) -> Any:
+        terms, weights = (Ragged.named(arrays, name).take(rows) for name in ("terms", "term_weights"))
+        return csr_matrix(
+            (weights.values, terms.values, terms.starts), shape=(len(rows), len(data.lexicon.keys))
+        )
 
     return LogisticRegression(C=20, max_iter=200), inputs
 
 
-def _boosting(data: Prepared, labels: Ints) -> tuple[Any, Callable[[Arrays], Any]]:
+def _boosting(data: Prepared, labels: Ints) -> tuple[Any, Inputs]:
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     train, schema = data.splits["train"], data.schema
@@ -66,16 +72,15 @@ def _boosting(data: Prepared, labels: Ints) -> tuple[Any, Callable[[Arrays], Any
         for ids in train["categories"].T
     ]
 
-    def raw_numbers(arrays: Arrays) -> Floats:
-        numbers = [example.numbers for example in stored_examples(arrays)]
-        return np.array(numbers, np.float64).reshape(len(numbers), len(schema.numeric))
-
-    def inputs(arrays: Arrays) -> Floats:
+    def inputs(arrays: Arrays, rows: Ints) -> Floats:
+        numbers = np.array(
+            [np.array(example.numbers, np.float64) for example in stored_examples(arrays, rows)]
+        )
         categories = [
             np.where(np.isin(ids, kept), ids, np.nan)
-            for ids, kept in zip(arrays["categories"].T, commonest, strict=True)
+            for ids, kept in zip(arrays["categories"][rows].T, commonest, strict=True)
         ]
-        return np.column_stack([raw_numbers(arrays), *categories])
+        return np.column_stack([numbers, *categories])
 
     categorical = [False] * len(schema.numeric) + [True] * len(schema.categorical)
     # Its own validation split is stratified, and fails on an answer with few rows.

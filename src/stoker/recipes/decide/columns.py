@@ -14,7 +14,6 @@ from stoker.recipes.decide.config import Config
 Kind = Literal["text", "numeric", "categorical", "ignore"]
 _KINDS: tuple[Kind, ...] = ("text", "numeric", "categorical", "ignore")
 
-_SAMPLED_ROWS = 20_000
 _ID_NAME = re.compile(r"(?i:^(id|uuid|guid|index|unnamed: ?\d+)$|[\s_.-]id$)|[a-z]I[dD]$")
 
 
@@ -25,7 +24,7 @@ class Verdict:
 
 
 def column_kinds(
-    table: Table, rows: Sequence[Row], taken: Sequence[int | None], config: Config
+    table: Table, sample: Sequence[Row], taken: Sequence[int | None], config: Config
 ) -> dict[int, Verdict]:
     """The kind of each column but the `taken` ones: as the settings say, else as its cells suggest."""
     given: dict[int, Verdict] = {}
@@ -35,7 +34,6 @@ def column_kinds(
             if column in given or column in taken:
                 raise InputError(f'--{kind}: column "{name}" already has another use. Give it one.')
             given[column] = Verdict(kind, "as asked")
-    sample = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
     columns = [column for column in range(len(table.columns)) if column not in taken]
     kinds = {column: given.get(column) or _infer(table, sample, column) for column in columns}
     # Names, or texts in a script without spaces, look like identifiers or categories. Alone, they are text.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,13 +21,14 @@ _ROWS_A_BIN = 100
 _MOST_CATEGORIES = 10_000
 
 
-def fit_schema(schema: Schema, examples: Sequence[Example]) -> Schema:
+def fit_schema(schema: Schema, sample: Iterable[Example], examples: Iterable[Example]) -> Schema:
     """Add what the training rows say about each column's values."""
-    knots = [
-        _knots(np.array([n for example in examples if (n := example.numbers[column]) is not None]))
-        for column in range(len(schema.numeric))
-    ]
-    counts = [Counter(example.categories[c] for example in examples) for c in range(len(schema.categorical))]
+    values = np.array([np.array(example.numbers, np.float64) for example in sample])  # [row, column]
+    knots = [_knots(column[~np.isnan(column)]) for column in values.T]
+    counts = [Counter[str]() for _ in schema.categorical]
+    for example in examples if counts else ():
+        for count, value in zip(counts, example.categories, strict=True):
+            count[value] += 1
     # Values seen once share a vector, which is thus trained for the values never seen.
     categories = [
         sorted(v for v, seen in count.most_common(_MOST_CATEGORIES) if seen > 1) for count in counts
@@ -110,6 +111,8 @@ class Rows:
     fingerprint: str = ""
     tokens: Ragged | None = None
     vectors: NDArray[np.float32] | None = None
+    vector_rows: NDArray[np.int64] | None = None
+    """Each row's place in `vectors`, if rows share them."""
 
     def __len__(self) -> int:
         return len(self.arrays["labels"])
@@ -119,21 +122,20 @@ class Rows:
 
     def batch(self, indices: Sequence[int]) -> Batch:
         rows, arrays = np.asarray(indices), self.arrays
-        terms, weights, offers = (Ragged.named(arrays, name) for name in ("terms", "term_weights", "offered"))
+        terms, weights = (Ragged.named(arrays, name).take(rows) for name in ("terms", "term_weights"))
+        offers = Ragged.named(arrays, "offered")
         offered = np.ones((len(rows), self.choices), bool)
         for place in np.flatnonzero(offers.starts[rows + 1] > offers.starts[rows]):
             offered[place] = np.isin(np.arange(self.choices), offers[rows[place]])
-        counts = terms.starts[rows + 1] - terms.starts[rows]
-        starts = np.cumsum(counts) - counts
-        taken = np.repeat(terms.starts[rows] - starts, counts) + np.arange(counts.sum())
+        owners = rows if self.vector_rows is None else self.vector_rows[rows]
         return Batch(
             tokens=None if self.tokens is None else Tokens.of([self.tokens[row] for row in rows]),
-            vectors=None if self.vectors is None else torch.from_numpy(self.vectors[rows]),
+            vectors=None if self.vectors is None else torch.from_numpy(self.vectors[owners]),
             numbers=torch.from_numpy(arrays["numbers"][rows]),
             categories=torch.from_numpy(arrays["categories"][rows]),
-            terms=torch.from_numpy(terms.values[taken]).long(),
-            term_weights=torch.from_numpy(weights.values[taken]),
-            term_starts=torch.from_numpy(starts),
+            terms=torch.from_numpy(terms.values).long(),
+            term_weights=torch.from_numpy(weights.values),
+            term_starts=torch.from_numpy(terms.starts[:-1]),
             offered=torch.from_numpy(offered),
             labels=torch.from_numpy(arrays["labels"][rows]),
         )

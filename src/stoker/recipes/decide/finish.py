@@ -10,7 +10,7 @@ import numpy as np
 from stoker.engine.public import Device
 from stoker.recipes.decide import baselines, metrics
 from stoker.recipes.decide.calibration import Calibration, fit_calibration, isotonic
-from stoker.recipes.decide.data import Prepared, stored_examples
+from stoker.recipes.decide.data import Prepared
 from stoker.recipes.decide.metrics import Floats
 from stoker.recipes.decide.model import Decider
 from stoker.recipes.decide.predict import (
@@ -22,6 +22,7 @@ from stoker.recipes.decide.predict import (
     save_setup,
     score_examples,
 )
+from stoker.recipes.decide.reading import stored_examples
 from stoker.recipes.decide.schema import Example
 
 
@@ -35,7 +36,7 @@ def finish(
 ) -> dict[str, Any]:
     """Write the model's setup into `folder`, and return the summary's scores."""
     final = "test" if "test" in data.splits else "val"
-    examples = {split: stored_examples(data.splits[split]) for split in {"val", final}}
+    examples = {split: list(stored_examples(data.splits[split])) for split in {"val", final}}
     # By the code that will serve predictions, so that the scores are those of the saved model.
     predictor = Predictor(model, Setup(data.schema, max_tokens, Calibration()), device)
     held = {split: as_matrices(score_examples(predictor, rows), rows) for split, rows in examples.items()}

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 _WORD = re.compile(r"\b\w\w+\b")
-_MOST_COUNTED = 4_000_000
+_MOST_COUNTED = 1_000_000
 
 
 def key_of(name: str) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -217,7 +218,7 @@ def evaluate_file(
     schema = predictor._setup.schema
     with open_table(path, [schema.label, *schema.columns], reading.encoding) as table:
         rows = read_examples(table, table.rows, schema, reading.decimal, labelled=True)
-        examples, unknown = answerable(rows, schema, new_choices=True)
+        examples = list(answerable(rows, schema, unknown := Counter[str](), new_choices=True))
     _tell(table, say)
     if unknown:
         say(f"{table.name}: {describe_unknown(unknown)}")
@@ -234,7 +235,7 @@ def evaluate_file(
             "split": table.name,
             "rows": len(labels),
             "unit": "rows",
-            "unknown_answers": len(unknown),
+            "unknown_answers": unknown.total(),
         },
     }
 

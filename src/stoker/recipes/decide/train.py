@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
+import itertools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -13,18 +13,19 @@ from torch import Tensor
 
 from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task, fit
 from stoker.errors import InputError, listing
-from stoker.inputs.cache import Entry, Ragged, cached
+from stoker.inputs.cache import Ragged, Writer, streamed
 from stoker.nn.encoders import BYTES, PretrainedEncoder, TextEncoder, load_encoder
 from stoker.recipes.config import Launch
 from stoker.recipes.decide import metrics
 from stoker.recipes.decide.baselines import baseline_scores
 from stoker.recipes.decide.calibration import fit_calibration
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import Prepared, prepare, stored_examples
+from stoker.recipes.decide.data import Prepared, prepare
 from stoker.recipes.decide.features import Batch, Row, Rows, collate
 from stoker.recipes.decide.finish import finish
 from stoker.recipes.decide.model import Decider
 from stoker.recipes.decide.predict import probabilities_of
+from stoker.recipes.decide.reading import in_chunks, stored_examples
 
 _SPLITS = ("train", "val")
 _LEAST_STEPS = 200
@@ -108,10 +109,7 @@ def _main_stage(
         )
 
     def on_encoded_texts(model: Decider) -> Task:
-        vectors = _encoded(model, data)
-        return task(
-            {name: dataclasses.replace(rows[name], tokens=None, vectors=vectors[name]) for name in _SPLITS}
-        )
+        return task({name: _encoded(model, rows[name]) for name in _SPLITS})
 
     batch_size = config.batch_size or (32 if tuned else _batch_size(len(rows["train"])))
     epochs: float = 4 if fine_tuned else 10 if tuned else 20
@@ -178,45 +176,44 @@ def _summarize(outputs: dict[str, Tensor]) -> dict[str, float]:
     return {"nll": scored["nll"], "accuracy": scored["accuracy"]}
 
 
-def _texts(data: Prepared, split: str) -> list[str]:
-    return [example.text for example in stored_examples(data.splits[split])]
-
-
 def _tokenized(
     data: Prepared, split: str, rows: Rows, encoder: TextEncoder, say: Callable[[str], None]
 ) -> Rows:
-    def build() -> Entry:
-        texts = _texts(data, split)
-        parts = [encoder.tokenize(texts[start : start + 4096]) for start in range(0, len(texts), 4096)]
-        tokens = Ragged.of((ids for part, _ in parts for ids in part), np.int32)
-        return Entry(tokens.as_arrays("tokens"), {"cut": sum(cut for _, cut in parts)})
+    def write(writer: Writer) -> dict[str, int]:
+        cut = 0
+        for chunk in in_chunks(stored_examples(data.splits[split])):
+            ids, cut_here = encoder.tokenize([example.text for example in chunk])
+            writer.add_ragged("tokens", Ragged.of(ids, np.int32))
+            cut += cut_here
+        return {"cut": cut}
 
-    entry = cached("tokens", [rows.fingerprint, encoder.tokenizer_digest], build)
+    entry = streamed("tokens", [rows.fingerprint, encoder.tokenizer_digest], write)
     if entry.facts["cut"]:
         say(f"{entry.facts['cut']:,} {split} texts were cut to what the encoder reads (--max-tokens)")
     return dataclasses.replace(rows, tokens=Ragged.named(entry.arrays, "tokens"))
 
 
-def _encoded(model: Decider, data: Prepared) -> dict[str, np.ndarray]:
-    """The frozen encoder's vectors. Each distinct text is read once, whatever the launches."""
+def _encoded(model: Decider, rows: Rows) -> Rows:
+    """With the frozen encoder's vectors. Each distinct text is read once, whatever the launches."""
     assert model.encoder is not None
 
-    def build() -> Entry:
-        texts = {split: _texts(data, split) for split in _SPLITS}
-        places = {text: place for place, text in enumerate(dict.fromkeys(texts["train"] + texts["val"]))}
+    def write(writer: Writer) -> dict[str, int]:
+        _, firsts, owners = np.unique(rows.arrays["texts"], return_index=True, return_inverse=True)
+        writer.add("vector_rows", owners)
         with torch.autocast(model.head.log_scale.device.type, enabled=False):
-            vectors = model.encode(list(places)).cpu().numpy()
-        return Entry({split: vectors[[places[text] for text in texts[split]]] for split in _SPLITS}, {})
+            for chunk in in_chunks(stored_examples(rows.arrays, firsts)):
+                writer.add("vectors", model.encode([example.text for example in chunk]).cpu().numpy())
+        return {}
 
     weights = xxhash.xxh3_64()
     for parameter in model.encoder.parameters():
         weights.update(parameter.detach().cpu().contiguous().numpy().data)
-    key = [
-        [data.fingerprints[split] for split in _SPLITS],
-        model.encoder.tokenizer_digest,
-        weights.hexdigest(),
-    ]
-    return dict(cached("vectors", key, build).arrays)
+    arrays = streamed(
+        "vectors", [rows.fingerprint, model.encoder.tokenizer_digest, weights.hexdigest()], write
+    ).arrays
+    return dataclasses.replace(
+        rows, tokens=None, vectors=arrays["vectors"], vector_rows=arrays["vector_rows"]
+    )
 
 
 def _initialize(
@@ -237,14 +234,14 @@ def _initialize(
 def _start_choices_from_text(model: Decider, data: Prepared) -> None:
     """Each choice starts between its own text and a few of its examples, which help where it is just "3"."""
     model.eval()
-    choices, texts, labels = data.schema.choices, _texts(data, "train"), data.splits["train"]["labels"]
+    choices, train = data.schema.choices, data.splits["train"]
     each = int(np.clip(_EXAMPLES_FOR_CHOICES // len(choices), 1, 16))
-    examples: dict[int, list[str]] = defaultdict(list)
-    for row in np.random.default_rng(0).permutation(len(texts)):
-        if len(examples[labels[row]]) < each:
-            examples[labels[row]].append(texts[row])
+    order = np.random.default_rng(0).permutation(data.size("train"))
+    order = order[np.argsort(train["labels"][order], kind="stable")]
+    starts = np.searchsorted(train["labels"][order], np.arange(len(choices) + 1))
     vectors = model.encode_names(choices)
-    for choice, own in examples.items():
-        vectors[choice] += F.normalize(model.encode(own).mean(dim=0), dim=0)
+    for choice, (start, end) in enumerate(itertools.pairwise(starts)):
+        if texts := [example.text for example in stored_examples(train, order[start:end][:each])]:
+            vectors[choice] += F.normalize(model.encode(texts).mean(dim=0), dim=0)
     model.head.choices.weight.copy_(F.normalize(vectors, dim=-1))
     model.head.questions.weight.copy_(model.encode_names([data.schema.question]))

@@ -1,0 +1,92 @@
+"""Real tokens a second on the tagging job, for Stoker and its peers in turn. Needs the `peers` extra.
+
+Each entry runs in a fresh process, and its whole training call is timed, with start-up and saving.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.reporting import print_table, spread
+from benchmarks.speed import trainers
+from benchmarks.speed.tagging_job import Job
+
+USUAL = ["stoker", "stoker-padded", "hf-eager", "hf-eager-4x16", "lightning-4x16"]
+
+
+def measure(job: Job, entry: str) -> tuple[float, float]:
+    """Tokens a second, and the validation loss afterwards."""
+    attention, train = trainers.ENTRIES[entry]
+    for each in (dataclasses.replace(job, rows=job.rows[:8]), job):  # the first pays for imports
+        model = job.model(attention)
+        with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
+            started = time.perf_counter()
+            train(each, model, out)
+            torch.get_device_module(job.device).synchronize()
+            seconds = time.perf_counter() - started
+    return job.tokens / seconds, job.validation_loss(model)
+
+
+def ceiling(job: Job) -> float:
+    """The rate of the model's largest matrix product, over 6 times its non-embedding parameters."""
+    options = {"device": job.device, "dtype": torch.bfloat16 if trainers.in_bf16(job) else torch.float32}
+    left, right = (
+        torch.randn(2048 if job.device == "cpu" else 65536, 1536, **options),
+        torch.randn(1536, 384, **options),
+    )
+    rates = []
+    for _ in range(5):
+        started = time.perf_counter()
+        for _ in range(20):
+            product = left @ right
+        product[0, 0].item()
+        rates.append(20 * 2 * left.numel() * 384 / (time.perf_counter() - started))
+    return max(rates) / (6 * sum(p.numel() for p in job.model("eager").bert.encoder.parameters()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--articles", type=Path, help="a folder of Markdown; without it, nothing is downloaded"
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--entries", nargs="+", choices=trainers.ENTRIES, default=USUAL)
+    arguments = parser.parse_args()
+    job = Job.of(arguments.articles, arguments.steps, arguments.device)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([trainers.__name__, "transformers.trainer"])
+    speeds, losses, ceilings = {entry: [] for entry in arguments.entries}, {}, []
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for _ in range(arguments.rounds):
+            ceilings.append(pool.submit(ceiling, job).result())
+            for entry in arguments.entries:
+                speed, losses[entry] = pool.submit(measure, job, entry).result()
+                speeds[entry].append(speed)
+                print(f"{entry}: {speed:,.0f} tokens a second", file=sys.stderr)
+    medians = {entry: statistics.median(values) for entry, values in speeds.items()}
+    best = max((speed for entry, speed in medians.items() if entry.startswith("hf")), default=float("nan"))
+    print(f"{job.tokens / len(job.rows):.1f} tokens a row; ceiling {spread(ceilings)} tokens a second")
+    top = statistics.median(ceilings)
+    print_table(
+        ["Entry", "Tokens a second", "Against HF Trainer's best", "Of the ceiling", "Validation loss"],
+        (
+            [e, spread(speeds[e]), f"{m / best:.2f}×", f"{m / top:.0%}", f"{losses[e]:.3f}"]
+            for e, m in medians.items()
+        ),
+        arguments.device,
+    )
+
+
+if __name__ == "__main__":
+    main()

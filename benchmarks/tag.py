@@ -1,0 +1,47 @@
+"""`tag` on the links of blog posts and on WNUT-17, beside its dictionary.
+
+DATA holds articles.tar.gz, with articles/{train,valid,test}, and wnut17-{train,dev,test}.conll.
+"""
+
+import argparse
+import sys
+import tarfile
+from pathlib import Path
+
+from benchmarks.reporting import print_table, read_summary, run_stoker
+
+FLAGS = {"links": ["--budget", "20m"], "wnut17": ["--budget", "40m", "--encoder", "FacebookAI/roberta-base"]}
+
+
+def splits(name: str, data: Path, folder: Path) -> list[Path]:
+    if name == "wnut17":
+        return [data / f"wnut17-{split}.conll" for split in ("train", "dev", "test")]
+    with tarfile.open(data / "articles.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return [folder / "articles" / split for split in ("train", "valid", "test")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--only", choices=FLAGS)
+    arguments, table = parser.parse_args(), []
+    for name in [arguments.only] if arguments.only else FLAGS:
+        (folder := arguments.out / name).mkdir(parents=True)
+        train, val, test = splits(name, arguments.data, folder)
+        command = ["train", "tag", train, "--val", val, "--test", test, *FLAGS[name], "--out", folder / "run"]
+        measured = run_stoker(*command, cache=folder / "cache")
+        print(measured.output, file=sys.stderr)
+        summary = read_summary(folder / "run")
+        for model, scores in {"Stoker": summary["metrics"], **summary["baselines"]}.items():
+            figures = [
+                f"{scores[key]:.3f}" for key in ("token_f1", "span_precision", "span_recall", "span_f1")
+            ]
+            table.append([name, model, *figures, *(measured.cost if model == "Stoker" else ["", ""])])
+    header = ["Data", "Model", "Token F1", "Span precision", "Span recall", "Span F1", "Time", "Peak memory"]
+    print_table(header, table)
+
+
+if __name__ == "__main__":
+    main()
