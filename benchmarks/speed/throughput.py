@@ -1,6 +1,6 @@
 """Real tokens a second on the tagging job, for Stoker and its peers in turn. Needs the `peers` extra.
 
-Each entry runs in a fresh process, and its whole training call is timed, with start-up and saving.
+Each entry runs in a fresh process, and is timed from its first forward pass to its last update.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.reporting import print_table, spread
 from benchmarks.speed import trainers
@@ -25,15 +26,24 @@ USUAL = ["stoker", "stoker-padded", "hf-eager", "hf-eager-4x16", "lightning-4x16
 
 def measure(job: Job, entry: str) -> tuple[float, float]:
     """Tokens a second, and the validation loss afterwards."""
-    attention, train = trainers.ENTRIES[entry]
-    for each in (dataclasses.replace(job, rows=job.rows[:8]), job):  # the first pays for imports
-        model = job.model(attention)
-        with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
-            started = time.perf_counter()
-            train(each, model, out)
-            torch.get_device_module(job.device).synchronize()
-            seconds = time.perf_counter() - started
+    train_once(dataclasses.replace(job, rows=job.rows[:8]), entry)  # this pays for imports and compilation
+    seconds, model = train_once(job, entry)
     return job.tokens / seconds, job.validation_loss(model)
+
+
+def train_once(job: Job, entry: str) -> tuple[float, torch.nn.Module]:
+    (attention, train), times = trainers.ENTRIES[entry], []
+
+    def note(*_: object) -> None:
+        torch.get_device_module(job.device).synchronize()
+        times.append(time.perf_counter())
+
+    model = job.model(attention)
+    first = model.get_input_embeddings().register_forward_pre_hook(lambda *_: note() or first.remove())
+    updates = register_optimizer_step_post_hook(note)
+    with updates, tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
+        train(job, model, out, note)
+    return times[-1] - times[0], model
 
 
 def ceiling(job: Job) -> float:
@@ -59,7 +69,7 @@ def main() -> None:
         "--articles", type=Path, help="a folder of Markdown; without it, nothing is downloaded"
     )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--entries", nargs="+", choices=trainers.ENTRIES, default=USUAL)
     arguments = parser.parse_args()

@@ -34,15 +34,25 @@ def padded_loss(model: nn.Module, batch: dict[str, Tensor]) -> Mean:
     return Mean(model(**batch).loss * count, count)
 
 
-def on_stoker(job: Job, model: nn.Module, out: str, packed: bool, **runtime: object) -> None:
+def on_stoker(
+    job: Job, model: nn.Module, out: str, updated: Callable[[], None], packed: bool, **runtime: object
+) -> None:
     loss, collate = (packed_loss, pack) if packed else (padded_loss, pad)
     task = Task(job.rows, loss, collate=collate, length=lambda row: len(row["labels"]), packed=packed)
     optim = Optim(lr=LR, schedule="linear", warmup=0, weight_decay=0)
     stage = Stage("main", task, epochs=1, batch_size=BATCH_SIZE, optim=optim)
-    stoker.fit(model, [stage], out, runtime=Runtime(job.device, **runtime))
+    stoker.fit(
+        model,
+        [stage],
+        out,
+        runtime=Runtime(job.device, **runtime),
+        on_event=lambda event: event["event"] == "train" and updated(),
+    )
 
 
-def on_hf_trainer(job: Job, model: nn.Module, out: str, tuned: bool, parts: int = 1, **more: object) -> None:
+def on_hf_trainer(
+    job: Job, model: nn.Module, out: str, _: object, tuned: bool, parts: int = 1, **more: object
+) -> None:
     if tuned:
         more |= {
             "bf16": in_bf16(job),
@@ -63,7 +73,7 @@ def on_hf_trainer(job: Job, model: nn.Module, out: str, tuned: bool, parts: int 
     transformers.Trainer(model, arguments, pad, job.rows).train()
 
 
-def on_lightning(job: Job, model: nn.Module, out: str) -> None:
+def on_lightning(job: Job, model: nn.Module, out: str, _: object) -> None:
     import lightning
     from transformers.trainer_pt_utils import LengthGroupedSampler
 
@@ -97,8 +107,8 @@ def on_lightning(job: Job, model: nn.Module, out: str) -> None:
     )
 
 
-# Each entry's attention kernel, and its trainer.
-ENTRIES: dict[str, tuple[str, Callable[[Job, nn.Module, str], None]]] = {
+# Each entry's attention kernel, and its trainer. Stoker has no torch.optim to hook, so it calls back.
+ENTRIES: dict[str, tuple[str, Callable[..., None]]] = {
     "stoker": ("sdpa", partial(on_stoker, packed=True)),
     "stoker-padded": ("eager", partial(on_stoker, packed=False)),
     "stoker-nondeterministic": ("sdpa", partial(on_stoker, packed=True, deterministic=False)),

@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -61,6 +62,20 @@ def test_muon_agrees_with_torch_within_the_rounding_of_its_bf16(fast_bf16):
     hidden = slice(60, 300)
     assert (found - expected)[hidden].norm() < 0.05 * expected[hidden].norm()
     torch.testing.assert_close(found[300:], expected[300:])
+
+
+def test_a_parameter_without_a_gradient_neither_moves_nor_ages():
+    model, reference = network(), network()
+    optimizer = Optimizer(model, Optim(lr=0.05, weight_decay=0), fast_bf16=False)
+    adamw = torch.optim.AdamW(reference.parameters(), lr=0.05, weight_decay=0)
+    turns = itertools.cycle([False, True, True, False])
+
+    def with_gaps(model, step):
+        return steps(model, lambda: (next(turns) and setattr(model[1].bias, "grad", None), step()), count=4)
+
+    torch.testing.assert_close(
+        with_gaps(model, lambda: optimizer.step(1.0)), with_gaps(reference, adamw.step)
+    )
 
 
 def test_decay_goes_by_module_type_and_shape_and_not_by_name():

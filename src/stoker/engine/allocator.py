@@ -5,7 +5,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MIB = 1 << 20
 
 
@@ -15,13 +15,13 @@ def reusing_memory() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    for size in (32 * _MIB, 128 * _MIB):  # older versions refuse the second
-        libc.mallopt(_M_MMAP_THRESHOLD, size)
+    libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2047 * _MIB)
     try:
         yield
     finally:
         # Where glibc's own adjustment ends in a process that frees large blocks.
+        libc.mallopt(_M_MMAP_MAX, 65536)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
         libc.malloc_trim(0)

@@ -1,7 +1,9 @@
 """From a step's row numbers to this rank's collated micro-batches."""
 
+import contextlib
+import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -177,15 +179,25 @@ class Batches:
         self._assembler, self._batch_size = assembler, batch_size
         self._workers: Workers[TrainJob | ValJob, Share] = Workers(assembler, workers)
         self._ahead: Iterator[Share] = iter(())
+        self._fetched: Share | None = None
         self._next: tuple[int, Limits] | None = None
         self.waited_seconds = 0.0
+
+    def prefetch(self, prepare: Callable[[Any], Any]) -> None:
+        """Fetch the next step's share now. If that fails, it fails again in its own step."""
+        upcoming, self._next = self._next, None
+        with contextlib.suppress(StokerError):
+            share = next(self._ahead)
+            ready = [dataclasses.replace(micro, batch=prepare(micro.batch)) for micro in share.micro_batches]
+            self._fetched, self._next = dataclasses.replace(share, micro_batches=ready), upcoming
 
     def at(self, step: int, limits: Limits) -> Share:
         started = time.perf_counter()
         if self._next != (step, limits):
+            self._fetched = None
             self._ahead = self._workers.map(TrainJob(later, limits) for later in range(step, 1 << 62))
         self._next = None  # until it has come: a failure ends the stream
-        share = next(self._ahead)
+        share, self._fetched = self._fetched or next(self._ahead), None
         self._next = step + 1, limits
         self.waited_seconds += time.perf_counter() - started
         return share

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import os
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -45,7 +45,16 @@ class Device:
 
     def place(self, batch: Any) -> Any:
         """The batch with all its tensors on the device."""
-        return batch if self.where.type == "cpu" else move(batch, self.where)
+        return batch if self.where.type == "cpu" else _map_tensors(batch, self._move)
+
+    def _move(self, value: Any) -> Any:
+        if self.where.type == "cuda" and isinstance(value, torch.Tensor):
+            return _pinned(value).to(self.where, non_blocking=True)
+        return value.to(self.where)
+
+    def pin(self, batch: Any) -> Any:
+        """The batch in memory from which a GPU copies without the host's waiting."""
+        return _map_tensors(batch, _pinned) if self.where.type == "cuda" else batch
 
     def peak_memory_bytes(self) -> int | None:
         if self.where.type == "cuda":
@@ -87,25 +96,26 @@ def _cpu_features() -> Mapping[str, Any]:
     return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
 
 
-def move(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor):
-        if device.type == "cuda" and value.device.type == "cpu":
-            return value.pin_memory().to(device, non_blocking=True)
-        return value.to(device)
+def _pinned(value: Any) -> Any:
+    return value.pin_memory() if isinstance(value, torch.Tensor) and value.is_cpu else value
+
+
+def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` also gets any other object with a `to` method."""
     if isinstance(value, MutableMapping):
         moved = copy.copy(value)
-        moved.update({key: move(item, device) for key, item in value.items()})
+        moved.update({key: _map_tensors(item, change) for key, item in value.items()})
         return moved
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(move(item, device) for item in value))
+        return type(value)(*(_map_tensors(item, change) for item in value))
     if isinstance(value, list | tuple):
-        return type(value)(move(item, device) for item in value)
+        return type(value)(_map_tensors(item, change) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         duplicate = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(duplicate, field.name, move(getattr(value, field.name), device))
+            object.__setattr__(duplicate, field.name, _map_tensors(getattr(value, field.name), change))
         return duplicate
-    return value.to(device) if hasattr(value, "to") else value
+    return change(value) if hasattr(value, "to") else value
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -36,21 +36,26 @@ class Optimizer:
                 # The fused kernel reads a parameter, its gradient and its state as one layout.
                 parameter.data = parameter.data.contiguous()
             self._groups[role, parameter.dtype].append(_Slot(name, parameter, self._fresh(parameter, role)))
+        # A group's step counts are views of one tensor, so that one operation advances them all.
+        self._counts = {
+            key: torch.zeros(len(s), dtype=torch.float32, device=s[0].parameter.device)
+            for key, s in self._groups.items()
+        }
+        for key, slots in self._groups.items():
+            for slot, count in zip(slots, self._counts[key], strict=True):
+                if "mean" in slot.state:
+                    slot.state["step"] = count
         self.parameters = [slot.parameter for slots in self._groups.values() for slot in slots]
 
     def _fresh(self, parameter: nn.Parameter, role: Role) -> dict[str, Tensor]:
         if self._optim.kind == "sgd" or role.orthogonalized:
             return {"momentum": torch.zeros_like(parameter)}
-        return {
-            "mean": torch.zeros_like(parameter),
-            "square": torch.zeros_like(parameter),
-            "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-        }
+        return {"mean": torch.zeros_like(parameter), "square": torch.zeros_like(parameter)}
 
     @torch.no_grad()
-    def step(self, rate_factor: float) -> None:
-        """Update the parameters that have a gradient. The others do not decay either."""
-        for (role, _), group in self._groups.items():
+    def step(self, rate_factor: float, divisor: float = 1.0) -> None:
+        """Update by the gradients over `divisor`. A parameter without one does not decay either."""
+        for (role, dtype), group in self._groups.items():
             slots = [slot for slot in group if slot.parameter.grad is not None]
             if not slots:
                 continue
@@ -58,8 +63,16 @@ class Optimizer:
             decay = self._optim.weight_decay if role.decays else 0.0
             weights = [_real(local(slot.parameter)) for slot in slots]
             gradients = [_real(local(g)) for slot in slots if (g := slot.parameter.grad) is not None]
-            if "step" in slots[0].state:
-                self._adamw(slots, weights, gradients, lr, decay)
+            adamw = "step" in slots[0].state
+            # The fused kernel can divide as it reads, which saves a pass over all gradients.
+            fuses = adamw and (weights[0].is_cpu or weights[0].is_cuda) and 1e-30 < divisor < 1e30
+            if not fuses:
+                torch._foreach_mul_(gradients, 1 / divisor)
+            if adamw:
+                whole = len(slots) == len(group)
+                for count in [self._counts[role, dtype]] if whole else [slot.state["step"] for slot in slots]:
+                    count.add_(1)
+                self._adamw(slots, weights, gradients, lr, decay, divisor if fuses else None)
                 continue
             if decay:
                 torch._foreach_mul_(weights, 1 - lr * decay)
@@ -67,10 +80,15 @@ class Optimizer:
             torch._foreach_add_(weights, directions, alpha=-lr)
 
     def _adamw(
-        self, slots: list[_Slot], weights: list[Tensor], gradients: list[Tensor], lr: float, decay: float
+        self,
+        slots: list[_Slot],
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        lr: float,
+        decay: float,
+        divisor: float | None,
     ) -> None:
         steps = [slot.state["step"] for slot in slots]
-        torch._foreach_add_(steps, 1)
         torch._fused_adamw_(
             weights,
             gradients,
@@ -85,6 +103,7 @@ class Optimizer:
             eps=self._optim.eps,
             amsgrad=False,
             maximize=False,
+            grad_scale=None if divisor is None else steps[0].new_full((), divisor),
         )
 
     def _sgd(self, slots: list[_Slot], gradients: list[Tensor]) -> list[Tensor]:

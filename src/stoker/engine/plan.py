@@ -40,14 +40,14 @@ class BatchPlan:
         owner = np.repeat(np.arange(len(tasks)), self._turns)
         turn = np.concatenate([np.arange(turns) for turns in self._turns])
         order = np.argsort((turn + 0.5) / np.repeat(self._turns, self._turns), kind="stable")
-        self._owner, self._turn = owner[order], turn[order]
+        self._owner, self._turn = owner[order].tolist(), turn[order].tolist()
 
     def at(self, step: int) -> Draw:
         """The draw of the step with this index, counted from 0."""
         period, place = divmod(step, len(self._owner))
-        task = int(self._owner[place])
+        task = self._owner[place]
         shuffle = self._shuffles[task]
-        epoch, batch = divmod(period * self._turns[task] + int(self._turn[place]), shuffle.steps_an_epoch)
+        epoch, batch = divmod(period * self._turns[task] + self._turn[place], shuffle.steps_an_epoch)
         return Draw(self._names[task], shuffle.batch(epoch, batch), epoch)
 
 

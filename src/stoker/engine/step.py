@@ -49,7 +49,6 @@ class _Sums:
     gradient_norm: float
     largest_buffer: float
     tokens: int
-    gradients: list[Tensor]
 
 
 @dataclass
@@ -70,6 +69,7 @@ class Stepper:
         self.buffers = Buffers(self.replica.model)
         self.unsound = False
         """While true, the weights and the state do not belong together, and must not be saved on a fault."""
+        self.overlaps = self.device.where.type != "cpu"
         modules = self.replica.model.modules()
         self._after_update = [m for m in modules if callable(getattr(type(m), "after_update", None))]
 
@@ -95,8 +95,7 @@ class Stepper:
         self.unsound = True
         self._adapt_loss_scale(progress, loss_scale)
         clipped = clipped_norm(norm, optim, progress.norms)
-        torch._foreach_mul_(sums.gradients, (clipped / norm if clipped < norm else 1.0) / divisor)
-        self.optimizer.step(factor)
+        self.optimizer.step(factor, divisor * (norm / clipped if 0 < clipped < norm else 1.0))
         self._clear_gradients()
         for module in self._after_update:
             if module.training:
@@ -159,6 +158,8 @@ class Stepper:
                     weights.append(mean.weight)
             gradients, counted = replica.gradients(self.optimizer.parameters)
         norms = torch._foreach_norm(counted) if counted else ()
+        if self.overlaps:  # the device is busy, and the next line would only wait for it
+            self.batches.prefetch(device.pin)
         largest, *numbers = _to_floats([self.buffers.largest(), *totals, *weights, *norms])
         count = len(totals)
         squares = sum(norm * norm for norm in numbers[2 * count :])
@@ -166,7 +167,7 @@ class Stepper:
         total, weight, squares, largest, tokens = self.ranks.sum(mine)
         if weight and not gradients:
             raise InputError(f'Stage "{self.stage.name}": the loss reaches no parameter that trains.')
-        return _Sums(total, weight, math.sqrt(squares), largest, int(tokens), gradients)
+        return _Sums(total, weight, math.sqrt(squares), largest, int(tokens))
 
     def _backward(self, total: Tensor | float, weight: Tensor | float, scale: float) -> None:
         if isinstance(weight, Tensor) and weight.requires_grad:

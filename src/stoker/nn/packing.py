@@ -20,6 +20,11 @@ _GROUP_COST = {"cpu": 8_000}
 _GROUP_COST_ELSEWHERE = 2_000_000
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for a GPU to finish its work."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 @dataclass(frozen=True)
 class Tokens:
     """A batch of texts, with no padding."""
@@ -37,11 +42,9 @@ class Tokens:
     def means(self, states: Tensor) -> Tensor:
         """From one vector a token to one a row."""
         lengths = torch.tensor(self.lengths)
-        owner = torch.repeat_interleave(lengths).to(states.device, non_blocking=True)
+        owner = to_device(torch.repeat_interleave(lengths), states.device)
         sums = states.new_zeros(len(lengths), states.shape[1], dtype=torch.float32)
-        return (
-            sums.index_add(0, owner, states.float()) / lengths.to(states.device, non_blocking=True)[:, None]
-        )
+        return sums.index_add(0, owner, states.float()) / to_device(lengths, states.device)[:, None]
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Packing:
         self._orders = functools.cache(self._order)
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+        return to_device(torch.from_numpy(array), self._device)
 
     def _order(self, heads: int) -> tuple[Tensor, Tensor]:
         """From [token, head] to each group's [row, head, position], and back."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.nn.dropout import cheapen_dropout
-from stoker.nn.packing import Packing, Tokens, group_rows
+from stoker.nn.packing import Packing, Tokens, group_rows, to_device
 
 _ATTENTION = "stoker_packed"
 # The layouts in which only attention mixes positions. True where positions start after the padding id.
@@ -58,6 +58,8 @@ def token_states(network: Any, tokens: Tokens) -> Tensor:
     prepare(network)
     config, device = network.config, tokens.ids.device
     pad = getattr(config, "pad_token_id", None) or 0
+    if len(tokens.lengths) == 1 and not torch.is_grad_enabled():
+        return network(input_ids=tokens.ids[None]).last_hidden_state.squeeze(0)
     if not is_packable(config):
         return _in_padded_groups(network, tokens, pad)
     packing = Packing(tokens.lengths, device)
@@ -73,9 +75,9 @@ def _in_padded_groups(network: Any, tokens: Tokens, pad: int) -> Tensor:
     device, states, start = tokens.ids.device, [], 0
     order = np.empty(len(tokens.ids), np.int64)
     for group in group_rows(np.array(tokens.lengths), device):
-        places, real = (torch.from_numpy(array).to(device) for array in (group.places, group.real))
+        places, real = (to_device(torch.from_numpy(array), device) for array in (group.places, group.real))
         output = network(input_ids=tokens.ids[places].masked_fill(~real, pad), attention_mask=real.long())
         states.append(output.last_hidden_state.flatten(0, 1))
         order[group.places[group.real]] = start + np.flatnonzero(group.real)
         start += group.real.size
-    return torch.cat(states).index_select(0, torch.from_numpy(order).to(device))
+    return torch.cat(states).index_select(0, to_device(torch.from_numpy(order), device))

@@ -86,7 +86,7 @@ class Launch:
         from stoker.engine.public import Device
 
         if Device.of(self.runtime).precision != "fp32":
-            closing_rows *= 3  # they are scored in fp32, as predictions are
+            closing_rows *= 2  # they are scored in fp32, as predictions are
         return Budget(config.budget, config.steps, time.monotonic() - self.started, closing_rows)
 
 

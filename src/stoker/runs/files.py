@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
@@ -37,9 +38,14 @@ def writing(path: Path) -> Iterator[None]:
 def to_json(value: object, indent: int | None = None) -> str:
     """Strict JSON, which has no NaN: a number that is not finite becomes null."""
     try:
-        return json.dumps(value, indent=indent, allow_nan=False, default=os.fspath)
+        return _encoder(indent).encode(value)
     except ValueError:
         return json.dumps(_finite(value), indent=indent, default=os.fspath)
+
+
+@functools.cache
+def _encoder(indent: int | None) -> json.JSONEncoder:
+    return json.JSONEncoder(indent=indent, allow_nan=False, default=os.fspath)
 
 
 def _finite(value: object) -> object:

@@ -17,6 +17,7 @@ from stoker.engine.public import Device, Runtime
 from stoker.errors import InputError, StokerError, listing, suggest
 from stoker.inputs.tables import Table, cell_text, from_records, open_table
 from stoker.nn.encoders import rebuild_encoder
+from stoker.nn.inference import fix_weights
 from stoker.recipes.decide import metrics
 from stoker.recipes.decide.calibration import Calibration
 from stoker.recipes.decide.config import Predicting
@@ -57,6 +58,7 @@ class Predictor:
 
     def __init__(self, model: Decider, setup: Setup, device: Device) -> None:
         self._model, self._setup, self._device = model.to(device.where).eval(), setup, device
+        fix_weights(model)
         self._places = {name: place for place, name in enumerate(setup.schema.choices)}
         self._lexicon = Lexicon(np.empty(0, np.int64), np.empty(0, np.float32))
         if model.words is not None:

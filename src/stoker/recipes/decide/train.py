@@ -15,6 +15,7 @@ from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, St
 from stoker.errors import InputError, listing
 from stoker.inputs.cache import Ragged, Writer, streamed
 from stoker.nn.encoders import BYTES, PretrainedEncoder, TextEncoder, load_encoder
+from stoker.nn.inference import weights_fixed
 from stoker.recipes.config import Launch
 from stoker.recipes.decide import metrics
 from stoker.recipes.decide.baselines import baseline_scores
@@ -200,7 +201,7 @@ def _encoded(model: Decider, rows: Rows) -> Rows:
     def write(writer: Writer) -> dict[str, int]:
         _, firsts, owners = np.unique(rows.arrays["texts"], return_index=True, return_inverse=True)
         writer.add("vector_rows", owners)
-        with torch.autocast(model.head.log_scale.device.type, enabled=False):
+        with torch.autocast(model.head.log_scale.device.type, enabled=False), weights_fixed(model):
             for chunk in in_chunks(stored_examples(rows.arrays, firsts)):
                 writer.add("vectors", model.encode([example.text for example in chunk]).cpu().numpy())
         return {}
@@ -226,7 +227,8 @@ def _initialize(
         if left:
             say(f"The --init run has nothing that fits {listing(left)}, which start afresh")
     if model.encoder is not None and model.encoder.pretrained:
-        _start_choices_from_text(model, data)
+        with weights_fixed(model):
+            _start_choices_from_text(model, data)
         if stored is not None:
             model.take_over(stored)  # only the new choices keep their start
 

@@ -22,7 +22,7 @@ class Config(TrainConfig):
     label_smoothing: float = 0.0
     """The share of each target that is spread over all tags."""
     epochs: float | None = None
-    """Passes over the data. By default 3; a budget allows up to 6."""
+    """Passes over the data. By default 3, up to 4 under a budget, and 15 for the fresh encoder."""
     batch_size: int | None = None
     """Windows a step. By default about 1,500 tokens' worth, from 4 to 32."""
     lr: float | None = None

@@ -19,6 +19,7 @@ from stoker.errors import InputError, StokerError, listing
 from stoker.inputs.html import read_html
 from stoker.inputs.markdown import read_markdown
 from stoker.nn.encoders import rebuild_pretrained
+from stoker.nn.inference import fix_weights
 from stoker.recipes.config import Reading
 from stoker.recipes.tag import metrics, views
 from stoker.recipes.tag.config import Config, Predicting
@@ -45,10 +46,10 @@ class Setup:
     threshold: float
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def log_probabilities(model: Tagger, data: Encoded, device: Device) -> Floats:
     """[word, tag]"""
-    model.to(device.where).eval()
+    fix_weights(model.to(device.where).eval())
     scores, rows = np.empty((len(data.words), model.head.out_features), np.float32), Windows(data)
     passes = np.flatnonzero(np.diff(data.windows.starts[:-1] // _TOKENS_A_PASS, prepend=-1))
     for indices in np.split(np.arange(len(rows)), passes)[1:]:

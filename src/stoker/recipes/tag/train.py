@@ -16,6 +16,7 @@ from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, St
 from stoker.errors import InputError, suggest
 from stoker.nn.encoders import load_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
+from stoker.nn.packing import to_device
 from stoker.recipes.config import Launch
 from stoker.recipes.tag import baselines, metrics
 from stoker.recipes.tag.config import Config
@@ -103,7 +104,7 @@ def _stage(
     config: Config,
 ) -> Stage:
     def cross_entropy(logits: Tensor, batch: Batch) -> Mean:
-        placed = weights.to(logits.device, non_blocking=True)
+        placed = to_device(weights, logits.device)
         total = F.cross_entropy(
             logits, batch.tags, placed, reduction="sum", label_smoothing=config.label_smoothing
         )
@@ -141,7 +142,7 @@ def _stage(
     if config.epochs is not None:
         steps = math.ceil(config.epochs * steps_an_epoch)
     else:  # under a budget, a limit: more would only fit the noise
-        steps = max(_LEAST_STEPS, (10 if fresh else 3) * (2 if config.budget else 1) * steps_an_epoch)
+        steps = max(_LEAST_STEPS, (15 if fresh else 4 if config.budget else 3) * steps_an_epoch)
     usual_lr = 1e-3 if fresh else 2e-4 * min(1, 384 / model.encoder.width) ** 2
     lr = usual_lr if config.lr is None else config.lr
     optim = Optim(

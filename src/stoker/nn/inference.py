@@ -1,0 +1,45 @@
+"""Linear layers for weights that no longer change, laid out once as the CPU's matrix library wants them."""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_USUAL_TOKENS = 32
+
+
+def fix_weights(model: nn.Module) -> list[nn.Linear]:
+    """Speed up `model`'s fp32 linear layers, at the price of a second copy. Returns those changed."""
+    if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
+        return []
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32
+    ]
+    layers = [layer for layer in layers if "forward" not in vars(layer)]
+    for layer in layers:
+        laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_TOKENS)
+        vars(layer)["forward"] = functools.partial(_linear, layer.weight, layer.bias, laid_out)
+    return layers
+
+
+def _linear(weight: Tensor, bias: Tensor | None, laid_out: Tensor, inputs: Tensor) -> Tensor:
+    if torch.is_grad_enabled() or inputs.dtype != torch.float32 or not inputs.numel():
+        return F.linear(inputs, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(inputs, laid_out, bias, "none", [], "")
+
+
+@contextlib.contextmanager
+def weights_fixed(model: nn.Module) -> Iterator[None]:
+    """For a model that will go on to train."""
+    layers = fix_weights(model)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
