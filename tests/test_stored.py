@@ -1,0 +1,78 @@
+"""Runs that earlier versions stored have to resume and load. They are never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support.commands import command
+from support.toy import events, largest_difference, summary
+from torch import nn
+
+import stoker
+from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
+
+pytestmark = pytest.mark.filterwarnings("ignore:The run goes on with the same rows")
+FORMATS = sorted((Path(__file__).parent / "stored").glob("format-*"))
+
+
+@pytest.fixture(params=FORMATS, ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def own_script(out, stop_after=None):
+    """A user's program, as it was when the run was stored."""
+
+    def loss(model, batch):
+        return Mean((model(batch) - batch.sum(dim=1, keepdim=True)).square().sum(), len(batch))
+
+    rows = (torch.arange(120.0).view(40, 3) * 7 % 11 - 5) / 4
+    rows[5] = torch.nan
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    task = Task(rows[:30], loss, val=rows[30:])
+    stages = [
+        Stage("first", task, 6, 4, Optim(lr=0.05, kind="sgd")),
+        Stage(
+            "second",
+            lambda model: task,
+            40,
+            4,
+            Optim(lr=0.02, zclip=True),
+            select=Select("loss", patience=9),
+            guard=Guard(anchor_every=25),
+        ),
+    ]
+    stoker.fit(model, stages, out, runtime=Runtime("cpu", "fp32", stop_after=stop_after, keep=2))
+    return model
+
+
+def test_a_stored_run_of_a_users_own_model_resumes_to_the_same_end(stored):
+    model = own_script(stored / "own-paused")
+    assert events(stored / "own-paused", "resume")[-1]["step"] == 30
+    assert largest_difference(model, stored / "own-finished") < 1e-4  # it may be another machine
+    assert largest_difference(own_script(stored / "own-finished"), stored / "own-finished") == 0
+
+
+@pytest.mark.parametrize("recipe", ["decide", "tag"])
+def test_a_stored_run_of_a_recipe_resumes(stored, recipe):
+    command("resume", stored / f"{recipe}-paused")
+    assert events(stored / f"{recipe}-paused", "resume")
+    assert summary(stored / f"{recipe}-paused")["status"] == "finished"
+
+
+@pytest.mark.parametrize("recipe", ["decide", "records", "tag"])
+def test_a_stored_model_predicts_what_it_did(stored, recipe):
+    def rounded(text):
+        return json.loads(text, parse_float=lambda number: pytest.approx(float(number), abs=1e-4))
+
+    found = command("predict", stored / f"{recipe}-model", stored / f"{recipe}.jsonl").lines[:3]
+    assert found == rounded((stored / f"{recipe}-predictions.json").read_text())
+
+
+def test_a_newer_format_is_refused(stored):
+    record = json.loads((stored / "own-paused" / "run.json").read_text())
+    (stored / "own-paused" / "run.json").write_text(json.dumps(record | {"format": 999}))
+    with pytest.raises(stoker.InputError, match="Upgrade Stoker"):
+        own_script(stored / "own-paused")
