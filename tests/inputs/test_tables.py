@@ -184,6 +184,7 @@ def test_numbers_read_the_same_with_any_grouping_and_mark(cents, group):
         ("12 %", 0.12),
         ("€ 5", 5),
         ("1e3", 1000),
+        ("１２．５", 12.5),
         ("inf", None),
         ("1_0", None),
     ],

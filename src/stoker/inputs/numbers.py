@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -10,25 +11,8 @@ from stoker.inputs.tables import Row, Table
 
 Decimal = Literal["point", "comma"]
 
-_GAPS = {
-    "",
-    "na",
-    "n/a",
-    "#n/a",
-    "n.a.",
-    "nan",
-    "null",
-    "none",
-    "nil",
-    "missing",
-    "?",
-    ".",
-    "-",
-    "--",
-    "–",
-    "—",
-    "\\n",
-}
+_GAPS = {"", *"na n/a n.a. nan null none nil missing ? . - -- – — \\n inf -inf infinity -infinity".split()}
+_GAPS |= set("#n/a #div/0! #value! #ref! #name? #num! #null!".split())  # a spreadsheet's errors
 _TRIMMINGS = re.compile(r"^'|[$€£¥₹₩]|\b(?:USD|EUR|GBP|CHF)\b")
 _GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _FORMS = {
@@ -45,6 +29,7 @@ def parse_number(cell: str, decimal: Decimal) -> float | None:
     """The cell's value; None if it is not a finite number."""
     text, scale = cell, 1
     if not _FORMS[decimal].fullmatch(text):
+        text = unicodedata.normalize("NFKC", text)
         text = _GROUPING.sub("", _TRIMMINGS.sub("", text).replace("−", "-")).strip()
         if text.startswith("(") and text.endswith(")"):
             text = "-" + text[1:-1].strip()

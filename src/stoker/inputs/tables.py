@@ -66,7 +66,7 @@ class Table:
 def cell_text(value: object) -> str:
     """A value as a CSV file would spell it. Text stays as it is, so "NA" and "007" survive."""
     if isinstance(value, str):
-        text = value.strip().replace("\r\n", "\n")
+        text = value.strip().replace("\r\n", "\n").replace("\xa0", " ")
         return (
             text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="replace").decode())
         )

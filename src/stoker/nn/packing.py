@@ -110,10 +110,10 @@ class Packing:
         there, back = self._orders(heads)
         sizes = [group.real.size * heads for group in self._groups]
         parts = [_Reorder.apply(x.reshape(-1, width), there, back).split(sizes) for x in (query, key, value)]
-        attended = [
-            attend(*(x.view(len(allowed), heads, -1, width) for x in inputs), allowed, rate, scale)
-            for allowed, *inputs in zip(self._allowed, *parts, strict=True)
-        ]
+        attended = []
+        for allowed, *inputs in zip(self._allowed, *parts, strict=True):
+            queries, keys, values = (x.view(len(allowed), heads, -1, width) for x in inputs)
+            attended.append(attend(queries, keys, values, allowed, rate, scale))
         joined = torch.cat([x.reshape(-1, width) for x in attended])
         return _Reorder.apply(joined, back, there).view(query.shape)
 

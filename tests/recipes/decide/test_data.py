@@ -1,3 +1,5 @@
+import datetime
+
 import pytest
 from support.commands import write_csv
 from support.tables import customers, tickets
@@ -10,7 +12,7 @@ from stoker.recipes.decide.reading import stored_examples
 
 COLUMNS = {
     "note": lambda n: f"the parcel number {n} came late",
-    "price": lambda n: "n/a" if n % 9 == 0 else f"${n * 37 % 1000:,.2f}",
+    "price": lambda n: ["n/a", "#DIV/0!"][n % 2] if n % 9 == 0 else f"${n * 37 % 1000:,.2f}",
     "colour": lambda n: ["red", "Red", "blue", ""][n % 4],
     "zip": lambda n: ["02139", "10001", "94110"][n % 3],
     "order_id": lambda n: 5000 + n * 7,
@@ -35,6 +37,15 @@ def test_column_kinds_are_inferred_and_shown(mixed):
         "Columns left out: order_id (an identifier), row (an identifier), currency (constant)"
         in prepared.notes
     )
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y", "%B %d, %Y", "%d-%b-%y", "%Y-%m-%dT%H:%MZ"]
+)
+def test_dates_are_left_out_however_they_are_spelt(tmp_path, form):
+    rows = [[datetime.date(2024, 1, 1 + n % 9).strftime(form), n % 7, "ab"[n % 2]] for n in range(40)]
+    prepared = prepare(write_csv(tmp_path / "a.csv", ["day", "size", "label"], rows), Config())
+    assert "Columns left out: day (dates)" in prepared.notes
 
 
 def test_column_kinds_can_be_overridden(mixed):

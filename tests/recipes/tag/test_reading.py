@@ -20,7 +20,7 @@ def read(path, content=None, **options):
 SENTENCES = [('# " New York Paris', [("New York", "city"), ("Paris", "city")]), ("#café", [("#café", "tag")])]
 CONLL = '#\tO\n"\tO\nNew\tB-city\nYork\tI-city\nParis\tB-city\n\t\n#café\tB-tag'
 SPANS = [
-    {"text": SENTENCES[0][0], "spans": [{"start": 13, "end": 18, "label": "city"}, [3, 13, "city"]]},
+    {"text": SENTENCES[0][0], "spans": [{"start": 13.0, "end": "18", "label": "city"}, [3, 13, "city"]]},
     {"Text": "#café", "spans": [{"start": 0, "end": 5, "label": "tag", "score": 0.9, "text": "#café"}]},
 ]
 TOKENS = [

@@ -16,6 +16,13 @@ _KINDS: tuple[Kind, ...] = ("text", "numeric", "categorical", "ignore")
 
 _ID_NAME = re.compile(r"(?i:^(id|uuid|guid|index|unnamed: ?\d+)$|[\s_.-]id$)|[a-z]I[dD]$")
 
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DATE = re.compile(
+    rf"(?:\d{{4}}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d{{4}}|\d\d?/\d\d?/\d\d"
+    rf"|(?:{_MONTH} \d\d?,?|\d\d?[ -]{_MONTH})[ -]\d{{2,4}})(?:[ T]\d\d?:\d\d.{{0,20}})?",
+    re.IGNORECASE,
+)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -38,7 +45,9 @@ def column_kinds(
     kinds = {column: given.get(column) or _infer(table, sample, column) for column in columns}
     # Names, or texts in a script without spaces, look like identifiers or categories. Alone, they are text.
     left = [
-        column for column in columns if kinds[column].reason not in ("an identifier", "constant", "empty")
+        column
+        for column in columns
+        if kinds[column].reason not in ("an identifier", "constant", "dates", "empty")
     ]
     left = [column for column in left if given.get(column) != Verdict("ignore", "as asked")]
     if len(left) == 1 and left[0] not in given and kinds[left[0]].kind != "numeric":
@@ -64,6 +73,8 @@ def _infer(table: Table, rows: Sequence[Row], column: int) -> Verdict:
     unique = len(distinct) > 0.95 * len(present)
     if unique and _ID_NAME.search(table.columns[column]):
         return Verdict("ignore", "an identifier")
+    if all(_DATE.fullmatch(cell) for cell in distinct):
+        return Verdict("ignore", "dates")
     odd = {cell for cell in distinct if not is_number(cell)}
     if not odd:
         if any(re.fullmatch(r"0\d+", cell) for cell in distinct):

@@ -77,8 +77,8 @@ def from_record(
         raise InputError(f'{place}: a row needs "text", "tokens" or "input_ids", and this has no such text.')
     if not labelled:
         return Document(id_, place, text, [], article)
-    name = next((name for name in ("spans", "entities", "label") if name in fields), None)
-    if name is None or not isinstance(fields[name] or [], list):
+    name = next((name for name in ("entities", "label") if name in fields and "spans" not in fields), "spans")
+    if name not in fields or not isinstance(fields[name] or [], list):
         raise InputError(f'{place}: there is no list of "spans". For a text without any, write "spans": [].')
     spans = sorted(_span(item, text, place) for item in fields[name] or [])
     for one, other in itertools.pairwise(spans):
@@ -91,7 +91,7 @@ def from_record(
 
 def _span(item: Any, text: str, place: str) -> Span:
     fields = dict(zip(Span._fields, item, strict=False)) if isinstance(item, list) else item
-    start, end = (fields.get(key) if isinstance(fields, dict) else None for key in ("start", "end"))
+    start, end = (_whole(fields.get(key)) if isinstance(fields, dict) else None for key in ("start", "end"))
     if not isinstance(start, int) or not isinstance(end, int):
         raise InputError(
             f'{place}: write a span as {{"start": 0, "end": 5, "label": "..."}}, not {str(item)[:60]}.'
@@ -108,6 +108,12 @@ def _span(item: Any, text: str, place: str) -> Span:
         )
     label = "span" if fields.get("label") in (None, "") else str(fields["label"])
     return Span(end - len(covered.lstrip()), start + len(covered.rstrip()), label)
+
+
+def _whole(value: object) -> object:
+    """Offsets as a data frame or a spreadsheet may write them: 5.0, or "5"."""
+    spelt = str(value).removesuffix(".0")
+    return int(spelt) if spelt.isdecimal() and len(spelt) < 20 else value
 
 
 def _window(
