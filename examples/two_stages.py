@@ -30,7 +30,8 @@ def accuracy(model, batch):
 
 def encoded(model):
     """Called when the second stage begins, and with those same weights on every resume."""
-    rows, held_out = (TensorDataset(model.encoder(pixels[part]), digits[part]) for part in (train, val))
+    codes = model.encoder(pixels.to(model.encoder[0].weight.device)).float().cpu()
+    rows, held_out = (TensorDataset(codes[part], digits[part]) for part in (train, val))
     return Task(rows, classification, val=held_out, score=accuracy)
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import stoker
 from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
 
-pytestmark = pytest.mark.filterwarnings("ignore:The run goes on with the same rows")
+pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 FORMATS = sorted((Path(__file__).parent / "stored").glob("format-*"))
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 import stoker
-from stoker import InputError, Mean, Optim, Select, Stage, StokerWarning, Task
+from stoker import Guard, InputError, Mean, Optim, Runtime, Select, Stage, StokerWarning, Task
 
 TOY = Toy(rows=40)
 
@@ -69,18 +69,6 @@ def test_one_changed_value_in_rows_in_memory_is_noticed(tmp_path, wrap):
         stoker.fit(nn.Linear(2, 1), [Stage("main", Task(wrap(x), first_of), 1)], tmp_path)
 
 
-def test_rows_that_draw_from_a_generator_of_their_own_are_warned_of(tmp_path):
-    class Unseeded:
-        def __len__(self):
-            return 4
-
-        def __getitem__(self, index):
-            return np.random.default_rng().random(2)
-
-    with pytest.warns(StokerWarning, match="cannot resume exactly"):
-        stoker.fit(nn.Linear(2, 1), [Stage("main", Task(Unseeded(), first_of), 1)], tmp_path)
-
-
 @pytest.mark.parametrize("select", [None, Select("loss", mode="max")])
 def test_a_finished_run_lengthened_on_purpose_goes_on_from_its_last_step(tmp_path, select):
     toy = TOY.but(optim=Optim(lr=0.02, schedule="constant", warmup=3), select=select)
@@ -95,3 +83,55 @@ def test_a_stage_can_be_added_to_a_finished_run(tmp_path):
     TOY.but(steps=(12, 3), extend=True).fit(tmp_path / "run")
     assert len(events(tmp_path / "run", "train")) == 15
     assert_identical(tmp_path / "run", TOY.but(steps=(12, 3)).fit(tmp_path / "straight"))
+
+
+def fit_rows(out, rows, derived=False, select=None, stop_after=None, workers=0, augment=None, **options):
+    task = Task(rows, first_of, val=torch.ones(2, 2), augment=augment)
+    stage = Stage("main", (lambda model: task) if derived else task, 10, 1, select=select)
+    runtime = Runtime(stop_after=stop_after, workers=workers)
+    return stoker.fit(nn.Linear(2, 1), [stage], out, runtime=runtime, **options)
+
+
+@pytest.mark.parametrize("derived", [False, True])
+def test_changed_rows_are_refused_unless_they_are_said_to_be_mended(tmp_path, derived):
+    with pytest.raises(stoker.Stopped):
+        fit_rows(tmp_path, torch.zeros(9, 2), derived, stop_after="3 steps")
+    with pytest.raises(InputError, match="mended_rows=True"):
+        fit_rows(tmp_path, torch.ones(9, 2), derived)
+    with pytest.raises(InputError, match="init="):
+        fit_rows(tmp_path, torch.ones(8, 2), derived, mended_rows=True)
+    fit_rows(tmp_path, torch.ones(9, 2), derived, mended_rows=True)
+    assert [event["step"] for event in events(tmp_path, "resume")] == [3]
+
+
+def test_what_an_error_advises_is_not_refused_as_a_change(tmp_path):
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fit_rows(tmp_path, torch.zeros(9, 3), select="val_loss")
+    with pytest.raises(InputError, match='Did you mean "loss"'):
+        fit_rows(tmp_path, torch.zeros(9, 2), select="val_loss")
+    fit_rows(tmp_path, torch.zeros(9, 2), select="loss")
+    assert [event["step"] for event in events(tmp_path, "train")] == list(range(1, 11))
+
+
+def test_a_loss_that_rises_on_purpose_can_resume_with_another_guard(tmp_path):
+    toy = Toy(steps=(90,), spike=tuple(range(30, 91)))
+    with pytest.warns(StokerWarning), pytest.raises(stoker.StokerError, match="spike_steps=None"):
+        toy.fit(tmp_path)
+    toy.but(guard=Guard(spike_steps=None)).fit(tmp_path)
+    assert summary(tmp_path)["steps"] == 90
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("where", ["read", "augmented"])
+def test_a_seeded_generator_of_the_users_own_is_warned_of(tmp_path, workers, where):
+    own = np.random.default_rng(0)
+
+    class Noisy:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return own.random(2) if where == "read" else np.ones(2)
+
+    with pytest.warns(StokerWarning, match=f"{where} twice"):
+        fit_rows(tmp_path, Noisy(), workers=workers, augment=lambda row: row + own.random(2))

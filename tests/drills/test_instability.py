@@ -39,6 +39,11 @@ def test_a_bad_step_touches_nothing_and_halves_the_rate_for_a_while(tmp_path, fa
     assert all(tensor.isfinite().all() for tensor in stoker.read_weights(tmp_path).values())
 
 
+def test_a_bad_row_in_every_epoch_does_not_hold_the_rate_down(tmp_path):
+    Toy(steps=(100,), optim=STEADY, nan_loss=tuple(range(5, 100, 7))).fit(tmp_path)
+    assert min(event["lr"] for event in events(tmp_path, "train")) == 0.01
+
+
 def test_without_the_guard_one_bad_step_ruins_the_weights(tmp_path):
     assert Toy(nan_loss=(5,), guard=None).fit(tmp_path).head.weight.isnan().all()
 
@@ -76,6 +81,14 @@ def test_lasting_trouble_rolls_back_passes_over_its_batches_and_goes_on(tmp_path
 def test_a_short_spike_and_four_bad_steps_need_no_rollback(tmp_path):
     Toy(steps=(60,), spike=tuple(range(30, 36)), nan_loss=tuple(range(45, 49))).fit(tmp_path)
     assert events(tmp_path, "rollback") == []
+
+
+@pytest.mark.parametrize(("last", "warnings"), [(4.0, 1), (1.5, 0)])
+def test_a_loss_that_slowly_climbs_back_is_warned_of(tmp_path, last, warnings):
+    path = iter(torch.cat([torch.linspace(4, 1, 100), torch.linspace(1, last, 300), torch.full([100], last)]))
+    task = Task(torch.ones(1, 1), lambda model, batch: Mean(model(batch).sum() * 0 + next(path), 1))
+    stoker.fit(nn.Linear(1, 1), [Stage("main", task, 500)], tmp_path, runtime=Runtime("cpu", "fp32"))
+    assert ["climbed back" in event["message"] for event in events(tmp_path, "warning")] == [True] * warnings
 
 
 def test_a_rollback_undoes_the_damage_of_one_finite_outlier(tmp_path):

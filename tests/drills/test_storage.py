@@ -140,6 +140,9 @@ def test_a_finished_run_started_again_takes_no_step_and_writes_nothing(tmp_path,
     before = contents(tmp_path)
     assert_identical(toy.fit(tmp_path), tmp_path)
     assert contents(tmp_path) == before
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert_identical(toy.fit(tmp_path), tmp_path)
+    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_a_moved_folder_resumes_and_keeps_the_users_files(paused, straight, tmp_path):

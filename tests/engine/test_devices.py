@@ -19,6 +19,8 @@ def test_every_tensor_of_a_batch_is_moved_whatever_holds_it():
     assert all(tensor.is_meta for tensor in (moved["a"][0].left, moved["b"].ids, moved["c"]["ids"]))
     assert (moved["a"][0].right, dataclasses.replace(moved["b"], ids=None)) == ("text", Tokens(None, (1,)))
     assert batch["b"].ids is one
+    packed = Device(torch.device("meta"), "fp32").place(torch.nn.utils.rnn.pack_sequence([one]))
+    assert (packed.data.is_meta, packed.batch_sizes.is_cpu) == (True, True)
 
 
 @pytest.mark.filterwarnings("ignore::stoker.StokerWarning")

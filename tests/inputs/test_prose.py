@@ -15,11 +15,23 @@ title: "Front [matter](http://no)"
 
 # A [heading](/no)
 
-{{image "gopher.png"}} with a caption
+{{image "gopher.png"}}
 
-An [inline *link*](http://x/inline "inline title"), a [reference][r], a [shortcut] and
+{% highlight go %}
+func no() {
+
+    return
+}
+{% endhighlight %}
+
+<h2 align="center">Mistyped<h2>
+
+:::note
+
+An [inline *link*]({{< ref "a.md" >}}#top "inline title"), a [reference][r], a [shortcut] and
 <a href="/raw" class=x>a raw one</a>{{< version >}}.[^1] ![An image](i.png)<!-- hush -->
 
+> [!NOTE]
 > - Quoted   `` a`b `` &amp; \\*plain\\* **bold**, <a name="top">an anchor</a>,
 >   [kramdown](/k){:target="_blank"} and <https://auto.link>.
 
@@ -33,7 +45,8 @@ code = "[no](link)"
 |---|---|
 | [cell](/no) | 1 |
 
-<div><p>In a <a href='/b'>block</a>&nbsp;of HTML.</p><script>no()</script></div>
+<div><p>In a <a href='/b'>block<span class="sr-only">(new tab)</span></a>&nbsp;of {{ x }}
+HTML<sup><a href="#fn:1">1</a></sup>.</p><script>no()</script></div>
 
 <nav>
 
@@ -41,7 +54,7 @@ code = "[no](link)"
 
 </nav>
 
-[r]: http://x/r
+[r]: {{ site.url }}/r
 [shortcut]: http://x/s
 """
 TEXT = (
@@ -75,7 +88,8 @@ def test_markdown_gives_its_prose_and_links_and_nothing_of_its_markup(line_end, 
     [
         ("see [a](http://x/foo)foo here", "foo", "foo"),
         ("use `go vet` today", "go vet", "`go vet`"),
-        ("use `go vet` today", "vet", "vet"),
+        ("use `go vet` today", "vet", "`go vet`"),
+        ("the **new Rust** book", "Rust book", "**new Rust** book"),
         ("the **Rust** book", "Rust book", "**Rust** book"),
         ("the **Rust** book", "the Rust", "the **Rust**"),
         ("the ***Rust*** book", "Rust", "Rust"),

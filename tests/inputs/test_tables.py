@@ -115,6 +115,25 @@ def test_windows_code_pages_are_recognised(tmp_path, encoding, text):
     assert read(tmp_path / "a.csv")[0] == [text, "a"]
 
 
+def test_a_header_may_hold_a_line_break(tmp_path):
+    (tmp_path / "a.csv").write_text('id,"Customer\nage",label\n1,30,a\n')
+    assert read(tmp_path / "a.csv", ["customer age", "label"]) == [["30", "a"]]
+
+
+def test_one_column_keeps_a_missing_text_and_a_text_that_holds_its_name(tmp_path):
+    (tmp_path / "a.csv").write_text('question\nfirst\n""\n\nsecond\n"Question, can I pay"\n')
+    assert read(tmp_path / "a.csv", ["question"]) == [["first"], [""], ["second"], ["Question, can I pay"]]
+    (tmp_path / "a.csv").write_text("question\nfirst\nQuestion, can I pay\n")
+    assert read(tmp_path / "a.csv", ["question"]) == [["first"], ["Question, can I pay"]]
+
+
+def test_a_parquet_struct_that_is_null_at_first_is_read(tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([{"a": None}, {"a": {"b": 1}}]), tmp_path / "a.parquet"
+    )
+    assert read(tmp_path / "a.parquet", ["a.b"]) == [[""], ["1"]]
+
+
 def test_tab_separated_texts_may_begin_with_a_quote(tmp_path):
     rows = [['"so it begins', "a"], ['and ends"', "b"], ['"quoted" word', "c"]]
     (tmp_path / "a.tsv").write_text("".join("\t".join(row) + "\n" for row in [HEADER, *rows]))

@@ -161,7 +161,7 @@ class _Part:
         task = f' of task "{self.name}"' if self.name else ""
         return StokerError(
             f"{doing}{task} for {self.job} raised {type(error).__name__}: {error}. "
-            "Mend the cause; the run resumes when started again."
+            "Mend the cause, and start the run again."
         )
 
 
@@ -211,6 +211,11 @@ class Batches:
         rows = len(task.val)
         starts = (first + rank * size for first in range(0, rows, size * ranks))
         return self._workers.map(ValJob(name, min(at, rows), min(at + size, rows), limits) for at in starts)
+
+    def drain(self) -> None:
+        """Wait for the work that the workers have under way, and drop it."""
+        self._next = None
+        list(self._workers.map([]))
 
     def close(self) -> None:
         self._workers.close()

@@ -83,10 +83,14 @@ def _trial(run: Run, stepper: Stepper, seconds: float) -> tuple[float, float]:
 
 def _seconds_a_validation_row(stepper: Stepper, state: StageState) -> float:
     stepper.replica.model.eval()
-    started, rows = time.perf_counter(), 0
+    seconds, rows = 0.0, 0
     for name, task in stepper.tasks.items():
         if task.val is not None:
+            stepper.batches.drain()
+            started = time.perf_counter()
             share = next(stepper.batches.validation(name, stepper.limits(state)))
+            fetched = time.perf_counter()
             score_share(stepper, task, share)
+            seconds += (fetched - started) / max(1, stepper.runtime.workers) + time.perf_counter() - fetched
             rows += sum(micro.rows for micro in share.micro_batches)
-    return (time.perf_counter() - started) / (rows * stepper.ranks.count) if rows else 0.0
+    return seconds / (rows * stepper.ranks.count) if rows else 0.0

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.utils.deterministic
+from torch.nn.utils.rnn import PackedSequence
 
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError
@@ -97,11 +98,14 @@ def _cpu_features() -> Mapping[str, Any]:
 
 
 def _pinned(value: Any) -> Any:
-    return value.pin_memory() if isinstance(value, torch.Tensor) and value.is_cpu else value
+    dense = isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided
+    return value.contiguous().pin_memory() if dense else value
 
 
 def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     """`change` also gets any other object with a `to` method."""
+    if isinstance(value, PackedSequence):  # whose batch sizes have to stay on the host
+        return change(value)
     if isinstance(value, MutableMapping):
         moved = copy.copy(value)
         moved.update({key: _map_tensors(item, change) for key, item in value.items()})
@@ -126,8 +130,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def lacks_deterministic_kernel(error: BaseException) -> bool:
-    strict = torch.get_deterministic_debug_mode() == 2
-    return strict and isinstance(error, RuntimeError) and "deterministic implementation" in str(error)
+    return isinstance(error, RuntimeError) and "deterministic implementation" in str(error)
+
+
+def insist_on_determinism(insist: bool) -> None:
+    """For a training step. Where torch may only warn, its attention kernels keep their unordered sums."""
+    torch._C._set_deterministic_algorithms(True, warn_only=not insist)
 
 
 @contextlib.contextmanager
@@ -142,7 +150,7 @@ def kernels(device: torch.device, deterministic: bool) -> Iterator[None]:
     options: Any = torch.utils.deterministic
     mode, fill = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
     benchmark = torch.backends.cudnn.benchmark
-    torch.set_deterministic_debug_mode("error")
+    torch.set_deterministic_debug_mode("warn")
     options.fill_uninitialized_memory = False
     torch.backends.cudnn.benchmark = False
     try:

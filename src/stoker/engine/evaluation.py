@@ -115,12 +115,19 @@ def score_share(stepper: Stepper, task: Task, share: Share) -> list[Scores]:
     return results
 
 
+def _on_host(tensor: Tensor) -> Tensor:
+    """In a type that NumPy has, whatever the run's precision."""
+    return (tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor).cpu()
+
+
 def _score(task: Task, model: Any, batch: Any) -> Scores:
     given = {} if task.score is None else task.score(model, batch)
     if not isinstance(given, Mapping) or not all(isinstance(v, Mean | Tensor) for v in given.values()):
         raise InputError('score must return names and Means, such as {"accuracy": Mean(right, rows)}.')
     scores = {"loss": given["loss"] if "loss" in given else require_mean(task.loss(model, batch)), **given}
     return {
-        key: value.cpu() if isinstance(value, Tensor) else Mean(as_float(value.total), as_float(value.weight))
+        key: _on_host(value)
+        if isinstance(value, Tensor)
+        else Mean(as_float(value.total), as_float(value.weight))
         for key, value in scores.items()
     }

@@ -1,12 +1,14 @@
 """Telling whether a task's rows are the ones that a run started with."""
 
+import array
 import contextlib
+import copy
 import dataclasses
 import enum
 import numbers
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,7 @@ def fingerprint(rows: Rows, before: Mapping[str, Any] | None, workers: int) -> d
     count = len(rows)
     if isinstance(own := getattr(rows, "fingerprint", None), str):
         return {"count": count, "content": own}
-    if _is_in_memory(rows):
+    if _is_in_memory(rows) and ("sampled" not in before if before else _is_quick(rows)):
         return {"count": count, "content": _digest(rows)}
     if before is not None and before["count"] != count:
         return {**before, "count": count}
@@ -44,9 +46,35 @@ def _is_in_memory(rows: object) -> bool:
     return type(rows) in (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset)
 
 
+def _is_quick(rows: Rows) -> bool:
+    """Rows in a list may each point at something large."""
+    if not isinstance(rows, list | tuple):
+        return True
+    started = time.monotonic()
+    _digest(first := rows[:_ROWS_A_JOB])
+    seconds = time.monotonic() - started
+    return seconds < 0.005 or seconds * len(rows) / len(first) < 5 * _SAMPLING_SECONDS
+
+
+def warn_if_unrepeatable(rows: Rows, augment: Callable[[Any], Any] | None, workers: int) -> bool:
+    """Read a few rows twice, in one process and under the same seeds."""
+    indices = list(range(0, len(rows), -(-len(rows) // _ROWS_A_JOB)))
+    with contextlib.closing(Workers(_Reader(rows, augment), min(workers, 1))) as readers:
+        [digests] = readers.map([_Job(indices * 2)])
+    differs = any(a != b and a and b for a, b in zip(digests, digests[len(indices) :], strict=False))
+    if differs:
+        warn(
+            f"The same row {'augmented' if augment else 'read'} twice came out differently, so this run "
+            "cannot resume exactly. Draw from the global generators of random, numpy.random or torch, which are "
+            "seeded for each row."
+        )
+    return differs
+
+
 @dataclasses.dataclass(frozen=True)
 class _Reader:
     rows: Rows
+    augment: Callable[[Any], Any] | None = None
 
     def __call__(self, job: "_Job", marker: RowMarker) -> list[str | None]:
         digests: list[str | None] = []
@@ -54,7 +82,8 @@ class _Reader:
             marker[0] = index
             seed_all(derive("fingerprint", index))
             try:
-                digests.append(_digest(self.rows[index]))
+                row = self.rows[index]
+                digests.append(_digest(row if self.augment is None else self.augment(copy.deepcopy(row))))
             except Exception:
                 digests.append(None)  # training reports it, and mending it must not bar the resume
         return digests
@@ -71,17 +100,12 @@ class _Job:
 def _sample(rows: Rows, before: Mapping[str, Any], workers: int) -> dict[str, Any]:
     if before.get("sampled") == 0:
         return dict(before)
+    if not before and warn_if_unrepeatable(rows, None, workers):
+        return {"sampled": 0}
     order = permute(np.arange(before.get("sampled", min(len(rows), 1 << 18))), len(rows), seed=0).tolist()
     jobs = [_Job(order[start : start + _ROWS_A_JOB]) for start in range(0, len(order), _ROWS_A_JOB)]
     digests: list[str | None] = []
     with contextlib.closing(Workers(_Reader(rows), workers)) as readers:
-        first, again = readers.map([jobs[0], jobs[0]])
-        if not before and any(a != b and a and b for a, b in zip(first, again, strict=True)):
-            warn(
-                "The same row read twice came out differently, so this run cannot resume exactly. Draw "
-                "from the global generators of random, numpy.random or torch, which are seeded for each row."
-            )
-            return {"sampled": 0}
         deadline = time.monotonic() + _SAMPLING_SECONDS
         for done in readers.map(jobs):
             digests += done
@@ -118,6 +142,8 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
     elif isinstance(value, np.ndarray) and value.dtype.kind != "O":
         digest.update(f"{value.dtype}{value.shape}".encode())
         digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    elif isinstance(value, array.array | bytearray | memoryview):
+        digest.update(bytes(value))
     elif depth < _DEEPEST:
         digest.update(b"(")
         for part in _parts(value):

@@ -10,6 +10,7 @@ from torch import nn
 from stoker.engine import opening, product, seeds
 from stoker.engine.allocator import reusing_memory
 from stoker.engine.devices import Device, kernels
+from stoker.engine.identity import Allowed
 from stoker.engine.opening import Init
 from stoker.engine.parameters import check_stage
 from stoker.engine.product import Recipe, Result
@@ -22,6 +23,7 @@ from stoker.engine.task import Stage
 from stoker.errors import InputError, Stopped
 from stoker.runs.events import Event
 from stoker.runs.folder import RunFolder
+from stoker.runs.model_folder import read_weights
 
 
 def fit(
@@ -34,6 +36,7 @@ def fit(
     budget: Budget | float | str | None = None,
     init: Init | None = None,
     extend: bool = False,
+    mended_rows: bool = False,
     on_event: Callable[[Event], None] | None = None,
     recipe: Recipe | None = None,
 ) -> Result:
@@ -48,6 +51,7 @@ def fit(
         init: for a new run, a run, model or checkpoint folder to take weights from, or a function
             that sets the model's weights. A resumed run ignores it.
         extend: allow more steps, a larger budget or further stages than the run was started with.
+        mended_rows: go on although the content of the rows, but not their number, has changed.
         on_event: called on the first rank with each event of metrics.jsonl.
         recipe: settings to record, and work to do after the last stage.
 
@@ -71,8 +75,10 @@ def fit(
         ranks.on_first(lambda: stack.enter_context(folder.locked()))
         if not (runtime.shard and ranks.count > 1):
             model.to(device.where)
-        run = Run(model, folder, seed, budget, runtime, device, ranks, stop, on_event)
-        _carry_out(run, stages, init, extend, recipe)
+        run = Run(
+            model, folder, seed, budget, runtime, device, ranks, stop, on_event, Allowed(extend, mended_rows)
+        )
+        _carry_out(run, stages, init, recipe)
         model.eval()
         summary = ranks.on_first(folder.read_summary)
     assert summary is not None
@@ -94,8 +100,13 @@ def _check(model: nn.Module, stages: list[Stage], budget: Budget | None) -> None
         check_stage(model, stage)
 
 
-def _carry_out(run: Run, stages: list[Stage], init: Init | None, extend: bool, recipe: Recipe | None) -> None:
-    found = run.ranks.on_first(lambda: opening.inspect_folder(run, stages, recipe, extend))
+def _carry_out(run: Run, stages: list[Stage], init: Init | None, recipe: Recipe | None) -> None:
+    with run.interruptible():
+        found = run.ranks.on_first(lambda: opening.inspect_folder(run, stages, recipe))
+    if found.only_the_model:
+        run.model.load_state_dict(read_weights(run.folder.model))
+        run.state = product.state_in_summary(run.folder) or run.state
+        return
     resumed = opening.take_up(run, found, stages)
     trained = len(run.state.finished) == len(stages)
     if trained and run.ranks.on_first(lambda: product.is_delivered(run)):

@@ -7,7 +7,7 @@ from stoker.engine.settings import Guard
 from stoker.engine.state import Anchor, LossTrend, Progress, Recovery, StageState
 
 _LOWEST_BACKOFF = 1 / 64
-_RECOVERY_A_STEP = 2 ** (1 / 20)
+_RECOVERY_A_STEP = 2 ** (1 / 10)
 _TREND_WARMUP_STEPS = 20
 _TREND_DECAY = 0.98
 _CALM_STEPS_OF_PROGRESS = 20
@@ -25,7 +25,8 @@ def after_bad_step(guard: Guard, state: StageState, index: int) -> Trouble | Non
     if progress.bad_steps == 0:
         progress.bad_since = index
     progress.bad_steps += 1
-    progress.backoff = max(_LOWEST_BACKOFF, progress.backoff / 2)
+    # Only steps in a row compound, or a bad row in every tenth batch would hold the rate down for good.
+    progress.backoff = max(_LOWEST_BACKOFF, min(progress.backoff, 0.5**progress.bad_steps))
     if progress.bad_steps < guard.bad_steps:
         return None
     # A loss that climbed before it overflowed dates the trouble.
@@ -70,7 +71,15 @@ def _follow(trend: LossTrend, loss: float) -> None:
     trend.mean += share * distance
     trend.variance = (1 - share) * (trend.variance + share * distance**2)
     if trend.count <= _TREND_WARMUP_STEPS:
-        trend.first_mean = trend.mean
+        trend.first_mean = trend.lowest_mean = trend.mean
+    trend.lowest_mean = min(trend.lowest_mean, trend.mean)
+
+
+def has_relapsed(trend: LossTrend) -> bool:
+    """Whether the loss fell, and then climbed most of the way back too slowly to be a spike."""
+    gain = trend.first_mean - trend.lowest_mean
+    real = gain > max(math.sqrt(trend.variance), abs(trend.first_mean) / 10)
+    return real and trend.mean > trend.first_mean - gain / 4
 
 
 def is_calm(progress: Progress) -> bool:

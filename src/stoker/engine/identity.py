@@ -8,15 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stoker.engine.fingerprints import fingerprint
+from stoker.engine.fingerprints import fingerprint, warn_if_unrepeatable
 from stoker.engine.settings import Budget
-from stoker.engine.task import Stage
+from stoker.engine.state import RunState
+from stoker.engine.task import Stage, Task
 from stoker.errors import InputError
 from stoker.runs.files import digest_of, to_json
 
 Plan = dict[str, Any]
 _ABSENT = "(none)"
 _MOST_SHOWN = 12
+MENDED_ADVICE = "If you mended some rows, or another machine rounds them differently, pass mended_rows=True."
 
 
 def describe(
@@ -47,15 +49,26 @@ def _shape(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{frozen}"
 
 
-def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Plan:
-    tasks: Plan = {}
-    for name, task in ({} if callable(stage.task) else stage.named(stage.task)).items():
-        key = name or "task"
-        earlier = before.get("data", {}).get(key, {})
-        tasks[key] = {"weight": task.weight, "augmented": task.augment is not None}
+def describe_data(tasks: Mapping[str, Task], before: Plan, workers: int) -> Plan:
+    described: Plan = {}
+    for name, task in tasks.items():
+        earlier = before.get(name or "task", {})
+        own = described[name or "task"] = dict[str, Any](
+            weight=task.weight, augmented=task.augment is not None
+        )
         for part, rows in (("rows", task.rows), ("val", task.val)):
             if rows is not None:
-                tasks[key][part] = fingerprint(rows, earlier.get(part), workers)
+                own[part] = fingerprint(rows, earlier.get(part), workers)
+        if task.augment is not None and not earlier and own["rows"].get("sampled") != 0:
+            warn_if_unrepeatable(task.rows, task.augment, workers)
+    stored: Plan = json.loads(to_json(described))
+    return stored
+
+
+def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Plan:
+    tasks = describe_data(
+        {} if callable(stage.task) else stage.named(stage.task), before.get("data", {}), workers
+    )
     return {
         "number": number + 1,
         "steps": stage.steps,
@@ -101,25 +114,45 @@ def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Diffe
         yield Difference(key, was, now)
 
 
-def refuse_changes(folder: Path, was: Plan, now: Plan, finished_stages: int, extend: bool) -> None:
-    """Compare two run records. With `extend`, what is still ahead may have grown longer."""
+@dataclasses.dataclass(frozen=True)
+class Allowed:
+    """The changes that a resume was told to accept."""
+
+    longer: bool
+    mended_rows: bool
+
+
+def changes(was: Plan, now: Plan, state: RunState) -> list[Difference]:
+    """Between two run records, without those that no step taken so far depends on."""
     # A recipe's own settings and files say it best, so they come first.
     found = [
         difference
         for part in ("recipe", "config", "data")
         for difference in differences(was[part], now[part], (part,))
     ] or list(differences(was["plan"], now["plan"]))
-    names = list(was["plan"]["stages"])
-    ahead = names[min(finished_stages, len(names) - 1) :]
-    refused = [difference for difference in found if not _lengthens(difference, ahead)]
-    if not (refused if extend else found):
+    unselected = list(was["plan"]["stages"])[len(state.finished) + (state.stage.best is not None) :]
+    free = {("stages", name, "guard") for name in was["plan"]["stages"]}
+    free |= {("stages", name, setting) for name in unselected for setting in ("select", "eval_every")}
+    return [difference for difference in found if difference.key[:3] not in free]
+
+
+def refuse_changes(folder: Path, was: Plan, now: Plan, state: RunState, allowed: Allowed) -> None:
+    names, found = list(was["plan"]["stages"]), changes(was, now, state)
+    ahead = names[min(len(state.finished), len(names) - 1) :]
+    longer = [difference for difference in found if _lengthens(difference, ahead)]
+    mended = [difference for difference in found if difference.key[-1] == "content"]
+    accepted = longer * allowed.longer + mended * allowed.mended_rows
+    if len(accepted) == len(found):
         return
     lines = [f"{folder} holds a run that was started differently:", *map(str, found[:_MOST_SHOWN])]
     if len(found) > _MOST_SHOWN:
         lines.append(f"  and {len(found) - _MOST_SHOWN} more")
     by_command = now["recipe"] is not None
-    if not refused:
-        lines.append(f"To lengthen it on purpose, pass {'--extend' if by_command else 'extend=True'}.")
+    if len(longer) + len(mended) == len(found):
+        lines += [f"To lengthen it on purpose, pass {'--extend' if by_command else 'extend=True'}."] * bool(
+            longer
+        )
+        lines += [MENDED_ADVICE] * bool(mended)
     init = f"--init {folder}" if by_command else f'init="{folder}"'
     lines.append(f"Undo the change to resume, or start from its weights in a new folder with {init}.")
     raise InputError("\n".join(lines))

@@ -3,7 +3,10 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from typing import NoReturn
+
+from torch import Tensor
 
 from stoker.decoding import decode
 from stoker.engine import guard
@@ -26,6 +29,7 @@ class Loop:
         self._stage, self._state = stepper.stage, run.state.stage
         self._validates = any(task.val is not None for task in stepper.tasks.values())
         self._eval_every = eval_every(self._stage, self._state.steps, stepper.plan.steps_an_epoch)
+        self._infinite_on_purpose = self._count(Tensor.isinf)
         self._unsaved = False
         self.last_checkpoint: str | None = None
 
@@ -90,11 +94,14 @@ class Loop:
         """No later step will show what the last update did."""
         if self._stage.guard is None:
             return None
-        finite = all(bool(local(p.detach()).isfinite().all()) for p in self._stepper.optimizer.parameters)
+        finite = self._count(lambda weights: ~weights.isfinite()) <= self._infinite_on_purpose
         if not self._run.ranks.max([not finite])[0]:
             return None
         self._stepper.unsound = True
         return Trouble("the weights are not finite", max(0, index - self._state.progress.bad_steps))
+
+    def _count(self, test: Callable[[Tensor], Tensor]) -> int:
+        return sum(int(test(local(p.detach())).sum()) for p in self._stepper.optimizer.parameters)
 
     def _log(self, outcome: Outcome, seconds: float, waited_seconds: float) -> None:
         run, draw = self._run, outcome.draw
@@ -178,8 +185,9 @@ class Loop:
         self._run.saver.wait()
         raise StokerError(
             f"{place}, after {strikes} rollbacks without progress. The last good weights, of step "
-            f"{target.step}, are kept. The skip events in {self._run.folder.log} name the rows: check those, "
-            "or start a new run from these weights at a lower rate."
+            f"{target.step}, are kept. Check the rows of the steps that {self._run.folder.log} names, or "
+            "start a new run from these weights at a lower rate. If the loss rises on purpose, resume with "
+            "Stage(guard=Guard(spike_steps=None))."
         )
 
     def _stop(self, exit_code: int) -> NoReturn:

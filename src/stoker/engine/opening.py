@@ -13,7 +13,7 @@ import torch
 
 from stoker.decoding import decode
 from stoker.engine.identity import describe, differences, length_digest, refuse_changes
-from stoker.engine.product import Recipe
+from stoker.engine.product import Recipe, state_in_summary
 from stoker.engine.resuming import Choice, choose_checkpoint, discard_after
 from stoker.engine.run import Run
 from stoker.engine.seeds import derive, seed_all
@@ -32,9 +32,11 @@ Init = str | os.PathLike[str] | Callable[[Any], None]
 class Opening:
     record: dict[str, Any]
     choice: Choice
+    only_the_model: bool = False
+    """The run is finished, and its owner has deleted its checkpoints."""
 
 
-def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None, extend: bool) -> Opening:
+def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> Opening:
     """On the first rank: refuse a run that differs from the folder's. This writes nothing."""
     before = run.folder.read_record()
     if before is None and run.store.names():
@@ -43,8 +45,17 @@ def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None, ext
         )
     if before is None:
         run.folder.refuse_foreign_files()
-    choice = choose_checkpoint(run.folder)
-    earlier = before["plan"] if before and choice.name else {}
+    finished = None if run.store.names() else state_in_summary(run.folder)
+    choice = Choice(None, {}) if finished else choose_checkpoint(run.folder)
+    state = _state_of(run.store.open(choice.name, check=False)) if choice.name else finished
+    failed = (run.folder.read_summary() or {}).get("status") == "failed"
+    if (
+        state
+        and failed
+        and not (state.finished or state.stage.progress.updates or state.stage.rollbacks or choice.damaged)
+    ):
+        state, choice = None, Choice(None, {})  # nothing was learnt, so whatever mends it may change the plan
+    earlier = before["plan"] if before and state else {}
     record = {
         "format": FORMAT,
         "recipe": recipe and recipe.name,
@@ -61,10 +72,10 @@ def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None, ext
         "hardware": {"system": platform.platform(), **run.layout()},
     }
     record = json.loads(to_json(record))
-    if before is not None and choice.name is not None:
-        finished = run.store.open(choice.name, check=False).manifest["state"]["finished"]
-        refuse_changes(run.folder.path, before, record, len(finished), extend)
-    return Opening(record, choice)
+    if before is not None and state is not None:
+        allowed = dataclasses.replace(run.allowed, longer=run.allowed.longer and finished is None)
+        refuse_changes(run.folder.path, before, record, state, allowed)
+    return Opening(record, choice, only_the_model=finished is not None)
 
 
 def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint | None:
@@ -94,8 +105,10 @@ def _state_of(checkpoint: Checkpoint) -> RunState:
 
 def prepare_folder(run: Run, opening: Opening) -> None:
     """On the first rank, once there is work to do."""
-    write_json(run.folder.record, opening.record)
+    if opening.choice.name is None:
+        run.folder.log.unlink(missing_ok=True)
     discard_after(run.store, opening.choice)
+    write_json(run.folder.record, opening.record)
     run.folder.summary.unlink(missing_ok=True)
 
 

@@ -40,6 +40,12 @@ def check_stage(model: nn.Module, stage: Stage) -> None:
         raise InputError(f'Stage "{stage.name}" has no parameter to train: all are frozen or left out.')
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise InputError("The model has lazy layers with no shape yet. Run one batch through it before fit.")
+    for name, tensor in model.state_dict().items():
+        if isinstance(tensor, torch.Tensor) and tensor.layout != torch.strided:
+            raise InputError(
+                f'"{name}" is a sparse tensor, which a checkpoint cannot hold. '
+                "Register it with persistent=False."
+            )
     dtypes = {parameter.dtype for parameter in trained}
     if torch.float16 in dtypes:
         raise InputError(
@@ -63,6 +69,10 @@ def only_training(model: nn.Module, parts: list[str] | None) -> Iterator[None]:
     frozen = [p for p in model.parameters() if p.requires_grad and p not in trained]
     for parameter in frozen:
         parameter.requires_grad_(False)
+    recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    dropouts = {rnn: rnn.dropout for rnn in recurrent if trained.isdisjoint(rnn.parameters())}
+    for rnn in dropouts:
+        rnn.dropout = 0.0  # in place of eval mode
     model.zero_grad()
     try:
         yield
@@ -70,13 +80,26 @@ def only_training(model: nn.Module, parts: list[str] | None) -> Iterator[None]:
         model.zero_grad()
         for parameter in frozen:
             parameter.requires_grad_(True)
+        for rnn, rate in dropouts.items():
+            rnn.dropout = rate
 
 
 def set_train_mode(model: nn.Module, parts: list[str] | None) -> None:
-    model.train(parts is None)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if parts is not None and name in parts:
-            module.train()
+    """A module trains if a parameter in it does. One without parameters follows its parent."""
+    model.train()
+    _settle(model, "", [""] if parts is None else parts, parent_trains=True)
+
+
+def _settle(module: nn.Module, name: str, parts: list[str], parent_trains: bool) -> None:
+    learning = [parameter.requires_grad for parameter in module.parameters()]
+    trains = any(learning) if learning else parent_trains and any(within(name, part) for part in parts)
+    if not trains:
+        module.eval()
+        for inner in module.modules():
+            inner.training |= isinstance(inner, nn.RNNBase)  # cuDNN passes a gradient back only in train mode
+        return
+    for child_name, child in module.named_children():
+        _settle(child, f"{name}.{child_name}".lstrip("."), parts, module.training)
 
 
 def roles(model: nn.Module, optim: Optim) -> dict[str, Role]:

@@ -28,9 +28,13 @@ class Draw:
 
 
 class BatchPlan:
-    def __init__(self, tasks: Mapping[str, Task], batch_size: int, seed: int) -> None:
+    def __init__(self, tasks: Mapping[str, Task], batch_size: int, seed: int, coupled: bool = False) -> None:
+        """If rows are `coupled` or a task refuses splitting, one row left over joins the last batch."""
         self._names = list(tasks)
-        self._shuffles = [_Shuffle(len(tasks[name].rows), batch_size, derive(seed, name)) for name in tasks]
+        self._shuffles = [
+            _Shuffle(len(task.rows), batch_size, derive(seed, name), coupled or not task.split)
+            for name, task in tasks.items()
+        ]
         sizes = [shuffle.steps_an_epoch for shuffle in self._shuffles]
         self.steps_an_epoch = sum(sizes)
         weights = [task.weight for task in tasks.values()]
@@ -67,15 +71,20 @@ def _lowest_terms(counts: list[int]) -> list[int]:
 class _Shuffle:
     """One task's rows in a fresh order each epoch, worked out a block of batches at a time."""
 
-    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+    def __init__(self, rows: int, batch_size: int, seed: int, coupled: bool) -> None:
         self._rows, self._batch_size, self._seed = rows, batch_size, seed
-        self.steps_an_epoch = -(-rows // batch_size)
+        self._folds = coupled and rows > batch_size and rows % batch_size == 1
+        self.steps_an_epoch = -(-rows // batch_size) - self._folds
         whole = rows <= _SORTED_SHUFFLE_ROWS
         self._batches_a_block = self.steps_an_epoch if whole else max(1, _ROWS_A_BLOCK // batch_size)
         self._held: tuple[int, int] | None = None
         self._block: Indices = np.empty(0, np.int64)
 
     def batch(self, epoch: int, batch: int) -> Indices:
+        if self._folds and batch == self.steps_an_epoch - 1:
+            return permute(
+                np.arange(batch * self._batch_size, self._rows), self._rows, derive(self._seed, epoch)
+            )
         block, within = divmod(batch, self._batches_a_block)
         if self._held != (epoch, block):
             size = self._batches_a_block * self._batch_size

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stoker.decoding import decode
 from stoker.engine.run import Run
-from stoker.engine.state import StageResult
+from stoker.engine.state import RunState, StageResult
 from stoker.errors import StokerError
 from stoker.runs import model_folder
 from stoker.runs.files import Damaged, verify, write_json
+from stoker.runs.folder import RunFolder
 from stoker.runs.tensors import Snapshot
 
 
@@ -43,16 +45,21 @@ class Result:
     """All of summary.json."""
 
 
+def state_in_summary(folder: RunFolder) -> RunState | None:
+    """What the summary tells of a finished run whose model is whole."""
+    if (summary := folder.read_summary() or {}).get("status") != "finished":
+        return None
+    try:
+        verify(folder.model / model_folder.MANIFEST)
+    except Damaged:
+        return None
+    return decode(RunState, {"finished": summary["stages"]}, str(folder.summary))
+
+
 def is_delivered(run: Run) -> bool:
     """Whether the summary and the model folder are whole, and are those of the finished stages."""
-    summary = run.folder.read_summary() or {}
-    if summary.get("status") != "finished" or summary["stages"] != _stages(run):
-        return False
-    try:
-        verify(run.folder.model / model_folder.MANIFEST)
-    except Damaged:
-        return False
-    return True
+    told = state_in_summary(run.folder)
+    return told is not None and told.finished == run.state.finished
 
 
 def deliver(run: Run, recipe: Recipe | None) -> None:

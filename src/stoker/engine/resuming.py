@@ -61,7 +61,7 @@ def discard_after(store: CheckpointStore, choice: Choice) -> None:
     """Drop the checkpoints newer than the chosen one, whose steps are about to be taken again."""
     store.clear_partials()
     names = store.names()
-    newer = names[: names.index(choice.name)] if choice.name else []
+    newer = names[: names.index(choice.name)] if choice.name else names
     for name in names:
         if name in choice.damaged:
             store.set_aside(name)

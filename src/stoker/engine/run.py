@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from stoker.engine.devices import Device
+from stoker.engine.identity import Allowed
 from stoker.engine.ranks import Ranks
 from stoker.engine.saving import Saver
 from stoker.engine.settings import Budget, Runtime
@@ -33,6 +34,7 @@ class Run:
     ranks: Ranks
     stop: StopRequests
     on_event: Callable[[Event], None] | None
+    allowed: Allowed
     state: RunState = field(default_factory=RunState)
     stage_name: str | None = None
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +11,8 @@ from torch import nn
 from stoker.engine.batches import Assembler, Batches
 from stoker.engine.budget import planned_steps
 from stoker.engine.devices import fast_at_bf16
-from stoker.engine.identity import length_digest
+from stoker.engine.guard import has_relapsed
+from stoker.engine.identity import MENDED_ADVICE, describe_data, differences, length_digest
 from stoker.engine.loop import Loop
 from stoker.engine.optimizer import Optimizer
 from stoker.engine.parameters import only_training, set_train_mode
@@ -24,6 +26,8 @@ from stoker.engine.task import Stage, Task
 from stoker.errors import InputError, StokerError, Stopped
 from stoker.runs.checkpoints import Checkpoint
 from stoker.runs.tensors import gathered
+
+_BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
 def run_stage(run: Run, stages_left: Sequence[Stage], resumed: Checkpoint | None) -> None:
@@ -70,7 +74,25 @@ def _tasks(run: Run, stage: Stage, resumed: Checkpoint | None) -> dict[str, Task
     run.model.eval()
     seed_all(derive(run.seed, stage.name, "derive"), run.device.where)
     with run.interruptible(), torch.no_grad(), run.device.autocast():
-        return stage.named(stage.task(run.model))
+        tasks = stage.named(stage.task(run.model))
+    with run.interruptible():
+        state.derived = run.ranks.on_first(lambda: _check_derived(run, stage, tasks))
+    return tasks
+
+
+def _check_derived(run: Run, stage: Stage, tasks: dict[str, Task]) -> dict[str, Any]:
+    """The same weights have to give the same rows, where the arithmetic is the same."""
+    before, layout = run.state.stage.derived, run.layout()
+    found = describe_data(tasks, before.get("fingerprints", {}), run.runtime.workers)
+    comparable = before.get("layout") == layout and run.runtime.deterministic and not run.allowed.mended_rows
+    if comparable and (changed := list(differences(before["fingerprints"], found))):
+        raise InputError(
+            "\n".join(
+                [f'Stage "{stage.name}" derives other data than it did:', *map(str, changed), MENDED_ADVICE]
+            )
+            + f'\nUndo the change to resume, or start a new run with init="{run.folder.path}".'
+        )
+    return {"fingerprints": found, "layout": layout}
 
 
 @contextlib.contextmanager
@@ -79,7 +101,9 @@ def _stepper(run: Run, stage: Stage, tasks: dict[str, Task], resumed: Checkpoint
     if begun is not None and callable(stage.task):
         run.model.load_state_dict(dict(begun.tensors("model")))
     seed, device, ranks = derive(run.seed, stage.name), run.device, run.ranks
-    plan = BatchPlan(tasks, stage.batch_size, seed)
+    plan = BatchPlan(
+        tasks, stage.batch_size, seed, any(isinstance(m, _BATCH_NORM) for m in run.model.modules())
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_training(run.model, stage.trained_names))
         set_train_mode(run.model, stage.trained_names)
@@ -122,9 +146,7 @@ def _warn_of_coupled_rows(run: Run, stepper: Stepper) -> None:
     if run.ranks.count > 1 and not all(task.split for task in tasks):
         say("A task refuses splitting, but each rank sees only its own part of the batch.")
     cut = stepper.limits(run.state.stage).rows < stepper.stage.batch_size
-    normalized = any(
-        isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in run.model.modules()
-    )
+    normalized = any(isinstance(m, _BATCH_NORM) and m.training for m in run.model.modules())
     if normalized and any(task.split and (cut or task.length) for task in tasks):
         say("BatchNorm takes its statistics from each micro-batch. Task(split=False) keeps a batch whole.")
 
@@ -147,6 +169,9 @@ def _conclude(run: Run, stepper: Stepper) -> StageResult:
             whole[name].copy_(gathered(tensor))
     if stage.selection is not None and best is None:
         run.notify("warning", f'Stage "{stage.name}" has no best weights to select, and ends on its last.')
+    for trend in filter(has_relapsed, state.progress.trends.values()):
+        path = f"fell to {trend.lowest_mean:.3g} and climbed back to {trend.mean:.3g}"
+        run.notify("warning", f'The loss of stage "{stage.name}" {path}. Its rate may be too high.')
     if state.skipped:
         run.notify("warning", f'Stage "{stage.name}" skipped {state.skipped} steps that were not finite.')
     run.clock()

@@ -13,6 +13,7 @@ class LossTrend:
     count: int = 0
     first_mean: float = 0.0
     mean: float = 0.0
+    lowest_mean: float = 0.0
     variance: float = 0.0
     high_steps: int = 0
     high_since: int = 0
@@ -72,6 +73,8 @@ class StageState:
     planned_from: str = ""
     """A digest of the settings that gave that length."""
     rows: dict[str, list[int]] = field(default_factory=dict)
+    derived: dict[str, Any] = field(default_factory=dict)
+    """For derived data: its "fingerprints", and the "layout" that gave it."""
     entry: str | None = None
     """The checkpoint whose weights the stage's data is derived from."""
     micro_batch: int | None = None

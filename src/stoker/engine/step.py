@@ -11,7 +11,7 @@ from torch import Tensor
 from stoker.engine.batches import Batches, Share
 from stoker.engine.buffers import Buffers
 from stoker.engine.clipping import clipped_norm
-from stoker.engine.devices import Device, is_out_of_memory, lacks_deterministic_kernel
+from stoker.engine.devices import Device, insist_on_determinism, is_out_of_memory, lacks_deterministic_kernel
 from stoker.engine.optimizer import Optimizer
 from stoker.engine.plan import BatchPlan, Draw
 from stoker.engine.ranks import Ranks, losing_peers
@@ -69,6 +69,7 @@ class Stepper:
         self.buffers = Buffers(self.replica.model)
         self.unsound = False
         """While true, the weights and the state do not belong together, and must not be saved on a fault."""
+        self._insists = self.runtime.deterministic
         self.overlaps = self.device.where.type != "cpu"
         modules = self.replica.model.modules()
         self._after_update = [m for m in modules if callable(getattr(type(m), "after_update", None))]
@@ -126,6 +127,8 @@ class Stepper:
         while True:
             share = self.batches.at(state.progress.step, self.limits(state))
             try:
+                if insisted := self._insists:
+                    insist_on_determinism(True)
                 sums = self._accumulate(self.tasks[draw.task], share, loss_scale)
             except Exception as error:
                 self._discard()
@@ -133,6 +136,9 @@ class Stepper:
                     error.add_note(f"In step {state.progress.step + 1}, on rows {listing(draw.rows, 10)}.")
                     raise
                 continue
+            finally:
+                if insisted:
+                    insist_on_determinism(False)
             overflowed = math.isfinite(sums.total) and not math.isfinite(sums.gradient_norm)
             if not (scaled and overflowed and loss_scale > _LOWEST_LOSS_SCALE):
                 return sums, loss_scale
@@ -182,8 +188,8 @@ class Stepper:
 
     def _work_around(self, error: Exception, state: StageState, draw: Draw, share: Share) -> bool:
         """Change what made the step fail, if that can be done, so that it may be tried again."""
-        if lacks_deterministic_kernel(error):
-            torch.set_deterministic_debug_mode("warn")
+        if self._insists and lacks_deterministic_kernel(error):
+            self._insists = False
             if self.ranks.count > 1:
                 raise StokerError(f"{str(error).split(', but')[0]}. Pass deterministic=False.") from error
             self.notify("warning", f"{str(error).split(', but')[0]}, so a resume may not be exact.")
@@ -193,7 +199,9 @@ class Stepper:
         rows = max(micro.rows for micro in share.micro_batches)
         place = f'Out of memory in step {state.progress.step + 1} of stage "{self.stage.name}"'
         if not self.tasks[draw.task].split:
-            raise StokerError(f"{place}, whose task cannot be split. Use a smaller batch_size.") from error
+            raise StokerError(
+                f"{place}, whose task cannot be split. Start a new run with a smaller batch_size."
+            ) from error
         if rows == 1:
             raise StokerError(f"{place}, with one row at a time. Shorten the rows, or shard.") from error
         if self.ranks.count > 1:

@@ -34,10 +34,12 @@ def find_header(rows: list[list[Any]], wanted: Collection[str]) -> tuple[tuple[i
     keys = {column_key(name) for name in wanted}
     filled = [[cell for cell in row if str(cell or "").strip()] for row in rows]
     fits = [(len(keys & {column_key(cell) for cell in cells}), len(cells) > 1) for cells in filled]
-    if fits and max(fits)[0]:
-        return max(fits), fits.index(max(fits))
     widths = Counter(len(cells) for cells in filled if cells)
     usual = widths.most_common(1)[0][0] if widths else 0
+    if fits and max(fits)[0]:
+        # In a file of one column, a text may hold both a comma and the column's name.
+        best = (max(fits)[0], False) if usual == 1 and (max(fits)[0], False) in fits else max(fits)
+        return best, fits.index(best)
     return (0, usual > 1), next((place for place, cells in enumerate(filled) if len(cells) >= usual), 0)
 
 
@@ -47,9 +49,12 @@ def delimited(
     """The delimiter, and the rows from the header on."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     head = list(itertools.islice(lines(), HEADER_WITHIN_LINES))
-    # Line by line, as a title may hold a lone quote.
+    # From each line anew, as a title may hold a lone quote and a header a line break.
     split = {
-        d: [next(csv.reader([line], delimiter=d, skipinitialspace=True), []) for line in head]
+        d: [
+            next(csv.reader(head[at : at + 5], delimiter=d, skipinitialspace=True), [])
+            for at in range(len(head))
+        ]
         for d in _DELIMITERS
     }
     found = {d: find_header(rows, wanted) for d, rows in split.items()}
@@ -63,7 +68,8 @@ def delimited(
 
     if delimiter in ("\t", _NO_DELIMITER) and not _uses_quotes(body, delimiter):
         return delimiter, (
-            (n, line.rstrip("\n").split(delimiter)) for n, line in enumerate(body(), skipped + 1)
+            (n, line.rstrip("\n").split(delimiter) if line != "\n" else [])
+            for n, line in enumerate(body(), skipped + 1)
         )
     return delimiter, _quoted_rows(body(), delimiter, name, skipped + 1)
 

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from html.parser import HTMLParser
 
 from stoker.inputs.prose import Prose, ProseBuilder
+from stoker.inputs.templates import CALL, without_front_matter_and_code
 
-_TEXT = re.compile(r"(&#?\w+;?)|(\n)|[^&\n]+|&")
+_TEXT = re.compile(rf"(?P<call>{CALL})|&#?\w+;?|[^&\n{{]+|[&\n{{]")
 
 
 def read_html(source: str) -> Prose:
     """Of a page with a <main> element, only what is in it."""
+    source = without_front_matter_and_code(source)
 
     def read(only_main: bool) -> Prose:
         builder = ProseBuilder(only_main)
@@ -33,7 +35,7 @@ def feed_html(builder: ProseBuilder, source: str, place: Callable[[int], int]) -
             builder.close(tag, place(end - 1) + 1)
         if kind == "text":
             for run in _TEXT.finditer(source, start, end):
-                spelt = html.unescape(run[0])
+                spelt = "" if run["call"] else html.unescape(run[0])
                 builder.add(spelt, place(run.start()), None if spelt == run[0] else place(run.end() - 1) + 1)
 
 

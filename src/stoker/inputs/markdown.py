@@ -11,16 +11,12 @@ from markdown_it.token import Token
 
 from stoker.inputs.html import feed_html
 from stoker.inputs.prose import Prose, ProseBuilder
+from stoker.inputs.templates import CALL, as_plain_markdown
 
 _LINE_END = re.compile(r"\r\n?|\n")
-_FRONT_MATTER = re.compile(
-    r"\s*(?:---[ \t]*[\r\n]+(?=[ \t]*#|[^\r\n]*:).*?[\r\n](?:---|\.\.\.)|\+\+\+[ \t]*[\r\n].*?[\r\n]\+\+\+)"
-    r"[ \t]*(?=[\r\n]|\Z)",
-    re.DOTALL,
-)
-# Template calls, footnote marks, and attribute lists such as {:target="_blank"}, which give a link away.
+# Template calls, footnote marks, alerts, and attribute lists such as {:target="_blank"} after a link.
 _NOT_TEXT = re.compile(
-    r"\{\{[^{}]{0,2000}\}\}|\{%[^{}]{0,2000}%\}|\[\^[^\]\s]{1,100}\]:?|(?<=[)\]])\{(?:[:.#]|\w+=)[^{}]{0,500}\}"
+    rf"{CALL}|\[\^[^\]\s]{{1,100}}\]:?|^\[![A-Za-z]+\]|(?<=[)\]])\{{(?:[:.#]|\w+=)[^{{}}]{{0,500}}\}}"
 )
 
 
@@ -44,8 +40,7 @@ def _note_position(state: StateInline, silent: bool) -> bool:
 
 
 def read_markdown(source: str) -> Prose:
-    if front := _FRONT_MATTER.match(source):
-        source = re.sub(r"[^\r\n]", " ", front[0]) + source[front.end() :]
+    source = as_plain_markdown(source)
     line_starts = [0, *(end.end() for end in _LINE_END.finditer(source)), len(source)]
     builder = ProseBuilder()
     for token in _parser().parse(source):
@@ -53,9 +48,10 @@ def read_markdown(source: str) -> Prose:
         if token.type == "html_block":
             feed_html(builder, token.content, _placer(token, source, line_starts))
         elif token.type == "inline":
-            if not token.content.startswith(("{{", "{%")):
+            if not token.content.startswith("{{") or re.match(CALL, token.content):
                 _feed_inline(builder, token, _placer(token, source, line_starts))
         elif token.nesting == 1:
+            builder.close("a", at)  # one that a block of HTML left open
             builder.open(token.tag, {}, at)
         else:
             builder.close(token.tag if token.nesting else "pre", at)

@@ -52,12 +52,18 @@ class NumberReader:
     """Reads a table's numeric columns, with the decimal mark that their cells give away."""
 
     def __init__(
-        self, table: Table, columns: Sequence[int], rows: Sequence[Row], decimal: Decimal | None
+        self,
+        table: Table,
+        columns: Sequence[int],
+        rows: Sequence[Row],
+        decimal: Decimal | None,
+        expected: Decimal | None = None,
     ) -> None:
-        self._table = table
+        """`expected` is the mark of an earlier file. No guess goes against it."""
+        self._table, self._expected = table, expected
         self._marks = {c: decimal or _evident_mark(row.cells[c] for row in rows) for c in columns}
         evident = {mark for mark in self._marks.values() if mark}
-        self._usual = evident.pop() if len(evident) == 1 else None
+        self.usual = evident.pop() if len(evident) == 1 else None
 
     def read(self, row: Row, column: int) -> float:
         """NaN for a gap."""
@@ -78,10 +84,14 @@ class NumberReader:
         point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
         if point is None or comma is None or point == comma:
             return comma if point is None else point
-        if self._usual is not None:
-            return point if self._usual == "point" else comma
+        if self.usual is not None:
+            return point if self.usual == "point" else comma
         # Semicolons go with decimal commas, and other files with points. Anything else could be either.
-        if ("," in cell) == (table.delimiter == ";"):
+        doubted = table.delimiter is not None and self._expected not in (
+            None,
+            "comma" if "," in cell else "point",
+        )
+        if ("," in cell) == (table.delimiter == ";") and not doubted:
             return comma if "," in cell else point
         raise InputError(
             f'{table.place(row)}: "{cell}" in column "{table.columns[column]}" could be {point:g} or '

@@ -21,6 +21,15 @@ _NOT_PROSE = set(
 _NAVIGATION_ROLES = {"banner", "complementary", "contentinfo", "menu", "navigation", "search"}
 _NAVIGATION_NAMES = {"breadcrumb", "breadcrumbs", "footer", "menu", "nav", "navbar", "navigation", "toc"}
 _ENDED_BY_ITS_LIKE = {"a", "dd", "dt", "li", "p", "td", "th", "tr"}
+_UNREAD_NAMES = {
+    "footnote-backref",
+    "footnote-ref",
+    "headerlink",
+    "screen-reader-text",
+    "sr-only",
+    "visually-hidden",
+}
+_HEADINGS = {f"h{level}" for level in range(1, 7)}
 _CELLS = {"td", "th"}
 
 
@@ -52,13 +61,15 @@ class Prose:
         )
         source_start = first[2] + (start - first[0]) * _is_verbatim(first)
         source_end = last[3] - (last[1] - end) * _is_verbatim(last)
-        for inline in self._inlines:
-            covered = start <= inline.start and inline.end <= end
-            if covered and (inline.is_code or (inline.start, inline.end) != (start, end)):
-                source_start, source_end = (
-                    min(source_start, inline.source_start),
-                    max(source_end, inline.source_end),
-                )
+        paragraph_end = self.text.find(BREAK, end) % (len(self.text) + 1)
+        low, high = (
+            bisect.bisect(self._inlines, at, key=lambda one: one.end) for at in (start, paragraph_end)
+        )
+        for inline in self._inlines[low:high]:
+            # A link may stand inside emphasis, but it cannot cross its edge, nor stand inside code.
+            if inline.start < end and (inline.is_code or not inline.start <= start < end <= inline.end):
+                source_start = min(source_start, inline.source_start)
+                source_end = max(source_end, inline.source_end)
         return source_start, source_end
 
 
@@ -96,6 +107,8 @@ class ProseBuilder:
     _inlines: list[_Inline] = field(default_factory=list)
 
     def open(self, tag: str, attributes: Mapping[str, str | None], at: int) -> None:
+        if tag == "p" or tag in _HEADINGS:
+            self._close_heading(at)
         top = self._stack[-1].tag
         if (tag == top and tag in _ENDED_BY_ITS_LIKE) or (top in _CELLS and tag in (*_CELLS, "tr")):
             self.close(top, at)
@@ -123,6 +136,18 @@ class ProseBuilder:
 
     def close(self, tag: str, end: int) -> None:
         """Also closes whatever was left open inside."""
+        if tag in _HEADINGS:
+            self._close_heading(end)
+        else:
+            self._close(tag, end)
+
+    def _close_heading(self, end: int) -> None:
+        """Of any level, as one with a mistyped end would swallow the rest of the page."""
+        for tag in _HEADINGS:
+            if self._open_tags[tag]:
+                self._close(tag, end)
+
+    def _close(self, tag: str, end: int) -> None:
         if tag in _BLOCKS:
             self._gap = BREAK
         while self._open_tags[tag]:
@@ -171,6 +196,10 @@ def _is_not_prose(tag: str, attributes: Mapping[str, str | None]) -> bool:
     return (
         tag in _NOT_PROSE
         or "hidden" in attributes
+        or not _UNREAD_NAMES.isdisjoint(names)
+        or "display:none" in (attributes.get("style") or "").replace(" ", "")
+        or (attributes.get("href") or "").startswith(("#fn:", "#fnref", "#cite_note", "#cite_ref"))
+        or attributes.get("role") in ("doc-noteref", "doc-backlink")
         or attributes.get("aria-hidden") == "true"
         or attributes.get("role") in _NAVIGATION_ROLES
         or (tag in ("div", "ol", "ul", "section") and not _NAVIGATION_NAMES.isdisjoint(names))

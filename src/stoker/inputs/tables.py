@@ -92,20 +92,25 @@ def open_table(
     With `lines_as`, a .txt file or a pipe without such a header is one column of that name.
     """
     with unpacked(path) as plain:
-        name, head = plain.name, plain.head(8)
-        if head.startswith(b"PAR1"):
-            yield from_records(name, lambda: records.parquet_records(plain.path, name), "row", uniform=True)
-        elif head.startswith(b"PK\x03\x04"):
-            yield _from_grid(name, grids.workbook(plain.path, name, wanted), None, "row")
-        elif head.startswith(b"\xd0\xcf\x11\xe0"):
-            raise InputError(
-                f"{name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
-            )
-        else:
-            found, guessed = find_encoding(plain.path, name, encoding)
-            table = _from_text(plain, name, found, wanted, lines_as)
-            table.guessed_encoding = found if guessed else None
-            yield table
+        yield read_table(plain, wanted, encoding, lines_as)
+
+
+def read_table(
+    plain: PlainFile, wanted: Collection[str], encoding: str | None, lines_as: str | None = None
+) -> Table:
+    name, head = plain.name, plain.head(8)
+    if head.startswith(b"PAR1"):
+        return from_records(name, lambda: records.parquet_records(plain.path, name), "row")
+    if head.startswith(b"PK\x03\x04"):
+        return _from_grid(name, grids.workbook(plain.path, name, wanted), None, "row")
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(
+            f"{name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
+        )
+    found, guessed = find_encoding(plain.path, name, encoding)
+    table = _from_text(plain, name, found, wanted, lines_as)
+    table.guessed_encoding = found if guessed else None
+    return table
 
 
 def _from_text(
@@ -140,10 +145,16 @@ def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str
     oddities: Counter[str] = Counter()
 
     def rows() -> Iterator[Row]:
+        empty = 0
         for line, values in grid:
             cells = [cell_text(value) for value in values]
-            if not any(cells):
+            # In a file of one column, "" is how a missing text is written.
+            if not any(cells) and not (delimiter is not None and len(header) == 1 and values == [""]):
+                empty += 1
                 continue
+            if empty:
+                oddities["are empty, and were left out"] += empty
+                empty = 0
             if delimiter is not None and any(cells[kept[-1] + 1 :]):
                 raise InputError(
                     f"{name}, line {line}: {len(cells)} cells, but the header has {kept[-1] + 1}. "
@@ -161,13 +172,11 @@ def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str
     return Table(name, [header[place] for place in kept], rows(), delimiter, unit, oddities=oddities)
 
 
-def from_records(
-    name: str, read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]], unit: str, uniform: bool = False
-) -> Table:
+def from_records(name: str, read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]], unit: str) -> Table:
     """A table of mappings, which `read` gives anew on each call. A row need not have every field."""
     columns: dict[str, str] = {}
     key_of = functools.lru_cache(maxsize=4096)(column_key)
-    for _, record in itertools.islice(read(), 1 if uniform else None):
+    for _, record in read():
         for column in _flat(record):
             columns.setdefault(key_of(column), column.strip())
     if not columns:

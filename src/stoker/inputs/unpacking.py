@@ -93,9 +93,13 @@ def content_key(path: Path, suffixes: Collection[str] = ()) -> str:
 def _walk(folder: Path) -> list[str]:
     names = []
     for root, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not _is_hidden(name)]
+        folders[:] = [name for name in folders if not _is_hidden(name) and not _is_run(Path(root, name))]
         names += [Path(root, name).relative_to(folder).as_posix() for name in files]
     return names
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "run.json").exists() and (folder / "metrics.jsonl").exists()
 
 
 def _is_hidden(name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker.errors import InputError
+from stoker.errors import InputError, listing
 from stoker.nn import unpadded
 from stoker.nn.byte_encoder import ByteEncoder
 from stoker.nn.packing import Tokens
@@ -71,7 +71,14 @@ def load_pretrained(name: str, max_tokens: int, offline: str) -> PretrainedEncod
         if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
             raise InputError(f'"{name}" is a {config.model_type} model, and not a text encoder such as BERT.')
         # fp32 whatever was stored: one AdamW step makes fp16 weights non-finite.
-        network = transformers.AutoModel.from_pretrained(name, config=config, dtype=torch.float32)
+        network, report = transformers.AutoModel.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True
+        )
+        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+            raise InputError(
+                f'"{name}" has no weights for {listing(missing, 3)}, which would be random. '
+                "Save the encoder itself, with save_pretrained."
+            )
         wrapper = transformers.AutoTokenizer.from_pretrained(name)
         tokenizer = wrapper.backend_tokenizer
     known, embedded = tokenizer.get_vocab_size(), network.get_input_embeddings().num_embeddings

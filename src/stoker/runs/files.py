@@ -40,15 +40,22 @@ def to_json(value: object, indent: int | None = None) -> str:
     try:
         return _encoder(indent).encode(value)
     except ValueError:
-        return json.dumps(_finite(value), indent=indent, default=os.fspath)
+        return json.dumps(_finite(value), indent=indent, default=_plain)
+
+
+def _plain(value: Any) -> object:
+    """NumPy's and torch's numbers, and paths."""
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
 
 
 @functools.cache
 def _encoder(indent: int | None) -> json.JSONEncoder:
-    return json.JSONEncoder(indent=indent, allow_nan=False, default=os.fspath)
+    return json.JSONEncoder(indent=indent, allow_nan=False, default=_plain)
 
 
 def _finite(value: object) -> object:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -99,7 +106,7 @@ def checksum(path: Path) -> str:
 
 def digest_of(value: object) -> str:
     """A short fingerprint of anything that JSON can hold."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=os.fspath).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=_plain).encode())
 
 
 def write_manifest(path: Path, facts: Mapping[str, object], files: Mapping[str, str]) -> None:

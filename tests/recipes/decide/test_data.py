@@ -69,6 +69,26 @@ def test_a_state_that_recurs_often_is_on_both_sides_of_the_split(tmp_path):
     assert [len({tuple(e.categories) for e in stored_examples(part)}) for part in splits.values()] == [6, 6]
 
 
+def test_columns_that_give_the_answer_away_are_left_out_or_named(tmp_path):
+    rows = [[1001 + n, n * 7 % 5, "xy"[n // 30], "pq"[n // 30], n // 30] for n in range(60)]
+    prepared = prepare(
+        write_csv(tmp_path / "a.csv", ["ticket", "size", "label_text", "team", "label"], rows), Config()
+    )
+    assert prepared.schema.columns == ["size", "team"]
+    assert any('"team" matches the answers' in note for note in prepared.notes)
+
+
+def test_another_file_may_respell_an_answer_but_no_guess_goes_against_the_decimal_mark(tmp_path):
+    train = write_csv(
+        tmp_path / "a.csv", ["size", "label"], [[f"{n * 7 % 31},5", n % 2 == 0] for n in range(40)]
+    )
+    (tmp_path / "b.jsonl").write_text('{"size": 2.125, "label": true}')
+    [example] = stored_examples(prepare(train, Config(test=tmp_path / "b.jsonl")).splits["test"])
+    assert (example.numbers, example.label) == ([2.125], "True")
+    with pytest.raises(InputError, match=r"could be 2\.9 or 2900"):
+        prepare(train, Config(test=write_csv(tmp_path / "b.csv", ["size", "label"], [["2.900", True]])))
+
+
 def test_dropped_rows_are_counted(tmp_path):
     train = tickets(tmp_path / "train.csv", 40)
     train.write_text(train.read_text() + "no answer here,\n")

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support.commands import as_program, command, write_csv
 from support.encoders import tiny_bert
 from support.processes import Process
@@ -123,8 +124,6 @@ def test_a_frozen_encoder_reads_each_distinct_text_once_and_does_not_change(file
     command("train", "decide", table, *flags, "--out", tmp_path / "run", code=75)
     assert len(rows) <= len(read) <= len(rows) + 3 * 17 + 1  # the choices start from 16 examples each
     name = "encoder.layer.0.output.dense.weight"
-    from safetensors.torch import load_file
-
     stored = load_file(files / "bert" / "model.safetensors")[name].float()
     assert torch.equal(stoker.read_weights(tmp_path / "run")[f"encoder.network.{name}"], stored)
 
@@ -138,6 +137,24 @@ def test_init_takes_over_what_another_run_learnt_though_the_choices_differ(files
         [{"income": None, "plan": "gold"}, {"income": 8000, "plan": "plus"}], choices=["yes", "no"]
     )
     assert [answer["choice"] for answer in answers] == ["yes", "no"]
+
+
+def test_an_encoder_whose_weights_do_not_load_is_refused(files, tmp_path):
+    file = shutil.copytree(files / "bert", tmp_path / "bert") / "model.safetensors"
+    save_file({f"backbone.{name}": tensor.clone() for name, tensor in load_file(file).items()}, file)
+    flags = ["--encoder", tmp_path / "bert", "--out", tmp_path / "run"]
+    assert "would be random" in command("train", "decide", files / "tickets.csv", *flags, code=2).err
+
+
+def test_a_numeric_column_without_a_value_trains(tmp_path):
+    table = write_csv(tmp_path / "a.csv", ["a", "b", "label"], [[n % 7, "", n % 2] for n in range(50)])
+    command("train", "decide", table, "--numeric", "b", "--steps", 2, "--out", tmp_path / "run")
+    assert "gradient boosting" in summary(tmp_path / "run")["baselines"]
+
+
+def test_predict_counts_the_texts_that_it_cut(trained, tmp_path):
+    table = write_csv(tmp_path / "a.csv", ["text"], [["card " * 500], ["card"]])
+    assert "1 texts were cut" in command("predict", trained("tuned"), table).err
 
 
 def test_steps_are_the_total_over_the_stages(trained):

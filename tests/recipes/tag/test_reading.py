@@ -21,7 +21,7 @@ SENTENCES = [('# " New York Paris', [("New York", "city"), ("Paris", "city")]), 
 CONLL = '#\tO\n"\tO\nNew\tB-city\nYork\tI-city\nParis\tB-city\n\t\n#café\tB-tag'
 SPANS = [
     {"text": SENTENCES[0][0], "spans": [{"start": 13.0, "end": "18", "label": "city"}, [3, 13, "city"]]},
-    {"Text": "#café", "spans": [{"start": 0, "end": 5, "label": "tag", "score": 0.9, "text": "#café"}]},
+    {"Text": "#café", "spans": [{"start": 0, "end": 5, "labels": ["tag"], "score": 0.9, "text": "#café"}]},
 ]
 TOKENS = [
     {"tokens": SENTENCES[0][0].split(), "ner_tags": ["O", "O", "B-city", "E-city", "S-city"]},
@@ -37,6 +37,10 @@ TOKENS = [
         (
             "eng.testa",
             "-DOCSTART- -X- O\n\n# id = 1\n" + CONLL.replace("\t\n", "\n\n").replace("\t", "  NN "),
+        ),
+        (
+            "numbered.conll",
+            "\n".join(line.strip() and f"{n}\t{line}" for n, line in enumerate(CONLL.split("\n"))),
         ),
         ("a.jsonl", "\n".join(map(json.dumps, SPANS))),
         ("a.json", json.dumps(TOKENS, indent=1)),
@@ -74,6 +78,7 @@ def test_lists_of_links_are_left_out_and_counted(tmp_path):
         ({"text": "abc"}, 'no list of "spans"'),
         ({"body": "abc"}, 'a row needs "text"'),
         ({"input_ids": [1, 2], "labels": [0]}, '"labels" has 1 entries for 2 tokens'),
+        ({"tokens": ["a"], "ner_tags": [2]}, "--label-names"),
         ({"input_ids": [1], "labels": [-1]}, "label -1 is neither"),
         ({"input_ids": "1 2", "labels": [0]}, "must be a list of whole numbers"),
     ],
@@ -86,6 +91,21 @@ def test_a_bad_row_is_an_error_with_its_line(tmp_path, row, message):
 def test_a_conll_line_without_a_tag_is_an_error_with_its_line(tmp_path):
     with pytest.raises(InputError, match='line 2: "York" does not end in a tag'):
         read(tmp_path / "a.conll", "New\tB-city\nYork\n")
+
+
+def test_a_sentence_that_ends_like_a_tag_is_plain_text(tmp_path):
+    (tmp_path / "a.txt").write_text("John chose plan B\nand sent an E-mail")
+    [(document, _)] = Reader(labelled=False).read(tmp_path / "a.txt")
+    assert document.text == "John chose plan B\nand sent an E-mail"
+
+
+def test_copies_of_a_held_out_text_do_not_train(tmp_path):
+    rows = [{"id": n, "text": f"text {n % 40}", "spans": [[0, 4, "a"]]} for n in range(200)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    train, val = (
+        {d.text for d in split} for split in read_corpus(tmp_path / "a.jsonl", Config()).splits.values()
+    )
+    assert train and val and not train & val
 
 
 def test_the_split_keeps_an_article_together(tmp_path):

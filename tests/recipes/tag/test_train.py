@@ -103,7 +103,7 @@ def test_the_large_preset_sets_what_it_says(trained):
     assert events(trained("deberta"), "start")[0]["precision"] == "bf16"
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["bert", "deberta"])
 def test_no_span_of_a_long_text_is_lost_and_offsets_count_characters(trained, kind):
     text = "😀 we read 서울 about\x00 things cafe\u0301 every day rust book we like " * 150
     [answer] = stoker.load(trained(kind)).predict([text])
@@ -145,13 +145,23 @@ def test_the_users_text_stays_text_in_both_views(trained, tmp_path):
     assert tags == {"meta", "title", "style", "h2", "p", "mark"}
 
 
-def test_predictions_train_another_model_which_can_start_from_the_first(files, trained, tmp_path):
+@pytest.mark.parametrize("kind", ["bert", "fresh"])
+def test_predictions_train_another_model_which_can_start_from_the_first(files, trained, tmp_path, kind):
     texts = [
         path.read_text().replace("[", "").replace("](http://x)", "") for path in (files / "train").iterdir()
     ]
     (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-    command("predict", trained("bert"), tmp_path / "texts.jsonl", "--out", tmp_path / "silver.jsonl")
-    flags = ["--encoder", files / "bert", "--init", trained("bert"), "--steps", 1, "--lr", 0]
+    command("predict", trained(kind), tmp_path / "texts.jsonl", "--out", tmp_path / "silver.jsonl")
+    flags = [
+        "--encoder",
+        files / "bert" if kind == "bert" else kind,
+        "--init",
+        trained(kind),
+        "--steps",
+        1,
+        "--lr",
+        0,
+    ]
     command("train", "tag", tmp_path / "silver.jsonl", *flags, "--out", tmp_path / "run")
     assert summary(tmp_path / "run")["metrics"]["span_f1"] > 0.95
 

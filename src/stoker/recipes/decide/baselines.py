@@ -76,6 +76,7 @@ def _boosting(data: Prepared, labels: Ints) -> tuple[Any, Inputs]:
         numbers = np.array(
             [np.array(example.numbers, np.float64) for example in stored_examples(arrays, rows)]
         )
+        numbers[:, [len(knots) == 1 for knots in schema.knots]] = 0  # it fails on a column without a value
         categories = [
             np.where(np.isin(ids, kept), ids, np.nan)
             for ids, kept in zip(arrays["categories"][rows].T, commonest, strict=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stoker.errors import InputError
+from stoker.inputs.grids import column_key
 from stoker.inputs.numbers import is_gap, is_number
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.decide.config import Config
@@ -31,10 +32,10 @@ class Verdict:
 
 
 def column_kinds(
-    table: Table, sample: Sequence[Row], taken: Sequence[int | None], config: Config
+    table: Table, sample: Sequence[Row], label: int, offers: int | None, config: Config
 ) -> dict[int, Verdict]:
-    """The kind of each column but the `taken` ones: as the settings say, else as its cells suggest."""
-    given: dict[int, Verdict] = {}
+    """The kind of each other column: as the settings say, else as its cells suggest."""
+    taken, given = (label, offers), dict[int, Verdict]()
     for kind in _KINDS:
         for name in getattr(config, kind):
             column = table.require(name, f"Mend --{kind}.")
@@ -43,11 +44,15 @@ def column_kinds(
             given[column] = Verdict(kind, "as asked")
     columns = [column for column in range(len(table.columns)) if column not in taken]
     kinds = {column: given.get(column) or _infer(table, sample, column) for column in columns}
+    for column in kinds.keys() - given.keys():
+        related = column_key(table.columns[label]) in column_key(table.columns[column])
+        if (related or "label" in column_key(table.columns[column])) and mirrors(sample, column, label):
+            kinds[column] = Verdict("ignore", "the answer again")
     # Names, or texts in a script without spaces, look like identifiers or categories. Alone, they are text.
     left = [
         column
         for column in columns
-        if kinds[column].reason not in ("an identifier", "constant", "dates", "empty")
+        if kinds[column].reason not in ("an identifier", "constant", "dates", "empty", "the answer again")
     ]
     left = [column for column in left if given.get(column) != Verdict("ignore", "as asked")]
     if len(left) == 1 and left[0] not in given and kinds[left[0]].kind != "numeric":
@@ -60,6 +65,14 @@ def column_kinds(
             f"{table.name} has no column to decide from{seen}. Name one with --text or --numeric."
         )
     return kinds
+
+
+def mirrors(rows: Sequence[Row], column: int, label: int) -> bool:
+    """Whether the column's values and the answers go together one to one, and not by chance."""
+    pairs = {(row.cells[column], row.cells[label]) for row in rows}
+    return len(rows) >= 10 + 2 * len(pairs) and all(
+        len({pair[side] for pair in pairs}) == len(pairs) for side in (0, 1)
+    )
 
 
 def _infer(table: Table, rows: Sequence[Row], column: int) -> Verdict:
@@ -101,7 +114,7 @@ def _infer(table: Table, rows: Sequence[Row], column: int) -> Verdict:
 
 def _counts_rows(cells: Sequence[str]) -> bool:
     """A row number, which would give the answer away in a table sorted by it."""
-    if len(cells) < 20 or not all(cell.isdecimal() for cell in cells) or int(cells[0]) > 1:
+    if len(cells) < 20 or not all(cell.isdecimal() for cell in cells):
         return False
     gaps = {int(after) - int(before) for before, after in itertools.pairwise(cells)}
-    return min(gaps) > 0 and len(gaps) <= 3
+    return min(gaps) > 0 and len(gaps) <= (3 if int(cells[0]) <= 1 else 1)

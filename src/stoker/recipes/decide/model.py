@@ -123,7 +123,7 @@ class Words(nn.Module):
 class Decider(nn.Module):
     def __init__(self, schema: Schema, encoder: TextEncoder | None, lexicon: Lexicon | None) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.texts_cut = encoder, 0
         self.head = Head(schema, _RECORD_WIDTH if encoder is None else encoder.width)
         self.words = None if lexicon is None else Words(schema, lexicon)
 
@@ -138,7 +138,8 @@ class Decider(nn.Module):
     def encode(self, texts: Sequence[str]) -> Tensor:
         """One unit vector a text, with texts of like length read together."""
         assert self.encoder is not None
-        device, ids = self.head.log_scale.device, self.encoder.tokenize(texts)[0]
+        device, (ids, cut) = self.head.log_scale.device, self.encoder.tokenize(texts)
+        self.texts_cut += cut
         vectors = torch.empty(len(ids), self.encoder.width, device=device)
         order = sorted(range(len(ids)), key=lambda row: -len(ids[row]))
         start = 0

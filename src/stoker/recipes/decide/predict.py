@@ -210,7 +210,7 @@ def predict_file(
     with open_table(path, schema.columns, reading.encoding, lines_as=lone_text) as table:
         examples = read_examples(table, table.rows, schema, reading.decimal, labelled=False)
         yield from map(json.dumps, predictor._answers(examples))
-    _tell(table, say)
+    _tell(predictor, table, say)
 
 
 def evaluate_file(
@@ -221,7 +221,6 @@ def evaluate_file(
     with open_table(path, [schema.label, *schema.columns], reading.encoding) as table:
         rows = read_examples(table, table.rows, schema, reading.decimal, labelled=True)
         examples = list(answerable(rows, schema, unknown := Counter[str](), new_choices=True))
-    _tell(table, say)
     if unknown:
         say(f"{table.name}: {describe_unknown(unknown)}")
     if not examples:
@@ -229,6 +228,7 @@ def evaluate_file(
             f"{table.name} has no row with an answer that the model knows ({listing(schema.choices)})."
         )
     scores, lexical, labels = as_matrices(score_examples(predictor, examples), examples)
+    _tell(predictor, table, say)
     probabilities = probabilities_of(scores, lexical, predictor._setup.calibration)
     return {
         "metrics": metrics.score(probabilities, labels),
@@ -242,6 +242,8 @@ def evaluate_file(
     }
 
 
-def _tell(table: Table, say: Callable[[str], None]) -> None:
+def _tell(predictor: Predictor, table: Table, say: Callable[[str], None]) -> None:
     for note in table.notes():
         say(note)
+    if cut := predictor._model.texts_cut:
+        say(f"{table.name}: {cut:,} texts were cut to what the encoder reads")

@@ -13,9 +13,10 @@ import numpy as np
 
 from stoker.errors import InputError, listing
 from stoker.inputs.cache import Arrays, Entry, Ragged, Writer, streamed
+from stoker.inputs.numbers import NumberReader
 from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
-from stoker.recipes.decide.columns import column_kinds
+from stoker.recipes.decide.columns import column_kinds, mirrors
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.lexicon import key_of
 from stoker.recipes.decide.schema import CHOICES_COLUMN, MOST_CHOICES, Example, Schema, read_examples
@@ -120,7 +121,7 @@ def _infer_schema(
     table: Table, sample: Sequence[Row], label: int, config: Config
 ) -> tuple[Schema, list[str]]:
     is_input = CHOICES_COLUMN in map(str.lower, config.text + config.numeric + config.categorical)
-    verdicts = column_kinds(table, sample, [label, None if is_input else table.find(CHOICES_COLUMN)], config)
+    verdicts = column_kinds(table, sample, label, None if is_input else table.find(CHOICES_COLUMN), config)
     named: dict[str, list[str]] = defaultdict(list)
     shown: dict[str, list[str]] = defaultdict(list)
     for column, verdict in verdicts.items():
@@ -128,7 +129,15 @@ def _infer_schema(
         shown[verdict.kind].append(table.columns[column] + f" ({verdict.reason})" * bool(verdict.reason))
     question = config.question or config.label
     schema = Schema(config.label, question, named["text"], named["numeric"], named["categorical"])
-    return schema, [f"{title}: {listing(shown[kind], 12)}" for kind, title in _SHOWN.items() if shown[kind]]
+    numbers = NumberReader(table, [table.require(name) for name in schema.numeric], sample, config.decimal)
+    notes = [f"{title}: {listing(shown[kind], 12)}" for kind, title in _SHOWN.items() if shown[kind]]
+    notes += [
+        f'Column "{table.columns[column]}" matches the answers one to one. '
+        "If it is not known in advance, --ignore it."
+        for column, verdict in verdicts.items()
+        if verdict.kind != "ignore" and mirrors(sample, column, label)
+    ]
+    return dataclasses.replace(schema, decimal=numbers.usual), notes
 
 
 def _near_twins(choices: Iterable[str]) -> list[str]:

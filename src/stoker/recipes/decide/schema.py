@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from stoker.errors import InputError
@@ -27,6 +28,8 @@ class Schema:
     """For each numeric column, the rising values between which the model interpolates."""
     categories: list[list[str]] = field(default_factory=list)
     """For each categorical column, the values with a vector of their own."""
+    decimal: Decimal | None = None
+    """The mark of the training file, if it showed one."""
 
     @property
     def columns(self) -> list[str]:
@@ -68,13 +71,15 @@ def read_examples(
     )
     rest = iter(rows)
     first = list(itertools.islice(rest, _ROWS_THAT_SETTLE_THE_DECIMAL_MARK))
-    numbers = NumberReader(table, numeric, first, decimal)
+    numbers = NumberReader(table, numeric, first, decimal, schema.decimal)
+    known = _respellings(schema.choices)
     for row in itertools.chain(first, rest):
-        answer = None if label is None else row.cells[label]
+        answer = None if label is None else known(row.cells[label])
         if answer == "":
             table.oddities["have no answer, and were left out"] += 1
             continue
         offered = None if offers is None else _offered(table, row, row.cells[offers])
+        offered = offered and sorted(set(map(known, offered)))
         if offered is not None and answer is not None and answer not in offered:
             raise InputError(
                 f'{table.place(row)}: the answer "{answer}" is not among the row\'s choices. Add it.'
@@ -88,6 +93,16 @@ def read_examples(
             offered=offered,
             label=answer,
         )
+
+
+def _respellings(choices: list[str]) -> Callable[[str], str]:
+    """To the choice that another program spelt otherwise: True for true, 1.0 for 1."""
+
+    def plain(name: str) -> str:
+        return name.lower() if name.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+
+    exact, by_plain = set(choices), {plain(name): name for name in choices}
+    return lambda name: name if name in exact else by_plain.get(plain(name), name)
 
 
 def _offered(table: Table, row: Row, cell: str) -> list[str] | None:

@@ -51,7 +51,8 @@ def train(config: Config, launch: Launch) -> Result:
     lexical = config.lexical and len(data.lexicon.keys) > 0 and config.steps != 1
     model = Decider(data.schema, encoder, data.lexicon if lexical else None)
     rows = {
-        name: Rows(data.splits[name], len(data.schema.choices), data.fingerprints[name]) for name in _SPLITS
+        name: Rows(data.splits[name], len(data.schema.choices), data.fingerprints[name])
+        for name in data.splits
     }
     stages = [_words_stage(rows, config)] if lexical else []
     stages.append(_main_stage(data, rows, encoder, config, launch))
@@ -94,7 +95,7 @@ def _main_stage(
     tuned = encoder is not None and not config.freeze_encoder
     fine_tuned = encoder is not None and encoder.pretrained and tuned
     if encoder is not None:
-        rows = {name: _tokenized(data, name, rows[name], encoder, launch.say) for name in _SPLITS}
+        rows = {name: _tokenized(data, name, rows[name], encoder, launch.say) for name in rows}
 
     def task(rows: dict[str, Rows]) -> Task:
         length = Row.length if tuned else None

@@ -75,7 +75,13 @@ def read_corpus(data: Path, config: Config) -> Corpus:
             notes.append(f"{paths[name]}: {twins:,} texts also occur in the training data")
     if "val" not in entries:
         entries["val"], held = entries["train"], _hold_out(entries["train"], data)
-        chosen |= {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
+        texts, has_spans = (entries["train"].arrays[name] for name in ("texts", "has_spans"))
+        copies = np.isin(texts, texts[held]) & ~held
+        if copies.any() and (has_spans & ~held & ~copies).any():
+            notes.append(f"{data}: {copies.sum():,} copies of held-out texts were left out of training")
+        else:
+            copies[:] = False
+        chosen |= {"train": np.flatnonzero(~held & ~copies), "val": np.flatnonzero(held)}
     splits = {name: _split(entry, chosen[name]) for name, entry in entries.items()}
     sizes = ", ".join(f"{len(chosen[name]):,} {name}" for name in ("train", "val", "test") if name in chosen)
     return Corpus(splits, labels, [*notes, f"Texts: {sizes}; labels: {listing(labels, 12)}"])

@@ -9,6 +9,7 @@ from stoker.errors import InputError
 
 IGNORED = -100
 LINK = "link"
+_LABEL_KEYS = ("label", "labels", "type", "tag", "entity", "entity_group")
 
 
 class Span(NamedTuple):
@@ -106,7 +107,8 @@ def _span(item: Any, text: str, place: str) -> Span:
         raise InputError(
             f'{place}: the span {start}-{end} is "{covered[:40]}", not "{str(fields["text"])[:40]}". {advice}'
         )
-    label = "span" if fields.get("label") in (None, "") else str(fields["label"])
+    given = next((fields[key] for key in _LABEL_KEYS if fields.get(key) not in (None, "", [])), "span")
+    label = str(given[0] if isinstance(given, list) else given)
     return Span(end - len(covered.lstrip()), start + len(covered.rstrip()), label)
 
 
@@ -146,6 +148,10 @@ def _tags(
         elif value < 0 or value >= len(names) > 0:
             known = f"one of the {len(names)} --label-names" if names else "0 or more"
             raise InputError(f"{place}: the label {value} is neither {known} nor {IGNORED}. Mend it.")
+        elif name == "ner_tags" and value > 1 and not names:
+            raise InputError(
+                f"{place}: the tag {value} has no name. Pass them all, as in --label-names O B-PER I-PER."
+            )
         else:
             tags.append(names[value] if names else str(value or "O"))
     return tags

@@ -13,7 +13,7 @@ from stoker.inputs import records
 from stoker.inputs.html import read_html
 from stoker.inputs.markdown import read_markdown
 from stoker.inputs.prose import BREAK, Prose
-from stoker.inputs.tables import open_table
+from stoker.inputs.tables import read_table
 from stoker.inputs.text import find_encoding, read_lines, read_text
 from stoker.inputs.unpacking import PlainFile, files_in
 from stoker.recipes.tag.documents import LINK, Document, Span, from_record, from_tokens, is_tag
@@ -62,7 +62,7 @@ class Reader:
             if file.suffix in MARKDOWN | HTML:
                 yield from self._article(file)
             else:
-                yield from ((document, None) for document in self._rows(file, path))
+                yield from ((document, None) for document in self._rows(file))
         if not found:
             raise InputError(f"{path} holds no Markdown, HTML, JSON Lines, Parquet or CoNLL file.")
 
@@ -90,17 +90,12 @@ class Reader:
         if text:
             yield Document(file.name, file.name, text, links, is_article=True), None
 
-    def _rows(self, file: PlainFile, path: Path) -> Iterator[Document]:
+    def _rows(self, file: PlainFile) -> Iterator[Document]:
         if file.head(4) == b"PAR1":
             yield from self._records(records.parquet_records(file.path, file.name), f"{file.name}, row")
             return
-        if not self.labelled and file.suffix in (".csv", ".tsv", ".xlsx"):
-            with open_table(path, ["text"], self.encoding) as table:
-                text, id_ = table.require("text"), table.find("id")
-                for number, row in enumerate(table.rows, 1):
-                    yield Document(
-                        number if id_ is None else row.cells[id_], table.place(row), row.cells[text], []
-                    )
+        if not self.labelled and file.suffix in (".csv", ".xlsx"):
+            yield from self._table(file)
             return
         encoding, guessed = find_encoding(file.path, file.name, self.encoding)
         lines = read_lines(file.path, file.name, encoding)
@@ -110,8 +105,11 @@ class Reader:
             rows = self._records(
                 records.json_records(itertools.chain(head, lines), file.name), f"{file.name}, line"
             )
-        elif file.suffix in _CONLL or 2 * sum(is_tag(line.split()[-1]) for line in filled) > len(filled):
-            rows = _conll(itertools.chain(head, lines), file.name, self.labelled)
+        elif file.suffix in _CONLL or _looks_like_conll(filled):
+            numbered = all(re.match(r"\d+\s+\S+\s+\S|# ", line) for line in filled)
+            rows = _conll(itertools.chain(head, lines), file.name, self.labelled, token_column=int(numbered))
+        elif file.suffix == ".tsv" and not self.labelled:
+            rows = self._table(file)
         elif self.labelled:
             raise InputError(
                 f"{file.name} is not Markdown (.md), HTML (.html), JSON Lines, Parquet, or CoNLL with a "
@@ -121,6 +119,12 @@ class Reader:
             rows, guessed = iter([Document(file.name, file.name, self._text(file), [])]), False
         self._note_guess(encoding if guessed else None)
         yield from rows
+
+    def _table(self, file: PlainFile) -> Iterator[Document]:
+        table = read_table(file, ["text"], self.encoding)
+        text, id_ = table.require("text"), table.find("id")
+        for number, row in enumerate(table.rows, 1):
+            yield Document(number if id_ is None else row.cells[id_], table.place(row), row.cells[text], [])
 
     def _records(self, found: Iterable[records.Record], where: str) -> Iterator[Document]:
         for number, (line, record) in enumerate(found, 1):
@@ -146,8 +150,13 @@ def _without_link_lists(prose: Prose) -> tuple[str, list[Span], int]:
     return BREAK.join(kept), spans, len(paragraphs) - len(kept)
 
 
-def _conll(lines: Iterable[str], name: str, labelled: bool) -> Iterator[Document]:
-    """The first column is the token and the last its tag. Nothing is quoted."""
+def _looks_like_conll(lines: Sequence[str]) -> bool:
+    tagged = [cells for line in lines if len(cells := line.split()) > 1 and is_tag(cells[-1])]
+    return 2 * len(tagged) > len(lines) > 1 and any(cells[-1] == "O" for cells in tagged)
+
+
+def _conll(lines: Iterable[str], name: str, labelled: bool, token_column: int) -> Iterator[Document]:
+    """The last column is the tag. Nothing is quoted."""
     tokens: list[str] = []
     tags: list[str] = []
     article, sentences = None, itertools.count(1)
@@ -158,9 +167,11 @@ def _conll(lines: Iterable[str], name: str, labelled: bool) -> Iterator[Document
                 yield from_tokens(
                     next(sentences), f"{name}, line {number - len(tokens)}", tokens, tags, article
                 )
-            tokens, tags, article = [], [], f"{Path(name).name} {number}" if line.strip() else article
+            tokens, tags = [], []
+            if line.strip() and number > 1:  # many files have just one, at their top
+                article = f"{Path(name).name} {number}"
         elif len(cells) > 1 and is_tag(cells[-1]):
-            tokens.append(cells[0] or " ")
+            tokens.append([cell for cell in cells if cell][token_column] if cells[0] else " ")
             tags.append(cells[-1] if labelled else "O")
         elif not labelled and len(cells) == 1:
             tokens.append(cells[0])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task, fit
 from stoker.errors import InputError, suggest
-from stoker.nn.encoders import load_pretrained
+from stoker.nn.encoders import load_pretrained, rebuild_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
 from stoker.nn.packing import to_device
 from stoker.recipes.config import Launch
@@ -25,6 +25,7 @@ from stoker.recipes.tag.decoding import Floats, decode, in_characters
 from stoker.recipes.tag.model import Batch, Tagger, Windows, collate, length
 from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
 from stoker.recipes.tag.windows import Encoded, Ints
+from stoker.runs.model_folder import open_model
 
 _THRESHOLDS = (0.02, 0.05, 0.075, *(n / 20 for n in range(2, 20)), 0.98)
 _TOKENS_A_STEP = 1536
@@ -75,6 +76,8 @@ def train(config: Config, launch: Launch) -> Result:
 
 def _model(corpus: Corpus, config: Config) -> Tagger:
     torch.manual_seed(config.seed)
+    if config.encoder == FRESH and config.init is not None:  # its weights go with its vocabulary
+        return Tagger(rebuild_pretrained(open_model(config.init).path / "encoder"), corpus.labels)
     if config.encoder == FRESH:
         texts = (document.text for document in corpus.splits["train"])
         return Tagger(fresh_encoder(texts, config.max_tokens), corpus.labels)
