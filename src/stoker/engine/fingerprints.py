@@ -65,8 +65,8 @@ def warn_if_unrepeatable(rows: Rows, augment: Callable[[Any], Any] | None, worke
     if differs:
         warn(
             f"The same row {'augmented' if augment else 'read'} twice came out differently, so this run "
-            "cannot resume exactly. Draw from the global generators of random, numpy.random or torch, which are "
-            "seeded for each row."
+            "cannot resume exactly. Draw from the global generators of random, numpy.random or torch, "
+            "which are seeded for each row."
         )
     return differs
 
