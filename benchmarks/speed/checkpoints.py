@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import statistics
 import tempfile
@@ -16,39 +17,43 @@ import stoker
 from benchmarks.reporting import print_table, spread
 from stoker import Mean, Runtime, Stage, Task
 
+_DRAG_SECONDS = 10
+
 
 def squares(model: nn.Module, batch: list[torch.Tensor]) -> Mean:
     return Mean((model(batch[0]).float() - batch[0]).square().sum(), batch[0].numel())
 
 
 def stall(device: str, seconds: float) -> None:
-    """Everything between one step and the next counts, at the default cadence of a 2,000-step stage."""
+    """At the default cadence. The copy counts, and so does the writer's drag on the steps that follow it."""
     model = nn.Sequential(*(layer for _ in range(24) for layer in (nn.Linear(2048, 2048), nn.GELU())))
-    stage, steps = Stage("main", Task(TensorDataset(torch.randn(4096, 2048)), squares), 2000, 256), []
-    with tempfile.TemporaryDirectory() as out:
-        with contextlib.suppress(stoker.Stopped):
-            stoker.fit(
-                model, [stage], out, runtime=Runtime(device, stop_after=seconds), on_event=steps.append
-            )
-        serials = [int(path.name[:6]) for path in (Path(out) / "checkpoints").iterdir()]
-    steps = [event for event in steps if event["event"] == "train"]
-    wall, each = steps[-1]["time"] - steps[0]["time"], [256 / event["rows_per_second"] for event in steps[1:]]
+    stage = Stage("main", Task(TensorDataset(torch.randn(4096, 2048)), squares), 10_000, 256)
+    ends, saved = [], set()
+    with tempfile.TemporaryDirectory() as out, contextlib.suppress(stoker.Stopped):
+
+        def note(event: dict) -> None:
+            if event["event"] == "train":
+                ends.append(time.perf_counter())
+                saved.update(
+                    int(path.name.rpartition("step")[2]) for path in Path(out).glob("checkpoints/0*")
+                )
+
+        stoker.fit(model, [stage], out, runtime=Runtime(device, stop_after=seconds), on_event=note)
+    saves, wall = [ends[step - 1] for step in saved if step], ends[-1] - ends[0]
+    near, clear = [], []
+    for start, end in itertools.pairwise(ends):
+        (near if any(0 <= start - save < _DRAG_SECONDS for save in saves) else clear).append(end - start)
+    lost = sum(near) - len(near) * statistics.mean(clear)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
     row = [
-        f"{sum(p.numel() for p in model.parameters()) / 1e6:.0f}M",
+        f"{parameters / 1e6:.0f}M",
         f"{wall:.0f} s",
-        len(each),
-        max(serials) - 2,
+        len(ends),
+        len(saves),
+        f"{lost:.1f} s",
+        f"{lost / wall:.1%}",
     ]
-    shares = [f"{1 - sum(each) / wall:.1%}", f"{1 - len(each) * statistics.median(each) / wall:.1%}"]
-    header = [
-        "Parameters",
-        "Wall time",
-        "Steps",
-        "Checkpoints",
-        "Stalled",
-        "With all steps slower than the median",
-    ]
-    print_table(header, [row + shares], device)
+    print_table(["Parameters", "Wall time", "Steps", "Checkpoints", "Time lost", "Share"], [row], device)
 
 
 def resume(device: str, far: int) -> None:
@@ -85,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["stall", "resume"])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seconds", type=float, default=200)
+    parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--step", type=int, default=1_000_000)
     arguments = parser.parse_args()
     if arguments.what == "stall":

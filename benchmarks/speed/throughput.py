@@ -69,7 +69,7 @@ def main() -> None:
         "--articles", type=Path, help="a folder of Markdown; without it, nothing is downloaded"
     )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--entries", nargs="+", choices=trainers.ENTRIES, default=USUAL)
     arguments = parser.parse_args()

@@ -11,6 +11,7 @@ _RECOVERY_A_STEP = 2 ** (1 / 10)
 _TREND_WARMUP_STEPS = 20
 _TREND_DECAY = 0.98
 _CALM_STEPS_OF_PROGRESS = 20
+_PARAMETERS_A_STEP = 250_000  # between anchors, as a larger model costs more to save
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,12 @@ def is_calm(progress: Progress) -> bool:
     return progress.bad_steps == 0 and not any(trend.high_steps for trend in progress.trends.values())
 
 
-def anchor_due(guard: Guard | None, state: StageState) -> bool:
+def anchor_due(guard: Guard | None, state: StageState, parameters: int) -> bool:
     """Anchors go by steps alone, so a rollback's target does not depend on timed saves or on kills."""
     step, anchors = state.progress.step, state.recovery.anchors
     if guard is None or state.done:
         return False
-    every = guard.anchor_every or min(1000, max(20, state.steps // 20))
+    every = guard.anchor_every or min(1000, max(20, state.steps // 20, parameters // _PARAMETERS_A_STEP))
     return not anchors or (step >= anchors[-1].step + every and is_calm(state.progress))
 
 

@@ -29,6 +29,7 @@ class Loop:
         self._stage, self._state = stepper.stage, run.state.stage
         self._validates = any(task.val is not None for task in stepper.tasks.values())
         self._eval_every = eval_every(self._stage, self._state.steps, stepper.plan.steps_an_epoch)
+        self._parameters = sum(parameter.numel() for parameter in run.model.parameters())
         self._infinite_on_purpose = self._count(Tensor.isinf)
         self._unsaved = False
         self.last_checkpoint: str | None = None
@@ -49,7 +50,7 @@ class Loop:
         """Evaluate, save and stop, as is due. A resumed run comes here again, and repeats nothing."""
         run, state = self._run, self._state
         needed = self._evaluation_due() and self._evaluate()
-        if not self._evaluation_due() and guard.anchor_due(self._stage.guard, state):
+        if not self._evaluation_due() and guard.anchor_due(self._stage.guard, state, self._parameters):
             anchor = Anchor(state.progress.step, run.saver.next_name(run.state))
             state.recovery.anchors, needed = [*state.recovery.anchors[-1:], anchor], True
         due_here = self._unsaved and run.saver.due(state.progress.step)

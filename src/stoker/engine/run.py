@@ -40,7 +40,9 @@ class Run:
 
     def __post_init__(self) -> None:
         self.store = CheckpointStore(self.folder.checkpoints)
-        self.saver = Saver(self.store, self.folder.log, self.ranks, self.runtime)
+        self.saver = Saver(
+            self.store, self.folder.log, self.ranks, self.runtime, self.device.where.type == "cpu"
+        )
         self._log: EventLog | None = None
         self._clocked_at = time.monotonic()
 

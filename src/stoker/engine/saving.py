@@ -14,17 +14,20 @@ from stoker.runs.files import sync, writing
 from stoker.runs.tensors import Snapshot
 
 _LEAST_SECONDS_BETWEEN = 60.0
+_MOST_SECONDS_BETWEEN = 1800.0
 _MOST_SHARE_STALLED = 0.01
 
 
 class Saver:
-    def __init__(self, store: CheckpointStore, log: Path, ranks: Ranks, runtime: Runtime) -> None:
+    def __init__(
+        self, store: CheckpointStore, log: Path, ranks: Ranks, runtime: Runtime, on_cpu: bool
+    ) -> None:
+        self._on_cpu = on_cpu
         self._store, self._log, self._ranks, self._runtime = store, log, ranks, runtime
         self._serial = ranks.on_first(store.next_serial)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._due_at = time.monotonic() + _LEAST_SECONDS_BETWEEN
-        self.stalled_seconds = 0.0
 
     def due(self, step: int) -> bool:
         self._raise_failure()
@@ -55,20 +58,26 @@ class Saver:
             self._ranks.on_first(
                 lambda: commit({file: digest for files in each for file, digest in files.items()})
             )
-        elif writes:
+        self._schedule((copied := time.monotonic()) - started)
+        if writes and not sharded:
 
             def write() -> None:
                 try:
                     commit(self._store.write_tensors(name, copies, None))
+                    # A busy writer holds up all the threads of a step on a CPU, which wait for each other.
+                    self._schedule(copied - started + self._on_cpu * 2 * time.thread_time())
                 except BaseException as error:
                     self._failure = error
                     self._store.clear_partials()
 
             self._thread = threading.Thread(target=write, name="stoker-checkpoint", daemon=True)
             self._thread.start()
-        stalled = time.monotonic() - started
-        self.stalled_seconds += stalled
-        self._due_at = time.monotonic() + max(_LEAST_SECONDS_BETWEEN, stalled / _MOST_SHARE_STALLED)
+
+    def _schedule(self, stalled_seconds: float) -> None:
+        between = min(
+            max(_LEAST_SECONDS_BETWEEN, stalled_seconds / _MOST_SHARE_STALLED), _MOST_SECONDS_BETWEEN
+        )
+        self._due_at = time.monotonic() + between
 
     def wait(self) -> None:
         """Until the checkpoint under way is on disk. Raises what went wrong with it, on every rank."""

@@ -110,7 +110,7 @@ class Guard:
     rollbacks: int = 3
     """Fail when this many rollbacks in a row have brought no progress."""
     anchor_every: int | None = None
-    """Steps between the checkpoints to roll back to. By default a twentieth of the stage, 20 to 1,000."""
+    """Steps between the checkpoints to roll back to. By default 20 to 1,000, by the stage and the model."""
 
     def __post_init__(self) -> None:
         for name in ("bad_steps", "spike_steps", "anchor_every"):

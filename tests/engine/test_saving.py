@@ -1,0 +1,39 @@
+import threading
+import time
+
+import pytest
+from support.toy import Toy, checkpoints
+
+from stoker import Guard
+from stoker.engine.guard import anchor_due
+from stoker.engine.state import Anchor, Progress, Recovery, StageState
+
+
+@pytest.mark.parametrize(("writer_seconds", "saved"), [(0.0, [0, 6, 12, 18]), (0.5, [0, 10])])
+def test_checkpoints_come_once_a_minute_unless_they_cost_too_much(
+    tmp_path, monkeypatch, writer_seconds, saved
+):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(time, "thread_time", lambda: writer_seconds)
+
+    def ten_seconds_a_step(event):
+        for thread in threading.enumerate():
+            if thread.name == "stoker-checkpoint":
+                thread.join()
+        now[0] += 10 * (event["event"] == "train")
+
+    Toy(steps=(19,), guard=None).but(keep=99).fit(tmp_path, on_event=ten_seconds_a_step)
+    assert [int(path.name.rpartition("step")[2]) for path in checkpoints(tmp_path)][:-2] == saved
+
+
+@pytest.mark.parametrize(
+    ("steps", "parameters", "every"),
+    [(100, 1000, 20), (4000, 1000, 200), (4000, 10**8, 400), (10**6, 10**9, 1000)],
+)
+def test_rollback_targets_lie_further_apart_in_a_long_stage_or_for_a_large_model(steps, parameters, every):
+    def due(step):
+        state = StageState(steps, progress=Progress(step), recovery=Recovery([Anchor(0, "first")]))
+        return anchor_due(Guard(), state, parameters)
+
+    assert (due(every - 1), due(every)) == (False, True)
