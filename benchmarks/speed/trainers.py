@@ -85,6 +85,9 @@ def on_lightning(job: Job, model: nn.Module, out: str, _: object) -> None:
         def training_step(self, batch: dict[str, Tensor]) -> Tensor:
             return self.model(**batch).loss
 
+        def on_before_optimizer_step(self, optimizer: object) -> None:
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0)  # its own clipping refuses a fused optimiser
+
         def configure_optimizers(self) -> tuple[list, list]:
             optimizer = torch.optim.AdamW(self.parameters(), LR, weight_decay=0, fused=True)
             schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(job.rows) // BATCH_SIZE)
@@ -98,7 +101,6 @@ def on_lightning(job: Job, model: nn.Module, out: str, _: object) -> None:
         max_epochs=1,
         precision="bf16-mixed" if in_bf16(job) else 32,
         accumulate_grad_batches=4,
-        gradient_clip_val=1.0,
         logger=False,
         enable_progress_bar=False,
     )
