@@ -3,7 +3,6 @@
 DATA holds banking77/{train,test}.csv and adult/{train,test}.csv.gz.
 """
 
-import argparse
 import csv
 import gzip
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reporting import print_table, read_summary, run_stoker
+from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_stoker
 
 JOBS = {"banking77": (".csv", "category", "15m"), "adult": (".csv.gz", "income", "3m")}
 
@@ -28,18 +27,13 @@ def split(source: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--only", choices=JOBS)
-    arguments, table = parser.parse_args(), []
-    for name in [arguments.only] if arguments.only else JOBS:
-        (suffix, label, budget), folder = JOBS[name], arguments.out / name
-        folder.mkdir(parents=True)
-        split(arguments.data / name / f"train{suffix}", folder)
+    table = []
+    for name, data, folder in chosen_jobs(__doc__, list(JOBS)):
+        suffix, label, budget = JOBS[name]
+        split(data / name / f"train{suffix}", folder)
         measured = run_stoker(
             *("train", "decide", folder / "train.csv", "--val", folder / "val.csv", "--label", label),
-            *("--test", arguments.data / name / f"test{suffix}", "--budget", budget, "--out", folder / "run"),
+            *("--test", data / name / f"test{suffix}", "--budget", budget, "--out", folder / "run"),
             cache=folder / "cache",
         )
         print(measured.output, file=sys.stderr)

@@ -1,12 +1,13 @@
 """Measuring a command, and printing results with the machine that gave them."""
 
+import argparse
 import json
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,18 @@ def run_stoker(*arguments: object, cache: Path) -> Measured:
 def spread(values: Sequence[float], form: str = ",.0f") -> str:
     """The median, then the least and the most."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def chosen_jobs(description: str, names: Sequence[str]) -> Iterator[tuple[str, Path, Path]]:
+    """Each job that the command line asks for: its name, the data's folder, and a new folder of its own."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--only", choices=names)
+    arguments = parser.parse_args()
+    for name in [arguments.only] if arguments.only else names:
+        (folder := arguments.out / name).mkdir(parents=True)
+        yield name, arguments.data, folder
 
 
 def read_summary(run: Path) -> dict[str, Any]:

@@ -3,12 +3,11 @@
 DATA holds articles.tar.gz, with articles/{train,valid,test}, and wnut17-{train,dev,test}.conll.
 """
 
-import argparse
 import sys
 import tarfile
 from pathlib import Path
 
-from benchmarks.reporting import print_table, read_summary, run_stoker
+from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_stoker
 
 FLAGS = {"links": ["--budget", "20m"], "wnut17": ["--budget", "40m", "--encoder", "FacebookAI/roberta-base"]}
 
@@ -22,14 +21,9 @@ def splits(name: str, data: Path, folder: Path) -> list[Path]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--only", choices=FLAGS)
-    arguments, table = parser.parse_args(), []
-    for name in [arguments.only] if arguments.only else FLAGS:
-        (folder := arguments.out / name).mkdir(parents=True)
-        train, val, test = splits(name, arguments.data, folder)
+    table = []
+    for name, data, folder in chosen_jobs(__doc__, list(FLAGS)):
+        train, val, test = splits(name, data, folder)
         command = ["train", "tag", train, "--val", val, "--test", test, *FLAGS[name], "--out", folder / "run"]
         measured = run_stoker(*command, cache=folder / "cache")
         print(measured.output, file=sys.stderr)

@@ -53,21 +53,29 @@ def test_a_large_shuffle_leaves_no_order_behind():
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
 
 
-@given(st.lists(st.integers(0, 300), min_size=1, max_size=60), st.integers(1, 70), st.integers(1, 2000))
+any_batch = given(
+    st.lists(st.integers(0, 300), min_size=1, max_size=60), st.integers(1, 70), st.integers(1, 2000)
+)
+
+
+def assert_holds_every_row_once(groups, lengths, rows):
+    assert sorted(place for group in groups for place in group) == list(range(len(lengths)))
+    assert all(len(group) <= rows for group in groups)
+
+
+@any_batch
 def test_a_split_holds_every_row_once_within_its_limits(lengths, rows, tokens):
     groups = split_by_length(lengths, Limits(rows, tokens))
-    assert sorted(place for group in groups for place in group) == list(range(len(lengths)))
+    assert_holds_every_row_once(groups, lengths, rows)
     for group in groups:
-        assert len(group) <= rows
         assert len(group) == 1 or len(group) * max(lengths[place] for place in group) <= tokens
 
 
-@given(st.lists(st.integers(0, 300), min_size=1, max_size=60), st.integers(1, 70), st.integers(1, 2000))
+@any_batch
 def test_a_packed_split_counts_real_tokens(lengths, rows, tokens):
     groups = split_packed(lengths, Limits(rows, tokens))
-    assert sorted(place for group in groups for place in group) == list(range(len(lengths)))
+    assert_holds_every_row_once(groups, lengths, rows)
     for group in groups:
-        assert len(group) <= rows
         assert len(group) == 1 or sum(lengths[place] for place in group) <= tokens
     assert len(groups) == 1 or sum(lengths) > tokens or len(lengths) > rows
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
@@ -24,6 +25,11 @@ _HEADER_BYTES = 128  # NumPy pads its header so that the first axis can grow in 
 class Entry:
     arrays: Arrays
     facts: dict[str, Any]
+
+
+def key_of(name: str) -> int:
+    """A name as a number that fits an int64 array. Stored models hold these, so it may never change."""
+    return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1
 
 
 def cache_folder() -> Path:

@@ -39,6 +39,11 @@ class TrainConfig:
         if self.budget is not None:
             Budget(self.budget)
 
+    def split_paths(self, train: Path) -> dict[str, Path]:
+        """The splits that were given, the training data first."""
+        given = {"train": train, "val": self.val, "test": self.test}
+        return {name: path for name, path in given.items() if path}
+
     def paths(self) -> dict[str, Path]:
         """The settings that name a file or a folder, as an encoder may."""
         found = {name: value for name, value in vars(self).items() if isinstance(value, Path)}

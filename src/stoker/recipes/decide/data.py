@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from stoker.decoding import decode
 from stoker.errors import InputError, listing
-from stoker.inputs.cache import Arrays, Writer, streamed
+from stoker.inputs.cache import Arrays, Writer, key_of, streamed
 from stoker.inputs.tables import open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.features import featurize, fit_schema
-from stoker.recipes.decide.lexicon import Lexicon, key_of
+from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.metrics import Ints
 from stoker.recipes.decide.reading import (
     in_chunks,
@@ -54,9 +54,7 @@ class Prepared:
 
 
 def prepare(data: Path, config: Config) -> Prepared:
-    paths = {
-        name: path for name, path in (("train", data), ("val", config.val), ("test", config.test)) if path
-    }
+    paths = config.split_paths(data)
     key = [{name: content_key(path) for name, path in paths.items()}, reading_settings(config)]
     entry = streamed("decide", key, lambda writer: _write(writer, paths, config))
     facts, splits = entry.facts, defaultdict[str, dict[str, np.ndarray]](dict)

@@ -8,16 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
+
+from stoker.inputs.cache import key_of
 
 _WORD = re.compile(r"\b\w\w+\b")
 _MOST_COUNTED = 1_000_000
-
-
-def key_of(name: str) -> int:
-    """A name as a number that fits an int64 tensor."""
-    return xxhash.xxh3_64_intdigest(name.encode()) >> 1
 
 
 def term_keys(text: str) -> list[int]:

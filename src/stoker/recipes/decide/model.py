@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stoker.inputs.cache import key_of
 from stoker.nn.dropout import Dropout, dropout
 from stoker.nn.encoders import TextEncoder
 from stoker.nn.packing import Tokens
 from stoker.recipes.decide.features import Batch
-from stoker.recipes.decide.lexicon import Lexicon, key_of
+from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.schema import Schema
 
 _RECORD_WIDTH = 128

@@ -12,13 +12,12 @@ from typing import Any, TextIO
 import numpy as np
 
 from stoker.errors import InputError, listing
-from stoker.inputs.cache import Arrays, Entry, Ragged, Writer, streamed
+from stoker.inputs.cache import Arrays, Entry, Ragged, Writer, key_of, streamed
 from stoker.inputs.numbers import NumberReader
 from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.columns import column_kinds, mirrors
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.lexicon import key_of
 from stoker.recipes.decide.schema import CHOICES_COLUMN, MOST_CHOICES, Example, Schema, read_examples
 from stoker.runs.files import writing
 

@@ -59,9 +59,7 @@ def in_chunks(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 
 def read_corpus(data: Path, config: Config) -> Corpus:
-    paths = {
-        name: path for name, path in (("train", data), ("val", config.val), ("test", config.test)) if path
-    }
+    paths = config.split_paths(data)
     entries = {name: _parsed(path, config) for name, path in paths.items()}
     labels = sorted(entries["train"].facts["labels"])
     chosen = {name: np.arange(len(entry.arrays["articles"])) for name, entry in entries.items()}

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stoker.inputs.cache import key_of
 from stoker.nn.dropout import Dropout
 from stoker.nn.encoders import PretrainedEncoder
 from stoker.nn.packing import Tokens
-from stoker.recipes.tag.windows import Encoded, Windower, key_of
+from stoker.recipes.tag.windows import Encoded, Windower
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import regex
-import xxhash
 from numpy.typing import NDArray
 
 from stoker.errors import InputError
-from stoker.inputs.cache import Arrays, Ragged, Writer
+from stoker.inputs.cache import Arrays, Ragged, Writer, key_of
 from stoker.recipes.tag.documents import Document, Span
 from stoker.runs.files import digest_of
 
@@ -60,10 +59,6 @@ class Encoded:
         names = [field.name for field in dataclasses.fields(cls)]
         values: list[Any] = [Ragged.named(arrays, n) if f"{n}_starts" in arrays else arrays[n] for n in names]
         return cls(*values)
-
-
-def key_of(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1
 
 
 def article_key(document: Document) -> int:
