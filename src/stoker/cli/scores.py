@@ -20,18 +20,21 @@ def format_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
 def format_metric(name: str, value: float | None) -> str:
     if value is None or isinstance(value, int):
         return "-" if value is None else f"{value:,}"
-    return f"{value:.2%}" if name.endswith("accuracy") else f"{value:.4f}"
+    return f"{value:.2%}" if name.endswith(("accuracy", "coverage", "_rate")) else f"{value:.4f}"
 
 
 def _format_lines(title: str, lines: Mapping[str, Mapping[str, float]]) -> str:
-    names = list(next(iter(lines.values())))
+    names = list(dict.fromkeys(name for values in lines.values() for name in values))
     body = (
-        [label, *(format_metric(name, values[name]) for name in names)] for label, values in lines.items()
+        [label, *(format_metric(name, values.get(name)) for name in names)] for label, values in lines.items()
     )
     return format_table([[title, *names], *body])
 
 
 def format_scores(summary: Mapping[str, Any]) -> str:
+    if "tasks" in summary:
+        parts = [f"Task {name}\n{format_scores(task)}\n" for name, task in summary["tasks"].items()]
+        return "\n".join([*parts, _format_lines("all tasks", {"weighted mean": summary["metrics"]})])
     scored = summary["scored_on"]
     lines = {"model": summary["metrics"]}
     lines |= {f"  {name}": values for name, values in summary.get("variants", {}).items()}
@@ -42,11 +45,14 @@ def format_scores(summary: Mapping[str, Any]) -> str:
     ]
     if len(summary.get("by_label", ())) > 1:
         text += [_format_lines("label", summary["by_label"]), ""]
-    for name, bounds in summary["intervals"].items():
+    for title, table in summary.get("tables", {}).items():
+        text += [_format_lines(title, table), ""]
+    for name, bounds in summary.get("intervals", {}).items():
         low, high = (format_metric(name, bound) for bound in bounds)
         text.append(f"The model's {name} lies between {low} and {high} (95% interval).")
     if "verdict" in summary:
         text.append(summary["verdict"])
+    text += summary.get("remarks", ())
     if scored.get("unknown_answers"):
         text.append(f"{scored['unknown_answers']:,} more rows have an answer that the model cannot give.")
     if scored["split"] == "val":

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import time
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +16,7 @@ from stoker.cli.scores import format_scores
 from stoker.decoding import decode, decode_fields
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError, suggest
+from stoker.inputs.text import read_toml
 from stoker.recipes import RECIPES, recipe_module
 from stoker.recipes.config import Launch, TrainConfig
 from stoker.runs.files import to_json, writing
@@ -105,7 +105,7 @@ def _defaults(module: Any, arguments: list[str]) -> tuple[TrainConfig, Runtime]:
     runtime = {name: values.pop(name) for name in runtime_names if name in values}
     if early.config is not None:
         path = Path(early.config)
-        given = {key.replace("-", "_"): value for key, value in _read_toml(path).items()}
+        given = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
         known = [field.name for field in dataclasses.fields(module.Config)] + runtime_names
         for key in given.keys() - set(known):
             raise InputError(f'{path}: unknown key "{key}". {suggest(key, known)}')
@@ -115,20 +115,6 @@ def _defaults(module: Any, arguments: list[str]) -> tuple[TrainConfig, Runtime]:
     if early.steps or early.budget:  # either flag replaces the file's length, of whichever kind
         values.update(steps=None, budget=None)
     return module.Config(**values), Runtime(**runtime)
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    from stoker.inputs.text import find_encoding, read_lines
-
-    try:
-        encoding, _ = find_encoding(path, str(path), None)
-        return tomllib.loads("".join(read_lines(path, str(path), encoding)))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}).") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f'{path} is not valid TOML: {error}. Write each setting as key = 1 or key = "text".'
-        ) from None
 
 
 def resume(arguments: list[str]) -> None:

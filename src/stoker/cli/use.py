@@ -27,11 +27,13 @@ class _Use:
     """The data; - reads standard input."""
     device: str = "auto"
     """cpu, mps, cuda or cuda:N."""
+    trust_code: bool = False
+    """Run the Python code that the model's author gave it, if it has any."""
 
     def open(self) -> tuple[ModuleType, Any]:
         if str(self.input) != "-" and not self.input.exists():
             raise InputError(f"{self.input}: there is no such file.")
-        predictor = load(self.run, self.device)
+        predictor = load(self.run, self.device, trust_code=self.trust_code)
         return sys.modules[type(predictor).__module__], predictor
 
 

@@ -100,7 +100,7 @@ def read_table(
 ) -> Table:
     name, head = plain.name, plain.head(8)
     if head.startswith(b"PAR1"):
-        return from_records(name, lambda: records.parquet_records(plain.path, name), "row")
+        return from_records(name, lambda: records.parquet_records(plain.path, name), "row", wanted)
     if head.startswith(b"PK\x03\x04"):
         return _from_grid(name, grids.workbook(plain.path, name, wanted), None, "row")
     if head.startswith(b"\xd0\xcf\x11\xe0"):
@@ -121,7 +121,7 @@ def _from_text(
     if not start:
         raise InputError(f"{name} is empty.")
     if plain.suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start):
-        return from_records(name, lambda: records.json_records(lines(), name), "line")
+        return from_records(name, lambda: records.json_records(lines(), name), "line", wanted)
     delimiter, grid = grids.delimited(lines, name, wanted)
     header = next(grid)
     named = {column_key(cell) for cell in header[1]} & {column_key(column) for column in wanted}
@@ -172,29 +172,35 @@ def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str
     return Table(name, [header[place] for place in kept], rows(), delimiter, unit, oddities=oddities)
 
 
-def from_records(name: str, read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]], unit: str) -> Table:
+def from_records(
+    name: str,
+    read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]],
+    unit: str,
+    wanted: Collection[str] = (),
+) -> Table:
     """A table of mappings, which `read` gives anew on each call. A row need not have every field."""
+    whole = {column_key(column) for column in wanted}
     columns: dict[str, str] = {}
     key_of = functools.lru_cache(maxsize=4096)(column_key)
     for _, record in read():
-        for column in _flat(record):
+        for column in _flat(record, whole):
             columns.setdefault(key_of(column), column.strip())
     if not columns:
         raise InputError(f"{name} is empty.")
 
     def rows() -> Iterator[Row]:
         for line, record in read():
-            cells = {key_of(column): value for column, value in _flat(record).items()}
+            cells = {key_of(column): value for column, value in _flat(record, whole).items()}
             yield Row(line, [cell_text(cells.get(key)) for key in columns])
 
     return Table(name, list(columns.values()), rows(), unit=unit)
 
 
-def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of an inner object become columns such as "customer.age"."""
+def _flat(record: Mapping[str, Any], whole: Collection[str]) -> dict[str, Any]:
+    """The fields of an inner object become columns such as "customer.age", unless it is wanted `whole`."""
     flat = {}
     for key, value in record.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and column_key(key) not in whole:
             flat.update({f"{key}.{inner}": item for inner, item in value.items()})
         else:
             flat[str(key)] = value

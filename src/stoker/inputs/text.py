@@ -2,8 +2,10 @@
 
 import codecs
 import re
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from stoker.errors import InputError
 
@@ -103,3 +105,15 @@ def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
                 yield line.lstrip("\ufeff").rstrip("\x1a")
         except UnicodeError:
             raise _not_text(name, max(1, number), encoding) from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        encoding, _ = find_encoding(path, str(path), None)
+        return tomllib.loads("".join(read_lines(path, str(path), encoding)))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}).") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Write each setting as key = 1 or key = "text".'
+        ) from None

@@ -1,5 +1,6 @@
 """Recipes: each goes from a user's files to a scored, usable model."""
 
+import dataclasses
 import importlib
 import os
 from types import ModuleType
@@ -10,6 +11,8 @@ from stoker.errors import InputError, suggest
 RECIPES = {
     "decide": "calibrated probabilities over choices, from a table of texts or records",
     "tag": "scored spans, from the links of articles or from span-labelled text",
+    "forecast": "distributions and joint paths of returns, from price histories",
+    "distill": "a tiny ALBERT encoder, from raw text and a large teacher",
 }
 
 
@@ -25,11 +28,14 @@ def recipe_module(recipe: str, part: str) -> ModuleType:
         ) from error
 
 
-def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
-    """The trained model of a recipe's run or model folder, ready to `predict`."""
+def load(path: str | os.PathLike[str], device: str = "auto", *, trust_code: bool = False) -> Any:
+    """The trained model of a recipe's run or model folder, ready to `predict`.
+
+    A model that needs its author's own Python code loads only with `trust_code`, which runs that code.
+    """
     from stoker.runs.model_folder import open_model
 
-    folder = open_model(path)
+    folder = dataclasses.replace(open_model(path), trusted=trust_code)
     if folder.recipe is None:
         raise InputError(
             f"{path} holds your own model, which only your code can build. "

@@ -10,6 +10,7 @@ from typing import Any
 from stoker.engine.settings import Budget, Runtime, require_count
 from stoker.errors import InputError
 from stoker.runs.events import Event
+from stoker.runs.files import Damaged, read_json
 from stoker.runs.folder import RunFolder
 
 
@@ -47,9 +48,11 @@ class TrainConfig:
     def paths(self) -> dict[str, Path]:
         """The settings that name a file or a folder, as an encoder may."""
         found = {name: value for name, value in vars(self).items() if isinstance(value, Path)}
-        encoder = getattr(self, "encoder", "")
-        is_folder = encoder and (Path(encoder).is_absolute() or (Path(encoder) / "config.json").exists())
-        return found | ({"encoder": Path(encoder)} if is_folder else {})
+        for name in ("encoder", "teacher"):
+            if isinstance(value := getattr(self, name, None), str) and value:
+                folder = Path(value)
+                found |= {name: folder} if folder.is_absolute() or (folder / "config.json").exists() else {}
+        return found
 
     def defining(self) -> dict[str, Any]:
         """The settings that a resume must repeat. Files count by content, and `fit` watches the length."""
@@ -84,6 +87,16 @@ class Launch:
 
         begun = CheckpointStore(RunFolder(self.out).checkpoints).names()
         return None if config.init is None or begun else read_weights(config.init)
+
+    def defining(self, config: TrainConfig) -> dict[str, Any]:
+        """As `config.defining`, less the settings that are newer than the run and at their defaults."""
+        folder, settings = RunFolder(self.out), config.defining()
+        try:
+            recorded = read_json(folder.record)["config"]
+        except (Damaged, KeyError):
+            return settings
+        defaults = {field.name: field.default for field in dataclasses.fields(config)}
+        return {k: v for k, v in settings.items() if k in recorded or k not in defaults or v != defaults[k]}
 
     def budget(self, config: TrainConfig, closing_rows: int) -> Budget | None:
         if config.steps is None and config.budget is None:

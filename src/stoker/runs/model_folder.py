@@ -24,6 +24,8 @@ WEIGHTS = "model.safetensors"
 class ModelFolder:
     path: Path
     recipe: str | None
+    trusted: bool = False
+    """Whether code that the folder holds or names may run."""
 
     def weights(self) -> Mapping[str, Tensor]:
         return StoredTensors([self.path / WEIGHTS])

@@ -69,7 +69,7 @@ def train(config: Config, launch: Launch) -> Result:
         init=functools.partial(_initialize, data=data, stored=stored, say=launch.say),
         extend=launch.extend,
         on_event=launch.on_event,
-        recipe=Recipe("decide", config.defining(), data.fingerprints, launch.command, conclude),
+        recipe=Recipe("decide", launch.defining(config), data.fingerprints, launch.command, conclude),
     )
 
 

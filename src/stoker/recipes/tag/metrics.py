@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.recipes.tag.windows import Encoded, Ints, overlapping
+from stoker.recipes.verdicts import relation
 
 LEVELS = ("token", "span")
 _RESAMPLES = 1000
@@ -100,8 +101,8 @@ def compare(found: Ints, baseline: Ints, data: Encoded) -> dict[str, Any]:
     if len(ours) < 2:
         return {"gain": gain, "verdict": "One article is too few to compare the model with the dictionary."}
     low, high = np.quantile((_resampled_f1(ours) - _resampled_f1(theirs))[:, 1], [0.025, 0.975]).tolist()
-    relation = "beats" if low > 0 else "loses to" if high < 0 else "cannot be told apart from"
     verdict = (
-        f"The model {relation} the dictionary: {gain:+.3f} span F1 (95% interval {low:+.3f} to {high:+.3f})."
+        f"The model {relation(low, high)} the dictionary: {gain:+.3f} span F1 "
+        f"(95% interval {low:+.3f} to {high:+.3f})."
     )
     return {"gain": gain, "gain_interval": [low, high], "verdict": verdict}

@@ -66,7 +66,7 @@ def train(config: Config, launch: Launch) -> Result:
         on_event=launch.on_event,
         recipe=Recipe(
             "tag",
-            config.defining(),
+            launch.defining(config),
             fingerprints,
             launch.command,
             functools.partial(_finish, data=data, config=config, device=device),

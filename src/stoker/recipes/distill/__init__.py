@@ -1,0 +1,1 @@
+"""`distill`: from raw text and a teacher encoder to a tiny ALBERT."""

@@ -1,0 +1,1 @@
+"""`forecast`: from price histories to distributions and joint paths of returns."""
