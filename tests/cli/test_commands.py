@@ -37,7 +37,11 @@ def test_help_loads_nothing_heavy(words):
 def test_the_demo_trains_offline_and_prints_its_result(tmp_path):
     done = command("demo", "--out", tmp_path)
     assert "gradient boosting" in done.out
-    assert summary(tmp_path)["metrics"]["accuracy"] > 0.96
+    tasks = summary(tmp_path)["tasks"]
+    assert list(tasks) == ["digit", "move", "wine"]
+    assert min(task["metrics"]["accuracy"] for task in tasks.values()) > 0.93
+    [answer] = command(*done.err.split("Try it: stoker ")[1].split()).lines
+    assert (answer["task"], answer["choice"]) == ("move", "middle right")
 
 
 def test_a_paused_run_moves_with_its_data_and_resumes(train, tmp_path, tmp_path_factory, model):

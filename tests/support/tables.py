@@ -2,6 +2,8 @@
 
 import random
 
+from stoker.recipes.decide import data
+from stoker.recipes.decide.tasks import read_tasks
 from support.commands import write_csv
 
 TOPICS = {
@@ -11,6 +13,11 @@ TOPICS = {
 }
 FILLERS = ["my", "the", "please", "where", "is", "help", "today", "why"]
 WORDS = [*FILLERS, *(word for words in TOPICS.values() for word in words)]
+
+
+def prepare(path, config):
+    [spec] = read_tasks(path, config).values()
+    return data.prepare(spec)
 
 
 def tickets(path, count, seed=0):

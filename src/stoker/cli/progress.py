@@ -45,7 +45,8 @@ class Progress:
                 self._begin(step, event["steps"])
                 say(f"{stage}: {self._steps:,} steps, {self._steps / event['steps_an_epoch']:.1f} epochs")
             case "eval":
-                scores = "  ".join(f"{name} {value:.4g}" for name, value in event["metrics"].items())
+                overall = {name: value for name, value in event["metrics"].items() if "/" not in name}
+                scores = "  ".join(f"{name} {value:.4g}" for name, value in overall.items())
                 say(f"{stage} {step:,}/{self._steps:,}  validation: {scores}{'  (best)' * event['best']}")
             case "stage_end":
                 how = "stopped early" if event["stopped_early"] else "done"

@@ -20,7 +20,9 @@ def format_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
 def format_metric(name: str, value: float | None) -> str:
     if value is None or isinstance(value, int):
         return "-" if value is None else f"{value:,}"
-    return f"{value:.2%}" if name.endswith(("accuracy", "coverage", "_rate")) else f"{value:.4f}"
+    return (
+        f"{value:.2%}" if name.endswith(("accuracy", "coverage", "_rate", "none_recall")) else f"{value:.4f}"
+    )
 
 
 def _format_lines(title: str, lines: Mapping[str, Mapping[str, float]]) -> str:
@@ -34,7 +36,10 @@ def _format_lines(title: str, lines: Mapping[str, Mapping[str, float]]) -> str:
 def format_scores(summary: Mapping[str, Any]) -> str:
     if "tasks" in summary:
         parts = [f"Task {name}\n{format_scores(task)}\n" for name, task in summary["tasks"].items()]
-        return "\n".join([*parts, _format_lines("all tasks", {"weighted mean": summary["metrics"]})])
+        parts.append(_format_lines("all tasks", {"weighted mean": summary["metrics"]}))
+        if sizes := summary.get("parameters", {}).get("parts"):
+            parts.append("\nParameters: " + ", ".join(f"{name} {n:,}" for name, n in sizes.items() if n))
+        return "\n".join(parts)
     scored = summary["scored_on"]
     lines = {"model": summary["metrics"]}
     lines |= {f"  {name}": values for name, values in summary.get("variants", {}).items()}
@@ -49,7 +54,7 @@ def format_scores(summary: Mapping[str, Any]) -> str:
         text += [_format_lines(title, table), ""]
     for name, bounds in summary.get("intervals", {}).items():
         low, high = (format_metric(name, bound) for bound in bounds)
-        text.append(f"The model's {name} lies between {low} and {high} (95% interval).")
+        text.append(f"The model's {name.replace('_', ' ')} lies between {low} and {high} (95% interval).")
     if "verdict" in summary:
         text.append(summary["verdict"])
     text += summary.get("remarks", ())

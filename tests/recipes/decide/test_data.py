@@ -2,13 +2,12 @@ import datetime
 
 import pytest
 from support.commands import write_csv
-from support.tables import customers, tickets
+from support.tables import customers, prepare, tickets
 
 from stoker import InputError
 from stoker.recipes.decide import data
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import prepare
-from stoker.recipes.decide.reading import stored_examples
+from stoker.recipes.decide.schema import stored_examples
 
 COLUMNS = {
     "note": lambda n: f"the parcel number {n} came late",
@@ -60,7 +59,7 @@ def test_held_out_rows_share_no_text_with_training_and_leave_it_every_answer(tmp
     train, val = (list(stored_examples(splits[name])) for name in ("train", "val"))
     assert 23 <= len(val) <= 27
     assert not {e.text for e in train} & {e.text for e in val}
-    assert {e.label for e in train} == {label for _, label in rows}
+    assert {e.answers[0] for e in train} == {label for _, label in rows}
 
 
 def test_a_state_that_recurs_often_is_on_both_sides_of_the_split(tmp_path):
@@ -84,7 +83,7 @@ def test_another_file_may_respell_an_answer_but_no_guess_goes_against_the_decima
     )
     (tmp_path / "b.jsonl").write_text('{"size": 2.125, "label": true}')
     [example] = stored_examples(prepare(train, Config(test=tmp_path / "b.jsonl")).splits["test"])
-    assert (example.numbers, example.label) == ([2.125], "True")
+    assert (example.numbers, example.answers) == ([2.125], ["True"])
     with pytest.raises(InputError, match=r"could be 2\.9 or 2900"):
         prepare(train, Config(test=write_csv(tmp_path / "b.csv", ["size", "label"], [["2.900", True]])))
 

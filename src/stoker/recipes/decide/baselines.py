@@ -8,49 +8,92 @@ from typing import Any
 import numpy as np
 
 from stoker.inputs.cache import Arrays, Entry, Ragged, cached
+from stoker.recipes.decide.batches import Rows
 from stoker.recipes.decide.data import Prepared, sample_of
 from stoker.recipes.decide.metrics import Floats, Ints
-from stoker.recipes.decide.reading import stored_examples
+from stoker.recipes.decide.schema import stored_examples
 
-NAMES = {"tfidf": "TF-IDF with logistic regression", "boosting": "gradient boosting"}
+NAMES = {
+    "tfidf": "TF-IDF with logistic regression",
+    "boosting": "gradient boosting",
+    "prior": "the answers' shares",
+}
 _MOST_BOOSTED_CATEGORIES = 250
+_LEAST_SHARE = 0.01
+_LEAST_PROBABILITY = 1e-12
 
 Inputs = Callable[[Arrays, Ints], Any]
 """Some rows of a split, as an estimator takes them."""
+Maker = Callable[[Prepared], tuple[Callable[[Ints], Any], Inputs]]
+"""Gives a function from the labels to an estimator for them, and the estimator's inputs."""
 
 
 def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
-    """Each baseline's log-probabilities, [row, choice], for each held-out split."""
-    makers = {"tfidf": _tfidf} if len(data.lexicon.keys) else {}
-    if data.schema.has_record:
+    """Each baseline's logits, [row, column], of the task's own choices, for each held-out split."""
+    makers: dict[str, Maker] = {"tfidf": _tfidf} if len(data.lexicon.keys) and data.schema.choices else {}
+    if data.schema.has_record or data.schema.grid:
         makers["boosting"] = _boosting
+    key = [data.fingerprints, data.schema.kind, data.schema.none]
     return {
-        name: dict(cached(name, data.fingerprints, functools.partial(_fit, data, make)).arrays)
-        for name, make in makers.items()
+        name: dict(cached(name, key, functools.partial(_fit, data, make)).arrays)
+        for name, make in (makers or {"prior": _prior}).items()
     }
 
 
-def _fit(data: Prepared, make: Callable[[Prepared, Ints], tuple[Any, Inputs]]) -> Entry:
+def _fit(data: Prepared, make: Maker) -> Entry:
     from sklearn.exceptions import ConvergenceWarning
 
-    train = data.splits["train"]
-    rows = sample_of(np.arange(data.size("train")))
-    estimator, inputs = make(data, train["labels"][rows])
+    train, known = data.splits["train"], len(data.schema.places)
+    rows, (estimator_for, inputs) = sample_of(np.arange(data.size("train"))), make(data)
+    places, shares = (Ragged.named(train, name).take(rows) for name in ("answers", "shares"))
+    owners = np.repeat(np.arange(len(rows)), np.diff(places.starts))
+    held = {s: inputs(data.splits[s], np.arange(data.size(s))) for s in data.splits.keys() - {"train"}}
+    chances, features = {s: np.zeros((data.size(s), known)) for s in held}, inputs(train, rows)
+
+    def fit(owners: Ints, labels: Ints, weights: Floats) -> dict[str, Floats]:
+        """A soft label is one weighted copy of its row for each answer."""
+        found = {s: np.zeros((data.size(s), max(known, 2))) for s in held}
+        classes, estimator = np.unique(labels), estimator_for(labels) if len(labels) else None
+        if estimator is not None and len(classes) > 1:
+            estimator.fit(features[owners], labels, sample_weight=weights)
+        for split, table in found.items():
+            table[:, classes] = estimator.predict_proba(held[split]) if estimator and len(classes) > 1 else 1
+        return found
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
-        estimator.fit(inputs(train, rows), train["labels"][rows])
-    scores = {}
-    for split in data.splits.keys() - {"train"}:
-        probabilities = np.zeros((data.size(split), len(data.schema.choices)))
-        probabilities[:, estimator.classes_] = estimator.predict_proba(
-            inputs(data.splits[split], np.arange(data.size(split)))
-        )
-        scores[split] = np.log(np.maximum(probabilities, 1e-12))
-    return Entry(scores, {})
+        if data.schema.kind != "several":
+            kept = (places.values < known) & (shares.values >= _LEAST_SHARE)
+            fitted = fit(owners[kept], places.values[kept], shares.values[kept])
+            chances = {split: table[:, :known] for split, table in fitted.items()}
+        for column in range(known if data.schema.kind == "several" else 0):
+            true = np.isin(np.arange(len(rows)), owners[(places.values == column) & (shares.values >= 0.5)])
+            offered = _offering(Rows(train, data.schema), rows, column)
+            for split, table in fit(offered, true[offered].astype(int), np.ones(len(offered))).items():
+                chances[split][:, column] = table[:, 1]
+    return Entry({split: _logits(p, data) for split, p in chances.items()}, {})
 
 
-def _tfidf(data: Prepared, labels: Ints) -> tuple[Any, Inputs]:
+def _offering(train: Rows, rows: Ints, column: int) -> Ints:
+    """The places among `rows` of those that offer the choice."""
+    offers = Ragged.named(train.arrays, "offered").take(rows)
+    counts = np.diff(offers.starts)
+    return np.union1d(
+        np.flatnonzero(counts == 0), np.repeat(np.arange(len(rows)), counts)[offers.values == column]
+    )
+
+
+def _logits(probabilities: Floats, data: Prepared) -> Floats:
+    p = probabilities.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    if data.schema.kind == "several":
+        return np.log(p / (1 - p))
+    if data.schema.none is not None and not probabilities[:, -1].any():
+        p[:, -1] = 0.5  # never an answer in training, so a threshold, which calibration moves
+    return np.log(p)
+
+
+def _tfidf(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
     from scipy.sparse import csr_matrix
     from sklearn.linear_model import LogisticRegression
 
@@ -60,10 +103,12 @@ def _tfidf(data: Prepared, labels: Ints) -> tuple[Any, Inputs]:
             (weights.values, terms.values, terms.starts), shape=(len(rows), len(data.lexicon.keys))
         )
 
-    return LogisticRegression(C=20, max_iter=200), inputs
+    # Labels that people disagree on, and rare ones among several, need the stronger penalty.
+    noisy = data.schema.kind == "several" or np.any(data.splits["train"]["shares"] < 1)
+    return lambda labels: LogisticRegression(C=3 if noisy else 20, max_iter=200), inputs
 
 
-def _boosting(data: Prepared, labels: Ints) -> tuple[Any, Inputs]:
+def _boosting(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     train, schema = data.splits["train"], data.schema
@@ -81,12 +126,21 @@ def _boosting(data: Prepared, labels: Ints) -> tuple[Any, Inputs]:
             np.where(np.isin(ids, kept), ids, np.nan)
             for ids, kept in zip(arrays["categories"][rows].T, commonest, strict=True)
         ]
-        return np.column_stack([numbers, *categories])
+        return np.column_stack([*categories, numbers, arrays["grids"][rows], arrays["questions"][rows]])
 
-    categorical = [False] * len(schema.numeric) + [True] * len(schema.categorical)
-    # Its own validation split is stratified, and fails on an answer with few rows.
-    early_stopping = "auto" if np.unique(labels, return_counts=True)[1].min() >= 10 else False
-    estimator = HistGradientBoostingClassifier(
-        categorical_features=categorical, early_stopping=early_stopping, random_state=0
-    )
-    return estimator, inputs
+    def estimator_for(labels: Ints) -> Any:
+        # Its own validation split is stratified, and fails on an answer with few rows.
+        early_stopping = "auto" if np.unique(labels, return_counts=True)[1].min() >= 10 else False
+        return HistGradientBoostingClassifier(
+            categorical_features=list(range(len(commonest))) or None,
+            early_stopping=early_stopping,
+            random_state=0,
+        )
+
+    return estimator_for, inputs
+
+
+def _prior(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
+    from sklearn.dummy import DummyClassifier
+
+    return lambda labels: DummyClassifier(), lambda arrays, rows: np.zeros((len(rows), 1))

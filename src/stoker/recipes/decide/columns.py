@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,9 +10,10 @@ from stoker.errors import InputError
 from stoker.inputs.grids import column_key
 from stoker.inputs.numbers import is_gap, is_number
 from stoker.inputs.tables import Row, Table
-from stoker.recipes.decide.config import Config
+from stoker.recipes.decide.config import TaskConfig
+from stoker.recipes.decide.grids import looks_like_grids
 
-Kind = Literal["text", "numeric", "categorical", "ignore"]
+Kind = Literal["text", "numeric", "categorical", "grid", "ignore"]
 _KINDS: tuple[Kind, ...] = ("text", "numeric", "categorical", "ignore")
 
 _ID_NAME = re.compile(r"(?i:^(id|uuid|guid|index|unnamed: ?\d+)$|[\s_.-]id$)|[a-z]I[dD]$")
@@ -31,23 +32,44 @@ class Verdict:
     reason: str = ""
 
 
-def column_kinds(
-    table: Table, sample: Sequence[Row], label: int, offers: int | None, config: Config
-) -> dict[int, Verdict]:
-    """The kind of each other column: as the settings say, else as its cells suggest."""
-    taken, given = (label, offers), dict[int, Verdict]()
+def named_columns(table: Table, taken: Collection[int], config: TaskConfig) -> dict[int, Verdict]:
+    """Those whose kind the settings give."""
+    given = dict[int, Verdict]()
     for kind in _KINDS:
         for name in getattr(config, kind):
             column = table.require(name, f"Mend --{kind}.")
             if column in given or column in taken:
                 raise InputError(f'--{kind}: column "{name}" already has another use. Give it one.')
             given[column] = Verdict(kind, "as asked")
+    return given
+
+
+def is_identifier(table: Table, column: int) -> bool:
+    return bool(_ID_NAME.search(table.columns[column]))
+
+
+def column_kinds(
+    table: Table,
+    sample: Sequence[Row],
+    label: int | None,
+    taken: Collection[int],
+    config: TaskConfig,
+    alone: bool,
+) -> dict[int, Verdict]:
+    """The kind of each column that is not `taken`: as the settings say, else as its cells suggest.
+
+    With `alone`, these are all that the model will read.
+    """
+    given = named_columns(table, taken, config)
     columns = [column for column in range(len(table.columns)) if column not in taken]
     kinds = {column: given.get(column) or _infer(table, sample, column) for column in columns}
     for column in kinds.keys() - given.keys():
-        related = column_key(table.columns[label]) in column_key(table.columns[column])
-        if (related or "label" in column_key(table.columns[column])) and mirrors(sample, column, label):
+        key = column_key(table.columns[column])
+        related = label is not None and (column_key(table.columns[label]) in key or "label" in key)
+        if label is not None and related and mirrors(sample, column, label):
             kinds[column] = Verdict("ignore", "the answer again")
+    if not alone or any(verdict.kind == "grid" for verdict in kinds.values()):
+        return kinds
     # Names, or texts in a script without spaces, look like identifiers or categories. Alone, they are text.
     left = [
         column
@@ -84,10 +106,12 @@ def _infer(table: Table, rows: Sequence[Row], column: int) -> Verdict:
     if len(set(cells)) == 1:
         return Verdict("ignore", "constant")
     unique = len(distinct) > 0.95 * len(present)
-    if unique and _ID_NAME.search(table.columns[column]):
+    if unique and is_identifier(table, column):
         return Verdict("ignore", "an identifier")
     if all(_DATE.fullmatch(cell) for cell in distinct):
         return Verdict("ignore", "dates")
+    if looks_like_grids(distinct):
+        return Verdict("grid")
     odd = {cell for cell in distinct if not is_number(cell)}
     if not odd:
         if any(re.fullmatch(r"0\d+", cell) for cell in distinct):

@@ -1,34 +1,100 @@
 """The settings of `decide`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from stoker.engine.settings import require_count, require_within
+from stoker.errors import InputError
 from stoker.recipes.config import Reading, TrainConfig
+
+QuestionKind = Literal["one", "yes-no", "score", "several"]
+
+
+def check_max_error(value: float | None) -> None:
+    if value is not None and not 0 < value < 1:
+        raise InputError(f"max_error is a share above 0 and below 1, such as 0.02 for 2%, and not {value}.")
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig):
+class TaskConfig:
+    """What may differ between the tasks of one model. As flags, these hold for every task."""
+
     label: str = "label"
     """The column of answers."""
     question: str | None = None
     """What the answers answer. By default, the name of their column."""
-    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A Hugging Face encoder by name or folder; or bytes, which needs no download."""
-    freeze_encoder: bool = False
-    """Keep the encoder as it is, and encode each distinct text once."""
-    lexical: bool = True
-    """Blend in a model of word and character n-grams."""
+    kind: QuestionKind | None = None
+    """One of the choices (the default), yes or no, an ordered score, or several of many."""
+    levels: tuple[str, ...] = ()
+    """A score's choices, from the lowest to the highest."""
+    choices: Path | None = None
+    """A table with the columns choice and description, or a .txt file of one choice a line."""
+    votes: tuple[str, ...] = ()
+    """In place of --label: a column of votes or probabilities for each choice, or a pattern: 'votes_*'."""
+    acceptable: str | None = None
+    """A column that lists every answer that counts as right."""
+    none: str | None = None
+    """Add a choice of this name, which means "none of these". Rows may give it as their answer."""
+    max_error: float | None = None
+    """Abstain wherever that is needed to keep the error of the other answers below this, such as 0.02."""
     text: tuple[str, ...] = ()
     """Columns to read as text, whatever they look like."""
     numeric: tuple[str, ...] = ()
     """Columns to read as numbers."""
     categorical: tuple[str, ...] = ()
     """Columns to read as categories."""
+    grid: str | None = None
+    """A column that holds a grid, or a size such as 8x8 if each cell has a column of its own."""
     ignore: tuple[str, ...] = ()
     """Columns that the model must not see."""
+    group: str | None = None
+    """A column whose equal values stay on one side of the validation split."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark, where the numbers leave it in doubt."""
+    teacher: Path | None = None
+    """A decide run or model whose probabilities to learn from."""
+    teacher_weight: float = 0.5
+    """The teacher's part in the target of a row that also has an answer."""
+    unlabelled: Path | None = None
+    """More rows, for the teacher to answer."""
+    choice_dropout: float | None = None
+    """The chance that training withholds a choice from a row. By default 0.25 with --none, else 0."""
+    cross_entropy: float | None = None
+    """The weight of the log loss of the right, likeliest or acceptable answers."""
+    soft_cross_entropy: float | None = None
+    """The weight of the log loss against the answers' shares. If neither is given, the labels decide."""
+    brier: float = 0.0
+    """The weight of the squared error of the probabilities."""
+    score_regression: float = 0.0
+    """The weight of the squared error of a score's expected level."""
+
+    def __post_init__(self) -> None:
+        check_max_error(self.max_error)
+        require_within("teacher_weight", self.teacher_weight, 0, 1)
+        require_within("choice_dropout", self.choice_dropout or 0, 0, 0.9)
+        terms = ("cross_entropy", "soft_cross_entropy", "brier", "score_regression")
+        for name in terms:
+            require_within(name, getattr(self, name) or 0, 0)
+        log_losses = (self.cross_entropy, self.soft_cross_entropy)
+        if log_losses != (None, None) and not any(getattr(self, name) for name in terms):
+            raise InputError("Every term of the loss has a weight of 0. Give one of them more.")
+        if self.levels and self.kind not in (None, "score"):
+            raise InputError(f"--levels orders a score, but --kind is {self.kind}. Drop one of them.")
+        if len(set(self.levels)) < len(self.levels):
+            raise InputError("--levels names a level twice.")
+        if self.none is not None and not self.none.strip():
+            raise InputError('--none needs a name, such as "none of these".')
+
+
+@dataclass(frozen=True)
+class Config(TaskConfig, TrainConfig):
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """A Hugging Face encoder by name or folder; or bytes, which needs no download."""
+    freeze_encoder: bool = False
+    """Keep the encoder as it is, and encode each distinct text once."""
+    lexical: bool = True
+    """Blend in a model of word and character n-grams."""
     max_tokens: int = 256
     """The encoder reads this much of a text."""
     batch_size: int | None = None
@@ -41,7 +107,8 @@ class Config(TrainConfig):
     """Stop a stage after this many evaluations without a gain."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        TrainConfig.__post_init__(self)
+        TaskConfig.__post_init__(self)
         require_count("max_tokens", self.max_tokens, least=8)
         require_count("batch_size", self.batch_size)
         require_count("patience", self.patience)
@@ -51,8 +118,15 @@ class Config(TrainConfig):
 
 @dataclass(frozen=True)
 class Predicting(Reading):
+    task: str | None = None
+    """In a model of several tasks: the one for rows that name none."""
+    max_error: float | None = None
+    """In place of the model's own: the error that answers must stay below, such as 0.02."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark, where the numbers leave it in doubt."""
+
+    def __post_init__(self) -> None:
+        check_max_error(self.max_error)
 
 
 Evaluating = Predicting

@@ -1,30 +1,78 @@
-"""The demo's data: the handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI)."""
+"""The demo: one model for three tasks, on data that needs no download."""
 
 import csv
 import io
 import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-ABOUT = "reading 1,797 handwritten digits of 8 by 8 pixels, which ship with scikit-learn"
-_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_TEST_ROWS = 450
+ABOUT = (
+    "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their chemistry. "
+    "The last two ship with scikit-learn"
+)
+_DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+
+TASKS = {
+    "move": """\
+generator = "stoker.recipes.decide.tictactoe:positions"
+question = "Where should x play?"
+weight = 6
+""",
+    "digit": """\
+data = "digit-train.csv"
+test = "digit-test.csv"
+label = "digit"
+grid = "8x8"
+question = "Which digit is this?"
+weight = 3
+""",
+    "wine": """\
+data = "wine-train.csv"
+test = "wine-test.csv"
+label = "cultivar"
+question = "Which cultivar is this wine from?"
+weight = 1
+""",
+}
+SETTINGS = {"steps": 2500, "batch_size": 64}
+_TO_TRY = (
+    '{"board": "x.o/.x./..o", "choices": ["top centre", "middle left", "middle right", "bottom left"]}\n'
+)
 
 
 def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
     """Write the demo's files, and return its training data, its settings and a file to try."""
-    from sklearn.datasets import load_digits
+    from sklearn.datasets import load_digits, load_wine
 
-    digits = load_digits()
-    order = np.random.default_rng(0).permutation(len(digits.target))
-    for name, rows in (("train", order[_TEST_ROWS:]), ("test", order[:_TEST_ROWS])):
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow([*digits.feature_names, "digit"])
-        writer.writerows([*digits.data[row].astype(int), _NAMES[digits.target[row]]] for row in rows)
-        partial = folder / f".{name}-{os.getpid()}"  # another demo may be reading the file
-        partial.write_text(text.getvalue(), encoding="utf-8")
-        partial.replace(folder / f"{name}.csv")
-    return folder / "train.csv", {"label": "digit", "test": folder / "test.csv"}, folder / "test.csv"
+    digits, wine = load_digits(), load_wine()
+    tables = {
+        "digit": ([*digits.feature_names, "digit"], _rows(digits.data.astype(int), digits.target, _DIGITS)),
+        "wine": (
+            [*wine.feature_names, "cultivar"],
+            _rows(wine.data, wine.target, ("first", "second", "third")),
+        ),
+    }
+    for name, (header, shuffled) in tables.items():
+        rows = list(shuffled)
+        for split, part in (("test", rows[: len(rows) // 4]), ("train", rows[len(rows) // 4 :])):
+            text = io.StringIO()
+            csv.writer(text, lineterminator="\n").writerows([header, *part])
+            _write(folder / f"{name}-{split}.csv", text.getvalue())
+    return write_tasks(folder / "tasks.toml", TASKS), SETTINGS, _write(folder / "board.jsonl", _TO_TRY)
+
+
+def write_tasks(path: Path, names: Iterable[str]) -> Path:
+    return _write(path, "\n".join(f"[tasks.{name}]\n{TASKS[name]}" for name in names))
+
+
+def _rows(values: Any, targets: Any, names: Sequence[str]) -> Iterator[list[Any]]:
+    return ([*values[row], names[targets[row]]] for row in np.random.default_rng(0).permutation(len(targets)))
+
+
+def _write(path: Path, text: str) -> Path:
+    partial = path.with_name(f".{path.name}-{os.getpid()}")  # another demo may be reading the file
+    partial.write_text(text, encoding="utf-8")
+    return partial.replace(path)

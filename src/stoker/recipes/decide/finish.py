@@ -1,97 +1,104 @@
-"""After the last stage: calibrate on validation, score the test rows once, and save the model."""
+"""After the last stage: fit each task's policy, score the test rows once, and save the model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stoker.engine.public import Device
+from stoker.nn.inference import fix_weights
 from stoker.recipes.decide import baselines, metrics
-from stoker.recipes.decide.calibration import Calibration, fit_calibration, isotonic
+from stoker.recipes.decide.assessment import assess, combined, measure
+from stoker.recipes.decide.calibration import Scores, isotonic
 from stoker.recipes.decide.data import Prepared
-from stoker.recipes.decide.metrics import Floats
+from stoker.recipes.decide.judge import Judge
+from stoker.recipes.decide.metrics import Answers, Floats
 from stoker.recipes.decide.model import Decider
-from stoker.recipes.decide.predict import (
-    Predictor,
-    Setup,
-    as_matrices,
-    padded,
-    probabilities_of,
-    save_setup,
-    score_examples,
-)
-from stoker.recipes.decide.reading import stored_examples
-from stoker.recipes.decide.schema import Example
+from stoker.recipes.decide.policy import Decisions, Policy, fit_policy
+from stoker.recipes.decide.schema import stored_examples
+from stoker.recipes.decide.stored import Setup, TaskSetup, save_setup
+
+BaselineScores = Mapping[str, Mapping[str, Floats]]
+"""By baseline, then by split."""
 
 
 def finish(
     model: Decider,
     folder: Path,
-    data: Prepared,
-    baseline_scores: Mapping[str, Mapping[str, Floats]],
+    tasks: Mapping[str, Prepared],
+    baseline_scores: Mapping[str, BaselineScores],
     max_tokens: int,
     device: Device,
 ) -> dict[str, Any]:
     """Write the model's setup into `folder`, and return the summary's scores."""
+    # By the code that will serve predictions, so that the scores are those of the saved model.
+    fix_weights(model.to(device.where).eval())
+    setups, summaries = {}, {}
+    for name, data in tasks.items():
+        policy, summaries[name] = _conclude(Judge(model, name, Policy(), device), data, baseline_scores[name])
+        setups[name] = TaskSetup(data.schema, policy, data.spec.weight, data.spec.state_encoder)
+    save_setup(folder, model, Setup(setups, max_tokens))
+    return combined(summaries, {name: data.spec.weight for name, data in tasks.items()})
+
+
+def _conclude(judge: Judge, data: Prepared, baseline_scores: BaselineScores) -> tuple[Policy, dict[str, Any]]:
     final = "test" if "test" in data.splits else "val"
     examples = {split: list(stored_examples(data.splits[split])) for split in {"val", final}}
-    # By the code that will serve predictions, so that the scores are those of the saved model.
-    predictor = Predictor(model, Setup(data.schema, max_tokens, Calibration()), device)
-    held = {split: as_matrices(score_examples(predictor, rows), rows) for split, rows in examples.items()}
-    calibration = fit_calibration(*held["val"])
-    save_setup(folder, model, Setup(data.schema, max_tokens, calibration))
-
-    labels, val_labels = held[final][2], held["val"][2]
-    untempered = dataclasses.replace(calibration, temperature=1.0)
-    before = {
-        split: probabilities_of(scores, lexical, untempered) for split, (scores, lexical, _) in held.items()
-    }
-    after = probabilities_of(*held[final][:2], calibration)
-    right = after.argmax(axis=1) == labels
+    scored = {split: judge.score(rows) for split, rows in examples.items()}
+    policy = fit_policy(*scored["val"], data.spec.max_error)
+    judge = dataclasses.replace(judge, policy=policy)
+    summary = assess(judge, examples[final], scored[final], data.unknown(final), final)
+    scores, answers = scored[final]
     rivals = {}
-    for name, by_split in baseline_scores.items():
-        own = {
-            split: _among_offered(by_split[split], rows, data.schema.choices)
-            for split, rows in examples.items()
-        }
-        rivals[name] = probabilities_of(own[final], None, fit_calibration(own["val"], None, val_labels))
-    summary: dict[str, Any] = {
-        "metrics": metrics.score(after, labels),
-        "intervals": {"accuracy": metrics.accuracy_interval(right)},
-        "scored_on": {
-            "split": final,
-            "rows": len(labels),
-            "unit": "rows",
-            "unknown_answers": data.unknown_answers.get(final, 0),
-        },
-        "calibration": dataclasses.asdict(calibration),
-        "variants": {
-            "before temperature": metrics.score(before[final], labels),
-            "isotonic instead": metrics.score(isotonic(before["val"], val_labels, before[final]), labels),
-        },
-        "baselines": {baselines.NAMES[name]: metrics.score(p, labels) for name, p in rivals.items()},
-    }
-    if rivals:
-        rights = {name: p.argmax(axis=1) == labels for name, p in rivals.items()}
-        strongest = max(rights, key=lambda name: rights[name].sum())
-        comparison = metrics.compare(right, rights[strongest], baselines.NAMES[strongest])
-        summary |= {
-            "verdict": comparison.verdict,
-            "gain": comparison.difference,
-            "gain_interval": comparison.interval,
-        }
-    return summary
-
-
-def _among_offered(scores: Floats, examples: Sequence[Example], choices: list[str]) -> Floats:
-    """A baseline's scores in the model's layout. It gives a choice that it never saw its lowest score."""
-    places = {name: place for place, name in enumerate(choices)}
-    rows = [
-        row
-        if example.offered is None
-        else np.append(row, row.min())[[places.get(n, -1) for n in example.offered]]
-        for row, example in zip(scores, examples, strict=True)
+    for name, logits in baseline_scores.items():
+        rival = fit_policy(_in_place_of(scored["val"][0], logits["val"]), scored["val"][1])
+        rivals[baselines.NAMES[name]] = rival.decide(_in_place_of(scores, logits[final]))
+    comparisons = [
+        _compare(policy.decide(scores), rival, scores, answers, name) for name, rival in rivals.items()
     ]
-    return padded(rows, -np.inf)
+    closest = min(comparisons, key=lambda comparison: comparison.difference)
+    calibration = policy.calibration if data.schema.choices else policy.unseen_calibration
+    return policy, summary | {
+        "calibration": dataclasses.asdict(calibration),
+        "variants": {} if scores.apart else _variants(policy, scored["val"], scores, answers),
+        "baselines": {name: measure(rival, answers, data.schema) for name, rival in rivals.items()},
+        "verdict": closest.verdict,
+        "gain": closest.difference,
+        "gain_interval": closest.interval,
+    }
+
+
+def _variants(
+    policy: Policy, val: tuple[Scores, Answers], scores: Scores, answers: Answers
+) -> dict[str, Any]:
+    seen, unseen = (
+        dataclasses.replace(c, temperature=1.0) for c in (policy.calibration, policy.unseen_calibration)
+    )
+    untempered = Policy(seen, unseen)
+    before = untempered.probabilities(scores)
+    return {
+        "before temperature": metrics.score(before, answers),
+        "isotonic instead": metrics.score(
+            isotonic(untempered.probabilities(val[0]), val[1], before), answers
+        ),
+    }
+
+
+def _in_place_of(scores: Scores, logits: Floats) -> Scores:
+    """A baseline's scores in the model's layout. It gives a choice that it never saw its lowest score."""
+    own = np.tile(logits.min(axis=1, keepdims=True, initial=0), scores.own.shape[1])
+    own[:, : logits.shape[1]] = logits
+    return dataclasses.replace(scores, own=own, lexical=None)
+
+
+def _compare(
+    ours: Decisions, theirs: Decisions, scores: Scores, answers: Answers, name: str
+) -> metrics.Comparison:
+    if scores.apart:
+        return metrics.compare_sets(ours.picked, theirs.picked, answers.shares >= 0.5, name)
+    if (answers.shares.max(axis=1) < 1)[~answers.any_of].any():
+        losses = answers.log_losses
+        return metrics.compare_losses(losses(ours.probabilities), losses(theirs.probabilities), name)
+    return metrics.compare(answers.accepts(ours.top), answers.accepts(theirs.top), name)

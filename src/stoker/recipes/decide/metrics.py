@@ -2,15 +2,54 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.recipes.verdicts import relation
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
 
 ECE_BINS = 15
 _Z_95 = 1.959963984540054
+_RESAMPLES = 400
+_TINY = np.finfo(float).eps
+
+
+@dataclass(frozen=True)
+class Answers:
+    shares: Floats
+    """[row, column]. For a row with only acceptable answers, equal among those."""
+    acceptable: Bools
+    """The likeliest answers, and those that were listed as acceptable."""
+    any_of: Bools
+    """[row]: whether the row has only acceptable answers."""
+
+    def take(self, rows: Any) -> "Answers":
+        return Answers(self.shares[rows], self.acceptable[rows], self.any_of[rows])
+
+    def targets(self, probabilities: Floats) -> Floats:
+        """The shares. Where any acceptable answer will do, the model's own among them."""
+        own = np.maximum(probabilities, 1e-300) * self.acceptable
+        return np.where(
+            self.any_of[:, None], own / np.maximum(own.sum(axis=1, keepdims=True), 1e-300), self.shares
+        )
+
+    def log_losses(self, probabilities: Floats) -> Floats:
+        of_sets = -np.log(np.maximum((probabilities * self.acceptable).sum(axis=1), _TINY))
+        return np.where(
+            self.any_of, of_sets, -(self.shares * np.log(np.maximum(probabilities, _TINY))).sum(axis=1)
+        )
+
+    def right(self, top: Ints) -> Bools:
+        """Whether each row's choice is its answer, or has as many votes as any."""
+        return self.shares[np.arange(len(top)), top] == self.shares.max(axis=1)
+
+    def accepts(self, top: Ints) -> Bools:
+        return self.acceptable[np.arange(len(top)), top]
 
 
 def softmax(logits: Floats) -> Floats:
@@ -19,21 +58,52 @@ def softmax(logits: Floats) -> Floats:
     return shifted / shifted.sum(axis=-1, keepdims=True)
 
 
-def score(probabilities: Floats, labels: Ints) -> dict[str, float]:
+def score(probabilities: Floats, answers: Answers) -> dict[str, float]:
     """Accuracy; NLL in nats; Brier summed over the choices; top-label ECE over equal-width bins."""
-    of_label = probabilities[np.arange(len(labels)), labels]
-    confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
-    # Bins are closed on the right, so that a confidence of exactly 1 falls in the last.
-    bins = np.searchsorted(np.linspace(0, 1, ECE_BINS + 1)[1:-1], confidence)
+    top, rows, targets = (
+        probabilities.argmax(axis=1),
+        np.arange(len(probabilities)),
+        answers.targets(probabilities),
+    )
     return {
-        "accuracy": float(right.mean()),
-        "nll": float(-np.log(np.maximum(of_label, np.finfo(float).eps)).mean()),
-        "brier": float(((probabilities**2).sum(axis=1) - 2 * of_label + 1).mean()),
-        "ece": float(np.abs(np.bincount(bins, confidence - right)).sum() / len(labels)),
+        "accuracy": float(answers.right(top).mean()),
+        "nll": float(answers.log_losses(probabilities).mean()),
+        "brier": float(((probabilities - targets) ** 2).sum(axis=1).mean()),
+        "ece": _ece(probabilities[rows, top], targets[rows, top]),
     }
 
 
-def accuracy_interval(right: NDArray[np.bool_]) -> list[float]:
+def _ece(stated: Floats, observed: Floats) -> float:
+    # Bins are closed on the right, so that a confidence of exactly 1 falls in the last.
+    bins = np.searchsorted(np.linspace(0, 1, ECE_BINS + 1)[1:-1], stated)
+    return float(np.abs(np.bincount(bins, stated - observed)).sum() / len(stated))
+
+
+def binary_log_losses(probabilities: Floats, shares: Floats) -> Floats:
+    p = probabilities.clip(_TINY, 1 - _TINY)
+    return -(shares * np.log(p) + (1 - shares) * np.log1p(-p))
+
+
+def score_several(probabilities: Floats, picked: Bools, offered: Bools, answers: Answers) -> dict[str, float]:
+    """Accuracy is that of whole sets. NLL, Brier and ECE are over all pairs of a row and an offer."""
+    true, p, shares = answers.shares >= 0.5, probabilities[offered], answers.shares[offered]
+    return {
+        "macro_f1": float(macro_f1(np.ones((1, len(true))), picked, true)[0]),
+        "micro_f1": float(2 * (picked & true).sum() / max(1, picked.sum() + true.sum())),
+        "accuracy": float((picked == true).all(axis=1).mean()),
+        "nll": float(binary_log_losses(p, shares).mean()),
+        "brier": float(((p - shares) ** 2).mean()),
+        "ece": _ece(p, shares),
+    }
+
+
+def macro_f1(weights: Floats, picked: Bools, true: Bools) -> Floats:
+    """For each weighting of the rows. A choice that is neither true nor picked anywhere does not count."""
+    hits, both = weights @ (picked & true), weights @ (picked.astype(float) + true)
+    return (2 * hits / np.maximum(both, 1)).sum(axis=1) / np.maximum((both > 0).sum(axis=1), 1)
+
+
+def accuracy_interval(right: Bools) -> list[float]:
     """Wilson's 95% interval."""
     rows, share = len(right), float(right.mean())
     centre = share + _Z_95**2 / (2 * rows)
@@ -43,23 +113,44 @@ def accuracy_interval(right: NDArray[np.bool_]) -> list[float]:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The model's accuracy less the baseline's, on the same rows."""
+    """The model's gain over the baseline, on the same rows."""
 
     difference: float
     interval: list[float]
     verdict: str
 
 
-def compare(right: NDArray[np.bool_], baseline_right: NDArray[np.bool_], baseline: str) -> Comparison:
+def _comparison(gain: float, low: float, high: float, baseline: str, unit: str, scale: int = 1) -> Comparison:
+    by, least, most = (f"{scale * value:+.{3 if scale == 1 else 1}f}" for value in (gain, low, high))
+    verdict = f"The model {relation(low, high)} {baseline}: {by} {unit} (95% interval {least} to {most})."
+    return Comparison(float(gain), [float(low), float(high)], verdict)
+
+
+def compare(right: Bools, baseline_right: Bools, baseline: str) -> Comparison:
     """With the 95% interval of Agresti and Min (2005), which stays sound where few rows disagree."""
     rows = len(right) + 2
     wins, losses = (right & ~baseline_right).sum() + 0.5, (~right & baseline_right).sum() + 0.5
-    spread = _Z_95 * math.sqrt(wins + losses - (wins - losses) ** 2 / rows) / rows
-    low, high = float((wins - losses) / rows - spread), float((wins - losses) / rows + spread)
-    difference = float(right.mean() - baseline_right.mean())
-    relation = "beats" if low > 0 else "loses to" if high < 0 else "cannot be told apart from"
-    verdict = (
-        f"The model {relation} {baseline}: {100 * difference:+.1f} points of accuracy "
-        f"(95% interval {100 * low:+.1f} to {100 * high:+.1f})."
+    centre, spread = (
+        (wins - losses) / rows,
+        _Z_95 * math.sqrt(wins + losses - (wins - losses) ** 2 / rows) / rows,
     )
-    return Comparison(difference, [low, high], verdict)
+    gain = right.mean() - baseline_right.mean()
+    return _comparison(gain, centre - spread, centre + spread, baseline, "points of accuracy", 100)
+
+
+def compare_losses(losses: Floats, baseline_losses: Floats, baseline: str) -> Comparison:
+    gains = baseline_losses - losses
+    spread = _Z_95 * gains.std(ddof=1) / math.sqrt(len(gains)) if len(gains) > 1 else abs(gains[0]) + 1
+    return _comparison(gains.mean(), gains.mean() - spread, gains.mean() + spread, baseline, "nats a row")
+
+
+def compare_sets(picked: Bools, baseline_picked: Bools, true: Bools, baseline: str) -> Comparison:
+    """By a paired Poisson bootstrap of the rows."""
+
+    def gains(weights: Floats) -> Floats:
+        return macro_f1(weights, picked, true) - macro_f1(weights, baseline_picked, true)
+
+    chance = np.random.default_rng(0)
+    resampled = [gains(chance.poisson(size=(20, len(true))).astype(float)) for _ in range(_RESAMPLES // 20)]
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return _comparison(gains(np.ones((1, len(true))))[0], low, high, baseline, "macro F1")

@@ -1,8 +1,7 @@
 """The model: it scores a choice by how near it lies to the state, as seen through the question."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,88 +11,43 @@ from stoker.inputs.cache import key_of
 from stoker.nn.dropout import Dropout, dropout
 from stoker.nn.encoders import TextEncoder
 from stoker.nn.packing import Tokens
-from stoker.recipes.decide.features import Batch
+from stoker.recipes.decide.batches import Batch
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.schema import Schema
+from stoker.recipes.decide.states import GridEncoder, KeyedTable, OwnEncoder, RecordEncoder
 
-_RECORD_WIDTH = 128
+_WIDTH_WITHOUT_TEXT = 128
 _LARGEST_LEXICAL_RANK = 256
 _TOKENS_A_PASS = 2048
 
 
-class KeyedTable(nn.Embedding):
-    """Vectors that each belong to a name, so that another model can take over those that it shares."""
-
-    keys: Tensor
-
-    def __init__(self, keys: Iterable[int], width: int, std: float) -> None:
-        listed = torch.tensor(list(keys), dtype=torch.int64)
-        super().__init__(len(listed), width)
-        self.register_buffer("keys", listed)
-        nn.init.normal_(self.weight, std=std)
+def key(task: str) -> str:
+    """A task's name among sub-modules, where "train" or "type" would be taken."""
+    return f"of_{task}"
 
 
-class RecordEncoder(nn.Module):
-    """Piecewise-linear features of each number (Gorishniy et al. 2022) and a vector for each category."""
-
-    ramps: Tensor
+class Vectors(nn.Module):
+    """What one task asks and answers, in the space that all tasks share."""
 
     def __init__(self, schema: Schema, width: int) -> None:
         super().__init__()
-        ramps = [
-            (column, bin_) for column, knots in enumerate(schema.knots) for bin_ in range(len(knots) - 1)
-        ]
-        self.register_buffer("ramps", torch.tensor(ramps, dtype=torch.int64).reshape(-1, 2), persistent=False)
-        names = [f"{schema.numeric[column]}\0{bin_}" for column, bin_ in ramps]
-        names += [f"{column}\0gap" for column in schema.numeric]
-        for column, values in zip(schema.categorical, schema.categories, strict=True):
-            names += [f"{column}\0rare", *(f"{column}\0={value}" for value in values)]
-        self._dense = len(ramps) + len(schema.numeric)
-        self.features = KeyedTable((key_of(name.casefold()) for name in names), _RECORD_WIDTH, std=0.02)
-        self.layers = nn.Sequential(
-            nn.GELU(),
-            Dropout(0.2),
-            nn.Linear(_RECORD_WIDTH, _RECORD_WIDTH),
-            nn.GELU(),
-            Dropout(0.2),
-            nn.Linear(_RECORD_WIDTH, width),
-        )
-
-    def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
-        column, bin_ = self.ramps.unbind(dim=1)
-        # Centred, so that a gap, which is 0 here, sits in the middle of every ramp.
-        ramps = ((numbers[:, column] - bin_).clamp(0, 1) - 0.5).nan_to_num(0.0)  # [row, ramp]
-        dense = torch.cat([ramps, numbers.isnan().float()], dim=1) @ self.features.weight[: self._dense]
-        vectors: Tensor = self.layers(dense + self.features(categories + self._dense).sum(dim=1))
-        return vectors
-
-
-class Head(nn.Module):
-    """All between the text's vector and the scores."""
-
-    def __init__(self, schema: Schema, width: int) -> None:
-        super().__init__()
-        self.record = RecordEncoder(schema, width) if schema.has_record else None
-        self.questions = KeyedTable([key_of(schema.question)], width, std=width**-0.5)
+        self.questions = KeyedTable(map(key_of, [schema.question, *schema.questions]), width, std=width**-0.5)
         self.choices = KeyedTable(map(key_of, schema.choices), width, std=width**-0.5)
-        self.core = nn.Sequential(nn.Linear(width, width), nn.GELU(), Dropout(0.1), nn.Linear(width, width))
-        for parameter in self.core[-1].parameters():
-            nn.init.zeros_(parameter)  # the encoder's own geometry comes through untouched at first
         self.log_scale = nn.Parameter(torch.tensor([math.log(20.0 if schema.text else 1.0)]))
-
-    def forward(self, batch: Batch, text: Tensor | None, new_choices: Tensor | None) -> Tensor:
-        state: Tensor | float = 0.0 if text is None else F.normalize(text, dim=-1)
-        if self.record is not None:
-            state = state + self.record(batch.numbers, batch.categories)
-        state = state + self.core(state + self.questions.weight[0])
-        assert isinstance(state, Tensor)
-        choices = (
-            self.choices.weight if new_choices is None else torch.cat([self.choices.weight, new_choices])
+        self.none = nn.Parameter(torch.zeros(1)) if schema.none else None
+        """How near a choice has to lie to beat "none of these"."""
+        self.biases = (
+            KeyedTable(map(key_of, schema.choices), 1, std=0.0) if schema.kind == "several" else None
         )
-        with torch.autocast(state.device.type, enabled=False):  # cosines in bf16 are too coarse to rank by
-            # A record's vector keeps its length: from a random start, its cosine can saturate for good.
-            state = state.float() if text is None else F.normalize(state.float(), dim=-1)
-            return self.log_scale.exp() * state @ F.normalize(choices, dim=-1).T
+
+    def forward(self, state: Tensor, texts: Tensor | None, slots: Tensor) -> Tensor:
+        nearness = [state @ F.normalize(self.choices.weight, dim=-1).T]
+        if self.none is not None:
+            nearness.append(self.none.expand(len(state), 1))
+        if texts is not None and slots.shape[1]:
+            nearness.append((state @ texts.T).gather(1, slots))
+        scores = self.log_scale.exp() * torch.cat(nearness, dim=1)
+        return scores if self.biases is None else scores + F.pad(self.biases.weight.T, (0, slots.shape[1]))
 
 
 class Words(nn.Module):
@@ -103,10 +57,10 @@ class Words(nn.Module):
 
     def __init__(self, schema: Schema, lexicon: Lexicon) -> None:
         super().__init__()
-        rank = min(_LARGEST_LEXICAL_RANK, 8 * math.ceil(len(schema.choices) / 8))
+        rank = min(_LARGEST_LEXICAL_RANK, 8 * math.ceil(len(schema.places) / 8))
         self.terms = KeyedTable(lexicon.keys.tolist(), rank, std=0.0)
-        self.choices = KeyedTable(map(key_of, schema.choices), rank, std=rank**-0.5)
-        if len(schema.choices) <= rank:
+        self.choices = KeyedTable(map(key_of, schema.places), rank, std=rank**-0.5)
+        if len(schema.places) <= rank:
             nn.init.eye_(self.choices.weight)
             self.choices.requires_grad_(False)
         self.bias = nn.Parameter(torch.zeros(rank))
@@ -122,24 +76,61 @@ class Words(nn.Module):
 
 
 class Decider(nn.Module):
-    def __init__(self, schema: Schema, encoder: TextEncoder | None, lexicon: Lexicon | None) -> None:
+    def __init__(
+        self,
+        schemas: Mapping[str, Schema],
+        encoder: TextEncoder | None,
+        lexicons: Mapping[str, Lexicon],
+        own_encoders: Mapping[str, str],
+    ) -> None:
         super().__init__()
-        self.encoder, self.texts_cut = encoder, 0
-        self.head = Head(schema, _RECORD_WIDTH if encoder is None else encoder.width)
-        self.words = None if lexicon is None else Words(schema, lexicon)
+        self.schemas, self.lexicons, self.encoder, self.texts_cut = dict(schemas), dict(lexicons), encoder, 0
+        width, tasks = _WIDTH_WITHOUT_TEXT if encoder is None else encoder.width, schemas.items()
+        self.records = nn.ModuleDict({key(t): RecordEncoder(s, width) for t, s in tasks if s.has_record})
+        self.grids = nn.ModuleDict({key(t): GridEncoder(s.grid, width) for t, s in tasks if s.grid})
+        self.own = nn.ModuleDict({key(t): OwnEncoder(code, width) for t, code in own_encoders.items()})
+        self.core = nn.Sequential(nn.Linear(width, width), nn.GELU(), Dropout(0.1), nn.Linear(width, width))
+        for parameter in self.core[-1].parameters():
+            nn.init.zeros_(parameter)  # the encoder's own geometry comes through untouched at first
+        self.choices = nn.ModuleDict({key(t): Vectors(s, width) for t, s in tasks})
+        self.words = nn.ModuleDict({key(t): Words(schemas[t], lexicon) for t, lexicon in lexicons.items()})
 
-    def forward(self, batch: Batch, new_choices: Tensor | None = None) -> Tensor:
-        """Scores, [row, choice], of the known choices and then of the encoded `new_choices`."""
-        text = batch.vectors
-        if self.encoder is not None and text is None:
-            text = self.encoder(batch.tokens)
-        scores: Tensor = self.head(batch, text, new_choices)
-        return scores
+    def vectors(self, task: str) -> Vectors:
+        vectors = self.choices[key(task)]
+        assert isinstance(vectors, Vectors)
+        return vectors
+
+    def forward(self, task: str, batch: Batch) -> Tensor:
+        """Scores, [row, column]."""
+        texts, parts = batch.vectors, []
+        if self.encoder is not None and batch.tokens is not None:
+            texts = F.normalize(self.encoder(batch.tokens), dim=-1)
+        if texts is not None:
+            parts.append(texts.index_select(0, batch.slots[:, 0]))
+        for encoders, inputs in (
+            (self.records, (batch.numbers, batch.categories)),
+            (self.grids, (batch.grids,)),
+            (self.own, (batch.states,)),
+        ):
+            if key(task) in encoders:
+                parts.append(encoders[key(task)](*inputs))
+        state, vectors = sum(parts[1:], parts[0]), self.vectors(task)
+        state = state + self.core(state + vectors.questions(batch.questions))
+        with torch.autocast(state.device.type, enabled=False):  # cosines in bf16 are too coarse to rank by
+            # Without text the vector keeps its length: from a random start, its cosine can saturate for good.
+            state = state.float() if texts is None else F.normalize(state.float(), dim=-1)
+            return vectors(state, texts, batch.slots[:, 1:])
+
+    def lexical(self, task: str, batch: Batch) -> Tensor | None:
+        """The n-gram model's scores, [row, column]. It knows no new choice, and gives each 0."""
+        if key(task) not in self.words:
+            return None
+        return F.pad(self.words[key(task)](batch), (0, batch.slots.shape[1] - 1))
 
     def encode(self, texts: Sequence[str]) -> Tensor:
         """One unit vector a text, with texts of like length read together."""
         assert self.encoder is not None
-        device, (ids, cut) = self.head.log_scale.device, self.encoder.tokenize(texts)
+        device, (ids, cut) = next(self.core.parameters()).device, self.encoder.tokenize(texts)
         self.texts_cut += cut
         vectors = torch.empty(len(ids), self.encoder.width, device=device)
         order = sorted(range(len(ids)), key=lambda row: -len(ids[row]))
@@ -149,10 +140,6 @@ class Decider(nn.Module):
             vectors[group] = F.normalize(self.encoder(Tokens.of([ids[row] for row in group], device)), dim=-1)
             start += len(group)
         return vectors
-
-    def encode_names(self, names: Sequence[str]) -> Tensor:
-        """Choices and questions, with card_arrival and CardArrival read as the words they are."""
-        return self.encode([re.sub(r"_+|(?<=[a-z])(?=[A-Z])", " ", name) for name in names])
 
     @torch.no_grad()
     def take_over(self, stored: Mapping[str, Tensor]) -> list[str]:

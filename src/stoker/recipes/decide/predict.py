@@ -1,245 +1,247 @@
 """A trained `decide` model in use."""
 
-import dataclasses
-import itertools
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from stoker.decoding import decode
 from stoker.engine.public import Device, Runtime
-from stoker.errors import InputError, StokerError, listing, suggest
-from stoker.inputs.tables import Table, cell_text, from_records, open_table
-from stoker.nn.encoders import rebuild_encoder
-from stoker.nn.inference import fix_weights
-from stoker.recipes.decide import metrics
-from stoker.recipes.decide.calibration import Calibration
+from stoker.errors import InputError, listing, suggest, warn
+from stoker.inputs.grids import column_key
+from stoker.inputs.tables import Row, Table, cell_text, from_records, open_table
+from stoker.recipes.decide.assessment import answerable, assess, combined, describe_unknown, unreachable
 from stoker.recipes.decide.config import Predicting
-from stoker.recipes.decide.data import answerable, describe_unknown
-from stoker.recipes.decide.features import Rows, featurize
-from stoker.recipes.decide.lexicon import Lexicon
-from stoker.recipes.decide.metrics import Floats, Ints
-from stoker.recipes.decide.model import Decider
-from stoker.recipes.decide.schema import CHOICES_COLUMN, Example, Schema, read_examples
-from stoker.runs.files import read_json, write_json
+from stoker.recipes.decide.examples import (
+    NO_ANSWER,
+    ExampleReader,
+    in_chunks,
+    question_key,
+    wanted_columns,
+    with_first,
+)
+from stoker.recipes.decide.judge import ROWS_AT_ONCE, Judge
+from stoker.recipes.decide.policy import Decisions
+from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example
+from stoker.recipes.decide.stored import load_model
 from stoker.runs.model_folder import ModelFolder
 
-_SETUP = "decide.json"
-_ENCODER = "encoder"
-_ROWS_AT_ONCE = 512
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All of a model but its tensors."""
-
-    schema: Schema
-    max_tokens: int
-    calibration: Calibration
-
-
-@dataclass(frozen=True)
-class Scored:
-    """One row's choices, sorted, and their scores before the blend and the temperature."""
-
-    choices: list[str]
-    scores: Floats
-    lexical: Floats | None
+TASK_COLUMN = "task"
 
 
 class Predictor:
     """What `stoker.load` returns for a `decide` model."""
 
-    def __init__(self, model: Decider, setup: Setup, device: Device) -> None:
-        self._model, self._setup, self._device = model.to(device.where).eval(), setup, device
-        fix_weights(model)
-        self._places = {name: place for place, name in enumerate(setup.schema.choices)}
-        self._lexicon = Lexicon(np.empty(0, np.int64), np.empty(0, np.float32))
-        if model.words is not None:
-            self._lexicon = Lexicon(model.words.terms.keys.cpu().numpy(), model.words.idf.cpu().numpy())
+    def __init__(self, folder: ModelFolder, device: Device) -> None:
+        self._model, self._setup = load_model(folder, device)
+        self._judges = {
+            n: Judge(self._model, n, task.policy, device) for n, task in self._setup.tasks.items()
+        }
+
+    @property
+    def tasks(self) -> dict[str, list[str]]:
+        """Each task's name, and the choices that it saw in training."""
+        return {name: list(judge.schema.places) for name, judge in self._judges.items()}
 
     @property
     def choices(self) -> list[str]:
         """The choices seen in training."""
-        return list(self._setup.schema.choices)
+        return list(dict.fromkeys(choice for choices in self.tasks.values() for choice in choices))
 
-    def predict(self, rows: Any, choices: Sequence[str] | None = None) -> list[dict[str, Any]]:
+    def predict(
+        self,
+        rows: Any,
+        choices: Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        question: str | None = None,
+        task: str | None = None,
+        max_error: float | None = None,
+    ) -> list[dict[str, Any]]:
         """One {"choice", "probabilities", "abstain"} a row.
 
         Args:
-            rows: texts, or mappings from column names to values, or a pandas data frame. A mapping may
-                offer its own "choices".
-            choices: what the other rows choose among. By default, all choices seen in training.
+            rows: texts, grids, or mappings from column names to values, or a pandas data frame. A mapping
+                may have its own "choices", "question" and "task".
+            choices: what the other rows choose among, perhaps with descriptions. By default, all choices
+                seen in training.
+            question: what the other rows are asked.
+            task: in a model of several tasks, that of the other rows.
+            max_error: in place of the model's own, the error that answers must stay below.
         """
-        schema = self._setup.schema
         if isinstance(rows, str | Mapping) or isinstance(choices, str):
             raise InputError("predict takes a list of rows and a list of choices, even of one.")
-        records = [
-            self._record(row, choices)
-            for row in (rows.to_dict("records") if hasattr(rows, "columns") else rows)
-        ]
-        if not records:
+        options = Predicting(task=task or self._asking(question or ""), max_error=max_error, decimal="point")
+        offers = (
+            choices if choices is None else dict(choices) if isinstance(choices, Mapping) else list(choices)
+        )
+        shared = {CHOICES_COLUMN: offers, QUESTION_COLUMN: question}
+        rows = rows.to_dict("records") if hasattr(rows, "columns") else rows
+        if not (records := [self._record(row, shared, options.task) for row in rows]):
             return []
-        table = from_records("rows", lambda: enumerate(records, 1), "row")
-        return list(self._answers(read_examples(table, table.rows, schema, "point", labelled=False)))
-
-    def _record(self, row: object, choices: Sequence[str] | None) -> Mapping[str, Any]:
-        columns = self._setup.schema.columns
-        if not isinstance(row, Mapping):
-            if len(columns) > 1 or isinstance(row, list | tuple):
-                raise InputError(f"Each row must be a mapping with the columns {listing(columns, 20)}.")
-            row = {columns[0]: row}
-        return (
-            row
-            if choices is None or cell_text(row.get(CHOICES_COLUMN))
-            else {**row, CHOICES_COLUMN: list(choices)}
+        wanted = self._wanted(options.task, labelled=False)
+        return list(
+            self._answers(from_records("rows", lambda: enumerate(records, 1), "row", wanted), options)
         )
 
-    def _answers(self, examples: Iterable[Example]) -> Iterator[dict[str, Any]]:
-        calibration, rest = self._setup.calibration, iter(examples)
-        while chunk := list(itertools.islice(rest, _ROWS_AT_ONCE)):
-            for example, row in zip(chunk, score_examples(self, chunk), strict=True):
-                p = metrics.softmax(calibration.blend(row.scores, row.lexical) / calibration.temperature)
-                order = np.argsort(-p, kind="stable").tolist()
-                yield {
-                    "choice": row.choices[order[0]],
-                    "probabilities": dict(
-                        zip([row.choices[at] for at in order], p[order].tolist(), strict=True)
-                    ),
-                    "abstain": example.is_blank,
-                }
+    def _record(self, row: Any, shared: Mapping[str, Any], task: str | None) -> Mapping[str, Any]:
+        record = row if isinstance(row, Mapping) else self._from_bare_state(row, task)
+        given = {name: value for name, value in shared.items() if value is not None}
+        own = {column_key(name) for name, value in record.items() if cell_text(value)} if given else set()
+        return {**record, **{name: value for name, value in given.items() if name not in own}}
 
-    @torch.inference_mode()
-    def _score(self, examples: Sequence[Example]) -> Iterator[Scored]:
-        model, schema, places = self._model, self._setup.schema, self._places
-        new = sorted({name for example in examples for name in example.offered or ()} - places.keys())
-        if new and model.encoder is None:
-            raise InputError(
-                f'The choice "{new[0]}" was not seen in training, and this model reads no text. '
-                + suggest(new[0], places)
-            )
-        vectors = model.encode([e.text for e in examples]).cpu().numpy() if model.encoder else None
-        rows = Rows(featurize(schema, self._lexicon, examples), len(places), vectors=vectors)
-        batch = self._device.place(rows.batch(range(len(examples))))
-        scores = model(batch, model.encode_names(new) if new else None).cpu().double().numpy()
-        lexical = None if model.words is None else model.words(batch).cpu().double().numpy()
-        if not np.isfinite(scores).all():
-            raise StokerError("The model gives scores that are not finite. Train it again at a lower rate.")
-        all_places = places | {name: len(places) + place for place, name in enumerate(new)} if new else places
-        for row, example in enumerate(examples):
-            if example.offered is None:
-                yield Scored(
-                    schema.choices, scores[row, : len(places)], None if lexical is None else lexical[row]
+    def _from_bare_state(self, state: Any, task: str | None) -> dict[str, Any]:
+        judge, *others = self._candidates(task)
+        if others:
+            raise InputError(f"Pass task=, as this model has several: {listing(self._judges, 20)}.")
+        schema, columns = judge.schema, judge.schema.columns
+        if len(columns) == 1 and (schema.grid or schema.state or not isinstance(state, list | tuple)):
+            return {columns[0]: state}
+        cells = np.asarray(state, dtype=object).ravel().tolist()
+        if schema.grid and schema.grid.columns == columns and len(cells) == len(columns):
+            return dict(zip(columns, cells, strict=True))
+        raise InputError(f"Each row must be a mapping with the columns {listing(columns, 20)}.")
+
+    def _candidates(self, task: str | None) -> list[Judge]:
+        if task is not None and task not in self._judges:
+            raise InputError(f'The model has no task "{task}". {suggest(task, self._judges)}')
+        return list(self._judges.values()) if task is None else [self._judges[task]]
+
+    def _asking(self, question: str) -> str | None:
+        """The one task that has this question."""
+        key = question_key(question)
+        schemas = self._model.schemas.items()
+        found = [name for name, s in schemas if key == question_key(s.question) or key in s.questions]
+        return found[0] if len(found) == 1 else None
+
+    def _wanted(self, task: str | None, labelled: bool) -> list[str]:
+        self._candidates(task)
+        return [name for judge in self._judges.values() for name in wanted_columns(judge.schema, labelled)]
+
+    def _task_of(self, table: Table, default: str | None) -> Callable[[Row], str]:
+        """A row goes to the task that it names, else to `default`, else by its question or its columns."""
+        if len(self._judges) == 1:
+            return lambda row: next(iter(self._judges))
+        read = {column_key(name) for schema in self._model.schemas.values() for name in schema.columns}
+        named, asked = None if TASK_COLUMN in read else table.find(TASK_COLUMN), table.find(QUESTION_COLUMN)
+        places = {n: [table.find(column) for column in s.columns] for n, s in self._model.schemas.items()}
+        fitting = {
+            name: [c for c in found if c is not None] for name, found in places.items() if None not in found
+        }
+
+        def task_of(row: Row) -> str:
+            task = (named is not None and row.cells[named]) or default
+            task = task or (asked is not None and self._asking(row.cells[asked])) or None
+            filled = [name for name, columns in fitting.items() if any(row.cells[c] for c in columns)] or [
+                *fitting
+            ]
+            if task is None and len(filled) != 1:
+                raise InputError(
+                    f'{table.place(row)}: which task is this for? Pass --task, or give the row a "task": '
+                    f"{listing(filled or self._judges, 20)}."
                 )
-                continue
-            taken = np.array([all_places[name] for name in example.offered])
-            own = scores[row, taken]
-            yield Scored(
-                example.offered, own, None if lexical is None else _lexical_of(taken, own, lexical[row])
-            )
+            if task is not None and task not in self._judges:
+                raise InputError(
+                    f'{table.place(row)}: the model has no task "{task}". {suggest(task, self._judges)}'
+                )
+            return task or filled[0]
+
+        return task_of
+
+    def _examples(self, table: Table, options: Predicting, labelled: bool) -> Iterator[tuple[str, Example]]:
+        """Each row with its task."""
+        first, rows = with_first(table.rows)
+        task_of, readers = self._task_of(table, options.task), dict[str, ExampleReader]()
+        for row in rows:
+            if (task := task_of(row)) not in readers:
+                judge = self._judges[task]
+                readers[task] = ExampleReader(table, first, judge.schema, options.decimal, labelled)
+                max_error = options.max_error or judge.policy.max_error
+                if max_error and not labelled and (cause := unreachable(judge.policy, max_error)):
+                    warn(cause)
+            example = readers[task].read(row)
+            if not labelled:
+                readers[task].require_answerable(row, example)
+            yield task, example
+
+    def _answers(self, table: Table, options: Predicting) -> Iterator[dict[str, Any]]:
+        for chunk in in_chunks(self._examples(table, options, labelled=False), ROWS_AT_ONCE):
+            answers = {}
+            for task in dict(chunk):
+                examples = [example for name, example in chunk if name == task]
+                answers[task] = _lines(self._judges[task], examples, options.max_error)
+            for task, _ in chunk:
+                yield next(answers[task]) | ({"task": task} if len(self._judges) > 1 else {})
 
 
-def _lexical_of(taken: Ints, scores: Floats, lexical: Floats) -> Floats:
-    """The n-gram model knows no new choice. It reorders the known ones, and leaves their total alone."""
-    known, merged = taken < len(lexical), scores.copy()
-    if known.any():
-        own = lexical[taken[known]]
-        merged[known] = own - np.logaddexp.reduce(own) + np.logaddexp.reduce(scores[known])
-    return merged
+def _lines(judge: Judge, examples: Sequence[Example], max_error: float | None) -> Iterator[dict[str, Any]]:
+    decided = judge.decide(examples, max_error)
+    return (_line(judge, example, decided, row) for row, example in enumerate(examples))
 
 
-def score_examples(predictor: Predictor, examples: Sequence[Example]) -> list[Scored]:
-    starts = range(0, len(examples), _ROWS_AT_ONCE)
-    return [row for start in starts for row in predictor._score(examples[start : start + _ROWS_AT_ONCE])]
-
-
-def as_matrices(scored: Sequence[Scored], examples: Sequence[Example]) -> tuple[Floats, Floats | None, Ints]:
-    """Scores and lexical scores, [row, place in the row's choices], and each answer's place."""
-    labels = [row.choices.index(str(example.label)) for row, example in zip(scored, examples, strict=True)]
-    lexical = [row.lexical for row in scored if row.lexical is not None]
-    return (
-        padded([row.scores for row in scored], -np.inf),
-        padded(lexical, 0.0) if lexical else None,
-        np.array(labels),
-    )
-
-
-def padded(rows: Sequence[Floats], filler: float) -> Floats:
-    matrix = np.full((len(rows), max(map(len, rows))), filler)
-    for number, row in enumerate(rows):
-        matrix[number, : len(row)] = row
-    return matrix
-
-
-def probabilities_of(scores: Floats, lexical: Floats | None, calibration: Calibration) -> Floats:
-    offered = ~np.isneginf(scores)
-    blended = calibration.blend(np.where(offered, scores, 0.0), lexical) / calibration.temperature
-    return metrics.softmax(np.where(offered, blended, -np.inf))
-
-
-def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
-    write_json(folder / _SETUP, dataclasses.asdict(setup))
-    if model.encoder is not None:
-        model.encoder.save_setup(folder / _ENCODER)
+def _line(judge: Judge, example: Example, decided: Decisions, row: int) -> dict[str, Any]:
+    schema, names, p = judge.schema, judge.names(example), decided.probabilities[row]
+    order = np.argsort(-p, kind="stable")[: decided.offered[row].sum()].tolist()
+    line: dict[str, Any] = {
+        "choice": names[order[0]],
+        "probabilities": dict(zip([names[at] for at in order], p[order].tolist(), strict=True)),
+        "abstain": bool(decided.abstain[row]),
+    }
+    if schema.kind == "several":
+        line["selected"] = [names[at] for at in order if decided.picked[row, at]]
+    if schema.kind == "score":
+        line["expected_level"] = float(p @ schema.levels)
+    if unseen := example.new_choices(schema):
+        line["unseen_choices"] = unseen
+    if judge.is_unseen_question(example):
+        line["unseen_question"] = True
+    return line
 
 
 def load(folder: ModelFolder, device: str) -> Predictor:
-    setup, weights = decode(Setup, read_json(folder.path / _SETUP), _SETUP), folder.weights()
-    lexicon = None
-    if "words.idf" in weights:
-        lexicon = Lexicon(weights["words.terms.keys"].numpy(), weights["words.idf"].numpy())
-    with torch.random.fork_rng(devices=[]):
-        encoder = rebuild_encoder(folder.path / _ENCODER, setup.max_tokens) if setup.schema.text else None
-        model = Decider(setup.schema, encoder, lexicon)
-    model.load_state_dict(dict(weights))
-    return Predictor(model, setup, Device.of(Runtime(device=device, precision="fp32")))
+    return Predictor(folder, Device.of(Runtime(device=device, precision="fp32")))
 
 
 def predict_file(
-    predictor: Predictor, path: Path, out: Path | None, reading: Predicting, say: Callable[[str], None]
+    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Callable[[str], None]
 ) -> Iterator[str]:
     """One JSON line a row, in the file's order and in bounded memory."""
-    schema = predictor._setup.schema
-    lone_text = schema.text[0] if schema.columns == schema.text[:1] else None
-    with open_table(path, schema.columns, reading.encoding, lines_as=lone_text) as table:
-        examples = read_examples(table, table.rows, schema, reading.decimal, labelled=False)
-        yield from map(json.dumps, predictor._answers(examples))
+    schemas = [judge.schema for judge in predictor._candidates(options.task)]
+    lone_text = next((s.text[0] for s in schemas if s.text and len(s.columns) == 1), None)
+    wanted = predictor._wanted(options.task, labelled=False)
+    with open_table(path, wanted, options.encoding, lines_as=lone_text) as table:
+        yield from map(json.dumps, predictor._answers(table, options))
     _tell(predictor, table, say)
 
 
 def evaluate_file(
-    predictor: Predictor, path: Path, reading: Predicting, say: Callable[[str], None]
+    predictor: Predictor, path: Path, options: Predicting, say: Callable[[str], None]
 ) -> dict[str, Any]:
     """The model's scores on labelled rows, in the shape of a run's summary."""
-    schema = predictor._setup.schema
-    with open_table(path, [schema.label, *schema.columns], reading.encoding) as table:
-        rows = read_examples(table, table.rows, schema, reading.decimal, labelled=True)
-        examples = list(answerable(rows, schema, unknown := Counter[str](), new_choices=True))
-    if unknown:
-        say(f"{table.name}: {describe_unknown(unknown)}")
-    if not examples:
+    by_task: dict[str, list[Example]] = defaultdict(list)
+    with open_table(path, predictor._wanted(options.task, labelled=True), options.encoding) as table:
+        for task, example in predictor._examples(table, options, labelled=True):
+            if example.is_answered:
+                by_task[task].append(example)
+            else:
+                table.oddities[NO_ANSWER] += 1
+    summaries = {}
+    for task, rows in sorted(by_task.items()):
+        judge = predictor._judges[task]
+        examples = list(answerable(rows, judge.schema, unknown := list[Example]()))
+        if unknown:
+            say(f"{table.name}: {describe_unknown(unknown, judge.schema)}")
+        if examples:
+            summaries[task] = assess(
+                judge, examples, judge.score(examples), unknown, table.name, options.max_error
+            )
+    if not summaries:
         raise InputError(
-            f"{table.name} has no row with an answer that the model knows ({listing(schema.choices)})."
+            f"{table.name} has no row with an answer that the model knows ({listing(predictor.choices)})."
         )
-    scores, lexical, labels = as_matrices(score_examples(predictor, examples), examples)
     _tell(predictor, table, say)
-    probabilities = probabilities_of(scores, lexical, predictor._setup.calibration)
-    return {
-        "metrics": metrics.score(probabilities, labels),
-        "intervals": {"accuracy": metrics.accuracy_interval(probabilities.argmax(axis=1) == labels)},
-        "scored_on": {
-            "split": table.name,
-            "rows": len(labels),
-            "unit": "rows",
-            "unknown_answers": unknown.total(),
-        },
-    }
+    return combined(summaries, {name: task.weight for name, task in predictor._setup.tasks.items()})
 
 
 def _tell(predictor: Predictor, table: Table, say: Callable[[str], None]) -> None:

@@ -1,95 +1,113 @@
-"""From a table to checked examples in the cache, a few thousand rows at a time."""
+"""From a training table to checked examples in the cache, a few thousand rows at a time."""
 
 import dataclasses
-import itertools
 import json
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
-from stoker.errors import InputError, listing
-from stoker.inputs.cache import Arrays, Entry, Ragged, Writer, key_of, streamed
-from stoker.inputs.numbers import NumberReader
+from stoker.decoding import decode
+from stoker.errors import InputError
+from stoker.inputs.cache import Entry, Writer, key_of, streamed
 from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
-from stoker.recipes.decide.columns import column_kinds, mirrors
-from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.schema import CHOICES_COLUMN, MOST_CHOICES, Example, Schema, read_examples
+from stoker.recipes.decide.choices import Tally, declared, near_twins
+from stoker.recipes.decide.examples import NO_ANSWER, ExampleReader, in_chunks, wanted_columns, with_first
+from stoker.recipes.decide.layout import answer_columns, infer_schema
+from stoker.recipes.decide.schema import CHOICES_COLUMN, Example, Schema, store
+from stoker.recipes.decide.tasks import TaskSpec
+from stoker.recipes.decide.teacher import Teacher
 from stoker.runs.files import writing
 
-ROWS_AT_ONCE = 2048
 _SAMPLED_ROWS = 10_000
-_SHOWN = {
-    "text": "Text columns",
-    "numeric": "Numeric columns",
-    "categorical": "Categorical columns",
-    "ignore": "Columns left out",
-}
-
-
-def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    rest = iter(examples)
-    while chunk := list(itertools.islice(rest, ROWS_AT_ONCE)):
-        yield chunk
-
-
-def store(examples: Iterable[Example]) -> Ragged:
-    return Ragged.of_texts(
-        json.dumps([e.text, e.numbers, e.categories, e.offered, e.label]) for e in examples
-    )
-
-
-def stored_examples(arrays: Arrays, rows: Iterable[int] | None = None) -> Iterator[Example]:
-    stored = Ragged.named(arrays, "examples")
-    return (Example(*json.loads(stored.text(row))) for row in (range(len(stored)) if rows is None else rows))
+# Entries of the cache outlive a version of the code. This changes whenever their content does.
+_LAYOUT = 2
 
 
 def state_key(example: Example) -> int:
-    return key_of(ascii([" ".join(example.text.casefold().split()), example.numbers, example.categories]))
+    text = " ".join(example.text.casefold().split())
+    return key_of(ascii([text, example.numbers, example.categories, example.grid, example.state]))
 
 
-def read_training(path: Path, config: Config) -> Entry:
-    """The examples, the keys of their "states" and "answers", and as facts a "schema" and "notes"."""
+def reading_key(spec: TaskSpec, teacher: Teacher | None) -> list[Any]:
+    """All that decides how the training rows are read."""
+    names = (
+        "label question kind levels votes acceptable none text numeric categorical grid ignore group state"
+    )
+    settings = {name: getattr(spec, name) for name in [*names.split(), "decimal", "encoding"]}
+    files = [path and content_key(path) for path in (spec.data, spec.choices, spec.unlabelled)]
+    return [_LAYOUT, settings, bool(spec.score_regression), files, teacher and teacher.digest]
 
-    def write(writer: Writer) -> dict[str, Any]:
-        with open_table(path, [config.label], config.encoding) as table, _scratch() as spool:
-            label = table.require(config.label, "Name the column of answers with --label.")
-            schema, notes = _infer_schema(table, _sample(table, label, spool), label, config)
+
+def read_training(spec: TaskSpec, teacher: Teacher | None) -> tuple[Entry, Schema]:
+    """The "examples", with keys of their "states", "groups" and "answers", and "notes" as a fact."""
+    entry = streamed("examples", reading_key(spec, teacher), lambda writer: _write(writer, spec, teacher))
+    return entry, decode(Schema, entry.facts["schema"], "the cache")
+
+
+def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None) -> dict[str, Any]:
+    assert spec.data is not None
+    wanted = [spec.label, CHOICES_COLUMN, *spec.votes, *filter(None, [spec.acceptable, spec.state])]
+    lone_text = teacher.lone_text if teacher else None
+    with open_table(spec.data, [*wanted, *filter(None, [lone_text])], spec.encoding, lone_text) as table:
+        answers, places = answer_columns(table, spec)
+        schema = declared(spec, answers, teacher.schema if teacher else None)
+        with _scratch() as spool:
+            sample = _sample(table, [] if teacher or schema.kind == "several" else places, spool)
+            schema, notes = infer_schema(table, sample, spec, schema)
+            tally = Tally(schema)
             spool.seek(0)
             rows = (Row(*json.loads(line)) for line in spool)
-            answers, offered = set[str](), set[str]()
-            for chunk in in_chunks(read_examples(table, rows, schema, config.decimal, labelled=True)):
-                writer.add_ragged("examples", store(chunk))
-                writer.add("states", np.array([state_key(example) for example in chunk]))
-                writer.add("answers", np.array([key_of(str(example.label)) for example in chunk]))
-                answers.update(str(example.label) for example in chunk)
-                offered.update(name for example in chunk for name in example.offered or ())
-                if len(answers | offered) > MOST_CHOICES:
-                    raise InputError(
-                        f"{table.name} has more choices than the limit of {MOST_CHOICES:,}. "
-                        f'Is "{config.label}" the column of answers?'
-                    )
-        if len(answers) < 2:
-            raise InputError(
-                f'{table.name}: every answer in column "{config.label}" is "{min(answers)}". '
-                "A decision needs two."
-            )
-        schema = dataclasses.replace(schema, choices=sorted(answers | offered))
-        return {
-            "schema": dataclasses.asdict(schema),
-            "notes": notes + table.notes() + _near_twins(schema.choices),
-        }
-
-    return streamed("examples", [content_key(path), reading_settings(config)], write)
+            _add(writer, _examples(table, rows, schema, spec, bool(places), teacher, tally))
+    notes += table.notes()
+    if spec.unlabelled is not None and teacher is not None:
+        wanted = [*wanted_columns(schema, labelled=False), *teacher.schema.columns]
+        with open_table(spec.unlabelled, wanted, spec.encoding, lone_text) as more:
+            _add(writer, _examples(more, more.rows, schema, spec, False, teacher, tally))
+        notes += more.notes()
+    if not writer.length("states"):
+        raise _no_answers(table, places)
+    schema = tally.schema(table.name)
+    return {"schema": dataclasses.asdict(schema), "notes": notes + near_twins(schema.choices)}
 
 
-def reading_settings(config: Config) -> dict[str, Any]:
-    names = "label question text numeric categorical ignore decimal encoding"
-    return {name: getattr(config, name) for name in names.split()}
+def _examples(
+    table: Table,
+    rows: Iterable[Row],
+    schema: Schema,
+    spec: TaskSpec,
+    labelled: bool,
+    teacher: Teacher | None,
+    tally: Tally,
+) -> Iterator[tuple[Example, str]]:
+    """Each with its group."""
+    first, rows = with_first(rows)
+    reader, group = ExampleReader(table, first, schema, spec.decimal, labelled), table.find(spec.group or "")
+    taught = teacher.answers(table, first, rows, spec.decimal) if teacher else ((row, None) for row in rows)
+    for row, probabilities in taught:
+        example = reader.read(row)
+        if probabilities is not None and not example.is_blank:
+            example = dataclasses.replace(example, taught=probabilities)
+        if example.is_answered or example.taught is not None:
+            tally.add(table, row, example)
+            yield example, "" if group is None else row.cells[group]
+        else:
+            table.oddities[NO_ANSWER] += 1
+
+
+def _add(writer: Writer, grouped: Iterable[tuple[Example, str]]) -> None:
+    for chunk in in_chunks(grouped):
+        examples = [example for example, _ in chunk]
+        writer.add_ragged("examples", store(examples))
+        writer.add("states", np.array([state_key(example) for example in examples]))
+        writer.add("groups", np.array([key_of(group) if group else 0 for _, group in chunk]))
+        writer.add("answered", np.array([example.is_answered for example in examples]))
+        # Rows with choices of their own need no answer to stay in training, and may all have another.
+        strata = ("".join(example.answers[:1]) if example.offered is None else "" for example in examples)
+        writer.add("answers", np.array([key_of(stratum) for stratum in strata]))
 
 
 def _scratch() -> TextIO:
@@ -97,14 +115,14 @@ def _scratch() -> TextIO:
         return tempfile.TemporaryFile("w+", encoding="ascii")
 
 
-def _sample(table: Table, label: int, spool: TextIO) -> list[Row]:
-    """Evenly spaced rows with an answer. All rows go to `spool`, to be read once the columns are known."""
+def _sample(table: Table, answers: list[int], spool: TextIO) -> list[Row]:
+    """Evenly spaced rows with one of `answers`, if any are given. All rows go to `spool`."""
     sample: list[Row] = []
     stride, count = 1, 0
     with writing(Path(tempfile.gettempdir())):
         for row in table.rows:
             spool.write(json.dumps([row.line, row.cells]) + "\n")
-            if row.cells[label]:
+            if not answers or any(row.cells[column] for column in answers):
                 if count % stride == 0:
                     sample.append(row)
                 count += 1
@@ -112,36 +130,10 @@ def _sample(table: Table, label: int, spool: TextIO) -> list[Row]:
                 sample, stride = sample[::2], 2 * stride
         spool.flush()
     if not sample:
-        raise InputError(f'{table.name} has no row with an answer in column "{table.columns[label]}".')
+        raise _no_answers(table, answers)
     return sample
 
 
-def _infer_schema(
-    table: Table, sample: Sequence[Row], label: int, config: Config
-) -> tuple[Schema, list[str]]:
-    is_input = CHOICES_COLUMN in map(str.lower, config.text + config.numeric + config.categorical)
-    verdicts = column_kinds(table, sample, label, None if is_input else table.find(CHOICES_COLUMN), config)
-    named: dict[str, list[str]] = defaultdict(list)
-    shown: dict[str, list[str]] = defaultdict(list)
-    for column, verdict in verdicts.items():
-        named[verdict.kind].append(table.columns[column])
-        shown[verdict.kind].append(table.columns[column] + f" ({verdict.reason})" * bool(verdict.reason))
-    question = config.question or config.label
-    schema = Schema(config.label, question, named["text"], named["numeric"], named["categorical"])
-    numbers = NumberReader(table, [table.require(name) for name in schema.numeric], sample, config.decimal)
-    notes = [f"{title}: {listing(shown[kind], 12)}" for kind, title in _SHOWN.items() if shown[kind]]
-    notes += [
-        f'Column "{table.columns[column]}" matches the answers one to one. '
-        "If it is not known in advance, --ignore it."
-        for column, verdict in verdicts.items()
-        if verdict.kind != "ignore" and mirrors(sample, column, label)
-    ]
-    return dataclasses.replace(schema, decimal=numbers.usual), notes
-
-
-def _near_twins(choices: Iterable[str]) -> list[str]:
-    spellings = defaultdict(list)
-    for choice in choices:
-        spellings[choice.casefold()].append(f'"{choice}"')
-    twins = [" and ".join(group) for group in spellings.values() if len(group) > 1]
-    return [f"These answers differ only in case, and count as different: {listing(twins)}"] if twins else []
+def _no_answers(table: Table, answers: list[int]) -> InputError:
+    where = f' with an answer in column "{table.columns[answers[0]]}"' if answers else ""
+    return InputError(f"{table.name} has no row{where}.")

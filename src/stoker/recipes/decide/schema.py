@@ -1,29 +1,73 @@
-"""What a model reads and answers, and the reading of a table's rows by it."""
+"""What a task reads and answers, and one row as it was read."""
 
-import itertools
+import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
-from stoker.errors import InputError
-from stoker.inputs.numbers import Decimal, NumberReader
-from stoker.inputs.tables import Row, Table, cell_text
+from stoker.inputs.cache import Arrays, Ragged
+from stoker.inputs.numbers import Decimal
+from stoker.recipes.decide.config import QuestionKind
 
 CHOICES_COLUMN = "choices"
+QUESTION_COLUMN = "question"
 MOST_CHOICES = 10_000
-_ROWS_THAT_SETTLE_THE_DECIMAL_MARK = 5000
+
+
+@dataclass(frozen=True)
+class Grid:
+    columns: list[str]
+    """One that holds the whole grid, or one for each cell."""
+    height: int
+    width: int
+    symbols: list[str] = field(default_factory=list)
+    """What a cell can hold. Without any, it holds a number."""
+    mean: float = 0.0
+    deviation: float = 1.0
+
+
+@dataclass(frozen=True)
+class AnswerColumns:
+    label: str
+    votes: list[str] = field(default_factory=list)
+    voted: list[str] = field(default_factory=list)
+    """The choice of each column of votes."""
+    acceptable: str | None = None
+    separator: str = "|"
+    """Between the items of a list in a cell."""
+    numbered: bool = False
+    """Whether an answer may be a choice's number, from 0."""
+
+    @property
+    def names(self) -> list[str]:
+        return (self.votes or [self.label]) + ([self.acceptable] if self.acceptable else [])
 
 
 @dataclass(frozen=True)
 class Schema:
-    label: str
     question: str
-    text: list[str]
-    numeric: list[str]
-    categorical: list[str]
+    kind: QuestionKind
+    answers: AnswerColumns
+    text: list[str] = field(default_factory=list)
+    numeric: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
+    grid: Grid | None = None
+    state: str | None = None
+    """The column that the user's own encoder reads."""
+    question_column: Literal["trained", "optional", "unread"] = "optional"
+    """Whether training rows had questions of their own, or the column of that name has another use."""
+    questions: list[str] = field(default_factory=list)
+    """Those of the rows' own that have a vector."""
     choices: list[str] = field(default_factory=list)
-    """Those seen in training, sorted."""
+    """Those with a vector of their own. A score's are in their order."""
+    descriptions: dict[str, str] = field(default_factory=dict)
+    none: str | None = None
+    levels: list[float] = field(default_factory=list)
+    """The value of each of a score's choices."""
+    closed: bool = True
+    """Whether every training row chose among all the choices."""
     knots: list[list[float]] = field(default_factory=list)
     """For each numeric column, the rising values between which the model interpolates."""
     categories: list[list[str]] = field(default_factory=list)
@@ -33,89 +77,79 @@ class Schema:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.text, *self.numeric, *self.categorical]
+        others = (self.grid.columns if self.grid else []) + ([self.state] if self.state else [])
+        return [*self.text, *self.numeric, *self.categorical, *others]
 
     @property
     def has_record(self) -> bool:
         return bool(self.numeric or self.categorical)
 
+    @property
+    def takes_new_choices(self) -> bool:
+        return bool(self.text) and self.kind in ("one", "several")
+
+    @functools.cached_property
+    def places(self) -> dict[str, int]:
+        """The first columns of a row's scores: the choices, then "none of these". New choices follow."""
+        return {name: place for place, name in enumerate(self.choices + ([self.none] if self.none else []))}
+
 
 @dataclass(frozen=True, slots=True)
 class Example:
     text: str
+    """With the row's own question before it."""
     numbers: list[float | None]
     categories: list[str]
-    offered: list[str] | None
-    """The row's own choices, sorted; None for all of the model's."""
-    label: str | None
+    grid: list[float | str | None]
+    state: str
+    question: str
+    """Empty if it is the task's."""
+    offered: dict[str, str] | None
+    """The row's own choices, sorted, with their descriptions. None for all of the task's."""
+    answer: dict[str, float] | None = None
+    """Each answer's share. None if the row has no answer, or only acceptable ones."""
+    acceptable: list[str] | None = None
+    taught: dict[str, float] | None = None
+    """The teacher's probabilities."""
 
     @property
     def is_blank(self) -> bool:
-        return not self.text and not any(self.categories) and all(n is None for n in self.numbers)
+        filled = self.text or any(self.categories) or self.grid or self.state
+        return not filled and all(number is None for number in self.numbers)
+
+    @property
+    def is_answered(self) -> bool:
+        return self.answer is not None or self.acceptable is not None
+
+    @property
+    def answers(self) -> list[str]:
+        """All that count, the likeliest first."""
+        shares = self.answer or {}
+        return [*sorted(shares, key=lambda name: -shares[name]), *(self.acceptable or ())]
+
+    def new_choices(self, schema: Schema) -> list[str]:
+        return [name for name in self.offered or () if name not in schema.places]
+
+    def texts(self, schema: Schema) -> list[str]:
+        """All that the text encoder reads: the state, then each new choice."""
+        described = self.offered or {}
+        return [self.text, *(choice_text(name, described[name]) for name in self.new_choices(schema))]
 
 
-def read_examples(
-    table: Table, rows: Iterable[Row], schema: Schema, decimal: Decimal | None, labelled: bool
+def choice_text(name: str, description: str = "") -> str:
+    """With card_arrival and CardArrival as the words they are. A name such as "B" only marks a place."""
+    words = re.sub(r"_+|(?<=[a-z])(?=[A-Z])", " ", name)
+    if not description:
+        return words
+    return description if len(name) == 1 or name.isdecimal() else f"{words}: {description}"
+
+
+def store(examples: Iterable[Example]) -> Ragged:
+    return Ragged.of_texts(json.dumps([getattr(e, name) for name in Example.__slots__]) for e in examples)
+
+
+def stored_examples(
+    arrays: Arrays, rows: Iterable[int] | None = None, name: str = "examples"
 ) -> Iterator[Example]:
-    """With `labelled`, rows without an answer are counted in the table's oddities and left out."""
-    advice = "The model was trained with it."
-    text, numeric, categorical = (
-        [table.require(name, advice) for name in names]
-        for names in (schema.text, schema.numeric, schema.categorical)
-    )
-    label = table.require(schema.label, "It holds the answers.") if labelled else None
-    offers = (
-        None
-        if CHOICES_COLUMN in map(str.lower, [*schema.columns, schema.label])
-        else table.find(CHOICES_COLUMN)
-    )
-    rest = iter(rows)
-    first = list(itertools.islice(rest, _ROWS_THAT_SETTLE_THE_DECIMAL_MARK))
-    numbers = NumberReader(table, numeric, first, decimal, schema.decimal)
-    known = _respellings(schema.choices)
-    for row in itertools.chain(first, rest):
-        answer = None if label is None else known(row.cells[label])
-        if answer == "":
-            table.oddities["have no answer, and were left out"] += 1
-            continue
-        offered = None if offers is None else _offered(table, row, row.cells[offers])
-        offered = offered and sorted(set(map(known, offered)))
-        if offered is not None and answer is not None and answer not in offered:
-            raise InputError(
-                f'{table.place(row)}: the answer "{answer}" is not among the row\'s choices. Add it.'
-            )
-        named = [(name, row.cells[column]) for name, column in zip(schema.text, text, strict=True)]
-        values = [numbers.read(row, column) for column in numeric]
-        yield Example(
-            text="\n".join(cell if len(text) == 1 else f"{name}: {cell}" for name, cell in named if cell),
-            numbers=[value if value == value else None for value in values],
-            categories=[" ".join(row.cells[column].casefold().split()) for column in categorical],
-            offered=offered,
-            label=answer,
-        )
-
-
-def _respellings(choices: list[str]) -> Callable[[str], str]:
-    """To the choice that another program spelt otherwise: True for true, 1.0 for 1."""
-
-    def plain(name: str) -> str:
-        return name.lower() if name.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", name)
-
-    exact, by_plain = set(choices), {plain(name): name for name in choices}
-    return lambda name: name if name in exact else by_plain.get(plain(name), name)
-
-
-def _offered(table: Table, row: Row, cell: str) -> list[str] | None:
-    if not cell:
-        return None
-    try:
-        items = json.loads(cell) if cell.startswith("[") else cell.split("|")
-    except (ValueError, RecursionError):
-        items = []
-    choices = sorted({cell_text(item) for item in items} - {""})
-    if not 0 < len(choices) <= MOST_CHOICES:
-        raise InputError(
-            f"{table.place(row)}: a row offers 1 to {MOST_CHOICES:,} choices, written as a|b or "
-            'as ["a", "b"].'
-        )
-    return choices
+    stored = Ragged.named(arrays, name)
+    return (Example(*json.loads(stored.text(row))) for row in (range(len(stored)) if rows is None else rows))

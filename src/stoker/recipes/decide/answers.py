@@ -1,0 +1,138 @@
+"""Reading a row's answer: a label, a set of them, votes or probabilities."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.errors import InputError
+from stoker.inputs.numbers import NumberReader, is_gap, parse_number
+from stoker.inputs.tables import Row, Table, cell_text
+from stoker.recipes.decide.schema import MOST_CHOICES, Schema
+
+YES_NO = ["no", "yes"]
+_YES = set("yes y true t ja oui si sí sim wahr vrai".split())
+_NO = set("no n false f nein non não nee falsch faux".split())
+
+Answer = tuple[dict[str, float] | None, list[str] | None]
+"""Each answer's share, and the acceptable answers."""
+
+
+def structured(cell: str) -> Any:
+    """The list or the mapping that the cell spells in JSON; else None."""
+    if not cell.startswith(("[", "{")):
+        return None
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        return None
+
+
+def items_of(cell: str, separator: str) -> list[str]:
+    """A list in a cell, also as Python prints one."""
+    items = structured(cell)
+    if items is None and re.fullmatch(r"\[\s*'.*'\s*\]", cell, re.DOTALL):
+        items = [single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", cell)]
+    return [text for item in (cell.split(separator) if items is None else items) if (text := cell_text(item))]
+
+
+def separator_of(cells: Sequence[str]) -> str:
+    plain = [cell for cell in cells if not cell.startswith(("[", "{"))]
+    return next((mark for mark in "|;," if any(mark in cell for cell in plain)), "|")
+
+
+class Spelling:
+    """To the choice that another program spelt otherwise: True for true, 1.0 for 1, 3 for the fourth."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._exact, self._yes_no = schema.places, schema.kind == "yes-no"
+        self._others = {self._plain(name): name for name in schema.places}
+        if schema.answers.numbered:
+            self._others |= {str(number): name for number, name in enumerate(schema.choices)}
+
+    def _plain(self, name: str) -> str:
+        if self._yes_no and name.lower() in _YES | _NO:
+            return YES_NO[name.lower() in _YES]
+        return name.lower() if name.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+
+    def __call__(self, name: str) -> str:
+        return name if name in self._exact else self._others.get(self._plain(name), name)
+
+
+def read_offers(table: Table, row: Row, column: int, spell: Spelling) -> dict[str, str] | None:
+    """The row's own choices, sorted, with their descriptions."""
+    if not (cell := row.cells[column]):
+        return None
+    items, pairs = structured(cell), list[tuple[Any, Any]]()
+    if isinstance(items, dict):
+        pairs = list(items.items())
+    elif items and all(isinstance(item, dict) for item in items):
+        pairs = [(item.get("choice", item.get("name")), item.get("description")) for item in items]
+    elif (listed := items_of(cell, "|")) != [cell] or not cell.startswith(("[", "{")):
+        pairs = [(item, None) for item in listed]
+    offers = {spell(cell_text(name)): cell_text(description) for name, description in pairs}
+    nested = any(isinstance(description, list | dict) for _, description in pairs)
+    if not 0 < len(offers) <= MOST_CHOICES or "" in offers or nested:
+        raise InputError(
+            f"{table.place(row)}: a row offers 1 to {MOST_CHOICES:,} choices, written as a|b, as "
+            '["a", "b"] or as {"a": "its description"}.'
+        )
+    return dict(sorted(offers.items()))
+
+
+class AnswerReader:
+    def __init__(self, table: Table, first: Sequence[Row], schema: Schema, spell: Spelling) -> None:
+        columns, advice = schema.answers, "It holds the answers."
+        self._table, self._schema, self._spell = table, schema, spell
+        # A file to score may give plain labels where training had votes, or one kind of column of two.
+        has_label = table.find(columns.label) is not None
+        voted = bool(columns.votes) and (table.find(columns.votes[0]) is not None or not has_label)
+        self._votes = [table.require(name, advice) for name in columns.votes] if voted else []
+        self._acceptable = table.find(columns.acceptable) if columns.acceptable else None
+        optional = voted or (self._acceptable is not None and not has_label)
+        self._label = None if optional else table.require(columns.label, advice)
+        self._numbers = NumberReader(table, self._votes, first, None, schema.decimal)
+
+    def read(self, row: Row) -> Answer:
+        shares, acceptable = (None, None) if self._label is None else self._from_label(row, self._label)
+        if self._votes:
+            votes = [self._numbers.read(row, column) for column in self._votes]
+            given = {name: n for name, n in zip(self._schema.answers.voted, votes, strict=True) if n == n}
+            shares = self._shares(row, given) if given else None
+        if self._acceptable is not None and (listed := self._names(row.cells[self._acceptable])):
+            acceptable = sorted({*listed, *(acceptable or ())})
+        return shares, acceptable
+
+    def _names(self, cell: str) -> list[str]:
+        return sorted(set(map(self._spell, items_of(cell, self._schema.answers.separator))))
+
+    def _from_label(self, row: Row, column: int) -> Answer:
+        cell, kind = row.cells[column], self._schema.kind
+        if isinstance(given := structured(cell), dict):
+            return self._shares(row, {self._spell(cell_text(name)): n for name, n in given.items()}), None
+        if kind == "several":
+            return dict.fromkeys(self._names(cell), 1.0), None
+        if given is not None:
+            names = self._names(cell)
+            return ({names[0]: 1.0}, None) if len(names) == 1 else (None, names or None)
+        if not cell or (kind in ("yes-no", "score") and is_gap(cell) and cell not in self._schema.places):
+            return None, None
+        if kind != "yes-no" or self._spell(cell) in self._schema.places:
+            return {self._spell(cell): 1.0}, None
+        chance = parse_number(cell.replace(",", "."), "point")
+        if chance is None or not 0 <= chance <= 1:
+            raise InputError(
+                f'{self._table.place(row)}: "{cell[:40]}" is neither yes, no nor a probability of yes. '
+                "Mend it, or drop --kind yes-no."
+            )
+        return self._shares(row, {"no": 1 - chance, "yes": chance}), None
+
+    def _shares(self, row: Row, counts: dict[str, Any]) -> dict[str, float] | None:
+        most = 1 if self._schema.kind == "several" else math.inf
+        for name, count in counts.items():
+            if count is not None and not (isinstance(count, int | float) and 0 <= count <= min(most, 1e300)):
+                wanted = "a share from 0 to 1" if most == 1 else "a count or a probability, of at least 0"
+                raise InputError(f'{self._table.place(row)}: "{name}" has {count!r:.40}, and needs {wanted}.')
+        total = 1 if most == 1 else sum(count or 0 for count in counts.values())
+        return {name: count / total for name, count in sorted(counts.items()) if count} if total else None

@@ -1,0 +1,84 @@
+"""A `decide` model in its folder."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from stoker.decoding import decode
+from stoker.engine.public import Device
+from stoker.errors import InputError
+from stoker.nn.encoders import rebuild_encoder
+from stoker.nn.inference import fix_weights
+from stoker.recipes.decide import plugins
+from stoker.recipes.decide.lexicon import Lexicon
+from stoker.recipes.decide.model import Decider, key
+from stoker.recipes.decide.policy import Policy
+from stoker.recipes.decide.schema import Schema
+from stoker.runs.files import read_json, write_json, writing
+from stoker.runs.model_folder import ModelFolder
+
+_SETUP = "decide.json"
+_ENCODER = "encoder"
+
+
+@dataclass(frozen=True)
+class TaskSetup:
+    schema: Schema
+    policy: Policy
+    weight: float = 1.0
+    state_encoder: str | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All of a model but its tensors."""
+
+    tasks: dict[str, TaskSetup]
+    max_tokens: int
+
+
+def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
+    tasks = dict(setup.tasks)
+    for name, task in setup.tasks.items():
+        if task.state_encoder and (file := plugins.source_file(task.state_encoder)):
+            copy = f"{name}_state_encoder.py"
+            with writing(folder):
+                shutil.copyfile(file, folder / copy)
+            tasks[name] = dataclasses.replace(
+                task, state_encoder=f"{copy}:{task.state_encoder.rpartition(':')[2]}"
+            )
+    write_json(folder / _SETUP, dataclasses.asdict(dataclasses.replace(setup, tasks=tasks)))
+    if model.encoder is not None:
+        model.encoder.save_setup(folder / _ENCODER)
+
+
+def read_setup(folder: ModelFolder) -> Setup:
+    return decode(Setup, read_json(folder.path / _SETUP), _SETUP)
+
+
+def load_model(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:
+    setup, weights = read_setup(folder), folder.weights()
+    schemas = {name: task.schema for name, task in setup.tasks.items()}
+    code = {
+        n: plugins.within(folder.path, t.state_encoder) for n, t in setup.tasks.items() if t.state_encoder
+    }
+    if code and not folder.trusted:
+        raise InputError(
+            f"This model runs its author's Python code ({', '.join(code.values())}). "
+            "If you trust that, pass --trust-code, or trust_code=True to stoker.load."
+        )
+    lexicons = {
+        name: Lexicon(*(weights[f"words.{key(name)}.{part}"].numpy() for part in ("terms.keys", "idf")))
+        for name in schemas
+        if f"words.{key(name)}.idf" in weights
+    }
+    with torch.random.fork_rng(devices=[]):
+        reads_text = any(schema.text for schema in schemas.values())
+        encoder = rebuild_encoder(folder.path / _ENCODER, setup.max_tokens) if reads_text else None
+        model = Decider(schemas, encoder, lexicons, code)
+    model.load_state_dict(dict(weights))
+    fix_weights(model.to(device.where).eval())
+    return model, setup
