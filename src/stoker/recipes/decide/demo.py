@@ -19,7 +19,6 @@ TASKS = {
     "move": """\
 generator = "stoker.recipes.decide.tictactoe:positions"
 question = "Where should x play?"
-weight = 6
 """,
     "digit": """\
 data = "digit-train.csv"
@@ -27,16 +26,15 @@ test = "digit-test.csv"
 label = "digit"
 grid = "8x8"
 question = "Which digit is this?"
-weight = 3
 """,
     "wine": """\
 data = "wine-train.csv"
 test = "wine-test.csv"
 label = "cultivar"
 question = "Which cultivar is this wine from?"
-weight = 1
 """,
 }
+WEIGHTS = {"move": 6, "digit": 3, "wine": 1}
 SETTINGS = {"steps": 2500, "batch_size": 64}
 _TO_TRY = (
     '{"board": "x.o/.x./..o", "choices": ["top centre", "middle left", "middle right", "bottom left"]}\n'
@@ -65,7 +63,9 @@ def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
 
 
 def write_tasks(path: Path, names: Iterable[str]) -> Path:
-    return _write(path, "\n".join(f"[tasks.{name}]\n{TASKS[name]}" for name in names))
+    return _write(
+        path, "\n".join(f"[tasks.{name}]\n{TASKS[name]}weight = {WEIGHTS[name]}\n" for name in names)
+    )
 
 
 def _rows(values: Any, targets: Any, names: Sequence[str]) -> Iterator[list[Any]]:
