@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from stoker.inputs.cache import Arrays, Entry, Ragged, cached
-from stoker.recipes.decide.batches import Rows
 from stoker.recipes.decide.data import Prepared, sample_of
 from stoker.recipes.decide.metrics import Floats, Ints
 from stoker.recipes.decide.schema import stored_examples
@@ -69,15 +68,15 @@ def _fit(data: Prepared, make: Maker) -> Entry:
             chances = {split: table[:, :known] for split, table in fitted.items()}
         for column in range(known if data.schema.kind == "several" else 0):
             true = np.isin(np.arange(len(rows)), owners[(places.values == column) & (shares.values >= 0.5)])
-            offered = _offering(Rows(train, data.schema), rows, column)
+            offered = _offering(train, rows, column)
             for split, table in fit(offered, true[offered].astype(int), np.ones(len(offered))).items():
                 chances[split][:, column] = table[:, 1]
     return Entry({split: _logits(p, data) for split, p in chances.items()}, {})
 
 
-def _offering(train: Rows, rows: Ints, column: int) -> Ints:
+def _offering(train: Arrays, rows: Ints, column: int) -> Ints:
     """The places among `rows` of those that offer the choice."""
-    offers = Ragged.named(train.arrays, "offered").take(rows)
+    offers = Ragged.named(train, "offered").take(rows)
     counts = np.diff(offers.starts)
     return np.union1d(
         np.flatnonzero(counts == 0), np.repeat(np.arange(len(rows)), counts)[offers.values == column]

@@ -123,5 +123,10 @@ class Rows:
         )
 
 
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """On the host, with any floats in float64."""
+    return (tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()).numpy()
+
+
 def collate(rows: list[Row]) -> Batch:
     return rows[0].source.batch([row.index for row in rows])

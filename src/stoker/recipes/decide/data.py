@@ -17,6 +17,7 @@ from stoker.inputs.cache import Arrays, Writer, streamed
 from stoker.inputs.tables import open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.assessment import answerable, describe_unknown
+from stoker.recipes.decide.batches import Rows
 from stoker.recipes.decide.examples import answered_examples, in_chunks, wanted_columns
 from stoker.recipes.decide.features import featurize, fit_schema
 from stoker.recipes.decide.lexicon import Lexicon
@@ -47,6 +48,9 @@ class Prepared:
 
     def size(self, split: str) -> int:
         return len(self.splits[split]["any_of"]) if split in self.splits else 0
+
+    def rows(self, split: str) -> Rows:
+        return Rows(self.splits[split], self.schema, self.fingerprints[split])
 
     def unknown(self, split: str) -> list[Example]:
         """The rows that were left out, as the model is not offered their answer."""

@@ -12,6 +12,7 @@ from stoker.nn.inference import fix_weights
 from stoker.recipes.decide import baselines, metrics
 from stoker.recipes.decide.assessment import assess, combined, measure
 from stoker.recipes.decide.calibration import Scores, isotonic
+from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data import Prepared
 from stoker.recipes.decide.judge import Judge
 from stoker.recipes.decide.metrics import Answers, Floats
@@ -19,6 +20,7 @@ from stoker.recipes.decide.model import Decider
 from stoker.recipes.decide.policy import Decisions, Policy, fit_policy
 from stoker.recipes.decide.schema import stored_examples
 from stoker.recipes.decide.stored import Setup, TaskSetup, save_setup
+from stoker.recipes.decide.texts import encoded
 
 BaselineScores = Mapping[str, Mapping[str, Floats]]
 """By baseline, then by split."""
@@ -29,7 +31,7 @@ def finish(
     folder: Path,
     tasks: Mapping[str, Prepared],
     baseline_scores: Mapping[str, BaselineScores],
-    max_tokens: int,
+    config: Config,
     device: Device,
 ) -> dict[str, Any]:
     """Write the model's setup into `folder`, and return the summary's scores."""
@@ -37,16 +39,22 @@ def finish(
     fix_weights(model.to(device.where).eval())
     setups, summaries = {}, {}
     for name, data in tasks.items():
-        policy, summaries[name] = _conclude(Judge(model, name, Policy(), device), data, baseline_scores[name])
+        judge = Judge(model, name, Policy(), device)
+        policy, summaries[name] = _conclude(judge, data, baseline_scores[name], config.freeze_encoder)
         setups[name] = TaskSetup(data.schema, policy, data.spec.weight, data.spec.state_encoder)
-    save_setup(folder, model, Setup(setups, max_tokens))
+    save_setup(folder, model, Setup(setups, config.max_tokens))
     return combined(summaries, {name: data.spec.weight for name, data in tasks.items()})
 
 
-def _conclude(judge: Judge, data: Prepared, baseline_scores: BaselineScores) -> tuple[Policy, dict[str, Any]]:
+def _conclude(
+    judge: Judge, data: Prepared, baseline_scores: BaselineScores, frozen: bool
+) -> tuple[Policy, dict[str, Any]]:
     final = "test" if "test" in data.splits else "val"
     examples = {split: list(stored_examples(data.splits[split])) for split in {"val", final}}
-    scored = {split: judge.score(rows) for split, rows in examples.items()}
+    if frozen and data.schema.text:
+        scored = {split: judge.score_encoded(encoded(data.rows(split), judge.model)) for split in examples}
+    else:
+        scored = {split: judge.score(rows) for split, rows in examples.items()}
     policy = fit_policy(*scored["val"], data.spec.max_error)
     judge = dataclasses.replace(judge, policy=policy)
     summary = assess(judge, examples[final], scored[final], data.unknown(final), final)

@@ -1,15 +1,16 @@
 """One task of a trained model: from examples to scores and decisions."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from stoker.engine.public import Device
 from stoker.errors import StokerError
-from stoker.recipes.decide.batches import Rows
+from stoker.recipes.decide.batches import Batch, Rows, as_array
 from stoker.recipes.decide.calibration import Scores
 from stoker.recipes.decide.examples import in_chunks
 from stoker.recipes.decide.features import featurize
@@ -54,36 +55,40 @@ class Judge:
         return dataclasses.replace(decided, abstain=decided.abstain | blind)
 
     def score(self, examples: Sequence[Example]) -> tuple[Scores, Answers]:
-        parts = [self._score(chunk) for chunk in in_chunks(examples, ROWS_AT_ONCE)]
+        chunks = in_chunks(examples, ROWS_AT_ONCE)
+        return self._score(self._rows(chunk).batch(range(len(chunk))) for chunk in chunks)
+
+    def score_encoded(self, rows: Rows) -> tuple[Scores, Answers]:
+        """Rows that have their texts' vectors already."""
+        return self._score(map(rows.batch, in_chunks(range(len(rows)), ROWS_AT_ONCE)))
+
+    def _rows(self, examples: Sequence[Example]) -> Rows:
+        schema, places = self.schema, dict[str, int]()
+        rows = Rows(featurize(schema, self.model.lexicons.get(self.task, _NO_LEXICON), examples), schema)
+        if not schema.text:
+            return rows
+        owners = [places.setdefault(text, len(places)) for e in examples for text in e.texts(schema)]
+        vectors = self.model.encode(list(places)).cpu().numpy()
+        return dataclasses.replace(rows, vectors=vectors, vector_rows=np.array(owners))
+
+    @torch.inference_mode()
+    def _score(self, batches: Iterable[Batch]) -> tuple[Scores, Answers]:
+        parts = []
+        for batch in batches:
+            placed = self.device.place(batch)
+            scores = self.model(self.task, placed), self.model.lexical(self.task, placed)
+            parts.append([*scores, batch.offered, batch.shares, batch.acceptable, batch.any_of])
         own, lexical, offered, shares, acceptable, any_of = map(_stacked, zip(*parts, strict=True))
         if not np.isfinite(own).all():
             raise StokerError("The model gives scores that are not finite. Train it again at a lower rate.")
         return Scores(self.schema, own, lexical, offered), Answers(shares, acceptable, any_of)
 
-    @torch.inference_mode()
-    def _score(self, examples: Sequence[Example]) -> tuple[Any, ...]:
-        model, schema = self.model, self.schema
-        rows = Rows(featurize(schema, model.lexicons.get(self.task, _NO_LEXICON), examples), schema)
-        if schema.text:
-            places = dict[str, int]()
-            owners = [places.setdefault(text, len(places)) for e in examples for text in e.texts(schema)]
-            vectors = model.encode(list(places)).cpu().numpy()
-            rows = dataclasses.replace(rows, vectors=vectors, vector_rows=np.array(owners))
-        batch = rows.batch(range(len(examples)))
-        placed = self.device.place(batch)
-        own, lexical = (
-            None if scores is None else scores.cpu().double().numpy()
-            for scores in (model(self.task, placed), model.lexical(self.task, placed))
-        )
-        answers = batch.shares.double(), batch.acceptable, batch.any_of
-        return own, lexical, batch.offered.numpy(), *(tensor.numpy() for tensor in answers)
 
-
-def _stacked(arrays: Sequence[Any]) -> Any:
-    """Chunks differ in their number of columns."""
-    if arrays[0] is None:
+def _stacked(tensors: Sequence[Any]) -> Any:
+    """As one array, though the chunks differ in their number of columns."""
+    if tensors[0] is None:
         return None
-    if len(arrays) == 1 or arrays[0].ndim == 1:
-        return np.concatenate(arrays)
-    width = max(array.shape[1] for array in arrays)
-    return np.concatenate([np.pad(array, ((0, 0), (0, width - array.shape[1]))) for array in arrays])
+    if len(tensors) > 1 and tensors[0].ndim == 2:
+        width = max(tensor.shape[1] for tensor in tensors)
+        tensors = [F.pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors]
+    return as_array(torch.cat(list(tensors)))

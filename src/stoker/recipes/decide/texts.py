@@ -35,13 +35,13 @@ def tokenized(rows: Rows, encoder: TextEncoder, split: str, say: Callable[[str],
     return dataclasses.replace(rows, tokens=Ragged.named(entry.arrays, "tokens"))
 
 
-def encoded(rows: Rows, model: Decider, split: str, say: Callable[[str], None]) -> Rows:
+def encoded(rows: Rows, model: Decider, say: Callable[[str], None] = lambda note: None) -> Rows:
     """Each distinct text is read once, whatever the launches."""
     assert model.encoder is not None
 
     def write(writer: Writer) -> dict[str, int]:
         _, firsts, owners = np.unique(rows.arrays["texts"], return_index=True, return_inverse=True)
-        say(f"Encoding {len(firsts):,} {split} texts")
+        say(f"Encoding {len(firsts):,} texts")
         is_first = np.zeros(len(owners), bool)
         is_first[firsts] = True
         writer.add("vector_rows", (np.cumsum(is_first) - 1)[firsts][owners])

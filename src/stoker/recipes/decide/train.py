@@ -14,7 +14,7 @@ from stoker.errors import InputError
 from stoker.nn.encoders import BYTES, PretrainedEncoder, load_encoder
 from stoker.recipes.config import Launch
 from stoker.recipes.decide.baselines import baseline_scores
-from stoker.recipes.decide.batches import Batch, Row, Rows, collate
+from stoker.recipes.decide.batches import Batch, Row, Rows, as_array, collate
 from stoker.recipes.decide.calibration import Scores, fit_calibration
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data import Prepared, prepare
@@ -49,9 +49,7 @@ def train(config: Config, launch: Launch) -> Result:
     stages = [_words_stage(model, tasks, config)] if model.lexicons else []
     stages.append(_main_stage(model, tasks, config, launch.say))
     rivals = {name: baseline_scores(data) for name, data in tasks.items()}
-    conclude = functools.partial(
-        finish, tasks=tasks, baseline_scores=rivals, max_tokens=config.max_tokens, device=device
-    )
+    conclude = functools.partial(finish, tasks=tasks, baseline_scores=rivals, config=config, device=device)
     settings = launch.defining(config) | {"tasks": {name: d.spec.defining() for name, d in tasks.items()}}
     fingerprints = {name: data.fingerprints for name, data in tasks.items()}
     return fit(
@@ -84,14 +82,10 @@ def _build(tasks: Mapping[str, Prepared], config: Config) -> Decider:
         if config.lexical
         and config.steps != 1
         and len(data.lexicon.keys)
-        and not _rows(data, "train").most_new_choices
+        and not data.rows("train").most_new_choices
     }
     own = {name: data.spec.state_encoder for name, data in tasks.items() if data.spec.state_encoder}
     return Decider({name: data.schema for name, data in tasks.items()}, encoder, lexicons, own)
-
-
-def _rows(data: Prepared, split: str) -> Rows:
-    return Rows(data.splits[split], data.schema, data.fingerprints[split])
 
 
 @dataclass(frozen=True)
@@ -122,7 +116,7 @@ class _Objective:
 
     def summarize(self, outputs: dict[str, Tensor]) -> dict[str, float]:
         """Calibrated, as the result will be: the raw loss rises with confidence as the model gains."""
-        arrays = {name: (t.double() if t.is_floating_point() else t).numpy() for name, t in outputs.items()}
+        arrays = {name: as_array(tensor) for name, tensor in outputs.items()}
         scores = Scores(self.data.schema, arrays["scores"], arrays.get("lexical"), arrays["offered"])
         answers = Answers(arrays["shares"], arrays["acceptable"], arrays["any_of"])
         calibration = fit_calibration(scores, answers)
@@ -155,7 +149,7 @@ def _words_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config) 
     tasks = {name: tasks[name] for name in model.lexicons}
     batch_size = _batch_size(tasks)
     mixed = {
-        name: _Objective(name, data, words=True).task({split: _rows(data, split) for split in _SPLITS})
+        name: _Objective(name, data, words=True).task({split: data.rows(split) for split in _SPLITS})
         for name, data in tasks.items()
     }
     return Stage(
@@ -180,10 +174,11 @@ def _main_stage(
     def mixture(model: Decider) -> Task | dict[str, Task]:
         mixed = {}
         for name, data in tasks.items():
-            rows = {split: _rows(data, split) for split in _SPLITS}
+            # A frozen encoder reads the test texts now, so that a budget is planned with that time spent.
+            rows = {split: data.rows(split) for split in (_SPLITS if tuned else data.splits)}
             if encoder is not None and data.schema.text:
                 rows = {
-                    s: tokenized(part, encoder, s, say) if tuned else encoded(part, model, s, say)
+                    s: tokenized(part, encoder, s, say) if tuned else encoded(part, model, say)
                     for s, part in rows.items()
                 }
             mixed[name] = _Objective(name, data, words=False).task(
