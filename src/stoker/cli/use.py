@@ -83,7 +83,10 @@ def predict(arguments: list[str]) -> None:
     recipe, predictor = parsed.open()
     with _output(parsed.out) as output:
         for line in recipe.predict_file(predictor, parsed.input, parsed.out, parsed.options, say):
-            output.write(line + "\n")
+            if isinstance(line, bytes):  # a piece of a file that is not text
+                output.buffer.write(line)
+            else:
+                output.write(line + "\n")
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ from stoker.inputs.text import LONGEST_LINE
 
 Line = tuple[int, list[Any]]
 """The number of the line on which a row begins, and its cells."""
+Finder = Callable[[list[list[Any]]], tuple[tuple[int, bool], int]]
+"""From a file's first rows to how much they look like the table that is wanted, and where it begins."""
 
 HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
@@ -43,9 +45,7 @@ def find_header(rows: list[list[Any]], wanted: Collection[str]) -> tuple[tuple[i
     return (0, usual > 1), next((place for place, cells in enumerate(filled) if len(cells) >= usual), 0)
 
 
-def delimited(
-    lines: Callable[[], Iterator[str]], name: str, wanted: Collection[str]
-) -> tuple[str, Iterator[Line]]:
+def delimited(lines: Callable[[], Iterator[str]], name: str, find: Finder) -> tuple[str, Iterator[Line]]:
     """The delimiter, and the rows from the header on."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     head = list(itertools.islice(lines(), HEADER_WITHIN_LINES))
@@ -57,7 +57,7 @@ def delimited(
         ]
         for d in _DELIMITERS
     }
-    found = {d: find_header(rows, wanted) for d, rows in split.items()}
+    found = {d: find(rows) for d, rows in split.items()}
     delimiter = max(found, key=lambda d: (found[d][0], len(split[d][found[d][1]]) if head else 0))
     skipped = found[delimiter][1]
     if head and len(split[delimiter][skipped]) == 1:
@@ -109,8 +109,8 @@ def _quoted_rows(lines: Iterable[str], delimiter: str, name: str, number: int) -
         ) from None
 
 
-def workbook(path: Path, name: str, wanted: Collection[str]) -> Iterator[Line]:
-    """The rows, from the header on, of the one sheet that has the wanted columns."""
+def workbook(path: Path, name: str, find: Finder) -> Iterator[Line]:
+    """The rows, from the header on, of the one sheet that fits best."""
     import openpyxl
 
     with path.open("rb") as file, warnings.catch_warnings():
@@ -121,7 +121,7 @@ def workbook(path: Path, name: str, wanted: Collection[str]) -> Iterator[Line]:
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # some programs record them wrongly
                 head = [list(row) for row in itertools.islice(sheet.values, HEADER_WITHIN_LINES)]
-                fit, place = find_header(head, wanted)
+                fit, place = find(head)
                 found[sheet.title] = (*fit, sheet.sheet_state == "visible"), place
             best = max(fit for fit, _ in found.values())
             titles = [title for title, (fit, _) in found.items() if fit == best]
@@ -137,3 +137,17 @@ def workbook(path: Path, name: str, wanted: Collection[str]) -> Iterator[Line]:
             raise InputError(
                 f"{name} cannot be read as a workbook ({error}). Save it again as xlsx."
             ) from error
+
+
+def parquet(path: Path, name: str) -> Iterator[Line]:
+    """The column names and then the rows, with a data frame's unnamed index under an empty name."""
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield 0, [column * (not column.startswith("__index_level")) for column in file.schema_arrow.names]
+            batches = ([column.to_pylist() for column in batch] for batch in file.iter_batches(1024))
+            yield from enumerate((list(row) for batch in batches for row in zip(*batch, strict=True)), 1)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{name} cannot be read as Parquet ({error}). Copy or save it again.") from error

@@ -98,31 +98,71 @@ def open_table(
 def read_table(
     plain: PlainFile, wanted: Collection[str], encoding: str | None, lines_as: str | None = None
 ) -> Table:
-    name, head = plain.name, plain.head(8)
-    if head.startswith(b"PAR1"):
+    name, find = plain.name, functools.partial(grids.find_header, wanted=wanted)
+    kind = _binary_kind(plain)
+    if kind == "parquet":
         return from_records(name, lambda: records.parquet_records(plain.path, name), "row", wanted)
-    if head.startswith(b"PK\x03\x04"):
-        return _from_grid(name, grids.workbook(plain.path, name, wanted), None, "row")
-    if head.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(
-            f"{name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
-        )
-    found, guessed = find_encoding(plain.path, name, encoding)
-    table = _from_text(plain, name, found, wanted, lines_as)
-    table.guessed_encoding = found if guessed else None
+    if kind == "workbook":
+        return _from_grid(name, grids.workbook(plain.path, name, find), None, "row")
+    lines, guessed = _text_of(plain, encoding)
+    if _is_json(plain, lines):
+        table = from_records(name, lambda: records.json_records(lines(), name), "line", wanted)
+    else:
+        table = _from_delimited(plain, lines, wanted, lines_as)
+    table.guessed_encoding = guessed
     return table
 
 
-def _from_text(
-    plain: PlainFile, name: str, encoding: str, wanted: Collection[str], lines_as: str | None
-) -> Table:
-    lines = functools.partial(read_lines, plain.path, name, encoding)
+def read_rows(plain: PlainFile, find: grids.Finder, encoding: str | None) -> Table:
+    """For a table whose header may be missing, or have several rows or unnamed columns.
+
+    The rows begin where `find` says and include the header. No column has a name yet.
+    """
+    name, kind = plain.name, _binary_kind(plain)
+    table = Table(name, [], iter(()), unit="row")
+    if kind == "parquet":
+        grid = grids.parquet(plain.path, name)
+    elif kind == "workbook":
+        grid = grids.workbook(plain.path, name, find)
+    else:
+        lines, table.guessed_encoding = _text_of(plain, encoding)
+        table.unit = "line"
+        if _is_json(plain, lines):
+            found = from_records(name, lambda: records.json_records(lines(), name), "line")
+            grid = itertools.chain([(0, found.columns)], ((row.line, row.cells) for row in found.rows))
+        else:
+            table.delimiter, grid = grids.delimited(lines, name, find)
+    table.rows = (Row(line, [cell_text(value) for value in values]) for line, values in grid)
+    return table
+
+
+def _binary_kind(plain: PlainFile) -> str | None:
+    head = plain.head(4)
+    if head == b"\xd0\xcf\x11\xe0":
+        raise InputError(
+            f"{plain.name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
+        )
+    return {b"PAR1": "parquet", b"PK\x03\x04": "workbook"}.get(head)
+
+
+def _text_of(plain: PlainFile, encoding: str | None) -> tuple[Callable[[], Iterator[str]], str | None]:
+    """A way to read the lines anew, and the encoding if that is a guess."""
+    found, guessed = find_encoding(plain.path, plain.name, encoding)
+    return functools.partial(read_lines, plain.path, plain.name, found), found if guessed else None
+
+
+def _is_json(plain: PlainFile, lines: Callable[[], Iterator[str]]) -> bool:
     start = "".join(itertools.islice((line for line in lines() if line.strip()), 3))
     if not start:
-        raise InputError(f"{name} is empty.")
-    if plain.suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start):
-        return from_records(name, lambda: records.json_records(lines(), name), "line", wanted)
-    delimiter, grid = grids.delimited(lines, name, wanted)
+        raise InputError(f"{plain.name} is empty.")
+    return plain.suffix in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', start))
+
+
+def _from_delimited(
+    plain: PlainFile, lines: Callable[[], Iterator[str]], wanted: Collection[str], lines_as: str | None
+) -> Table:
+    name = plain.name
+    delimiter, grid = grids.delimited(lines, name, functools.partial(grids.find_header, wanted=wanted))
     header = next(grid)
     named = {column_key(cell) for cell in header[1]} & {column_key(column) for column in wanted}
     if lines_as is not None and plain.suffix in (".txt", "") and not (named and header[0] == 1):

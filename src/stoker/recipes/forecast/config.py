@@ -1,0 +1,116 @@
+"""The settings of `forecast`."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stoker.engine.settings import require_count, require_within
+from stoker.errors import InputError
+from stoker.recipes.config import Reading, TrainConfig
+
+LONGEST_HORIZON = 64
+MOST_SAMPLES = 1_000_000
+Head = Literal["student-t", "quantile"]
+
+
+@dataclass(frozen=True)
+class Format:
+    """How to read a file of prices."""
+
+    column: str | None = None
+    """The column of prices, where an asset has several. By default the adjusted close, else the close."""
+    returns: Literal["simple", "log", "simple-percent", "log-percent"] | None = None
+    """The values are returns of this kind, not prices."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """The order of day, month and year, where the dates leave it in doubt."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark, where the numbers leave it in doubt."""
+
+    def only_format(self) -> "Format":
+        return Format(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Format)})
+
+
+@dataclass(frozen=True)
+class Config(Format, TrainConfig):
+    horizon: int = 10
+    """How many rows ahead to forecast."""
+    val_from: str | None = None
+    """The first date, or row number, of validation. By default it has the last 15% before the test."""
+    test_from: str | None = None
+    """The first date of the test, which is scored once when the run finishes."""
+    copula: Literal["student-t", "gaussian"] = "student-t"
+    """How returns depend on each other. Only under student-t do extremes come together."""
+    volatility_weight: float = 0.1
+    """The weight of the auxiliary loss on the realised volatility over the horizon."""
+    width: int = 32
+    """The transformer's width, a multiple of 16."""
+    layers: int = 1
+    """The transformer's depth."""
+    lr: float = 3e-3
+    """The peak learning rate."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, most in (("horizon", LONGEST_HORIZON), ("width", 1024), ("layers", 24)):
+            require_count(name, getattr(self, name))
+            require_within(name, getattr(self, name), 1, most)
+        if self.width % 16:
+            raise InputError(f"--width must be a multiple of 16, not {self.width}.")
+        for name in ("volatility_weight", "lr"):
+            require_within(name, getattr(self, name), 0)
+        if (self.val and self.val_from) or (self.test and self.test_from):
+            name = "val" if self.val and self.val_from else "test"
+            raise InputError(f"Give either --{name} or --{name}-from, not both.")
+
+
+@dataclass(frozen=True)
+class Evaluating(Format, Reading):
+    since: str | None = None
+    """Score the returns from this date on. By default those after the model's validation period."""
+
+
+@dataclass(frozen=True)
+class Predicting(Format, Reading):
+    since: str | None = None
+    """Forecast from every row from this date on. By default only from the last row."""
+    head: Head = "student-t"
+    """Which head gives the quantiles and the value at risk of single steps."""
+    weights: tuple[str, ...] = ()
+    """Forecast a portfolio in place of its assets: equal, or shares such as AAPL=0.6 MSFT=0.4."""
+    paths: int | None = None
+    """Write this many joint sample paths in place of the distributions."""
+    samples: int = 2000
+    """The paths from which cumulative and portfolio figures are estimated."""
+    seed: int = 0
+    """Decides the paths."""
+
+    def __post_init__(self) -> None:
+        require_count("seed", self.seed, least=0)
+        for name, value, least in (("paths", self.paths, 1), ("samples", self.samples, 200)):
+            require_count(name, value, least)
+            require_within(name, value or least, least, MOST_SAMPLES)
+        if self.head != "student-t" and (self.weights or self.paths):
+            raise InputError("Paths and portfolios come from the Student-t head. Leave out --head.")
+        if self.weights and self.paths:
+            raise InputError("Give either --weights or --paths, not both.")
+        self.given_weights()
+
+    def given_weights(self) -> dict[str, float] | None:
+        """None for equal."""
+        if self.weights == ("equal",):
+            return None
+        weights = {}
+        for pair in (pair for text in self.weights for pair in text.split(",")):
+            asset, _, number = pair.strip().rpartition("=")
+            try:
+                weight = float(number)
+            except ValueError:
+                weight = math.nan
+            if not asset or asset in weights or not math.isfinite(weight):
+                raise InputError(f'--weights: write "{pair}" as ASSET=SHARE, each asset once; or pass equal.')
+            weights[asset] = weight
+        return weights
+
+
+PRESETS: dict[str, dict[str, Any]] = {}

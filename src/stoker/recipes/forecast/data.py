@@ -1,0 +1,114 @@
+"""Splitting a history by time, and cutting windows and targets out of it."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker.errors import InputError
+from stoker.recipes.forecast.config import Config
+from stoker.recipes.forecast.copula import running_components
+from stoker.recipes.forecast.features import LEAST_HISTORY, OWN_FEATURES, SEASONS_AHEAD, Floats, describe
+from stoker.recipes.forecast.model import WINDOW
+from stoker.recipes.forecast.panel import Panel
+
+Rows = NDArray[np.int64]
+
+_VAL_SHARE = 0.15
+_LEAST_ORIGINS = {"train": 30, "val": 5, "test": 1}
+_WORDS = {"train": "training", "val": "validation", "test": "test"}
+
+
+class History:
+    """A panel with its features. An origin is a row; its targets are the returns of the rows after it."""
+
+    def __init__(self, panel: Panel, horizon: int, market: bool = True) -> None:
+        """Without `market`, each asset is seen alone, as by a model that was trained on few."""
+        self.panel, self.horizon = panel, horizon
+        self._features = features = describe(panel.returns)
+        if not market:
+            features.state[..., OWN_FEATURES:] = 0
+        self.unit = features.unit
+        self.ready = features.seasoned & panel.quoted  # [row, asset]: whether it gets a forecast
+        self._returns = np.pad(panel.returns, ((WINDOW, horizon), (0, 0)), constant_values=np.nan)
+
+    @functools.cached_property
+    def components(self) -> Floats:
+        return running_components(self._features.scores)
+
+    def has_market(self, origins: Rows) -> bool:
+        return bool(self._features.state[origins, 0, -1].mean() > 0.1)
+
+    def inputs(self, rows: Rows, assets: Rows, alone: NDArray[np.bool_] | bool = False) -> list[Tensor]:
+        """The network's arguments. Where `alone` is true, it does not see the market."""
+        window = self._returns[rows[:, None] + np.arange(1, WINDOW + 1), assets[:, None]]
+        state = self._features.state[rows, assets]
+        in_market = (state[:, -1] > 0) & ~np.asarray(alone)
+        state[~in_market, OWN_FEATURES:] = 0
+        steps = np.arange(1, self.horizon + 1)
+        ahead = rows[:, None] + np.minimum(steps, SEASONS_AHEAD)
+        seasons = self._features.seasons[ahead, assets[:, None], in_market[:, None].astype(int)]
+        seasons[:, steps > SEASONS_AHEAD] = 0
+        return [
+            torch.from_numpy(part).float()
+            for part in (window / self.unit[rows, assets, None], state, seasons)
+        ]
+
+    def targets(self, rows: Rows, assets: Rows) -> Floats:
+        """[..., step], NaN where the return is missing or the asset gets no forecast."""
+        found = self._returns[rows[..., None] + WINDOW + np.arange(1, self.horizon + 1), assets[..., None]]
+        return np.where(self.ready[rows, assets, None], found, np.nan)
+
+    def all_targets(self, origins: Rows) -> Floats:
+        """[origin, asset, step]"""
+        return self.targets(origins[:, None], np.arange(len(self.panel.assets)))
+
+    def scorable(self, origins: Rows) -> NDArray[np.bool_]:
+        """[origin, asset]: whether there is a forecast, and a target for it."""
+        known = np.cumsum(~np.isnan(self._returns[WINDOW:]), axis=0, dtype=np.int32)
+        return self.ready[origins] & (known[origins + self.horizon] > known[origins])
+
+    def origins(self, start: int, stop: int) -> Rows:
+        """Those whose targets all lie in the rows from `start` to before `stop`. The rest is purged."""
+        rows = np.arange(max(start - 1, 0), max(stop - self.horizon, 0))
+        return rows[self.scorable(rows).any(axis=1)]
+
+
+@dataclass(frozen=True)
+class Splits:
+    origins: dict[str, Rows]
+    """Of "train", "val" and perhaps "test"."""
+    seen_until: int
+    """The last row of validation."""
+
+
+def split(history: History, config: Config, file_starts: dict[str, int]) -> Splits:
+    """`file_starts` has the first row of each split that came as a file."""
+    panel, starts = history.panel, {"train": 0} | file_starts
+    for name, when in (("val", config.val_from), ("test", config.test_from)):
+        if when is not None:
+            starts[name] = panel.first_row_from(when, f"--{name}-from")
+    end = starts.get("test", len(panel.times))
+    starts.setdefault("val", end - max(round(_VAL_SHARE * end), history.horizon + _LEAST_ORIGINS["val"]))
+    if "test" in starts and starts["val"] >= end and end < len(panel.times):
+        raise InputError("Validation has to begin before the test. Give an earlier --val-from.")
+    stops = {"train": starts["val"], "val": end, "test": len(panel.times)}
+    origins = {name: history.origins(starts[name], stops[name]) for name in stops if name in starts}
+    for name in reversed(origins):
+        if len(origins[name]) < _LEAST_ORIGINS[name]:
+            raise InputError(
+                f"{panel.name} has {len(panel.times):,} rows, {panel.label(0)} to {panel.label(-1)}, "
+                f"which leaves {len(origins[name])} {_WORDS[name]} origins; it takes {_LEAST_ORIGINS[name]}. "
+                f"An origin needs {LEAST_HISTORY} price moves before it and {history.horizon} rows of its "
+                "split after it. "
+                "Give a longer history, other dates for the splits, or a shorter --horizon."
+            )
+    return Splits(origins, end - 1)
+
+
+def thinned(origins: Rows, most: int) -> Rows:
+    """Evenly spaced, and at most so many."""
+    return origins[:: -(-len(origins) // max(most, 1))]

@@ -1,0 +1,67 @@
+"""The lines of `predict` for one origin. Value at risk and shortfall are losses: above 0 is bad."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.recipes.forecast.config import Predicting
+from stoker.recipes.forecast.features import Floats
+from stoker.recipes.forecast.model import LEVELS, RISK_LEVELS
+from stoker.recipes.forecast.outlook import Outlook, sampled_risk
+from stoker.recipes.forecast.outputs import Line
+
+_KEYS = [str(level) for level in LEVELS]
+_RISKS = len(RISK_LEVELS)
+
+
+def _rounded(values: Floats) -> list[Floats]:
+    """To seven significant digits, which is what the network computes with."""
+    values = values.astype(float)
+    power = 10 ** (6 - np.floor(np.log10(np.abs(values).clip(1e-15))))
+    return (np.round(values * power) / power).tolist()
+
+
+def _risks(quantiles: Floats, tail_means: Floats) -> Iterator[Line]:
+    """From [..., level] arrays, in their order."""
+    parts = (quantiles, -quantiles[..., :_RISKS], -tail_means[..., :_RISKS])
+    for row in zip(*(_rounded(part.reshape(-1, part.shape[-1])) for part in parts), strict=True):
+        named = zip(("quantiles", "var", "es"), row, strict=True)
+        yield {name: dict(zip(_KEYS, values, strict=False)) for name, values in named}
+
+
+def of_assets(outlook: Outlook, origin: int, assets: list[str], options: Predicting) -> Iterator[Line]:
+    ready = outlook.ready[origin]
+    own = outlook.marginals[origin, ready]
+    quantiles, tail_means = own.quantiles(LEVELS), own.tail_means(LEVELS)
+    sums = outlook.paths(origin, options.samples, options.seed)
+    summed, summed_tails = sampled_risk(np.cumsum(sums, axis=1, out=sums), own.mu.cumsum(axis=1), LEVELS)
+    if options.head == "quantile":
+        assert outlook.quantiles is not None
+        # That head knows nothing beyond its last level, so the mean excess is the Student-t's.
+        learnt = outlook.quantiles[origin, ready]
+        quantiles, tail_means = learnt, tail_means + learnt - quantiles
+    summed[:, 0], summed_tails[:, 0] = quantiles[:, 0], tail_means[:, 0]
+    parameters = _rounded(np.stack([own.mu, own.scale, own.nu], -1).reshape(-1, 3))
+    steps, cumulative = _risks(quantiles, tail_means), _risks(summed, summed_tails)
+    for (asset, step), (mu, scale, nu) in zip(np.ndindex(own.mu.shape), parameters, strict=True):
+        line = {"asset": assets[asset], "step": step + 1, "mu": mu, "scale": scale, "nu": nu}
+        yield line | next(steps) | {"cumulative": next(cumulative)}
+
+
+def of_portfolio(outlook: Outlook, origin: int, weights: Floats, options: Predicting) -> Iterator[Line]:
+    """`weights` has one share for each asset that is ready."""
+    returns = np.tensordot(
+        weights.astype(np.float32), outlook.paths(origin, options.samples, options.seed), 1
+    )
+    mu = weights @ outlook.marginals.mu[origin, outlook.ready[origin]]
+    steps = _risks(*sampled_risk(returns, mu, LEVELS))
+    cumulative = _risks(*sampled_risk(returns.cumsum(axis=0), mu.cumsum(), LEVELS))
+    for step, mean in enumerate(_rounded(mu), 1):
+        yield {"asset": "portfolio", "step": step, "mu": mean, **next(steps), "cumulative": next(cumulative)}
+
+
+def of_paths(outlook: Outlook, origin: int, assets: list[str], count: int, seed: int) -> Iterator[Line]:
+    for number, path in enumerate(outlook.paths(origin, count, seed).transpose(2, 0, 1), 1):
+        for asset, returns in zip(assets, _rounded(path), strict=True):
+            for step, value in enumerate(returns, 1):
+                yield {"path": number, "asset": asset, "step": step, "return": value}

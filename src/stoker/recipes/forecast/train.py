@@ -1,0 +1,186 @@
+"""The two stages of `forecast`: each asset's own distributions, then the copula that joins them."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from stoker.engine.public import Mean, Optim, Recipe, Result, Select, Stage, Task, fit
+from stoker.errors import InputError, listing, warn
+from stoker.recipes.config import Launch
+from stoker.recipes.forecast import plots, scoring
+from stoker.recipes.forecast.config import Config
+from stoker.recipes.forecast.data import History, Rows, Splits, split, thinned
+from stoker.recipes.forecast.model import LEVELS, Forecaster
+from stoker.recipes.forecast.outlook import marginals_at
+from stoker.recipes.forecast.panel import doubts
+from stoker.recipes.forecast.predict import Setup, save_setup
+from stoker.recipes.forecast.reading import Reader
+from stoker.recipes.forecast.student import log_density
+from stoker.runs.files import writing
+
+_BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 512, 5, 200, 4000
+_COPULA_STEPS = 400
+_ALONE_SHARE = 0.1
+_MOST_VAL_WINDOWS, _MOST_COPULA_VALUES = 40_000, 2_000_000
+# What scoring takes on two cores, to leave time for under a budget.
+_SECONDS_A_FIT, _SECONDS_AN_ORIGIN, _SECONDS_A_TARGET = 0.06, 0.006, 1e-4
+
+
+def train(config: Config, launch: Launch) -> Result:
+    paths = config.split_paths(launch.data)
+    panel, starts = Reader(config, launch.say, config.encoding).read(list(paths.values()))
+    history = History(panel, config.horizon)
+    splits = split(history, config, dict(zip(paths, starts, strict=True)))
+    if not (market := history.has_market(splits.origins["train"])):
+        history = History(panel, config.horizon, market=False)
+    for doubt in doubts(panel):
+        warn(doubt)
+    _tell(history, splits, launch)
+    torch.manual_seed(config.seed)
+    model = Forecaster(config.horizon, config.width, config.layers, config.copula)
+    if (stored := launch.first_weights(config)) is not None:
+        if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in model.state_dict().items()}:
+            raise InputError(f"{config.init} is no forecast model of this --horizon, --width and --layers.")
+        model.load_state_dict(stored)
+    seen_until = str(panel.label(splits.seen_until)) if panel.dated else None
+    setup = Setup(
+        config.horizon, config.width, config.layers, config.copula, market, seen_until, config.only_format()
+    )
+    final = "test" if "test" in splits.origins else "val"
+    if (budget := launch.budget(config, closing_rows=0)) and budget.seconds:
+        closing = min(_closing_seconds(history, splits.origins[final]), budget.seconds / 2)
+        budget = dataclasses.replace(budget, spent=budget.spent + closing)
+
+    def finish(model: Forecaster, folder: Path) -> dict[str, Any]:
+        save_setup(folder, setup)
+        summary = scoring.report(model, history, splits.origins[final], final)
+        with writing(folder):
+            plots.calibration(**summary["calibration"]).savefig(folder / "calibration.png")
+        return summary
+
+    stages = [_marginal_stage(history, splits, config)]
+    if len(panel.assets) * config.horizon > 1:  # one value depends on nothing
+        stages.append(_copula_stage(history, splits, config))
+    return fit(
+        model,
+        stages,
+        launch.out,
+        seed=config.seed,
+        runtime=launch.runtime,
+        budget=budget,
+        extend=launch.extend,
+        on_event=launch.on_event,
+        recipe=Recipe(
+            "forecast", launch.defining(config), {"returns": panel.fingerprint}, launch.command, finish
+        ),
+    )
+
+
+def _tell(history: History, splits: Splits, launch: Launch) -> None:
+    panel = history.panel
+    spans = (
+        f"{len(rows):,} {name} ({panel.label(rows[0])} to {panel.label(rows[-1])})"
+        for name, rows in splits.origins.items()
+    )
+    launch.say(f"Assets: {listing(panel.assets)}. Origins: {', '.join(spans)}")
+    if short := [panel.assets[at] for at in np.flatnonzero(~history.ready.any(axis=0))]:
+        launch.say(f"{listing(short)}: too few price moves for a forecast")
+
+
+def _closing_seconds(history: History, origins: Rows) -> float:
+    assets, count = len(history.panel.assets), len(scoring.scored_origins(history, origins))
+    return assets * _SECONDS_A_FIT + count * (
+        _SECONDS_AN_ORIGIN + assets * history.horizon * _SECONDS_A_TARGET
+    )
+
+
+def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
+    def windows(origins: Rows) -> TensorDataset:
+        places, assets = np.nonzero(history.scorable(origins))
+        return TensorDataset(torch.from_numpy(origins[places]), torch.from_numpy(assets))
+
+    def score(model: Forecaster, batch: list[Tensor]) -> dict[str, Mean]:
+        (rows, assets), device = (part.cpu().numpy() for part in batch), batch[0].device
+        # Some windows are shown without their market, so that the model can also forecast a lone asset.
+        alone = (torch.rand(len(rows)) < _ALONE_SHARE * model.marginals.training).numpy()
+        found = model.marginals(*(part.to(device) for part in history.inputs(rows, assets, alone)))
+        unit = torch.from_numpy(history.unit[rows, assets, None]).float().to(device)
+        targets = torch.from_numpy(history.targets(rows, assets)).float().to(device) / unit
+        known, targets = ~targets.isnan(), targets.nan_to_num()
+        nll = -(log_density(targets, found.mu, found.scale, found.nu) * known).sum()
+        misses = targets[..., None] - found.quantiles
+        pinball = (misses * (misses.new_tensor(LEVELS) - (misses < 0).float())).mean(-1) * known
+        counts = known.sum(1)
+        realised = (targets.square().sum(1) / counts + 0.01).log() / 2
+        volatility = ((found.log_volatility - realised).square() * counts).sum()
+        return {
+            "loss": Mean(nll + pinball.sum() + config.volatility_weight * volatility, counts.sum()),
+            "nll": Mean(nll + (unit.log() * known).sum(), counts.sum()),
+            "pinball": Mean((pinball * unit).sum(), counts.sum()),
+        }
+
+    rows = windows(splits.origins["train"])
+    held_out = windows(thinned(splits.origins["val"], _MOST_VAL_WINDOWS // len(history.panel.assets)))
+    task = Task(rows, lambda model, batch: score(model, batch)["loss"], held_out, score=score)
+    # Under a budget, a limit: more would only fit the noise.
+    steps = int(np.clip(math.ceil(_EPOCHS * len(rows) / _BATCH_SIZE), _LEAST_STEPS, _MOST_STEPS))
+    return Stage(
+        "marginals",
+        task,
+        None if config.steps else steps,
+        _BATCH_SIZE,
+        Optim(lr=config.lr, weight_decay=0.1),
+        trains="marginals",
+        select=Select("nll", patience=6),
+        eval_every=None if config.steps else math.ceil(steps / 10),
+        share=3,
+    )
+
+
+def copula_loss(model: Forecaster, batch: list[Tensor]) -> Mean:
+    """Minus the log density for each value, of the whole path and of its first step in equal parts.
+
+    One chi-square serves a whole path, and a fit to that alone gives a single day's tails too little weight.
+    """
+    hidden, components, present, scores = batch
+    with torch.autocast(scores.device.type, enabled=False):
+        copula, known, scores = (
+            model.copula(hidden, components, present),
+            ~scores.isnan(),
+            scores.nan_to_num(),
+        )
+        first = copula.part(slice(None), steps=1).log_density(scores[..., :1], known[..., :1])
+        whole = copula.log_density(scores, known)
+    return Mean(-(whole + model.horizon * first).sum() / 2, known.sum())
+
+
+def _copula_task(model: Forecaster, history: History, splits: Splits) -> Task:
+    def transforms(origins: Rows, most_values: int) -> TensorDataset:
+        origins = thinned(origins, most_values // (len(history.panel.assets) * max(history.horizon, 10)))
+        student, _, hidden = marginals_at(model, history, origins)
+        scores = student.normal_scores(history.all_targets(origins)).astype(np.float32)
+        others = (history.components[origins], history.ready[origins], scores)
+        return TensorDataset(hidden, *map(torch.from_numpy, others))
+
+    rows = transforms(splits.origins["train"], _MOST_COPULA_VALUES)
+    return Task(rows, copula_loss, transforms(splits.origins["val"], _MOST_COPULA_VALUES // 4))
+
+
+def _copula_stage(history: History, splits: Splits, config: Config) -> Stage:
+    return Stage(
+        "copula",
+        functools.partial(_copula_task, history=history, splits=splits),
+        None if config.steps else _COPULA_STEPS,
+        int(np.clip(12_800 // (len(history.panel.assets) * config.horizon), 4, 64)),
+        Optim(lr=2 * config.lr, weight_decay=0.1),
+        trains="copula",
+        select=Select("loss", patience=6, from_start=True),
+        eval_every=None if config.steps else _COPULA_STEPS // 10,
+    )

@@ -1,0 +1,214 @@
+import json
+import shutil
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from support.commands import as_program, command
+from support.processes import Process
+from support.toy import assert_identical, checkpoints, events, summary
+
+import stoker
+from stoker.recipes.forecast.config import Config, Format
+from stoker.recipes.forecast.data import History, split
+from stoker.recipes.forecast.reading import Reader
+
+ASSETS = ["A", "B", "C", "D", "=1+1", "NA"]
+LOADINGS = np.array([[0.8, 0], [0.8, 0], [0.6, 0.6], [0.3, 0.8], [-0.6, 0], [0, 0]])
+CORRELATION = LOADINGS @ LOADINGS.T + np.diag(1 - (LOADINGS**2).sum(1))
+
+
+def simulate(rows=900):
+    """Returns with a known correlation, each with a volatility that its own past drives."""
+    shocks = stats.multivariate_t(shape=CORRELATION, df=8, seed=0).rvs(rows)
+    variance, returns = np.ones(len(ASSETS)), np.empty_like(shocks)
+    for row, shock in enumerate(shocks):
+        returns[row] = variance**0.5 * shock
+        variance = 0.05 + 0.82 * variance + 0.1 * returns[row] ** 2
+    return pd.DataFrame(
+        100 * np.exp(returns.cumsum(0) / 100), pd.bdate_range("2019-01-01", periods=rows), ASSETS
+    )
+
+
+PRICES = simulate()
+VAL_FROM, TEST_FROM, LAST = (str(PRICES.index[row].date()) for row in (700, 820, -1))
+
+
+def arguments(data):
+    splits = ["--val-from", VAL_FROM, "--test-from", TEST_FROM]
+    return ["train", "forecast", data, "--horizon", 3, *splits, "--steps", 60, "--width", 16]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    PRICES.to_csv(path := tmp_path_factory.mktemp("prices") / "prices.csv")
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(data):
+    command(*arguments(data), "--out", data.parent / "run")
+    return data.parent / "run"
+
+
+def test_the_saved_model_scores_as_the_summary_says_and_its_lines_give_those_scores(data, run, tmp_path):
+    found = summary(run)
+    steps = 100 * np.log(PRICES).diff().to_numpy()
+    unconditional = stats.t(*stats.t.fit(steps[1:700].ravel()))
+    assert found["metrics"]["nll"] < -unconditional.logpdf(steps[820:]).mean()
+    assert found["scored_on"]["rows"] == sum(found["calibration"]["pit_counts"]) == 78 * 6 * 3
+    shutil.copytree(run / "model", tmp_path / "moved")
+    scored = json.loads(command("evaluate", tmp_path / "moved", data, "--json").out)
+    assert (scored["metrics"], scored["baselines"]) == (found["metrics"], found["baselines"])
+    lines = pd.DataFrame(command("predict", run, data, "--since", PRICES.index[819], "--samples", 200).lines)
+    lines = lines[: 78 * 6 * 3]
+    rows = PRICES.index.get_indexer(pd.to_datetime(lines.origin)) + lines.step
+    returns = steps[rows, PRICES.columns.get_indexer(lines.asset)]
+    forecast = stats.t(lines.nu, lines.mu, lines.scale)
+    assert -forecast.logpdf(returns).mean() == pytest.approx(found["metrics"]["nll"], abs=1e-5)
+    np.testing.assert_allclose([-line["0.01"] for line in lines["var"]], forecast.ppf(0.01), rtol=1e-4)
+
+
+def test_paused_in_one_stage_and_killed_in_the_other_the_recipe_gives_an_identical_model(data, run, tmp_path):
+    command(*arguments(data), "--out", tmp_path, "--stop-after", "40 steps", code=75)
+    process = Process(as_program, "resume", tmp_path, "--checkpoint-every", 1)
+    process.until(lambda: any(path.name.endswith("stage2-step3") for path in checkpoints(tmp_path)))
+    assert process.kill() == -signal.SIGKILL
+    assert summary(tmp_path)["status"] != "finished"
+    command("resume", tmp_path, "--checkpoint-every", 100)
+    assert_identical(tmp_path, run)
+    assert summary(tmp_path)["metrics"] == summary(run)["metrics"]
+
+
+def test_no_target_crosses_a_split(data):
+    panel, _ = Reader(Format(), print).read([data])
+    found = split(History(panel, 3), Config(horizon=3, val_from=VAL_FROM, test_from=TEST_FROM), {}).origins
+    targets = {name: (rows[0] + 1, rows[-1] + 3) for name, rows in found.items()}
+    assert targets == {"train": (21, 699), "val": (700, 819), "test": (820, 899)}
+
+
+def numbers(lines):
+    return pd.json_normalize(lines).select_dtypes("number").to_numpy()
+
+
+@settings(max_examples=8)
+@given(origin=st.integers(30, 330), seed=st.integers(0, 99), head=st.sampled_from(["student-t", "quantile"]))
+def test_changing_anything_after_an_origin_leaves_its_forecast_unchanged(run, origin, seed, head):
+    model, chance, past = stoker.load(run), np.random.default_rng(seed), PRICES[: origin + 1]
+    future = PRICES[origin + 1 : origin + 6].assign(NEW=1.0) * chance.lognormal(0, 0.05, (5, 7))
+    changed = pd.concat([past, future.mask(chance.random(future.shape) < 0.3)])
+    expected = model.predict(past, head=head, samples=200)
+    found = model.predict(changed, head=head, samples=200, since=past.index[-1])[: len(expected)]
+    np.testing.assert_allclose(numbers(found), numbers(expected), rtol=1e-4, atol=1e-5)
+
+
+def test_the_test_period_does_not_touch_the_weights(run, tmp_path):
+    prices = PRICES[:830].copy()
+    prices.iloc[820:] *= np.random.default_rng(0).lognormal(0, 0.05, (10, 6))
+    prices.to_csv(tmp_path / "a.csv")
+    command(*arguments(tmp_path / "a.csv"), "--out", tmp_path / "run")
+    assert_identical(tmp_path / "run", run)
+
+
+def test_seeded_paths_recover_the_known_correlation_and_give_the_portfolios_risk(run):
+    model = stoker.load(run)
+    paths = np.array([line["return"] for line in model.predict(PRICES, paths=4000)]).reshape(4000, 6, 3)
+    assert np.abs(np.corrcoef(paths[..., 0].T) - CORRELATION).max() < 0.15
+    assert abs(np.corrcoef(paths[:, 0, 0], paths[:, 0, 1])[0, 1]) < 0.1
+    assert (
+        model.predict(PRICES, paths=2)
+        == model.predict(PRICES, paths=2)
+        != model.predict(PRICES, paths=2, seed=1)
+    )
+    risk = model.predict(PRICES, weights={"A": 0.7, "=1+1": 0.3}, samples=20_000)[-1]["cumulative"]
+    held = (0.7 * paths[:, 0] + 0.3 * paths[:, 4]).sum(-1)
+    assert np.mean(held < -risk["var"]["0.05"]) == pytest.approx(0.05, abs=0.012)
+    assert risk["es"]["0.05"] == pytest.approx(-held[held < -risk["var"]["0.05"]].mean(), rel=0.1)
+    last = model.predict(PRICES)[2]["cumulative"]["quantiles"]
+    assert np.mean(paths[:, 0].sum(-1) < last["0.9"]) == pytest.approx(0.9, abs=0.02)
+
+
+def test_an_unseen_lone_asset_gets_a_forecast_of_its_own_size(run):
+    model, alone = stoker.load(run), PRICES[["A"]].set_axis(["NEW"], axis=1)
+    usual, calm = (model.predict(prices)[0] for prices in (alone, alone**0.01))
+    assert (usual["origin"], usual["asset"], usual["step"]) == (LAST, "NEW", 1)
+    assert calm["scale"] == pytest.approx(usual["scale"] / 100, rel=1e-3)
+    assert usual["scale"] == pytest.approx(model.predict(PRICES)[0]["scale"], rel=0.25)
+
+
+def test_every_format_holds_the_same_numbers_and_names_stay_text(data, run, tmp_path):
+    lines = command("predict", run, data).lines
+    for suffix in ("csv", "parquet", "png"):
+        command("predict", run, data, "--out", tmp_path / f"a.{suffix}")
+    table, stored = (
+        pd.read_csv(tmp_path / "a.csv", keep_default_na=False),
+        pd.read_parquet(tmp_path / "a.parquet"),
+    )
+    for found in (table, stored):
+        np.testing.assert_allclose(found.select_dtypes("number"), numbers(lines))
+    assert (list(table.asset[12::3]), list(stored.asset[12::3])) == (["'=1+1", "NA"], ["=1+1", "NA"])
+    assert all(
+        path.read_bytes()[1:4] == b"PNG" for path in (tmp_path / "a.png", run / "model/calibration.png")
+    )
+
+
+def test_a_stale_and_ragged_history_trains_to_finite_scores(tmp_path):
+    prices = PRICES.iloc[:300, :3].copy()
+    prices.iloc[60:130, 0] = prices.iloc[60, 0]
+    prices.iloc[:200, 1] = prices.iloc[270:, 2] = np.nan
+    prices.to_csv(tmp_path / "a.csv", index=False)
+    flags = [
+        "--horizon",
+        2,
+        "--steps",
+        20,
+        "--copula",
+        "gaussian",
+        "--val-from",
+        260,
+        "--out",
+        tmp_path / "run",
+    ]
+    assert "A does not move for 69 rows" in command("train", "forecast", tmp_path / "a.csv", *flags).err
+    assert np.isfinite(list(summary(tmp_path / "run")["metrics"].values())).all()
+    assert events(tmp_path / "run", "skip") == []
+    done = command("predict", tmp_path / "run", tmp_path / "a.csv")
+    assert [(line["origin"], line["asset"]) for line in done.lines[::2]] == [(300, "A"), (300, "B")]
+    assert "C: left out" in done.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--val-from", "soon"], "takes a date"),
+        (["--test-from", "2040-01-01"], "0 test origins"),
+        (["--val-from", "2019-02-01"], "0 training origins"),
+        (["--val-from", TEST_FROM, "--test-from", VAL_FROM], "before the test"),
+        (["--horizon", 0], "horizon must be"),
+        (["--column", "Close"], 'called "Close"'),
+    ],
+)
+def test_bad_input_exits_2_before_a_run_folder_is_made(data, tmp_path, flags, message):
+    assert message in command("train", "forecast", data, *flags, "--out", tmp_path / "run", code=2).err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--since", "2040-01-01"], "before --since"),
+        (["--weights", "Z=1"], 'no asset "Z"'),
+        (["--weights", "A"], "SHARE"),
+    ],
+)
+def test_a_bad_request_exits_2(data, run, flags, message):
+    assert message in command("predict", run, data, *flags, code=2).err
+
+
+def test_the_demo_trains_on_archs_indices(tmp_path):
+    done = command("demo", "forecast", "--out", tmp_path, "--stop-after", "2 steps", code=75)
+    assert "Assets: SP500, NASDAQ" in done.err and "test (2016-12-30 to 2018-12-14)" in done.err
