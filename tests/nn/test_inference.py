@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from stoker.nn.inference import weights_fixed
+from stoker.nn.inference import fix_weights, release_weights, weights_fixed
 
 
 def test_fixed_weights_give_the_same_outputs_and_train_again_afterwards():
@@ -12,3 +12,15 @@ def test_fixed_weights_give_the_same_outputs_and_train_again_afterwards():
             torch.testing.assert_close(model(x), expected)
         model[2].weight *= 2
         torch.testing.assert_close(model(x), 2 * expected)
+
+
+def test_weights_fixed_in_bf16_compute_as_autocast_does():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 24), nn.GELU(), nn.Linear(24, 3)), torch.randn(5, 8)
+    exact = model(x)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        expected, layers = model(x), fix_weights(model, bf16=True)
+        torch.testing.assert_close(model(x), expected, atol=0.01, rtol=0)
+    release_weights(layers)
+    with torch.no_grad():
+        assert torch.equal(model(x), exact)

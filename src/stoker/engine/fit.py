@@ -64,6 +64,7 @@ def fit(
     runtime = runtime or Runtime()
     require_count("seed", seed, least=0)
     _check(model, stages, budget)
+    product.kept_part(model, recipe)  # a wrong name must not wait for the end of training
     folder, device, stop = RunFolder(out), Device.of(runtime), StopRequests(runtime)
     with contextlib.ExitStack() as stack:
         stack.enter_context(stop.listening())
@@ -104,7 +105,7 @@ def _carry_out(run: Run, stages: list[Stage], init: Init | None, recipe: Recipe 
     with run.interruptible():
         found = run.ranks.on_first(lambda: opening.inspect_folder(run, stages, recipe))
     if found.only_the_model:
-        run.model.load_state_dict(read_weights(run.folder.model))
+        product.kept_part(run.model, recipe).load_state_dict(read_weights(run.folder.model))
         run.state = product.state_in_summary(run.folder) or run.state
         return
     resumed = opening.take_up(run, found, stages)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from stoker.decoding import decode
 from stoker.engine.run import Run
 from stoker.engine.state import RunState, StageResult
-from stoker.errors import StokerError
+from stoker.errors import InputError, StokerError
 from stoker.runs import model_folder
 from stoker.runs.files import Damaged, verify, write_json
 from stoker.runs.folder import RunFolder
@@ -31,6 +33,8 @@ class Recipe:
     finish: Callable[[Any, Path], Mapping[str, Any]] | None = None
     """`finish(model, folder)` runs on the first rank after the last stage. What it writes into the folder
     joins the weights in model/, and what it returns joins the summary."""
+    keeps: str = ""
+    """The sub-module whose weights model/ holds, under their own names. By default the whole model."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,15 @@ def is_delivered(run: Run) -> bool:
     return told is not None and told.finished == run.state.finished
 
 
+def kept_part(model: nn.Module, recipe: Recipe | None) -> nn.Module:
+    try:
+        return model.get_submodule(recipe.keeps if recipe else "")
+    except AttributeError as error:
+        raise InputError(f"The recipe keeps a sub-module that the model lacks: {error}.") from None
+
+
 def deliver(run: Run, recipe: Recipe | None) -> None:
-    weights = Snapshot.of(run.model.state_dict(keep_vars=True))
+    weights = Snapshot.of(kept_part(run.model, recipe).state_dict(keep_vars=True))
     with model_folder.staging(run.folder.model) as staged:
         with run.interruptible():
             added = recipe.finish(run.model, staged) if recipe and recipe.finish else {}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,35 @@ def load_encoder(name: str, max_tokens: int) -> TextEncoder:
 def load_pretrained(name: str, max_tokens: int, offline: str) -> PretrainedEncoder:
     """`offline` is the encoder to suggest if this one cannot be had."""
     advice = f"Check the name and the connection, or pass --encoder {offline}, which needs no download."
+    found = read_pretrained(name, read_config(name, advice), advice)
+    tokenizer = found.wrapper.backend_tokenizer
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(min(max_tokens, found.positions, found.wrapper.model_max_length))
+    return PretrainedEncoder(found.network, tokenizer)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """An encoder as transformers gives it, with all its weights and a tokenizer that fits."""
+
+    network: Any
+    wrapper: Any
+    """The library's own tokenizer class."""
+    positions: int
+    """The most tokens that the network can read."""
+
+
+def read_config(name: str, advice: str) -> Any:
+    """`advice` is the way out if the encoder cannot be had."""
     with _transformers(name, advice) as transformers:
         config = transformers.AutoConfig.from_pretrained(name)
-        if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
-            raise InputError(f'"{name}" is a {config.model_type} model, and not a text encoder such as BERT.')
+    if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
+        raise InputError(f'"{name}" is a {config.model_type} model, and not a text encoder such as BERT.')
+    return config
+
+
+def read_pretrained(name: str, config: Any, advice: str) -> Pretrained:
+    with _transformers(name, advice) as transformers:
         # fp32 whatever was stored: one AdamW step makes fp16 weights non-finite.
         network, report = transformers.AutoModel.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True
@@ -80,8 +106,8 @@ def load_pretrained(name: str, max_tokens: int, offline: str) -> PretrainedEncod
                 "Save the encoder itself, with save_pretrained."
             )
         wrapper = transformers.AutoTokenizer.from_pretrained(name)
-        tokenizer = wrapper.backend_tokenizer
-    known, embedded = tokenizer.get_vocab_size(), network.get_input_embeddings().num_embeddings
+        known = max(wrapper.backend_tokenizer.get_vocab().values(), default=-1) + 1  # ids may have gaps
+    embedded = network.get_input_embeddings().num_embeddings
     if not len(wrapper.all_special_ids) < known <= embedded:
         raise InputError(
             f'"{name}" has {known:,} tokens for {embedded:,} embeddings. Its tokenizer is not its own.'
@@ -89,9 +115,7 @@ def load_pretrained(name: str, max_tokens: int, offline: str) -> PretrainedEncod
     # In RoBERTa and its like, positions start after the padding id.
     skipped = getattr(getattr(network, "embeddings", None), "padding_idx", None)
     positions = getattr(config, "max_position_embeddings", 1 << 30) - (0 if skipped is None else skipped + 1)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(min(max_tokens, positions, wrapper.model_max_length))
-    return PretrainedEncoder(network, tokenizer)
+    return Pretrained(network, wrapper, positions)
 
 
 def rebuild_encoder(folder: Path, max_tokens: int) -> TextEncoder:
@@ -109,8 +133,8 @@ def rebuild_pretrained(folder: Path) -> PretrainedEncoder:
 
 
 @contextlib.contextmanager
-def _transformers(name: str, advice: str) -> Iterator[Any]:
-    """The library without its progress bars and load reports, and with its failures made plain."""
+def quietly() -> Iterator[Any]:
+    """The transformers library without its progress bars and load reports."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import transformers
 
@@ -120,12 +144,20 @@ def _transformers(name: str, advice: str) -> Iterator[Any]:
     logging.disable_progress_bar()
     try:
         yield transformers
-    except InputError:
-        raise
-    except Exception as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise InputError(f'The encoder "{name}" cannot be loaded: {cause}\n{advice}') from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def _transformers(name: str, advice: str) -> Iterator[Any]:
+    """The library, quiet and with its failures made plain."""
+    with quietly() as transformers:
+        try:
+            yield transformers
+        except InputError:
+            raise
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise InputError(f'The encoder "{name}" cannot be loaded: {cause}\n{advice}') from error

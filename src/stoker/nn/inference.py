@@ -12,9 +12,14 @@ from torch import Tensor, nn
 _USUAL_TOKENS = 32
 
 
-def fix_weights(model: nn.Module) -> list[nn.Linear]:
-    """Speed up `model`'s fp32 linear layers, at the price of a second copy. Returns those changed."""
+def fix_weights(model: nn.Module, bf16: bool = False) -> list[nn.Linear]:
+    """Speed up `model`'s fp32 linear layers, at the price of a second copy. Returns those changed.
+
+    With `bf16` they compute as under autocast, which would convert frozen weights anew on each call.
+    """
     if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
+        return []
+    if bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return []
     layers = [
         layer
@@ -23,15 +28,24 @@ def fix_weights(model: nn.Module) -> list[nn.Linear]:
     ]
     layers = [layer for layer in layers if "forward" not in vars(layer)]
     for layer in layers:
-        laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_TOKENS)
+        weight = layer.weight.detach()
+        laid_out = torch.ops.mkldnn._reorder_linear_weight(
+            weight.bfloat16() if bf16 else weight, _USUAL_TOKENS
+        )
         vars(layer)["forward"] = functools.partial(_linear, layer.weight, layer.bias, laid_out)
     return layers
 
 
 def _linear(weight: Tensor, bias: Tensor | None, laid_out: Tensor, inputs: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or inputs.dtype != torch.float32 or not inputs.numel():
+    if torch.is_grad_enabled() or inputs.dtype not in (torch.float32, laid_out.dtype) or not inputs.numel():
         return F.linear(inputs, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(inputs, laid_out, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(inputs.to(laid_out.dtype), laid_out, bias, "none", [], "")
+
+
+def release_weights(layers: list[nn.Linear]) -> None:
+    """Undo `fix_weights`."""
+    for layer in layers:
+        del vars(layer)["forward"]
 
 
 @contextlib.contextmanager
@@ -41,5 +55,4 @@ def weights_fixed(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+        release_weights(layers)

@@ -56,15 +56,17 @@ class Group:
     real: NDArray[np.bool_]
 
 
-def group_rows(lengths: NDArray[np.int64], device: torch.device, multiple: int = 1) -> list[Group]:
-    """The cut that costs attention least. Padding points at the last token."""
+def group_rows(
+    lengths: NDArray[np.int64], device: torch.device, multiple: int = 1, pair_cost: int = 1
+) -> list[Group]:
+    """The cut that costs least, at `pair_cost` times attention's work. Padding points at the last token."""
     rounded = -(-lengths // multiple) * multiple
     sizes, counts = np.unique(rounded, return_counts=True)
     below = np.concatenate([[0], np.cumsum(counts)])
     cost, starts = np.zeros(len(sizes) + 1), []
     for end, size in enumerate(sizes, 1):
         # A position costs about as much to move as 40 pairs do to score.
-        options = cost[:end] + (below[end] - below[:end]) * size * (size + 40)
+        options = cost[:end] + (below[end] - below[:end]) * size * (size + 40) * pair_cost
         starts.append(int(options.argmin()))
         cost[end] = options.min() + _GROUP_COST.get(device.type, _GROUP_COST_ELSEWHERE)
     order, firsts = np.argsort(rounded, kind="stable"), np.cumsum(lengths) - lengths
