@@ -4,7 +4,7 @@ import string
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
@@ -42,3 +42,49 @@ def tiny_deberta(folder, words=()):
         **SIZES, relative_attention=True, position_biased_input=False, pos_att_type=["p2c", "c2p"]
     )
     return _save(folder, tokenizer, config)
+
+
+def tiny_tokenizer(kind, texts):
+    """The tokenizer of BERT (wordpiece), RoBERTa (bpe) or XLM-R (unigram), with pieces from `texts`."""
+    special = ["[CLS]", "[PAD]", "[SEP]", "[UNK]"]  # in RoBERTa's order, which KLUE's BERT tokenizer has too
+    options = {"vocab_size": 420, "special_tokens": special, "show_progress": False}
+    if kind == "bpe":
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.post_processor = processors.RobertaProcessing(("[SEP]", 2), ("[CLS]", 0))
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        tokenizer.train_from_iterator(texts, trainers.BpeTrainer(initial_alphabet=alphabet, **options))
+        return tokenizer
+    words = sorted({word for text in texts for word in text.split()})
+    letters = sorted({*"".join(words), *string.ascii_lowercase})
+    if kind == "wordpiece":
+        pieces = dict.fromkeys([*special, *letters, *(f"##{letter}" for letter in letters), *words])
+        tokenizer = Tokenizer(models.WordPiece({p: n for n, p in enumerate(pieces)}, unk_token="[UNK]"))
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    else:
+        pieces = [*special, "▁", *letters, *(f"▁{word}" for word in words)]
+        tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=3))
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.add_special_tokens(special)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]", special_tokens=[("[CLS]", 0), ("[SEP]", 2)]
+    )
+    return tokenizer
+
+
+def tiny_teacher(folder, layout, tokenizer, width=48, spare_ids=5):
+    """Its weights are large enough for its attention to be uneven."""
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_SPECIAL).save_pretrained(folder)
+    sizes = SIZES | {"hidden_size": width, "num_hidden_layers": 3}
+    sizes |= {"distilbert": {"hidden_dim": 64}, "electra": {"embedding_size": 12}}.get(layout, {})
+    config = transformers.AutoConfig.for_model(
+        layout,
+        **sizes,
+        vocab_size=tokenizer.get_vocab_size() + spare_ids,
+        pad_token_id=1,
+        max_position_embeddings=130,
+        initializer_range=0.15,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return folder

@@ -1,0 +1,103 @@
+"""The settings of `distill`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from stoker.engine.settings import require_count, require_within
+from stoker.errors import InputError
+from stoker.recipes.config import Reading, TrainConfig
+
+
+@dataclass(frozen=True)
+class Config(TrainConfig):
+    teacher: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """A Hugging Face encoder by name or folder: BERT, RoBERTa, XLM-R, DistilBERT or ELECTRA."""
+    teacher_layer: int | None = None
+    """The teacher's layer to learn from, counted from 1. By default the last."""
+    field: tuple[str, ...] = ()
+    """The columns or nested fields that hold the corpus's text, such as turns[].text. By default text."""
+    probe: Path | None = None
+    """A table of texts with labels, or of pairs with scores, on which to compare the frozen encoders."""
+    label: str | None = None
+    """The probe's column of answers. By default label, or score for pairs."""
+    max_tokens: int = 128
+    """The size of a window, and the most that the student reads at once."""
+    vocabulary: int | None = None
+    """How many of the teacher's tokens the student keeps. By default those of the corpus, up to 32,000."""
+    embedding_width: int = 128
+    """The size of the student's word vectors."""
+    width: int = 192
+    """The size of the student's states, and of its embeddings of texts."""
+    layers: int = 3
+    """How many times the student applies its one layer."""
+    heads: int = 6
+    """The student's attention heads."""
+    ffn_width: int | None = None
+    """The size of the student's feed-forward layer. By default 4 times its width."""
+    relation_heads: int = 48
+    """Into how many parts queries, keys and values are split. It has to divide both models' widths."""
+    hidden_weight: float = 1.0
+    """The weight of the hidden-state term beside the relations."""
+    svd: bool = True
+    """Start the student's embeddings from an SVD of the teacher's."""
+    noise: float = 0.15
+    """The share of training tokens that are swapped for random ones, for teacher and student alike."""
+    batch_size: int | None = None
+    """Windows a step. By default about 1,000 tokens' worth."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """Muon takes the weight matrices, and leaves the embeddings to AdamW."""
+    lr: float = 3e-3
+    """The peak rate."""
+    warmup: float = 0.05
+    """The share of the steps over which the rate rises. It then falls in a line."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("max_tokens", self.max_tokens, least=8)
+        sizes = (
+            "vocabulary embedding_width width layers heads ffn_width relation_heads teacher_layer batch_size"
+        )
+        for name in sizes.split():
+            require_count(name, getattr(self, name))
+        for name in ("hidden_weight", "lr", "warmup"):
+            require_within(name, getattr(self, name), 0)
+        require_within("noise", self.noise, 0, 1)
+        for flag, parts in (("--heads", self.heads), ("--relation-heads", self.relation_heads)):
+            if self.width % parts:
+                raise InputError(
+                    f"--width {self.width} cannot be split into {flag} {parts}. "
+                    f"Change one of them; a width of {-(-self.width // parts) * parts} would do for this."
+                )
+
+    def defining(self) -> dict[str, Any]:
+        """The probe only scores the result, so a resume may change it."""
+        return {name: value for name, value in super().defining().items() if name not in ("probe", "label")}
+
+
+@dataclass(frozen=True)
+class Predicting(Reading):
+    field: tuple[str, ...] = ()
+    """The columns or nested fields that hold the text. By default text. Several in a row are joined."""
+
+
+@dataclass(frozen=True)
+class Evaluating(Reading):
+    label: str | None = None
+    """The column of answers. By default label, or score for pairs."""
+
+
+_MINILM_V2 = {"hidden_weight": 0.0, "svd": False, "noise": 0.0, "optimizer": "adamw"}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "minilmv2": _MINILM_V2 | {"lr": 6e-4},
+    "korean": {
+        "teacher": "klue/roberta-base",
+        "max_tokens": 128,
+        "batch_size": 128,
+        "steps": 30_000,
+        "optimizer": "adamw",
+        "lr": 2e-4,
+        "warmup": 0.1,
+    },
+}

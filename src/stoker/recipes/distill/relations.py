@@ -1,0 +1,119 @@
+"""MiniLMv2's loss (Wang et al. 2021): how far the student's Q·Qᵀ, K·Kᵀ and V·Vᵀ lie from the teacher's.
+
+The relations of a batch take far more memory than its activations. So they are made a chunk at a time,
+and each chunk gives its gradient at once and is dropped.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.nn.packing import Group, group_rows, to_device
+
+# Pairs of a query and a key in one chunk. On a CPU, what its caches hold.
+_CHUNK_PAIRS = {"cpu": 1 << 17}
+_CHUNK_PAIRS_ELSEWHERE = 1 << 26
+_LENGTH_MULTIPLE = 4
+# How many times as much a pair costs here as in attention, which has fewer heads.
+_PAIR_COST = 16
+# Finite, so that two masked scores have a difference. It is enough, as no query's best score is below 0.
+_MASKED = -1e4
+
+
+def relation_loss(student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
+    """KL(teacher ‖ student), summed over the tokens, and averaged over the heads and the kinds.
+
+    Both are [token, kind, width], with rows of `lengths` end to end. Their widths may differ.
+    """
+    with_gradient = student.requires_grad and torch.is_grad_enabled()
+    with torch.autocast(student.device.type, enabled=False):
+        return _Relations.apply(student, teacher, lengths, heads, with_gradient)
+
+
+class _Relations(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        student: Tensor,
+        teacher: Tensor,
+        lengths: Sequence[int],
+        heads: int,
+        with_gradient: bool,
+    ) -> Tensor:
+        device, (tokens, kinds, width) = student.device, student.shape
+        exact = torch.promote_types(student.dtype, torch.float32)
+        bits = student.new_zeros((), dtype=exact)
+        gradient = student.new_empty(tokens + 1, kinds * width, dtype=exact)  # the last is for padding
+        for group in group_rows(np.array(lengths), device, _LENGTH_MULTIPLE, _PAIR_COST):
+            length, real = group.real.shape[1], to_device(torch.from_numpy(group.real), device)
+            places = to_device(torch.from_numpy(group.places), device)
+            ours, theirs = (_by_head(side, places, real.to(exact), heads) for side in (student, teacher))
+            slopes = torch.empty_like(ours)
+            parts = ours, theirs, _mask(group, kinds * heads, ours), slopes
+            size = max(1, _CHUNK_PAIRS.get(device.type, _CHUNK_PAIRS_ELSEWHERE) // length**2)
+            for *chunk, slope in zip(*(part.split(size) for part in parts), strict=True):
+                bits += _divergence(*chunk, slope=slope if with_gradient else None)  # type: ignore[call-arg]
+            if with_gradient:
+                by_token = slopes.view(len(real), -1, length).mT.flatten(0, 1)
+                gradient.index_copy_(0, places.where(real, tokens).flatten(), by_token)
+        nats = math.log(2) / (kinds * heads)
+        if with_gradient:
+            gradient = gradient[:tokens].view(student.shape)
+            context.save_for_backward(gradient.mul_(-nats * _scale(width // heads)))
+        return bits * nats
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return context.saved_tensors[0] * outer, None, None, None, None
+
+
+def _scale(head_width: int) -> float:
+    """Of each factor of a score. Scores are in bits, as exp2 takes a third of exp's time."""
+    return math.sqrt(math.log2(math.e) / math.sqrt(head_width))
+
+
+def _by_head(values: Tensor, places: Tensor, real: Tensor, heads: int) -> Tensor:
+    """[row and head, head's width, position], scaled, in the type of `real`, and 0 at padding.
+
+    A query of zeros relates evenly to the real keys in both models, so it adds no loss and no gradient.
+    """
+    head_width, (rows, length) = values.shape[2] // heads, places.shape
+    padded = values.flatten(1).index_select(0, places.flatten()).view(rows, length, -1)
+    scaled = padded.mT.to(real.dtype, memory_format=torch.contiguous_format).contiguous()
+    return scaled.mul_(real[:, None] * _scale(head_width)).view(-1, head_width, length)
+
+
+def _mask(group: Group, heads: int, like: Tensor) -> Tensor:
+    """[row and head, key, 1], for only those last keys that are padding in some row."""
+    padding = ~group.real[:, group.real.sum(axis=1).min() :, None].repeat(heads, axis=0)
+    return to_device(torch.from_numpy(padding), like.device).to(like.dtype) * _MASKED
+
+
+def _shifted_scores(values: Tensor, mask: Tensor) -> Tensor:
+    """[row and head, key, query], less each query's highest."""
+    scores = values.mT @ values
+    count, length, _ = scores.shape
+    scores[:, length - mask.shape[1] :] += mask
+    # In two steps, as torch vectorises this only along an axis of 32 or more.
+    folded = scores.view(count, -1, _LENGTH_MULTIPLE * length).amax(dim=1).view(count, -1, length).unbind(1)
+    return scores.sub_(functools.reduce(torch.maximum, folded)[:, None])
+
+
+def _divergence(student: Tensor, teacher: Tensor, mask: Tensor, slope: Tensor | None) -> Tensor:
+    """The chunk's summed KL in bits. The direction in which `student` lowers it goes into `slope`."""
+    ours, theirs = _shifted_scores(student, mask), _shifted_scores(teacher, mask)
+    # Log-softmax is the score less the log of the sum. The log of a softmax that has underflowed would
+    # have no gradient where the student is most wrong.
+    gaps = theirs - ours
+    our_sums, their_sums = (scores.exp2_().sum(dim=1, keepdim=True) for scores in (ours, theirs))
+    theirs *= their_sums.reciprocal()
+    bits = torch.dot(theirs.view(-1), gaps.view(-1)) + (our_sums / their_sums).log2_().sum()
+    if slope is not None:
+        surplus = theirs.addcmul_(ours, our_sums.reciprocal_(), value=-1)
+        torch.bmm(student, surplus, out=slope).baddbmm_(student, surplus.mT)  # as a query, then as a key
+    return bits

@@ -1,0 +1,75 @@
+"""What a corpus is made of: a file, a folder or an archive, or the sources that a TOML file lists."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.decoding import decode
+from stoker.errors import InputError
+from stoker.inputs.text import read_toml
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path | None = None
+    """A file, a folder or an archive."""
+    dataset: str | None = None
+    """A Hugging Face data set, by name or folder."""
+    subset: str | None = None
+    split: str = "train"
+    field: str | tuple[str, ...] = ()
+    """The columns or nested fields that hold text."""
+    cap: int | None = None
+    """Only this many texts are read, the first."""
+    weight: float = 1.0
+    """How often each text comes up, against those of the other sources."""
+
+    @property
+    def name(self) -> str:
+        return str(self.path or self.dataset)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,) if isinstance(self.field, str) else self.field
+
+
+@dataclass(frozen=True)
+class _Listing:
+    source: tuple[Source, ...] = ()
+
+
+def sources_of(path: Path, fields: tuple[str, ...]) -> list[Source]:
+    """`fields` are for the sources that name none."""
+    if path.suffix.lower() != ".toml":
+        if str(path) != "-" and not path.exists():
+            raise InputError(
+                f"{path}: there is no such file or folder. "
+                'A Hugging Face data set goes into a TOML file, as [[source]] and dataset = "NAME".'
+            )
+        return [Source(path, field=fields)]
+    if not (listed := decode(_Listing, read_toml(path), str(path)).source):
+        raise InputError(f'{path} lists no source. Write [[source]] and under it path = "FILE".')
+    return [
+        _located(dataclasses.replace(source, field=source.fields or fields), path, number)
+        for number, source in enumerate(listed, 1)
+    ]
+
+
+def _located(source: Source, listing: Path, number: int) -> Source:
+    """Checked, and with paths taken from where the listing lies."""
+    place = f"{listing}, source {number}"
+    if (source.path is None) == (not source.dataset):
+        raise InputError(f"{place}: give either a path or a dataset.")
+    if source.cap is not None and source.cap < 1:
+        raise InputError(f"{place}: a cap of {source.cap} would read no text. Leave it out to read all.")
+    if not 0 < source.weight < math.inf:
+        raise InputError(f"{place}: the weight must be above 0, not {source.weight:g}.")
+    if source.path is None:
+        folder = listing.parent / Path(source.name).expanduser()
+        return dataclasses.replace(source, dataset=str(folder.resolve())) if folder.is_dir() else source
+    if source.subset is not None or source.split != Source.split:
+        raise InputError(f"{place}: only a dataset has a subset and a split. Name the split's own file.")
+    if not (path := listing.parent / source.path.expanduser()).exists():
+        raise InputError(f"{place}: there is no file or folder {path}. Paths start from the TOML file.")
+    return dataclasses.replace(source, path=path)

@@ -1,0 +1,147 @@
+"""The one stage of `distill`."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from stoker.engine.public import Device, Optim, Recipe, Result, Stage, Task, fit
+from stoker.errors import InputError
+from stoker.nn.inference import fix_weights, release_weights
+from stoker.nn.packing import Tokens
+from stoker.recipes.config import Launch
+from stoker.recipes.distill.config import Config
+from stoker.recipes.distill.data import Noise, Rows, read_corpus, sample_of
+from stoker.recipes.distill.finish import Comparison, HeldOut
+from stoker.recipes.distill.loss import Objective
+from stoker.recipes.distill.model import Student
+from stoker.recipes.distill.predict import in_passes
+from stoker.recipes.distill.probe import read_probe
+from stoker.recipes.distill.sources import sources_of
+from stoker.recipes.distill.teacher import Teacher, load_teacher
+from stoker.recipes.distill.vocabulary import Vocabulary
+from stoker.recipes.distill.windows import Windower
+from stoker.runs.files import digest_of
+from stoker.runs.model_folder import open_model
+
+_MOST_PROBE_ROWS = 2000
+_TOKENS_A_STEP = 1024
+_LEAST_STEPS = 2000
+# The teacher's principal axes are found from this many tokens for each of the student's dimensions.
+_TOKENS_AN_AXIS = 100
+
+
+def train(config: Config, launch: Launch) -> Result:
+    device = Device.of(launch.runtime)
+    sources = {name: sources_of(path, config.field) for name, path in config.split_paths(launch.data).items()}
+    probe = config.probe and read_probe(
+        config.probe, config.label, config.encoding, _MOST_PROBE_ROWS, launch.say
+    )
+    teacher = load_teacher(config)
+    given = {
+        name: sample_of(sources[name], config.encoding, launch.say) for name in sources if name != "train"
+    }
+    cutter = Windower(teacher.tokenizer, config.max_tokens)
+    corpus = read_corpus(
+        sources["train"], cutter, config.encoding, given.get("val", []), given.get("test", [])
+    )
+    for note in corpus.notes:
+        launch.say(note)
+    vocabulary = Vocabulary(teacher.tokenizer, corpus.counts, config.vocabulary)
+    windower, rows = Windower(vocabulary.tokenizer, config.max_tokens), Rows(corpus, vocabulary, cutter)
+    val = HeldOut.of("held-out", corpus.val, windower)
+    final = HeldOut.of("test", given["test"], windower) if "test" in given else val
+
+    undistilled = functools.partial(_new_student, config, vocabulary, teacher)
+    student = undistilled()
+    if launch.first_weights(config) is not None:
+        _take_over(student, vocabulary, config)
+    count = sum(parameter.numel() for parameter in student.parameters())
+    launch.say(f"The student has {count:,} parameters and {len(vocabulary):,} tokens")
+    fingerprints = {"train": corpus.fingerprint, "teacher": teacher.fingerprint()}
+    fingerprints |= {name: digest_of(texts) for name, texts in given.items()}
+    teacher_ids = torch.from_numpy(vocabulary.teacher_ids).to(device.where)
+    objective = Objective(teacher, teacher_ids, config.relation_heads, config.hidden_weight)
+    noise = Noise(config.noise, vocabulary.ordinary, (len(windower.before), len(windower.after)))
+    task = Task(
+        rows,
+        objective.loss,
+        val.windows,
+        collate=Tokens.of,
+        length=len,
+        packed=True,
+        augment=noise if config.noise else None,
+        score=objective.score,
+    )
+    exact = dataclasses.replace(device, precision="fp32")
+    compare = Comparison(objective, vocabulary, windower, final, probe, undistilled, exact)
+    fixed = fix_weights(teacher.network.to(device.where), bf16=device.precision == "bf16")
+
+    def finish(student: Student, folder: Path) -> dict[str, Any]:
+        release_weights(fixed)  # the teacher is scored in fp32, as the student is
+        return compare(student, folder)
+
+    probe_tokens = sum(map(len, windower.ids(probe.texts))) if probe else 0
+    return fit(
+        student,
+        [_stage(task, rows, config)],
+        launch.out,
+        seed=config.seed,
+        runtime=launch.runtime,
+        budget=launch.budget(
+            config, 2 * len(final.texts) + int(probe_tokens / np.mean(list(map(len, val.windows))))
+        ),
+        init=functools.partial(_choose_targets, objective=objective, rows=rows, noise=noise, device=device),
+        extend=launch.extend,
+        on_event=launch.on_event,
+        recipe=Recipe(
+            "distill", launch.defining(config), fingerprints, launch.command, finish, keeps="albert"
+        ),
+    )
+
+
+def _new_student(config: Config, vocabulary: Vocabulary, teacher: Teacher) -> Student:
+    torch.manual_seed(config.seed)
+    student = Student(config, vocabulary, teacher)
+    if config.svd:
+        student.start_embeddings(teacher, vocabulary)
+    return student
+
+
+def _take_over(student: Student, vocabulary: Vocabulary, config: Config) -> None:
+    assert config.init is not None
+    earlier = open_model(config.init)
+    if earlier.recipe != "distill" or not student.fits(earlier.weights()):
+        raise InputError(
+            f"--init {config.init} is not a distilled student of these sizes. Pass that run's --width, "
+            "--embedding-width, --ffn-width and --max-tokens."
+        )
+    theirs = Tokenizer.from_file(str(earlier.path / "tokenizer.json")).get_vocab()
+    ours = vocabulary.tokenizer.get_vocab()
+    student.take_over(
+        earlier.weights(), {ours[token]: theirs[token] for token in ours.keys() & theirs.keys()}
+    )
+
+
+def _choose_targets(student: Student, objective: Objective, rows: Rows, noise: Noise, device: Device) -> None:
+    if not objective.hidden_weight:
+        return
+    windows = [noise(window) for window in rows.drawn(_TOKENS_AN_AXIS * student.axes.shape[1])]
+    with device.autocast():
+        passes = [(objective.teacher_view(t).states, student(t).states) for t in in_passes(windows, device)]
+    student.choose_targets(*(torch.cat(states) for states in zip(*passes, strict=True)))
+
+
+def _stage(task: Task, rows: Rows, config: Config) -> Stage:
+    batch_size = config.batch_size or math.ceil(_TOKENS_A_STEP / rows.mean_length)
+    planned = config.steps is not None or config.budget is not None
+    steps = None if planned else max(_LEAST_STEPS, math.ceil(len(rows) / batch_size))
+    optim = Optim(
+        lr=config.lr, kind=config.optimizer, schedule="linear", warmup=config.warmup, betas=(0.9, 0.98)
+    )
+    return Stage("main", task, steps, batch_size, optim)

@@ -1,0 +1,73 @@
+"""From texts of any length to windows of tokens."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+# The tokenizer takes a hundred times a text's size in memory, so it gets only so much at once.
+_PASSAGE_CHARACTERS = 10_000
+_CHUNK_CHARACTERS = 200_000
+_CHUNK_TEXTS = 2048
+_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
+
+
+def passages(text: str) -> Iterator[str]:
+    """The text; or if it is very long, its parts, cut between words where it has spaces."""
+    start = 0
+    while len(text) - start > _PASSAGE_CHARACTERS:
+        limit = start + _PASSAGE_CHARACTERS
+        space = _LAST_SPACE.match(text, start + _PASSAGE_CHARACTERS // 2, limit)
+        end = space.end() - 1 if space else limit
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def in_chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    chunk, characters = [], 0
+    for text in texts:
+        chunk.append(text)
+        characters += len(text)
+        if characters >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_TEXTS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+class Windower:
+    def __init__(self, tokenizer: Any, max_tokens: int) -> None:
+        """It takes `tokenizer` over, and turns off its truncation and padding."""
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.tokenizer, self.max_tokens = tokenizer, max_tokens
+        example = tokenizer.encode("a")
+        own = [place for place, sequence in enumerate(example.sequence_ids) if sequence is not None]
+        # The special tokens that frame every window.
+        self.before: list[int] = example.ids[: own[0]] if own else example.ids[:1]
+        self.after: list[int] = example.ids[own[-1] + 1 :] if own else example.ids[1:]
+        self.room = max_tokens - len(self.before) - len(self.after)
+
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without the special tokens."""
+        return [found.ids for found in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def cut(self, ids: list[int]) -> list[Ids]:
+        """As few windows as hold all of `ids`, of even lengths, so that none is a scrap."""
+        count = -(-len(ids) // self.room)
+        return [self.framed(ids[len(ids) * n // count : len(ids) * (n + 1) // count]) for n in range(count)]
+
+    def framed(self, ids: list[int]) -> Ids:
+        return np.array([*self.before, *ids, *self.after], np.int32)
+
+    def windows(self, texts: Sequence[str]) -> list[list[Ids]]:
+        """Those of each text. A text without a token has one, of the special tokens alone."""
+        parts = [list(passages(text)) for text in texts]
+        tokenized = (ids for chunk in in_chunks(p for own in parts for p in own) for ids in self.ids(chunk))
+        cut = ([window for _ in own for window in self.cut(next(tokenized))] for own in parts)
+        return [windows or [self.framed([] if self.room < self.max_tokens else [0])] for windows in cut]

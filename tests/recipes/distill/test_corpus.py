@@ -1,0 +1,210 @@
+import gzip
+import json
+import sys
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.commands import write_csv
+
+from stoker.errors import InputError
+from stoker.recipes.distill import windows
+from stoker.recipes.distill.data import Noise, Rows, read_corpus
+from stoker.recipes.distill.reading import Reader
+from stoker.recipes.distill.sources import Source, sources_of
+from stoker.recipes.distill.vocabulary import Vocabulary
+from stoker.recipes.distill.windows import Windower, passages
+
+TEXTS = ['"Quoted", at the start', "바다 near café", "{not json", "007"]
+every_kind = pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
+
+
+def read(path, *fields):
+    return [text for source in sources_of(path, fields) for text in Reader(source, None).texts()]
+
+
+def write(path, text):
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def test_every_form_gives_the_same_texts(tmp_path):
+    lines, records = "\n\n".join(TEXTS), [{"id": n, "Text": text} for n, text in enumerate(TEXTS)]
+    write(tmp_path / "plain.txt", lines)
+    (tmp_path / "windows.txt").write_bytes(lines.replace("\n", "\r\n").encode("utf-16"))
+    (tmp_path / "packed.txt.gz").write_bytes(gzip.compress(lines.encode()))
+    write_csv(tmp_path / "table.csv", ["id", "TEXT"], enumerate(TEXTS))
+    write(tmp_path / "exported.txt", "text\tid\n" + "".join(f"{text}\t1\n" for text in TEXTS))
+    write(tmp_path / "rows.jsonl", json_lines(records))
+    write(tmp_path / "array.json", json.dumps(records, indent=1))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "rows.parquet")
+    files = list(tmp_path.iterdir())
+    assert {file.name: read(file) for file in files} == {file.name: TEXTS for file in files}
+    write(tmp_path / "empty.txt", "\n")
+    write(tmp_path / "script.py", "pass")
+    assert read(tmp_path) == TEXTS * len(files)
+
+
+def test_nested_fields_give_each_text_and_rows_without_one_are_counted(tmp_path):
+    turns = [{"who": "a", "text": "hello"}, {"who": "b", "text": None}, {"who": "a", "text": "bye"}]
+    rows = [{"turns": []}, {"title": "first", "turns": turns}, {"turns": [], "about": {"tags": ["x", "y"]}}]
+    path = write(tmp_path / "talks.jsonl", json_lines(rows))
+    reader = Reader(Source(path, field=("title", "turns[].text", "about.tags[]", "nowhere")), None)
+    assert list(reader.rows()) == [[], ["first", "hello", "bye"], ["x", "y"]]
+    assert reader.notes() == [f"{path}: no row has the field nowhere", f"{path}: 1 rows have no text"]
+    with pytest.raises(InputError, match=r'line 2: "turns" holds an object.*turns.text'):
+        read(path, "turns")
+    with pytest.raises(InputError, match=r'no column or field "text".*title, turns\[\].who, turns\[\].text'):
+        read(path)
+
+
+def test_a_listing_mixes_files_and_data_sets_with_their_own_fields_and_caps(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.DatasetDict(dev=datasets.Dataset.from_dict({"body": ["saved", "past the cap"]})).save_to_disk(
+        tmp_path / "saved"
+    )
+    (tmp_path / "repository").mkdir()
+    write(tmp_path / "repository" / "train.jsonl", json_lines([{"turns": [{"text": "streamed"}]}]))
+    write(tmp_path / "broken later.jsonl", '{"body": "one"}\n{"body": "two"}\n{"body": ')
+    listing = """
+        [[source]]
+        path = "broken later.jsonl"
+        cap = 2
+        [[source]]
+        dataset = "saved"
+        split = "dev"
+        cap = 1
+        [[source]]
+        dataset = "repository"
+        field = "turns[].text"
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+        patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+        assert read(write(tmp_path / "corpus.toml", listing), "body") == ["one", "two", "saved", "streamed"]
+    with pytest.raises(InputError, match='no split "train", but dev'):
+        read(write(tmp_path / "corpus.toml", '[[source]]\ndataset = "saved"'))
+
+
+@pytest.mark.parametrize(
+    ("listing", "message"),
+    [
+        ("", "lists no source"),
+        ("[[source]]\nweight = 2", "source 1: give either a path or a dataset"),
+        ('[[source]]\npath = "gone.txt"', "no file or folder .*gone.txt"),
+        ('[[source]]\npath = "."\nwieght = 2', 'Did you mean "weight"'),
+        ('[[source]]\npath = "."\nweight = 0', "weight must be above 0"),
+        ('[[source]]\npath = "."\ncap = 0', "would read no text"),
+        ('[[source]]\npath = "."\nsplit = "dev"', "only a dataset has"),
+        ('[[source]]\npath = "."', "holds no file that ends in"),
+        ('[[source]]\ndataset = "some/name"', r'pip install "stoker\[datasets\]"'),
+    ],
+)
+def test_a_bad_listing_is_explained(tmp_path, monkeypatch, listing, message):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=message):
+        read(write(tmp_path / "corpus.toml", listing))
+
+
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from(["oak", "ship", "바다", "zebra", "the"]), min_size=1, max_size=90))
+def test_windows_hold_every_token_of_a_long_text_once(tokenizer_of, words):
+    windower = Windower(tokenizer := tokenizer_of("wordpiece"), max_tokens=10)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(windows, "_PASSAGE_CHARACTERS", 100)
+        [cut] = windower.windows([text := " ".join(words)])
+        assert "".join(passages("바" * 250)) == "바" * 250
+    assert all(len(window) <= 10 and (window[0], window[-1]) == (0, 2) for window in cut)
+    assert [token for window in cut for token in window[1:-1]] == tokenizer.encode(text).ids[1:-1]
+
+
+def rows_of(sources, tokenizer, size=None, test=(), max_tokens=16):
+    windower = Windower(tokenizer, max_tokens)
+    corpus = read_corpus(sources, windower, None, [], list(test))
+    vocabulary = Vocabulary(tokenizer, corpus.counts, size)
+    rows = Rows(corpus, vocabulary, windower)
+    return corpus, vocabulary, [rows[row] for row in range(len(rows))]
+
+
+def test_held_out_texts_and_their_copies_are_not_trained_on_and_weights_repeat_the_rest(
+    tmp_path, labelled, tokenizer_of
+):
+    texts = list(labelled)
+    first, second = (write(tmp_path / f"{n}.txt", "\n".join(t)) for n, t in enumerate([texts, texts[:100]]))
+    sources = [Source(first), Source(second, weight=2.5)]
+    corpus, vocabulary, rows = rows_of(sources, tokenizer_of("wordpiece"), test=texts[:3])
+    seen = Counter(vocabulary.tokenizer.decode(row.tolist()) for row in rows)
+    assert len(corpus.val) == 25
+    assert seen.keys() == set(texts[3:]) - set(corpus.val)
+    repeated = [seen[text] for text in texts[:100] if text in seen]
+    assert (min(repeated), sum(repeated)) == (3, len(repeated) + round(2.5 * len(repeated)))
+    assert {seen[text] for text in texts[100:] if text in seen} == {1}
+
+
+def test_the_corpus_is_tokenised_once_and_in_bounded_memory(tmp_path, labelled, tokenizer_of, monkeypatch):
+    monkeypatch.setattr(windows, "_CHUNK_CHARACTERS", 20_000)
+    windower, line = Windower(tokenizer_of("wordpiece"), max_tokens=128), " ".join(list(labelled)[:20])
+
+    def peak_bytes(lines):
+        path = write(tmp_path / f"{lines}.txt", "".join(f"{number} {line}\n" for number in range(lines)))
+        tracemalloc.start()
+        read_corpus([Source(path)], windower, None, [], [])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    monkeypatch.setattr("stoker.inputs.text._SAMPLE_BYTES", 1 << 12)
+    assert peak_bytes(2000) < 1.3 * peak_bytes(500)
+    monkeypatch.setattr(Windower, "ids", lambda *_: pytest.fail("tokenised again"))
+    assert len(read_corpus([Source(tmp_path / "500.txt")], windower, None, [], []).val) == 25
+
+
+@every_kind
+def test_the_pruned_tokenizer_splits_the_corpus_as_the_teachers_and_spells_the_rest(
+    labelled, tokenizer_of, kind
+):
+    teacher = tokenizer_of(kind)
+    theirs = teacher.encode_batch(list(labelled))
+    counts = np.bincount([n for found in theirs for n in found.ids], minlength=teacher.get_vocab_size())
+    vocabulary = Vocabulary(teacher, counts, None)
+    ours = vocabulary.tokenizer.encode_batch(list(labelled))
+    assert [vocabulary.teacher_ids[found.ids].tolist() for found in ours] == [found.ids for found in theirs]
+    assert sorted(vocabulary.tokenizer.get_vocab().values()) == list(range(len(vocabulary)))
+    spelt = vocabulary.tokenizer.encode("the zebra").ids
+    assert len(spelt) > len(teacher.encode("the zebra").ids) and vocabulary.unknown not in spelt
+    assert vocabulary.translate(np.array(teacher.encode("the zebra").ids)) == spelt
+    # A byte tokenizer has no unknown token.
+    assert (vocabulary.unknown in vocabulary.tokenizer.encode("사막").ids) == (kind != "bpe")
+    assert len(Vocabulary(teacher, counts, 10**6)) == teacher.get_vocab_size()
+
+
+@every_kind
+def test_a_small_vocabulary_keeps_the_commonest_and_no_window_overflows(
+    tmp_path, labelled, tokenizer_of, kind
+):
+    sources = [Source(write(tmp_path / "corpus.txt", "\n".join(labelled)))]
+    _, whole, _ = rows_of(sources, tokenizer_of(kind))
+    _, small, rows = rows_of(sources, tokenizer_of(kind), size=len(whole) - 8, max_tokens=10)
+    assert len(small) == len(whole) - 8
+    assert len(small.tokenizer.encode("and the near").ids) == len(whole.tokenizer.encode("and the near").ids)
+    assert max(map(len, rows)) == 10 and {(row[0], row[-1]) for row in rows} == {(0, 2)}
+    assert all(0 <= token < len(small) and token != small.unknown for row in rows for token in row)
+    with pytest.raises(InputError, match="--vocabulary 5 is too small"):
+        rows_of(sources, tokenizer_of(kind), size=5)
+
+
+def test_noise_swaps_its_share_and_spares_the_special_tokens():
+    np.random.seed(0)
+    noise, window = Noise(0.25, np.array([7, 8]), (1, 1)), np.array([0, 5, 5, 5, 5, 2], np.int32)
+    noisy = np.array([noise(window) for _ in range(1000)])
+    assert (noisy != window).mean(axis=0) == pytest.approx([0, 0.25, 0.25, 0.25, 0.25, 0], abs=0.04)
+    assert set(noisy.ravel()) == {0, 2, 5, 7, 8}

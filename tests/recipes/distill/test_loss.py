@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.distance import cosine, pdist
+
+from stoker.nn.packing import Tokens
+from stoker.recipes.distill import relations
+from stoker.recipes.distill.config import Config
+from stoker.recipes.distill.loss import hidden_loss
+from stoker.recipes.distill.model import Student
+from stoker.recipes.distill.relations import relation_loss
+from stoker.recipes.distill.teacher import load_teacher
+from stoker.recipes.distill.vocabulary import Vocabulary
+
+
+def by_the_paper(student, teacher, lengths, heads):
+    """Row by row, so with no padding and no mask."""
+
+    def log_relations(row):
+        split = row.unflatten(2, (heads, -1))
+        scores = torch.einsum("ikhd,jkhd->khij", split, split) / split.shape[-1] ** 0.5
+        return scores.log_softmax(dim=-1)
+
+    rows = zip(student.split(lengths), teacher.split(lengths), strict=True)
+    total = sum(F.kl_div(*map(log_relations, pair), log_target=True, reduction="sum") for pair in rows)
+    return total / (3 * heads)
+
+
+def sides(lengths, widths, size=1.0, dtype=torch.float64):
+    torch.manual_seed(0)
+    student, teacher = (size * torch.randn(sum(lengths), 3, width, dtype=torch.float64) for width in widths)
+    return student.to(dtype).requires_grad_(), teacher.to(dtype)
+
+
+def with_gradient(loss, student, *rest):
+    value = loss(student, *rest)
+    return value, torch.autograd.grad(3 * value, student)[0]
+
+
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=6),
+    heads=st.integers(1, 4),
+    head_widths=st.tuples(st.integers(1, 4), st.integers(1, 6)),
+    size=st.sampled_from([0.1, 1.0, 30.0]),
+    chunk=st.sampled_from([1, 1000, 1 << 20]),
+)
+def test_loss_and_gradient_are_those_of_the_plain_formula(lengths, heads, head_widths, size, chunk):
+    given = *sides(lengths, [heads * width for width in head_widths], size), lengths, heads
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(relations._CHUNK_PAIRS, "cpu", chunk)
+        found = with_gradient(relation_loss, *given)
+        with torch.no_grad():
+            assert relation_loss(*given) == found[0]
+    torch.testing.assert_close(found, with_gradient(by_the_paper, *given), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_and_scores_beyond_its_range_do_no_harm(dtype):
+    lengths = [3, 17, 9]
+    student, teacher = sides(lengths, [8, 16], size=200.0, dtype=dtype)
+    with torch.autocast("cpu", dtype=dtype):
+        value, gradient = with_gradient(relation_loss, student, teacher, lengths, 2)
+    exact = student.detach().double().requires_grad_()
+    expected, slope = with_gradient(by_the_paper, exact, teacher.double(), lengths, 2)
+    assert value.item() == pytest.approx(expected.item(), rel=1e-4)
+    assert (gradient - slope).norm() < 0.01 * slope.norm()
+
+
+def test_the_loss_keeps_only_one_gradient_for_the_backward_pass():
+    student, teacher = sides([64] * 2, [24, 48], dtype=torch.float32)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+        relation_loss(student, teacher, [64] * 2, 12)
+    assert kept == [student.numel()]
+
+
+def test_the_hidden_term_is_the_cosine_distance_of_tokens_and_of_windows():
+    states, targets = np.random.default_rng(0).normal(size=(2, 7, 5))
+    expected = sum(map(cosine, states, targets))
+    expected += sum(len(states[r]) * cosine(states[r].mean(0), targets[r].mean(0)) for r in np.s_[:3, 3:])
+    found = hidden_loss(torch.tensor(states), torch.tensor(targets), Tokens.of([[0] * 3, [0] * 4]))
+    assert found.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_teacher_is_read_as_transformers_reads_it_and_no_further(any_teacher):
+    teacher = load_teacher(Config(teacher=str(any_teacher), teacher_layer=2))
+    plain = transformers.AutoModel.from_pretrained(any_teacher)
+    rows = [
+        teacher.tokenizer.encode(text).ids for text in ("the oak and some moss", "ship", "salt 바다 tide")
+    ]
+    inner = plain.transformer.layer[1] if hasattr(plain, "transformer") else plain.encoder.layer[1]
+    projections = [module for module in inner.modules() if isinstance(module, torch.nn.Linear)][:3]
+    states = [plain(torch.tensor([row]), output_hidden_states=True).hidden_states for row in rows]
+    before, after = (torch.cat([row[layer][0] for row in states]) for layer in (1, 2))
+    for name, module in teacher.network.named_modules():
+        if name.endswith("layer.2"):
+            module.register_forward_pre_hook(lambda *_: pytest.fail("a later layer ran"))
+    view = teacher.view(Tokens.of(rows), with_states=True)
+    expected = torch.stack([projection(before) for projection in projections], dim=1)
+    torch.testing.assert_close((view.projections, view.states), (expected, after), atol=1e-4, rtol=1e-4)
+    assert torch.equal(teacher.view(Tokens.of(rows), with_states=False).projections, view.projections)
+
+
+def student_of(folder, **sizes):
+    config = Config(teacher=str(folder), heads=2, relation_heads=4, max_tokens=16, **sizes)
+    teacher = load_teacher(config)
+    vocabulary = Vocabulary(teacher.tokenizer, np.ones(teacher.tokenizer.get_vocab_size(), int), None)
+    return Student(config, vocabulary, teacher), teacher, vocabulary
+
+
+def test_the_students_relations_come_from_the_last_use_of_its_layer(teacher_of):
+    student, _, _ = student_of(teacher_of("bert"), width=24, layers=3)
+    ids = [0, 9, 20, 31, 2]
+    states = student.albert(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    attention = student.albert.encoder.albert_layer_groups[0].albert_layers[0].attention
+    expected = torch.stack(
+        [part(states[2][0]) for part in (attention.query, attention.key, attention.value)], 1
+    )
+    torch.testing.assert_close(student(Tokens.of([ids, [0, 2]])).projections[:5], expected)
+
+
+def test_the_word_vectors_start_as_the_svd_of_the_teachers(teacher_of):
+    student, teacher, vocabulary = student_of(teacher_of("xlm-roberta"), width=24, embedding_width=8)
+    student.start_embeddings(teacher, vocabulary)
+    words = teacher.word_vectors().numpy()[vocabulary.teacher_ids]
+    left, sizes, _ = np.linalg.svd(words - words[vocabulary.ordinary].mean(axis=0))
+    expected, found = (
+        np.abs(left[:, :8] * sizes[:8]),
+        student.albert.get_input_embeddings().weight.abs().detach(),
+    )
+    np.testing.assert_allclose(found / found.max(), expected / expected.max(), atol=1e-3)
+
+
+@pytest.mark.parametrize("width", [24, 96])
+def test_the_targets_keep_the_teachers_cosines_in_a_narrower_or_a_wider_student(teacher_of, width):
+    student, _, _ = student_of(teacher_of("bert"), width=width)
+    torch.manual_seed(0)
+    states = torch.randn(200, 20) @ torch.randn(20, 48) + 5
+    student.choose_targets(states, torch.randn(200, width))
+    expected = pdist(states, "cosine")
+    np.testing.assert_allclose(pdist(student.targets(states), "cosine"), expected, atol=1e-4)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from scipy import sparse, stats
+from sklearn.metrics.pairwise import paired_cosine_distances
+from support.commands import write_csv
+
+from stoker.errors import InputError
+from stoker.recipes.distill.probe import Probe, read_probe
+
+
+def read(path, label=None, most=1000):
+    notes = []
+    return read_probe(path, label, None, most, notes.append), "\n".join(notes)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_pairs_score_as_scipy_scores_their_cosines(form):
+    chance = np.random.default_rng(0)
+    vectors, answers = chance.normal(size=(60, 4)), chance.integers(5, size=30)
+    probe = Probe([""] * 60, answers)
+    expected = stats.spearmanr(-paired_cosine_distances(vectors[:30], vectors[30:]), answers).statistic
+    assert probe.score(probe.outcomes(form(vectors))) == pytest.approx(expected)
+
+
+def test_labels_are_scored_on_rows_that_the_linear_model_has_not_seen():
+    chance = np.random.default_rng(0)
+    labels = np.arange(200) % 2
+    probe, noise = Probe([""] * 200, labels), chance.normal(size=(200, 500))
+    lucky, telling = probe.outcomes(noise), probe.outcomes(noise + 100 + labels[:, None])
+    assert 0.35 < probe.score(lucky) < 0.65 and probe.score(telling) == 1
+    compared = probe.compare(lucky, telling)
+    exact = stats.binomtest(int(lucky.sum()), 200).proportion_ci()
+    assert compared["intervals"]["probe_accuracy"] == pytest.approx([exact.low, exact.high], abs=0.015)
+    assert "loses to TF-IDF" in compared["verdict"]
+
+
+def test_what_is_left_out_of_a_probe_is_counted(tmp_path):
+    rows = [(f"text {n}", "NA" if n < 50 else "007") for n in range(100)] + [("rare", "x"), ("", "NA")]
+    path = write_csv(tmp_path / "probe.csv", ["Sentence", "Topic"], rows)
+    probe, notes = read(path, "topic")
+    assert list(zip(probe.texts, probe.answers, strict=True)) == rows[:100]
+    assert "1 rows lack a text" in notes and "1 rows of labels with under 5 rows" in notes
+    probe, notes = read(path, "topic", most=40)
+    assert "40 of the 101 rows" in notes and 12 < sum(probe.answers == "007") < 28
+
+
+def test_pairs_may_have_decimal_commas(tmp_path):
+    (tmp_path / "pairs.csv").write_text(
+        "text1;text2;score\n" + "".join(f"a{n};b{n};{n},5\n" for n in range(10))
+    )
+    probe, _ = read(tmp_path / "pairs.csv")
+    assert (probe.texts[9:11], probe.answers.tolist()) == (["a9", "b0"], [n + 0.5 for n in range(10)])
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("text,topic\na,b\n", 'no column "label".*--label'),
+        ("review,label\na,b\n", "a probe needs text and label"),
+        ("text,label\n" + "a,b\n" * 20, "two labels with 5 rows each"),
+        ("text1,text2,score\na,b,1\nc,d,high\n", 'line 3: "high" is not a number'),
+    ],
+)
+def test_a_bad_probe_is_explained(tmp_path, table, message):
+    (tmp_path / "probe.csv").write_text(table)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "probe.csv")

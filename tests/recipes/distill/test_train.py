@@ -1,0 +1,191 @@
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.commands import as_program, command, write_csv
+from support.encoders import tiny_deberta, tiny_teacher
+from support.processes import Process
+from support.toy import assert_identical, checkpoints, events, summary
+
+import stoker
+from stoker.recipes.distill import demo
+
+SIZES = ["--width", 24, "--embedding-width", 16, "--heads", 2, "--layers", 2, "--relation-heads", 4]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory, labelled):
+    folder, rows = tmp_path_factory.mktemp("files"), list(labelled.items())
+    (folder / "corpus.txt").write_text("\n".join(text for text, _ in rows[:300]), encoding="utf-8")
+    write_csv(folder / "probe.csv", ["text", "label"], [*rows[300:], ("사막 wave", "sea")])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def arguments(files, teacher_of):
+    def of(*flags, teacher=None):
+        data = files / "corpus.txt", "--teacher", teacher or teacher_of("bert")
+        return ["train", "distill", *data, *SIZES, "--precision", "fp32", *flags]
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def usual(arguments, files):
+    return arguments(
+        "--steps", 60, "--batch-size", 16, "--lr", 0.02, "--max-tokens", 16, "--probe", files / "probe.csv"
+    )
+
+
+@pytest.fixture(scope="module")
+def run(usual, files):
+    command(*usual, "--out", files / "run")
+    return files / "run"
+
+
+def test_the_student_comes_nearer_to_the_teacher_and_the_table_says_so(run, files):
+    found = summary(run)
+    model, (teacher, undistilled, tf_idf) = found["metrics"], found["baselines"].values()
+    assert model["relation_loss"] < 0.9 * undistilled["relation_loss"] and teacher["relation_loss"] == 0
+    assert undistilled["agreement"] < model["agreement"] < teacher["agreement"] == pytest.approx(1)
+    assert model["relation_loss"] == pytest.approx(
+        events(run, "eval")[-1]["metrics"]["relation_loss"], rel=1e-4
+    )
+    assert model["megabytes"] * 1e6 == pytest.approx(
+        (run / "model" / "model.safetensors").stat().st_size, abs=4e3
+    )
+    assert model["parameters"] == found["parameters"]["total"] < teacher["parameters"]
+    assert all(row["latency_ms"] > 0 and row["probe_accuracy"] > 0.6 for row in (model, teacher, tf_idf))
+    words = (files / "probe.csv").read_text(encoding="utf-8").split("\n", 1)[1].split()
+    assert found["vocabulary"]["unknown_rate"] == {"held-out": 0, "probe": 1 / len(words)}
+
+
+def test_the_moved_model_scores_as_the_summary_says(run, files, tmp_path):
+    shutil.copytree(run / "model", tmp_path / "moved")
+    scored = json.loads(command("evaluate", tmp_path / "moved", files / "probe.csv", "--json").out)
+    assert scored["metrics"]["probe_accuracy"] == summary(run)["metrics"]["probe_accuracy"]
+    assert scored["intervals"] == summary(run)["intervals"]
+
+
+def test_killed_and_resumed_the_recipe_gives_an_identical_model(usual, run, tmp_path):
+    process = Process(as_program, *usual, "--out", tmp_path, "--checkpoint-every", 1)
+    process.until(lambda: any(int(path.name[:6]) > 20 for path in checkpoints(tmp_path)))
+    assert process.kill() == -signal.SIGKILL
+    command("resume", tmp_path, "--checkpoint-every", 100)
+    assert events(tmp_path, "resume")
+    assert_identical(tmp_path, run)
+    for name in ("model.safetensors", "config.json", "tokenizer.json"):
+        assert (tmp_path / "model" / name).read_bytes() == (run / "model" / name).read_bytes()
+
+
+def test_checkpoints_hold_nothing_of_the_teachers_network(run):
+    assert {name for name in stoker.read_weights(run) if not name.startswith("albert.")} == {"axes"}
+
+
+def test_plain_transformers_loads_the_student_and_gives_the_same_embeddings(arguments, any_teacher, tmp_path):
+    command(*arguments("--steps", 2, "--batch-size", 8, teacher=any_teacher), "--out", tmp_path)
+    network, report = transformers.AutoModel.from_pretrained(tmp_path / "model", output_loading_info=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert type(network) is transformers.AlbertModel and not any(report.values())
+    assert (
+        len(tokenizer)
+        == network.config.vocab_size
+        < len(transformers.AutoTokenizer.from_pretrained(any_teacher))
+    )
+    texts = ["the oak and some moss", "zebra 바다 사막", ""]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    mask = batch["attention_mask"][..., None]
+    with torch.no_grad():
+        expected = (network(**batch).last_hidden_state * mask).sum(dim=1) / mask.sum(dim=1)
+    found = [row["embedding"] for row in stoker.load(tmp_path).predict(texts)]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_predict_keeps_the_order_and_reads_all_of_a_long_text(run, tmp_path):
+    halves = ["oak " * 14, "ship " * 14]
+    rows = [{"body": halves[0]}, {"body": None}, {"body": halves[1]}, {"body": halves}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    lines = command("predict", run, tmp_path / "rows.jsonl", "--field", "body").lines
+    found, model = np.array([line["embedding"] for line in lines]), stoker.load(run)
+    np.testing.assert_allclose(found[:3], model.embed([halves[0], "", halves[1]]), atol=1e-5)
+    np.testing.assert_allclose(found[3], (found[0] + found[2]) / 2, atol=1e-5)
+    assert model.predict([]) == []
+    with pytest.raises(stoker.InputError, match="a list of texts"):
+        model.predict("oak")
+
+
+def test_decide_fine_tunes_the_student(run, files, tmp_path):
+    flags = "--encoder", run / "model", "--no-lexical", "--steps", 30, "--precision", "fp32"
+    command("train", "decide", files / "probe.csv", "--val", files / "probe.csv", *flags, "--out", tmp_path)
+    assert summary(tmp_path)["metrics"]["accuracy"] > 0.85
+
+
+def test_the_korean_preset_sets_what_it_says(arguments, teacher_of, tmp_path):
+    flags = arguments("--preset", "korean", "--stop-after", "1 steps", teacher=teacher_of("klue"))
+    command(*flags, "--out", tmp_path, code=75)
+    record = json.loads((tmp_path / "run.json").read_text())
+    stage = record["plan"]["stages"]["main"]
+    assert (stage["optim"]["lr"], stage["optim"]["warmup"], stage["batch_size"]) == (2e-4, 0.1, 128)
+    assert (events(tmp_path, "stage")[0]["steps"], record["config"]["max_tokens"]) == (30_000, 128)
+
+
+def test_pure_minilmv2_learns_from_the_relations_alone_and_scores_the_test_texts(arguments, files, tmp_path):
+    flags = "--preset", "minilmv2", "--steps", 20, "--lr", 0.02, "--batch-size", 8, "--precision", "bf16"
+    command(*arguments(*flags, "--test", files / "probe.csv"), "--out", tmp_path)
+    first, *_, last = (event["metrics"] for event in events(tmp_path, "eval"))
+    assert last == {"loss": last["relation_loss"], "relation_loss": last["loss"]}
+    assert last["loss"] < first["loss"]
+    rows = len((files / "probe.csv").read_text(encoding="utf-8").splitlines()) - 1
+    assert summary(tmp_path)["scored_on"] == {"split": "test", "rows": rows, "unit": "texts"}
+
+
+def test_init_takes_over_an_earlier_student_token_by_token(arguments, run, tmp_path):
+    flags = "--init", run, "--steps", 1, "--lr", 0, "--vocabulary", 1000
+    command(*arguments(*flags, "--max-tokens", 16), "--out", tmp_path / "more")
+    assert summary(tmp_path / "more")["vocabulary"]["tokens"] > summary(run)["vocabulary"]["tokens"]
+    embeddings = (stoker.load(folder).embed(["바다 under the oak"]) for folder in (run, tmp_path / "more"))
+    np.testing.assert_array_equal(*embeddings)
+    assert "of these sizes" in command(*arguments(*flags), "--out", tmp_path / "other", code=2).err
+
+
+def test_a_resume_with_another_teacher_is_refused(usual, run, teacher_of, tmp_path):
+    shutil.copytree(run, tmp_path / "run")
+    changed = transformers.AutoModel.from_pretrained(shutil.copytree(teacher_of("bert"), tmp_path / "bert"))
+    changed.encoder.layer[0].output.dense.bias.data += 1
+    changed.save_pretrained(tmp_path / "bert")
+    assert "teacher" in command(*usual, "--teacher", tmp_path / "bert", "--out", tmp_path / "run", code=2).err
+
+
+def test_an_unfit_teacher_is_refused_before_the_corpus_is_read(teacher_of, tokenizer_of, tmp_path):
+    (tmp_path / "broken.jsonl").write_text("{")
+    short = tiny_teacher(tmp_path / "short", "bert", tokenizer_of("wordpiece"), spare_ids=-1)
+    for teacher, flags, message in [
+        (tiny_deberta(tmp_path / "deberta"), [], "has the layout deberta-v2"),
+        (short, [], "Its tokenizer is not its own"),
+        (teacher_of("bert"), ["--relation-heads", 32], "--relation-heads one of 48, 24"),
+        (teacher_of("bert"), ["--width", 90], "--width 90 cannot be split into --relation-heads 48"),
+        (teacher_of("bert"), ["--teacher-layer", 4], "layers 1 to 3"),
+        (teacher_of("klue"), ["--max-tokens", 129], "--max-tokens 128"),
+        (teacher_of("bert"), [], "broken.jsonl, line 1"),
+    ]:
+        given = tmp_path / "broken.jsonl", "--teacher", teacher, *flags, "--out", tmp_path / "run"
+        assert message in command("train", "distill", *given, code=2).err
+        assert not (tmp_path / "run").exists()
+
+
+def test_the_demo_needs_no_download(tmp_path, monkeypatch):
+    write_demo = demo.write_demo
+
+    def shortened(folder):
+        data, settings, example = write_demo(folder)
+        return data, settings | {"steps": 2, "probe": None}, example
+
+    monkeypatch.setattr(demo, "write_demo", shortened)
+    monkeypatch.setattr(demo, "_PACKAGES", ("email", "logging", "http"))
+    done = command("demo", "distill", "--out", tmp_path, "--precision", "fp32")
+    assert all(name in done.out for name in ("teacher", "undistilled student", "TF-IDF", "latency_ms"))
+    assert len(command("predict", tmp_path, done.err.split()[-1]).lines[0]["embedding"]) == 96
