@@ -79,7 +79,9 @@ def cell_text(value: object) -> str:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if isinstance(value, bool | list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(
+            value, ensure_ascii=False, default=lambda item: getattr(item, "tolist", item.__str__)()
+        )
     return cell_text(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
 
 

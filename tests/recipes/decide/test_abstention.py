@@ -38,3 +38,9 @@ def test_too_few_rows_show_nothing_and_just_enough_do():
 
 def test_rows_of_equal_confidence_stand_or_fall_together():
     assert Evidence([0.99] * 1000, list(range(900, 1000))).threshold(0.02) == 1
+
+
+def test_confidences_that_are_shares_of_votes_still_find_the_rows_to_answer():
+    chance = np.random.default_rng(0)
+    drawn = (Evidence.of(chance.uniform(0.5, 0.9, 2000), chance.random(2000) > 0.005) for _ in range(50))
+    assert sum(evidence.threshold(0.02) == 0 for evidence in drawn) >= 48

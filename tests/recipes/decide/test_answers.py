@@ -121,3 +121,59 @@ def test_a_grid_is_read_however_it_is_written(tmp_path, grid):
 def test_bad_answers_and_grids_are_explained(tmp_path, cells, columns, settings, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, cells * 2, columns, **settings)
+
+
+def test_lists_mappings_and_grids_are_read_as_pandas_prints_them(tmp_path):
+    grid = "[['x' 'o']\n ['o' 'x']]"
+    cells = [(grid, "[\"kid's\", 'toy']"), ("[['x', 'x'], ['o', 'o']]", "{'toy': 3, 'kid': 1}")]
+    _, examples = read(tmp_path, cells, ("board", "label"))
+    assert [(e.grid, e.answers) for e in examples] == [
+        ([*"xoox"], ["kid's", "toy"]),
+        ([*"xxoo"], ["toy", "kid"]),
+    ]
+
+
+def test_levels_match_vote_columns_by_name_before_they_rename_them(tmp_path):
+    columns, cells = ("V_Good", "V_Fair", "V_Poor"), [(9, 0, 0), (0, 0, 9)]
+    _, examples = read(tmp_path, cells, columns, votes=("v_*",), levels=("poor", "fair", "good"))
+    assert [e.answers for e in examples] == [["good"], ["poor"]]
+    with pytest.raises(InputError, match='"Fair", which is no choice'):
+        read(tmp_path, cells, columns, votes=("v_*",), levels=("poor", "okay", "good"))
+    assert read(tmp_path, [(1, 0), (0, 1)], ("p_0.25", "p_0.5"), votes=("p_*",), kind="score")[0].levels == [
+        0.25,
+        0.5,
+    ]
+
+
+def test_a_copy_of_the_most_voted_answer_is_left_out(tmp_path):
+    cells = [(3 * (n % 2), 2, "ba"[n % 2]) for n in range(30)]
+    assert read(tmp_path, cells, ("v_a", "v_b", "label_text"), votes=("v_*",))[0].columns == ["text"]
+
+
+def test_other_spellings_of_a_level_or_of_none_are_one_choice(tmp_path):
+    assert read(tmp_path, ["1", "1.0", "2"], kind="score")[0].choices == ["1", "2"]
+    assert list(read(tmp_path, ["a", "b", "Other"], none="other")[0].places) == ["a", "b", "other"]
+
+
+def test_columns_called_choices_and_question_may_be_something_else(tmp_path):
+    schema, examples = read(
+        tmp_path,
+        [("red", "Why?", "a"), ("blue", "Why?", "b")],
+        ("choices", "question", "label"),
+        ignore=("choices",),
+    )
+    assert (examples[0].offered, schema.question, schema.question_column) == (None, "Why?", "optional")
+
+
+def test_a_passage_is_held_out_with_all_its_questions(tmp_path):
+    rows = [
+        {
+            "text": f"this is a longer passage with the number {n // 4}",
+            "question": f"is it {n % 4}",
+            "label": n % 3,
+        }
+        for n in range(400)
+    ]
+    splits = prepare(write_jsonl(tmp_path / "a.jsonl", rows), Config()).splits
+    train, val = ({e.text.split()[-1] for e in stored_examples(splits[name])} for name in ("train", "val"))
+    assert (len(val), train & val) == (10, set())

@@ -1,9 +1,11 @@
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.losses import Loss
 from stoker.recipes.decide.schema import AnswerColumns, Schema
 
@@ -66,6 +68,16 @@ def test_a_withheld_answer_becomes_none_of_these(shares, any_of, dropped, expect
     assert offered[0].tolist() == [not dropped[0], not dropped[1], True]
     assert found[0].tolist() == pytest.approx(expected)
     assert acceptable[0].tolist() == [share == max(expected) for share in expected]
+
+
+def test_a_withheld_label_leaves_its_share_to_an_acceptable_answer():
+    rows = batch(torch.tensor([[1.0, 0, 0]]), torch.tensor([[True, True, False]]))
+    assert Loss(schema(none="none")).withhold(rows, rows.shares.bool())[1].tolist() == [[0, 1, 0]]
+
+
+def test_a_label_beside_acceptable_answers_is_trained_too():
+    loss = Loss.of(Config(), schema(), {"shares": np.ones(3), "acceptable": np.arange(2)})
+    assert (loss.cross_entropy, loss.soft_cross_entropy) == (1, 1)
 
 
 def test_without_none_of_these_dropout_spares_the_answer_and_validation():

@@ -1,5 +1,6 @@
 """Kinds of question, rows that bring their own, teachers and abstention, from the file to the answer."""
 
+import dataclasses
 import json
 import random
 
@@ -10,6 +11,11 @@ from support.tables import TOPICS, WORDS, customers, tickets
 from support.toy import summary
 
 import stoker
+from stoker.recipes.decide.config import Config
+from stoker.recipes.decide.data import prepare
+from stoker.recipes.decide.schema import stored_examples
+from stoker.recipes.decide.tasks import read_tasks
+from stoker.recipes.decide.teacher import Teacher
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +69,8 @@ def test_each_row_may_ask_its_own_question(tmp_path):
     assert [a["choice"] for a in model.predict(states, question="Is it large?")] == ["no", "yes", "no"]
     with pytest.raises(stoker.InputError, match='row 1: the question "Is it red'):
         model.predict(states, question="Is it red?")
+    with pytest.raises(stoker.InputError, match='every training row had a "question"'):
+        model.predict(states)
 
 
 def test_choices_that_differ_from_row_to_row_are_learnt_by_their_text(tmp_path, bert):
@@ -89,7 +97,7 @@ def careful(tmp_path_factory, bert):
     for name, count in (("a", 500), ("val", 400), ("test", 100)):
         tickets(folder / f"{name}.csv", count, seed=count)
     with (folder / "test.csv").open("a") as file:
-        file.write("help today,weather\nwhy today,mood\n")
+        file.write("refund my money,weather\nwhy today,mood\n")
     flags = [
         "--val",
         folder / "val.csv",
@@ -115,8 +123,15 @@ def test_with_only_wrong_choices_on_offer_the_answer_is_none_of_these(careful):
 
 def test_the_bound_is_reported_as_predict_applies_it_and_can_be_changed_later(careful):
     folder, _, found = careful
-    answers = command("predict", folder / "a.run", folder / "test.csv").lines[:100]
-    assert found["abstention"]["coverage"] == sum(not answer["abstain"] for answer in answers) / 100 > 0.8
+    answers = command("predict", folder / "a.run", folder / "test.csv").lines
+    labels = [line.rpartition(",")[2] for line in (folder / "test.csv").read_text().splitlines()[1:]]
+    wrong = [
+        answer["choice"] != label
+        for answer, label in zip(answers, labels, strict=True)
+        if not answer["abstain"]
+    ]
+    assert found["abstention"]["coverage"] == pytest.approx(len(wrong) / len(labels))
+    assert 0 < found["abstention"]["error_rate"] == pytest.approx(sum(wrong) / len(wrong))
     strict = command("predict", folder / "a.run", folder / "test.csv", "--max-error", 0.0001)
     assert all(answer["abstain"] for answer in strict.lines)
     assert "abstains on every row" in strict.err
@@ -147,9 +162,25 @@ def test_a_student_learns_from_its_teacher_over_rows_without_answers(tmp_path):
     few, _ = train(
         customers(tmp_path / "few.csv", 12), *flags, "--unlabelled", tmp_path / "more.csv", steps=250
     )
-    none, found = train(tmp_path / "more.csv", *flags, steps=250)
+    none, found = train(tmp_path / "more.csv", *flags, "--max-error", 0.2, steps=250)
+    assert found["abstention"]["coverage"] == 0  # the teacher's answers are no evidence
     assert found["metrics"]["accuracy"] > 0.95
     rows = [{"income": income, "plan": plan} for income in (None, 2000, 8000) for plan in ("basic", "gold")]
     for student in (few, none):
         for ours, theirs in zip(student.predict(rows), teacher.predict(rows), strict=True):
             assert ours["probabilities"] == pytest.approx(theirs["probabilities"], abs=0.05)
+
+
+def test_a_student_reads_answers_as_its_teacher_did_and_never_trains_on_a_validation_state(tmp_path):
+    (tmp_path / "names.txt").write_text("small\nlarge\n")
+    rows = [[n * 37 % 101, int(n * 37 % 101 > 50)] for n in range(100)]
+    table = write_csv(tmp_path / "a.csv", ["size", "kind"], rows)
+    train(table, "--label", "kind", "--choices", tmp_path / "names.txt", steps=2)
+    teacher = Teacher(table.with_suffix(".run"), "main", stoker.Device.of(stoker.Runtime(precision="fp32")))
+    [spec] = read_tasks(table, Config(teacher=table.with_suffix(".run"), unlabelled=table)).values()
+    prepared = prepare(spec, teacher)
+    assert (prepared.schema.columns, prepared.schema.choices) == (["size"], ["small", "large"])
+    seen, held = ([e.numbers[0] for e in stored_examples(prepared.splits[name])] for name in ("train", "val"))
+    assert (len(seen), set(seen) & set(held)) == (180, set())
+    with pytest.raises(stoker.InputError, match='no column "knid"'):
+        prepare(dataclasses.replace(spec, label="knid"), teacher)

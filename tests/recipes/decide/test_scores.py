@@ -6,34 +6,12 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_union
+from support.scores import draw, hard, scores, soft
 
 from stoker.recipes.decide import metrics
-from stoker.recipes.decide.calibration import Calibration, Scores, calibrate, fit_calibration, isotonic
+from stoker.recipes.decide.calibration import Calibration, calibrate, fit_calibration, isotonic
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.policy import f1_threshold
-from stoker.recipes.decide.schema import AnswerColumns, Schema
-
-
-def hard(labels, choices=5):
-    chosen = np.arange(choices) == labels[:, None]
-    return metrics.Answers(chosen * 1.0, chosen, np.zeros(len(labels), bool))
-
-
-def soft(shares):
-    return metrics.Answers(shares, shares == shares.max(axis=1, keepdims=True), np.zeros(len(shares), bool))
-
-
-def scores(logits, lexical=None, kind="one", none=None, offered=None):
-    names = [str(number) for number in range(logits.shape[1] - bool(none))]
-    schema = Schema("q", kind, AnswerColumns("label"), choices=names, none=none)
-    return Scores(schema, logits, lexical, np.ones(logits.shape, bool) if offered is None else offered)
-
-
-def draw(rows, choices=5, seed=0):
-    """Logits, and labels that really follow them."""
-    chance = np.random.default_rng(seed)
-    logits = 2 * chance.normal(size=(rows, choices))
-    return logits, (logits + chance.gumbel(size=logits.shape)).argmax(axis=1)
 
 
 @pytest.mark.parametrize("choices", [2, 7])
@@ -170,3 +148,18 @@ def test_tfidf_agrees_with_scikit_learn():
     for row, text in enumerate(texts):
         np.put(ours[row], *lexicon.weigh(text))
     assert ours @ ours.T == pytest.approx((theirs @ theirs.T).toarray(), abs=1e-6)
+
+
+def test_verdicts_on_losses_and_on_sets_favour_the_better_model():
+    chance = np.random.default_rng(0)
+    losses = chance.random(200)
+    worse = losses + chance.normal(0.1, 0.1, 200)
+    comparison = metrics.compare_losses(losses, worse, "it")
+    assert comparison.interval == pytest.approx(
+        list(scipy.stats.ttest_rel(worse, losses).confidence_interval()), abs=2e-4
+    )
+    true = chance.random((200, 3)) < 0.4
+    noisy = true ^ (chance.random(true.shape) < 0.2)
+    comparison = metrics.compare_sets(noisy, true, true, "it")
+    assert comparison.difference == pytest.approx(reference.f1_score(true, noisy, average="macro") - 1)
+    assert "loses to" in comparison.verdict

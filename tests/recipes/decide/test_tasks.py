@@ -110,6 +110,13 @@ def test_killed_and_resumed_a_mixture_gives_an_identical_model(project, tmp_path
     assert_identical(tmp_path, folder / "run")
 
 
+def test_changed_code_of_a_state_encoder_bars_the_resume(project, tmp_path):
+    folder = shutil.copytree(project[0], tmp_path / "copy")
+    (folder / "world.py").write_text(WORLD.replace(".sum(", ".mean("))
+    arguments = [str(word).replace(str(project[0]), str(folder)) for word in project[1]]
+    assert "state_encoder" in command(*arguments, "--out", folder / "run", code=2).err
+
+
 def test_a_moved_model_routes_mixed_rows_and_runs_its_authors_code_only_on_trust(project, tmp_path):
     moved = shutil.copytree(project[0] / "run" / "model", tmp_path / "model")
     rows = [

@@ -139,6 +139,27 @@ def test_init_takes_over_what_another_run_learnt_though_the_choices_differ(files
     assert [answer["choice"] for answer in answers] == ["yes", "no"]
 
 
+def test_after_init_a_new_choice_has_n_grams_of_its_own(files, trained, tmp_path):
+    table = tmp_path / "a.csv"
+    table.write_text((files / "tickets.csv").read_text() + "help today,A new one\n" * 3)
+    command(
+        "train",
+        "decide",
+        table,
+        "--encoder",
+        files / "bert",
+        "--steps",
+        2,
+        "--init",
+        trained("tuned"),
+        "--out",
+        tmp_path / "run",
+    )
+    assert (
+        torch.linalg.matrix_rank(stoker.read_weights(tmp_path / "run")["words.of_main.choices.weight"]) == 4
+    )
+
+
 def test_an_encoder_whose_weights_do_not_load_is_refused(files, tmp_path):
     file = shutil.copytree(files / "bert", tmp_path / "bert") / "model.safetensors"
     save_file({f"backbone.{name}": tensor.clone() for name, tensor in load_file(file).items()}, file)

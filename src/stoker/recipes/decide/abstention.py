@@ -63,8 +63,10 @@ def _threshold(confidences: Floats, wrong: list[int], max_error: float) -> float
     # Start where the errors that the model expects of itself would be the strongest evidence.
     expected = np.cumsum(1 - confidences)[counts - 1]
     best = int(np.argmax((max_error * counts - expected) / np.sqrt(counts)))
-    usable = min(best, int(np.searchsorted(counts, rows_needed(max_error, RISK / _STARTS))))
-    starts = np.linspace(max(usable, best // 2), best, _STARTS).round().astype(int)
+    # And at fixed shares of the rows, as a share of votes or of a set says little of the errors to expect.
+    places = np.array([rows / 4, rows / 2, *(counts[best] * np.array([0.6, 0.8, 1]))])
+    enough = np.maximum(places, rows_needed(max_error, RISK / _STARTS))
+    starts = np.minimum(np.searchsorted(counts, enough), len(counts) - 1)
     shares = np.bincount(starts, minlength=len(counts)) * RISK / _STARTS
     threshold, risk = 1.0, 0.0
     for count, share, chance in zip(

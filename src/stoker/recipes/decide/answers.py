@@ -1,12 +1,12 @@
 """Reading a row's answer: a label, a set of them, votes or probabilities."""
 
-import json
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from stoker.errors import InputError
+from stoker.inputs.literals import structured
 from stoker.inputs.numbers import NumberReader, is_gap, parse_number
 from stoker.inputs.tables import Row, Table, cell_text
 from stoker.recipes.decide.schema import MOST_CHOICES, Schema
@@ -19,21 +19,8 @@ Answer = tuple[dict[str, float] | None, list[str] | None]
 """Each answer's share, and the acceptable answers."""
 
 
-def structured(cell: str) -> Any:
-    """The list or the mapping that the cell spells in JSON; else None."""
-    if not cell.startswith(("[", "{")):
-        return None
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        return None
-
-
 def items_of(cell: str, separator: str) -> list[str]:
-    """A list in a cell, also as Python prints one."""
     items = structured(cell)
-    if items is None and re.fullmatch(r"\[\s*'.*'\s*\]", cell, re.DOTALL):
-        items = [single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", cell)]
     return [text for item in (cell.split(separator) if items is None else items) if (text := cell_text(item))]
 
 
@@ -46,18 +33,22 @@ class Spelling:
     """To the choice that another program spelt otherwise: True for true, 1.0 for 1, 3 for the fourth."""
 
     def __init__(self, schema: Schema) -> None:
-        self._exact, self._yes_no = schema.places, schema.kind == "yes-no"
+        self._exact, self._kind, self._none = schema.places, schema.kind, (schema.none or "").casefold()
         self._others = {self._plain(name): name for name in schema.places}
         if schema.answers.numbered:
             self._others |= {str(number): name for number, name in enumerate(schema.choices)}
 
     def _plain(self, name: str) -> str:
-        if self._yes_no and name.lower() in _YES | _NO:
+        if name.casefold() == self._none:
+            return self._none
+        if self._kind == "yes-no" and name.lower() in _YES | _NO:
             return YES_NO[name.lower() in _YES]
         return name.lower() if name.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
     def __call__(self, name: str) -> str:
-        return name if name in self._exact else self._others.get(self._plain(name), name)
+        if name in self._exact:
+            return name
+        return self._others.get(plain := self._plain(name), plain if self._kind == "score" else name)
 
 
 def read_offers(table: Table, row: Row, column: int, spell: Spelling) -> dict[str, str] | None:
@@ -92,6 +83,8 @@ class AnswerReader:
         self._acceptable = table.find(columns.acceptable) if columns.acceptable else None
         optional = voted or (self._acceptable is not None and not has_label)
         self._label = None if optional else table.require(columns.label, advice)
+        # Where "none applies" is written as [], an empty cell is no answer at all.
+        self._lists_nothing = self._label is not None and any(row.cells[self._label] == "[]" for row in first)
         self._numbers = NumberReader(table, self._votes, first, None, schema.decimal)
 
     def read(self, row: Row) -> Answer:
@@ -112,7 +105,7 @@ class AnswerReader:
         if isinstance(given := structured(cell), dict):
             return self._shares(row, {self._spell(cell_text(name)): n for name, n in given.items()}), None
         if kind == "several":
-            return dict.fromkeys(self._names(cell), 1.0), None
+            return (None if self._lists_nothing and not cell else dict.fromkeys(self._names(cell), 1.0)), None
         if given is not None:
             names = self._names(cell)
             return ({names[0]: 1.0}, None) if len(names) == 1 else (None, names or None)

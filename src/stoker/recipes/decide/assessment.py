@@ -33,6 +33,12 @@ def answerable(examples: Iterable[Example], schema: Schema, unknown: list[Exampl
             unknown.append(example)
 
 
+def as_questions(unknown: Iterable[Example], schema: Schema) -> list[Example]:
+    """Rows whose answer the model cannot give, as `predict` would get them."""
+    bare = (dataclasses.replace(example, answer=None, acceptable=None) for example in unknown)
+    return list(answerable(bare, schema, []))
+
+
 def _unknown_answers(unknown: Iterable[Example], schema: Schema) -> list[str]:
     return sorted({name for example in unknown for name in example.answers} - schema.places.keys())
 
@@ -86,7 +92,10 @@ def assess(
         "tables": {title: table for title, table in tables.items() if table},
     }
     if (max_error := max_error or judge.policy.max_error) is not None:
-        summary |= _abstention(judge.policy, decided, right, max_error)
+        strangers = as_questions(unknown, schema)
+        silent = judge.decide(strangers, max_error).abstain if strangers else np.zeros(0, bool)
+        answered, right = ~np.append(decided.abstain, silent), np.append(right, np.zeros_like(silent))
+        summary |= _abstention(judge.policy, answered, right, max_error)
     return summary
 
 
@@ -129,16 +138,16 @@ def _without_answers(policy: Policy, scores: Scores, answers: Answers) -> dict[s
     }
 
 
-def _abstention(policy: Policy, decided: Decisions, right: Bools, max_error: float) -> dict[str, Any]:
-    answered = ~decided.abstain
+def _abstention(policy: Policy, answered: Bools, right: Bools, max_error: float) -> dict[str, Any]:
     evidence = max(policy.evidence, policy.unseen_evidence, key=lambda found: len(found.confidences))
     error, threshold = (
         float(1 - right[answered].mean()) if answered.any() else None,
         evidence.threshold(max_error),
     )
+    where = f"above a confidence of {threshold:.4f}" if threshold else "at any confidence"
     remark = unreachable(policy, max_error) or (
-        f"For an error of at most {100 * max_error:g}% with {1 - RISK:.0%} confidence, it answers above a "
-        f"confidence of {threshold:.4f}: {answered.mean():.1%} of these rows, with {error or 0:.2%} wrong."
+        f"For an error of at most {100 * max_error:g}% with {1 - RISK:.0%} confidence, it answers {where}: "
+        f"{answered.mean():.1%} of these rows, with {error or 0:.2%} wrong."
     )
     found = {
         "max_error": max_error,
@@ -155,7 +164,7 @@ def unreachable(policy: Policy, max_error: float) -> str | None:
     if any(evidence.threshold(max_error) < 1 for evidence in both):
         return None
     return (
-        f"It abstains on every row: its {sum(len(e.confidences) for e in both):,} validation answers "
+        f"It abstains on every row: its {sum(len(e.confidences) for e in both):,} true validation answers "
         f"do not show an error of at most {100 * max_error:g}%, which takes {rows_needed(max_error):,} right "
         "ones at the least. Allow a larger --max-error, or train with more validation rows."
     )

@@ -32,13 +32,13 @@ def declared(spec: TaskSpec, answers: AnswerColumns, teacher: Schema | None) -> 
         raise InputError("--score-regression needs --kind score.")
     described = _read_choices(spec.choices, spec) if spec.choices else {}
     choices = list(map(cell_text, spec.levels)) or list(described) or answers.voted
+    numbered = bool(described) and choices == list(described) and not any(map(str.isdecimal, described))
     if kind == "yes-no":
         choices = YES_NO
-    elif kind == "score" and teacher and not choices:
-        choices = teacher.choices
+    elif teacher and teacher.closed and not choices:
+        choices, numbered = teacher.choices, teacher.answers.numbered
     for name in (name for name in answers.voted if name not in choices and name != none):
         raise InputError(f'--votes has a column for "{name}", which is no choice. {suggest(name, choices)}')
-    numbered = bool(described) and choices == list(described) and not any(map(str.isdecimal, described))
     return Schema(
         spec.question or (teacher.question if teacher else spec.label),
         kind,
@@ -80,9 +80,10 @@ class Tally:
         fixed = schema.choices and (example.offered is None or not schema.takes_new_choices)
         for name in [*names, *(example.offered or ())] if fixed else ():
             if name not in schema.places:
+                whose = "that were listed" if example.taught is None else "of the teacher and the settings"
                 counting = " Their numbers count from 0." * (schema.answers.numbered and name.isdecimal())
                 raise InputError(
-                    f'{table.place(row)}: "{name[:80]}" is not among the choices that were listed. '
+                    f'{table.place(row)}: "{name[:80]}" is not among the choices {whose}. '
                     f"{suggest(name, schema.places)}{counting}"
                 )
         if example.offered is None or not schema.takes_new_choices:
@@ -107,6 +108,14 @@ class Tally:
             )
             self._descriptions = {n: d for n, d in self._descriptions.items() if n in self._offers}
 
+    def notes(self) -> list[str]:
+        unused = [
+            name for name in self._schema.choices if name not in self._common and name not in self._offers
+        ]
+        return [f"No row has these choices, which the model learns never to give: {listing(unused)}"] * bool(
+            unused
+        )
+
     def schema(self, source: str) -> Schema:
         schema = self._schema
         if len(self._answered) < 2 and not self._varied:
@@ -126,6 +135,9 @@ class Tally:
             descriptions={name: descriptions[name] for name in choices if name in descriptions},
             questions=sorted(set(questions) - {"", question_key(schema.question)}),
             closed=self._closed,
+            question_column="required"
+            if schema.rows_ask and "" not in self._questions
+            else schema.question_column,
         )
 
 

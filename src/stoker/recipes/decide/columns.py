@@ -51,7 +51,7 @@ def is_identifier(table: Table, column: int) -> bool:
 def column_kinds(
     table: Table,
     sample: Sequence[Row],
-    label: int | None,
+    answers: Sequence[str],
     taken: Collection[int],
     config: TaskConfig,
     alone: bool,
@@ -65,8 +65,7 @@ def column_kinds(
     kinds = {column: given.get(column) or _infer(table, sample, column) for column in columns}
     for column in kinds.keys() - given.keys():
         key = column_key(table.columns[column])
-        related = label is not None and (column_key(table.columns[label]) in key or "label" in key)
-        if label is not None and related and mirrors(sample, column, label):
+        if (column_key(config.label) in key or "label" in key) and mirrors(sample, column, answers):
             kinds[column] = Verdict("ignore", "the answer again")
     if not alone or any(verdict.kind == "grid" for verdict in kinds.values()):
         return kinds
@@ -89,10 +88,10 @@ def column_kinds(
     return kinds
 
 
-def mirrors(rows: Sequence[Row], column: int, label: int) -> bool:
+def mirrors(rows: Sequence[Row], column: int, answers: Sequence[str]) -> bool:
     """Whether the column's values and the answers go together one to one, and not by chance."""
-    pairs = {(row.cells[column], row.cells[label]) for row in rows}
-    return len(rows) >= 10 + 2 * len(pairs) and all(
+    pairs = {(row.cells[column], answer) for row, answer in zip(rows, answers, strict=True)}
+    return len(rows) >= 10 + 2 * len(pairs) > 12 and all(
         len({pair[side] for pair in pairs}) == len(pairs) for side in (0, 1)
     )
 
@@ -129,7 +128,8 @@ def _infer(table: Table, rows: Sequence[Row], column: int) -> Verdict:
         )
     words = sum(len(cell.split()) for cell in distinct) / len(distinct)
     unspaced = sum(not cell.isascii() and len(cell) >= 8 for cell in distinct) > len(distinct) / 2
-    if (words >= 3 or unspaced) and len(distinct) > min(200, len(present) / 4):
+    # Sentences are text even where each recurs, as a passage does with each of its questions.
+    if (words >= 3 or unspaced) and len(distinct) > min(20 if words >= 8 else 200, len(present) / 4):
         return Verdict("text")
     if len(distinct) > max(20, len(present) / 2):
         return Verdict("ignore", "nearly every value differs")

@@ -102,6 +102,9 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None) -> dict[str,
     for name, rows in own.items():
         if taught := int((~arrays["answered"][rows]).sum()):
             notes.append(f"{taught:,} {name} rows have only the teacher's answer")
+    states = arrays["states"]
+    if spec.group and "val" in own and (copies := np.isin(states[own["val"]], states[own["train"]]).sum()):
+        notes.append(f"{copies:,} val rows have a copy in a group of the training rows")
     return {"schema": dataclasses.asdict(schema), "fingerprints": splits.digests, "notes": notes}
 
 
@@ -135,6 +138,7 @@ class _SplitWriter:
         digest = xxhash.xxh3_64(ascii([taught, self.schema.places, self.schema.descriptions]).encode())
         for chunk in in_chunks(examples):
             digest.update(store(dataclasses.replace(e, taught=None) for e in chunk).values.data)
+            self.writer.add(f"{name}-answered", np.array([example.is_answered for example in chunk]))
             chunk = [with_teacher(example, teacher_weight) for example in chunk]
             arrays = featurize(self.schema, self.lexicon, chunk) | store(chunk).as_arrays("examples")
             self.writer.add_all({f"{name}-{key}": array for key, array in arrays.items()})

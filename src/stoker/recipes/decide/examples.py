@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from stoker.errors import InputError, suggest
-from stoker.inputs.grids import column_key
 from stoker.inputs.numbers import Decimal, NumberReader
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.decide.answers import AnswerReader, Spelling, read_offers
@@ -58,8 +57,7 @@ class ExampleReader:
                 [schema.state] if schema.state else (),
             )
         )
-        taken = {column_key(name) for name in [*schema.columns, *schema.answers.names]}
-        self._offers = None if CHOICES_COLUMN in taken else table.find(CHOICES_COLUMN)
+        self._offers = table.find(CHOICES_COLUMN) if schema.reads_offers else None
         self._question = None if schema.question_column == "unread" else table.find(QUESTION_COLUMN)
         cells = self._grid if len(self._grid) > 1 else []
         self._numbers = NumberReader(table, self._numeric + cells, first, decimal, schema.decimal)
@@ -72,11 +70,13 @@ class ExampleReader:
         for name in [*(answer or ()), *(acceptable or ())] if offered is not None else ():
             if offered is not None and name not in offered and name != schema.none:
                 way_out = "Add it" if schema.none is None else f'Add it, or answer "{schema.none}"'
+                way_out = "Give the choice itself, and not its number" if name.isdecimal() else way_out
                 raise InputError(
-                    f'{table.place(row)}: the answer "{name}" is not among the row\'s choices. {way_out}.'
+                    f'{table.place(row)}: the answer "{name}" is not among the row\'s choices. {way_out}. '
+                    "If that column lists no choices, --ignore it."
                 )
         question = "" if self._question is None else row.cells[self._question]
-        if schema.question_column != "trained" and same_question(question, schema.question):
+        if not schema.rows_ask and same_question(question, schema.question):
             question = ""
         named = [(name, row.cells[column]) for name, column in zip(schema.text, self._text, strict=True)]
         text = "\n".join(cell if len(named) == 1 else f"{name}: {cell}" for name, cell in named if cell)
@@ -104,6 +104,8 @@ class ExampleReader:
             )
         if example.offered is None and not schema.choices:
             raise InputError(f'{place}: this task has no choices of its own. Give the row its "choices".')
+        if schema.question_column == "required" and not example.question:
+            raise InputError(f'{place}: every training row had a "question". Give this one its own.')
         known = [schema.question, *schema.questions]
         if (
             example.question
@@ -112,7 +114,7 @@ class ExampleReader:
         ):
             raise InputError(
                 f'{place}: the question "{example.question[:80]}" was not seen in training, and this task '
-                f"reads no text. {suggest(example.question, known)}"
+                f"reads no text. {suggest(example.question, known)} Rename the column if it is no question."
             )
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from stoker.engine.public import Device
 from stoker.nn.inference import fix_weights
 from stoker.recipes.decide import baselines, metrics
-from stoker.recipes.decide.assessment import assess, combined, measure
+from stoker.recipes.decide.assessment import as_questions, assess, combined, measure
 from stoker.recipes.decide.calibration import Scores, isotonic
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data import Prepared
 from stoker.recipes.decide.judge import Judge
 from stoker.recipes.decide.metrics import Answers, Floats
 from stoker.recipes.decide.model import Decider
-from stoker.recipes.decide.policy import Decisions, Policy, fit_policy
+from stoker.recipes.decide.policy import Decisions, Policy, fit_policy, with_evidence
 from stoker.recipes.decide.schema import stored_examples
 from stoker.recipes.decide.stored import Setup, TaskSetup, save_setup
 from stoker.recipes.decide.texts import encoded
@@ -55,9 +55,16 @@ def _conclude(
         scored = {split: judge.score_encoded(encoded(data.rows(split), judge.model)) for split in examples}
     else:
         scored = {split: judge.score(rows) for split, rows in examples.items()}
-    policy = fit_policy(*scored["val"], data.spec.max_error)
+    # The teacher's answers may set a temperature, but they say nothing of how often the model is wrong.
+    true = data.splits["val"]["answered"]
+    parts: list[tuple[Scores, Answers | None]] = [(scored["val"][0].take(true), scored["val"][1].take(true))]
+    if strangers := as_questions(data.unknown("val"), data.schema):
+        parts.append((judge.score(strangers)[0], None))
+    policy = with_evidence(fit_policy(*scored["val"]), parts, data.spec.max_error)
     judge = dataclasses.replace(judge, policy=policy)
     summary = assess(judge, examples[final], scored[final], data.unknown(final), final)
+    if final == "val" and not true.all():
+        summary.setdefault("remarks", []).append("These scores are of agreement with the teacher.")
     scores, answers = scored[final]
     rivals = {}
     for name, logits in baseline_scores.items():
@@ -109,4 +116,4 @@ def _compare(
     if (answers.shares.max(axis=1) < 1)[~answers.any_of].any():
         losses = answers.log_losses
         return metrics.compare_losses(losses(ours.probabilities), losses(theirs.probabilities), name)
-    return metrics.compare(answers.accepts(ours.top), answers.accepts(theirs.top), name)
+    return metrics.compare(answers.right(ours.top), answers.right(theirs.top), name)

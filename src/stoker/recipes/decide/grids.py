@@ -1,7 +1,6 @@
 """Grids in a table: boards of symbols, or small pictures of numbers."""
 
 import dataclasses
-import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,21 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import InputError
+from stoker.inputs.literals import structured
 from stoker.inputs.numbers import NumberReader, is_gap, is_number, parse_number
 from stoker.inputs.tables import Row, Table, cell_text
 from stoker.recipes.decide.schema import Grid
 
 MOST_CELLS = 16_384
 MOST_SYMBOLS = 256
-_FORMS = 'Write a grid as a list of equal rows, such as [[0, 1], [1, 0]], or as "xo/ox".'
+_FORMS = (
+    'Write a grid as a list of equal rows, such as [[0, 1], [1, 0]], or as "xo/.x" with a dot for a blank.'
+)
 
 
 def parse_grid(cell: str) -> list[list[str]] | None:
     """Its rows, if the cell holds a rectangle."""
-    try:
-        lines: Any = json.loads(cell) if cell.startswith("[") else re.split(r"[/\n]", cell)
-    except (ValueError, RecursionError):
-        return None
+    lines = structured(cell) if cell.startswith("[") else re.split(r"[/\n]", cell)
     if not lines or not all(
         isinstance(line, str | list) and len(line) == len(lines[0]) > 0 for line in lines
     ):

@@ -40,7 +40,7 @@ class Judge:
         return [*self.schema.places, *example.new_choices(self.schema)]
 
     def is_unseen_question(self, example: Example) -> bool:
-        return bool(example.question) and self.schema.question_column != "trained"
+        return bool(example.question) and not self.schema.rows_ask
 
     def decide(self, examples: Sequence[Example], max_error: float | None = None) -> Decisions:
         return self.decide_scored(examples, self.score(examples)[0], max_error)

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 from stoker.errors import InputError, listing
 from stoker.inputs.grids import column_key
-from stoker.inputs.numbers import NumberReader
+from stoker.inputs.numbers import NumberReader, parse_number
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.decide.answers import separator_of
 from stoker.recipes.decide.columns import Verdict, column_kinds, is_identifier, mirrors, named_columns
+from stoker.recipes.decide.config import TaskConfig
+from stoker.recipes.decide.examples import same_question
 from stoker.recipes.decide.grids import infer_grid, size_of
 from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, AnswerColumns, Schema
 from stoker.recipes.decide.tasks import TaskSpec
@@ -25,7 +27,18 @@ _SHOWN = {
 }
 
 
-def answer_columns(table: Table, spec: TaskSpec) -> tuple[AnswerColumns, list[int]]:
+def as_the_teachers(table: Table, spec: TaskSpec, teacher: AnswerColumns) -> TaskSpec:
+    """Unless the settings name the answers, they are where the teacher had them, and never an input."""
+    if spec.label != TaskConfig.label or spec.votes or spec.acceptable or table.find(spec.label) is not None:
+        return spec
+    votes = tuple(name for name in teacher.votes if table.find(name) is not None)
+    acceptable = teacher.acceptable if table.find(teacher.acceptable or "") is not None else None
+    return dataclasses.replace(spec, label=teacher.label, votes=votes, acceptable=acceptable)
+
+
+def answer_columns(
+    table: Table, spec: TaskSpec, teacher: AnswerColumns | None
+) -> tuple[AnswerColumns, list[int]]:
     """And the places of those that the table has. Only with a teacher may it have none."""
     votes = list(dict.fromkeys(column for pattern in spec.votes for column in _matching(table, pattern)))
     if len(votes) == 1:
@@ -33,14 +46,20 @@ def answer_columns(table: Table, spec: TaskSpec) -> tuple[AnswerColumns, list[in
             "--votes needs a column for each choice. For a probability of yes, use --kind yes-no."
         )
     places = votes + ([table.require(spec.acceptable, "Mend --acceptable.")] if spec.acceptable else [])
-    if not votes and (table.find(spec.label) is not None or not (places or spec.teacher)):
+    optional = places or (teacher is not None and spec.label == teacher.label)
+    if not votes and (table.find(spec.label) is not None or not optional):
         places.append(table.require(spec.label, "Name the column of answers with --label."))
     names = [table.columns[column] for column in votes]
     # What all the names begin with, up to a mark, is no part of a choice: votes_yes, votes_no.
-    shared = re.match(r".*[\s_.:]|", os.path.commonprefix(names))  # noqa: RUF071
+    prefix = os.path.commonprefix(names)  # noqa: RUF071
+    shared = re.match(r".*(?:[\s_:]|(?<!\d)\.)|", prefix)
     voted = [name[shared.end() :] or name for name in names] if shared else names
-    if len(spec.levels) == len(voted) and set(spec.levels) != set(voted):
+    levels = {column_key(level): level for level in spec.levels}
+    if len(levels) == len(voted) and not levels.keys() & set(map(column_key, voted)):
         voted = list(spec.levels)
+    elif teacher is not None and not levels and names == teacher.votes:
+        voted = teacher.voted
+    voted = [levels.get(column_key(name), name) for name in voted]
     return AnswerColumns(spec.label, names, voted, spec.acceptable), places
 
 
@@ -58,16 +77,27 @@ def infer_schema(
     size, named = size_of(spec.grid), {"state": spec.state, "group": spec.group}
     named["grid"] = None if size else spec.grid
     roles = {role: table.require(name, f"Mend --{role}.") for role, name in named.items() if name}
-    answers = [table.find(name) for name in (*schema.answers.names, spec.label)]
-    inputs = {column_key(name) for name in (*spec.text, *spec.numeric, *spec.categorical)}
+    answered = [table.find(name) for name in (*schema.answers.names, spec.label)]
+    answers = _likeliest(table, sample, schema.answers)
+    inputs = {
+        column_key(name)
+        for name in (
+            *spec.text,
+            *spec.numeric,
+            *spec.categorical,
+            *spec.ignore,
+            *schema.answers.names,
+            *filter(None, named.values()),
+        )
+    }
     offers = None if CHOICES_COLUMN in inputs else table.find(CHOICES_COLUMN)
-    taken = {place for place in (*answers, offers, *roles.values()) if place is not None}
+    taken = {place for place in (*answered, offers, *roles.values()) if place is not None}
     given, asked = named_columns(table, taken, spec), table.find(QUESTION_COLUMN)
     grid = [roles["grid"]] if "grid" in roles else []
     if size:
         free = (c for c in range(len(table.columns)) if c not in taken and c not in given and c != asked)
         grid = [column for column in free if not is_identifier(table, column)]
-    kinds = column_kinds(table, sample, label, {*taken, *grid}, spec, alone=not (grid or spec.state))
+    kinds = column_kinds(table, sample, answers, {*taken, *grid}, spec, alone=not (grid or spec.state))
     for column in [column for column in kinds if kinds[column].kind == "grid"]:
         if grid:
             kinds[column] = Verdict("ignore", "a task reads one grid")
@@ -75,7 +105,13 @@ def infer_schema(
             grid = [column]
             del kinds[column]
     asks = asked in kinds and asked not in given and _is_a_question(asked, kinds, bool(grid or spec.state))
-    kinds = {column: verdict for column, verdict in kinds.items() if not (asks and column == asked)}
+    unvaried = asked in kinds and kinds[asked].reason in ("constant", "empty")
+    if asked is not None and unvaried and sample[0].cells[asked]:
+        unvaried = spec.question is None or same_question(spec.question, sample[0].cells[asked])
+        schema = dataclasses.replace(schema, question=spec.question or sample[0].cells[asked])
+    kinds = {
+        column: verdict for column, verdict in kinds.items() if not ((asks or unvaried) and column == asked)
+    }
     names: dict[str, list[str]] = defaultdict(list)
     for column, verdict in kinds.items():
         names[verdict.kind].append(table.columns[column])
@@ -90,10 +126,26 @@ def infer_schema(
         categorical=names["categorical"],
         grid=infer_grid(table, sample, grid, size) if grid else None,
         state=spec.state,
-        question_column="trained" if asks else "optional" if asked is None else "unread",
+        question_column="trained" if asks else "optional" if asked is None or unvaried else "unread",
+        reads_offers=CHOICES_COLUMN not in inputs,
         decimal=NumberReader(table, numeric, sample, spec.decimal).usual,
     )
-    return schema, _notes(table, sample, label, kinds, schema)
+    return schema, _notes(table, sample, answers, kinds, schema)
+
+
+def _likeliest(table: Table, sample: Sequence[Row], columns: AnswerColumns) -> list[str]:
+    """Each row's label as it is written, or its column with the most votes."""
+    if not columns.votes:
+        label = table.find(columns.label)
+        return ["" if label is None else row.cells[label] for row in sample]
+    places = {name: table.require(name) for name in columns.votes}
+
+    def most_voted(row: Row) -> str:
+        return max(
+            places, key=lambda name: parse_number(row.cells[places[name]].replace(",", "."), "point") or 0
+        )
+
+    return [most_voted(row) for row in sample]
 
 
 def _is_a_question(column: int, kinds: dict[int, Verdict], other_state: bool) -> bool:
@@ -105,7 +157,7 @@ def _is_a_question(column: int, kinds: dict[int, Verdict], other_state: bool) ->
 
 
 def _notes(
-    table: Table, sample: Sequence[Row], label: int | None, kinds: dict[int, Verdict], schema: Schema
+    table: Table, sample: Sequence[Row], answers: Sequence[str], kinds: dict[int, Verdict], schema: Schema
 ) -> list[str]:
     shown: dict[str, list[str]] = defaultdict(list)
     for column, verdict in kinds.items():
@@ -114,11 +166,16 @@ def _notes(
     if grid := schema.grid:
         content = f"the symbols {listing(grid.symbols, 12)}" if grid.symbols else "numbers"
         notes.append(f"Grid of {grid.height} by {grid.width}, of {content}, in: {listing(grid.columns, 3)}")
-    if schema.question_column == "trained":
+    if votes := [
+        f"{column} for {name}"
+        for column, name in zip(schema.answers.votes, schema.answers.voted, strict=True)
+    ]:
+        notes.append(f"Votes: {listing(votes, 12)}")
+    if schema.rows_ask:
         notes.append("Each row asks its own question")
     return notes + [
         f'Column "{table.columns[column]}" matches the answers one to one. '
         "If it is not known in advance, --ignore it."
         for column, verdict in kinds.items()
-        if verdict.kind != "ignore" and label is not None and mirrors(sample, column, label)
+        if verdict.kind != "ignore" and mirrors(sample, column, answers)
     ]

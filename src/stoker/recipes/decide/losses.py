@@ -31,8 +31,9 @@ class Loss:
         hard, soft = config.cross_entropy, config.soft_cross_entropy
         if hard is None and soft is None:
             # Sets get both. By the first term alone, a model need only know one answer of each set.
-            soft = float(np.any(train["shares"] < 1))
-            hard = float(not soft or len(train["acceptable"]) > 0)
+            has_sets = len(train["acceptable"]) > 0
+            soft = float(has_sets or np.any(train["shares"] < 1))
+            hard = float(has_sets or not soft)
         rate = config.choice_dropout
         rate = _DROPOUT_WITH_NONE * bool(schema.none) if rate is None else rate
         return cls(schema, hard or 0, soft or 0, config.brier, config.score_regression, rate)
@@ -60,11 +61,14 @@ class Loss:
         is_none = torch.arange(dropped.shape[1], device=dropped.device) == len(self.schema.choices)
         kept = ~dropped | is_none
         shares, acceptable = batch.shares * kept, batch.acceptable & kept
-        left = shares.sum(dim=1, keepdim=True)
-        # While one acceptable answer is on offer, "none of these" is wrong.
-        shares = torch.where(batch.any_of[:, None] & (left > 0), shares / left.clamp(min=1e-9), shares)
-        shares = shares + is_none * (1 - shares.sum(dim=1, keepdim=True)).clamp(min=0)
-        return batch.offered & kept, shares, acceptable | (is_none & ~acceptable.any(dim=1, keepdim=True))
+        # Of listed answers, those still on offer take the share. While one is, "none of these" is wrong.
+        listed = batch.any_of[:, None] | (batch.acceptable & (batch.shares == 0)).any(dim=1, keepdim=True)
+        nothing_left = ~acceptable.any(dim=1, keepdim=True)
+        heirs = torch.where(listed & ~nothing_left, acceptable, is_none)
+        shares = shares + (1 - shares.sum(dim=1, keepdim=True)).clamp(min=0) * heirs / heirs.sum(
+            dim=1, keepdim=True
+        )
+        return batch.offered & kept, shares, acceptable | (is_none & nothing_left)
 
     def _one(self, scores: Tensor, offered: Tensor, shares: Tensor, acceptable: Tensor) -> Tensor:
         log_p = scores.masked_fill(~offered, _ABSENT).log_softmax(dim=1)

@@ -122,7 +122,8 @@ class Comparison:
 
 def _comparison(gain: float, low: float, high: float, baseline: str, unit: str, scale: int = 1) -> Comparison:
     by, least, most = (f"{scale * value:+.{3 if scale == 1 else 1}f}" for value in (gain, low, high))
-    verdict = f"The model {relation(low, high)} {baseline}: {by} {unit} (95% interval {least} to {most})."
+    word = relation(float(least), float(most))  # as rounded, so that a gain too small to show is none
+    verdict = f"The model {word} {baseline}: {by} {unit} (95% interval {least} to {most})."
     return Comparison(float(gain), [float(low), float(high)], verdict)
 
 

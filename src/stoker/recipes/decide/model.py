@@ -66,6 +66,14 @@ class Words(nn.Module):
         self.bias = nn.Parameter(torch.zeros(rank))
         self.register_buffer("idf", torch.tensor(lexicon.idf))
 
+    @torch.no_grad()
+    def free_columns_for(self, new: Tensor) -> None:
+        """After a take-over: give the `new` choices, a mask, columns that no other choice reads."""
+        free = (self.choices.weight[~new] == 0).all(dim=0).nonzero()[: int(new.sum()), 0]
+        if len(free) == new.sum() and not self.choices.weight.requires_grad:
+            self.choices.weight[new] = F.one_hot(free, len(self.bias)).float()
+            self.terms.weight[:, free], self.bias[free] = 0, 0
+
     def forward(self, batch: Batch) -> Tensor:
         weights = dropout(batch.term_weights, 0.3, self.training)
         with torch.autocast(weights.device.type, enabled=False):
@@ -159,4 +167,8 @@ class Decider(nn.Module):
                 theirs = {key: row for row, key in enumerate(stored[name[:-6] + "keys"].tolist())}
                 shared = {row: theirs[key] for row, key in enumerate(table.keys.tolist()) if key in theirs}
                 parameter[list(shared)] = source[list(shared.values())].to(parameter.device)
+        for name, words in self.words.items():
+            if isinstance(words, Words) and f"words.{name}.choices.weight" not in left:
+                own = words.choices.keys
+                words.free_columns_for(~torch.isin(own, stored[f"words.{name}.choices.keys"].to(own.device)))
         return left

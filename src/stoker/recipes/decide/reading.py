@@ -14,9 +14,10 @@ from stoker.errors import InputError
 from stoker.inputs.cache import Entry, Writer, key_of, streamed
 from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
+from stoker.recipes.decide.answers import Spelling
 from stoker.recipes.decide.choices import Tally, declared, near_twins
 from stoker.recipes.decide.examples import NO_ANSWER, ExampleReader, in_chunks, wanted_columns, with_first
-from stoker.recipes.decide.layout import answer_columns, infer_schema
+from stoker.recipes.decide.layout import answer_columns, as_the_teachers, infer_schema
 from stoker.recipes.decide.schema import CHOICES_COLUMN, Example, Schema, store
 from stoker.recipes.decide.tasks import TaskSpec
 from stoker.recipes.decide.teacher import Teacher
@@ -24,11 +25,12 @@ from stoker.runs.files import writing
 
 _SAMPLED_ROWS = 10_000
 # Entries of the cache outlive a version of the code. This changes whenever their content does.
-_LAYOUT = 2
+_LAYOUT = 3
 
 
 def state_key(example: Example) -> int:
-    text = " ".join(example.text.casefold().split())
+    """The same under any question."""
+    text = " ".join(example.text.removeprefix(f"{example.question}\n").casefold().split())
     return key_of(ascii([text, example.numbers, example.categories, example.grid, example.state]))
 
 
@@ -52,8 +54,10 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None) -> dict[str,
     assert spec.data is not None
     wanted = [spec.label, CHOICES_COLUMN, *spec.votes, *filter(None, [spec.acceptable, spec.state])]
     lone_text = teacher.lone_text if teacher else None
-    with open_table(spec.data, [*wanted, *filter(None, [lone_text])], spec.encoding, lone_text) as table:
-        answers, places = answer_columns(table, spec)
+    wanted += [*teacher.schema.answers.names, *teacher.schema.columns] if teacher else []
+    with open_table(spec.data, wanted, spec.encoding, lone_text) as table:
+        spec = as_the_teachers(table, spec, teacher.schema.answers) if teacher else spec
+        answers, places = answer_columns(table, spec, teacher.schema.answers if teacher else None)
         schema = declared(spec, answers, teacher.schema if teacher else None)
         with _scratch() as spool:
             sample = _sample(table, [] if teacher or schema.kind == "several" else places, spool)
@@ -71,7 +75,7 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None) -> dict[str,
     if not writer.length("states"):
         raise _no_answers(table, places)
     schema = tally.schema(table.name)
-    return {"schema": dataclasses.asdict(schema), "notes": notes + near_twins(schema.choices)}
+    return {"schema": dataclasses.asdict(schema), "notes": notes + tally.notes() + near_twins(schema.choices)}
 
 
 def _examples(
@@ -87,10 +91,11 @@ def _examples(
     first, rows = with_first(rows)
     reader, group = ExampleReader(table, first, schema, spec.decimal, labelled), table.find(spec.group or "")
     taught = teacher.answers(table, first, rows, spec.decimal) if teacher else ((row, None) for row in rows)
+    spell = Spelling(schema)
     for row, probabilities in taught:
         example = reader.read(row)
         if probabilities is not None and not example.is_blank:
-            example = dataclasses.replace(example, taught=probabilities)
+            example = dataclasses.replace(example, taught={spell(n): p for n, p in probabilities.items()})
         if example.is_answered or example.taught is not None:
             tally.add(table, row, example)
             yield example, "" if group is None else row.cells[group]

@@ -56,8 +56,10 @@ class Schema:
     grid: Grid | None = None
     state: str | None = None
     """The column that the user's own encoder reads."""
-    question_column: Literal["trained", "optional", "unread"] = "optional"
-    """Whether training rows had questions of their own, or the column of that name has another use."""
+    question_column: Literal["required", "trained", "optional", "unread"] = "optional"
+    """Whether all, some or none of the training rows had their own, or the column has another use."""
+    reads_offers: bool = True
+    """False if the column of choices has another use."""
     questions: list[str] = field(default_factory=list)
     """Those of the rows' own that have a vector."""
     choices: list[str] = field(default_factory=list)
@@ -83,6 +85,10 @@ class Schema:
     @property
     def has_record(self) -> bool:
         return bool(self.numeric or self.categorical)
+
+    @property
+    def rows_ask(self) -> bool:
+        return self.question_column in ("required", "trained")
 
     @property
     def takes_new_choices(self) -> bool:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from stoker.errors import InputError
 from stoker.inputs.cache import key_of
+from stoker.inputs.literals import structured
 from stoker.nn.dropout import Dropout
 from stoker.recipes.decide import plugins
-from stoker.recipes.decide.answers import structured
 from stoker.recipes.decide.schema import Grid, Schema
 
 _RECORD_WIDTH = 128

@@ -37,7 +37,8 @@ class Teacher:
                 "and give its probabilities as the labels."
             )
         self._task = task if task in tasks else next(iter(tasks))
-        self.schema, self.digest = tasks[self._task].schema, checksum(self._folder.path / MANIFEST)
+        self.schema = tasks[self._task].schema
+        self.digest = f"{checksum(self._folder.path / MANIFEST)} {self._task}"
         self.lone_text = self.schema.text[0] if self.schema.columns == self.schema.text[:1] else None
 
     @functools.cached_property

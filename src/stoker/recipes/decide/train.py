@@ -13,6 +13,7 @@ from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, St
 from stoker.errors import InputError
 from stoker.nn.encoders import BYTES, PretrainedEncoder, load_encoder
 from stoker.recipes.config import Launch
+from stoker.recipes.decide import plugins
 from stoker.recipes.decide.baselines import baseline_scores
 from stoker.recipes.decide.batches import Batch, Row, Rows, as_array, collate
 from stoker.recipes.decide.calibration import Scores, fit_calibration
@@ -26,6 +27,7 @@ from stoker.recipes.decide.start import initialize
 from stoker.recipes.decide.tasks import read_tasks
 from stoker.recipes.decide.teacher import Teacher
 from stoker.recipes.decide.texts import encoded, tokenized
+from stoker.runs.files import checksum
 
 _SPLITS = ("train", "val")
 _LEAST_STEPS = 200
@@ -52,6 +54,9 @@ def train(config: Config, launch: Launch) -> Result:
     conclude = functools.partial(finish, tasks=tasks, baseline_scores=rivals, config=config, device=device)
     settings = launch.defining(config) | {"tasks": {name: d.spec.defining() for name, d in tasks.items()}}
     fingerprints = {name: data.fingerprints for name, data in tasks.items()}
+    for name, data in tasks.items():
+        if code := plugins.source_file(data.spec.state_encoder or ""):
+            fingerprints[name] = data.fingerprints | {"state_encoder": checksum(code)}
     return fit(
         model,
         stages,
