@@ -19,6 +19,7 @@ _COMMANDS = {
     "resume": ("train", "RUN", "go on with a run that was stopped"),
     "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
     "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
+    "generate": ("use", "RUN --out FILE.mid", "write a new song with a music model"),
     "status": ("status", "RUN...", "show where runs stand"),
 }
 

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: predict and evaluate."""
+"""The commands that use a trained model: predict, evaluate and generate."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ from stoker.cli.scores import format_scores
 from stoker.errors import InputError
 from stoker.recipes import load, recipe_module
 from stoker.recipes.config import Reading
+from stoker.recipes.music.config import Generating
 from stoker.runs.files import Damaged, read_json, to_json
 
 
@@ -51,6 +52,21 @@ class _Evaluate(_Use):
 
     json: bool = False
     """Print the scores as JSON."""
+
+
+@dataclass(frozen=True)
+class _Generate:
+    """Write a new song with a music model."""
+
+    run: tyro.conf.Positional[Path]
+    """A run or model folder."""
+    out: Path
+    """The MIDI file to write."""
+    picture: Path | None = None
+    """Also draw the piano roll, as PNG, SVG or PDF."""
+    device: str = "auto"
+    """cpu, mps, cuda or cuda:N."""
+    options: Annotated[Generating, tyro.conf.arg(name="")] = field(default_factory=Generating)
 
 
 def _parse(command: type, options_name: str, arguments: list[str]) -> Any:
@@ -119,3 +135,15 @@ def evaluate(arguments: list[str]) -> None:
     recipe, predictor = parsed.open()
     scores = recipe.evaluate_file(predictor, parsed.input, parsed.options, say)
     print(to_json(scores, indent=2) if parsed.json else format_scores(scores))
+
+
+def generate(arguments: list[str]) -> None:
+    parsed = tyro.cli(_Generate, args=arguments, prog="stoker generate")
+    if parsed.options.prompt is not None and parsed.out.resolve() == parsed.options.prompt.resolve():
+        raise InputError(f"--out {parsed.out} would overwrite the prompt. Choose another file.")
+    if (recipe := _recipe_of(str(parsed.run))) not in (None, "music"):
+        raise InputError(f"{parsed.run} holds a {recipe} model, and only a music model generates.")
+    predictor = load(parsed.run, parsed.device)
+    song = recipe_module("music", "predict").generate_file(predictor, parsed.options, parsed.picture)
+    with _output(parsed.out) as output:
+        output.buffer.write(song)

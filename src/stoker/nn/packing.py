@@ -86,12 +86,13 @@ class Packing:
     padding can stand for its last token in both directions.
     """
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device, causal: bool = False) -> None:
         self.filler = _TOKEN_MULTIPLE - sum(lengths) % _TOKEN_MULTIPLE
         every = np.array([*lengths, self.filler])
         self._device, self._groups = device, group_rows(every, device, _LENGTH_MULTIPLE)
         self.positions = self._tensor(np.arange(every.sum()) - np.repeat(np.cumsum(every) - every, every))
-        self._allowed = [self._tensor(group.real[:, None, None, :]) for group in self._groups]
+        allowed = [group.real[:, None, None, :] for group in self._groups]
+        self._allowed = [self._tensor(a & np.tri(a.shape[-1], dtype=bool) if causal else a) for a in allowed]
         self._orders = functools.cache(self._order)
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:

@@ -1,5 +1,7 @@
 """A transformer block that normalises before attention and before its feed-forward layer."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,14 +28,22 @@ class Block(nn.Module):
 
     def forward(self, states: Tensor, real: Tensor | None = None, causal: bool = False) -> Tensor:
         """`states` is [batch, position, width]; `real`, [batch, position], is false at padding."""
-        projected = self.query_key_value(self.attention_norm(states)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [batch, heads, position, head width]
         allowed = None if real is None else real[:, None, None, :]
         if causal:
             positions = torch.arange(states.shape[1], device=states.device)
             earlier = positions[None, :] <= positions[:, None]
             allowed = earlier if allowed is None else allowed & earlier
-        attended = attend(query, key, value, allowed)
-        states = states + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
+
+        def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return attend(
+                query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), allowed
+            ).transpose(1, 2)
+
+        return self.around(states, attention)
+
+    def around(self, states: Tensor, attention: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+        """The block with another `attention`, whose queries, keys and values are [..., head, head width]."""
+        projected = self.query_key_value(self.attention_norm(states)).unflatten(-1, (3, self.heads, -1))
+        states = states + self.dropout(self.attention_out(attention(*projected.unbind(-3)).flatten(-2)))
         fed: Tensor = self.dropout(self.feed_out(F.gelu(self.feed_in(self.feed_norm(states)))))
         return states + fed

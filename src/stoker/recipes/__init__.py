@@ -13,6 +13,7 @@ RECIPES = {
     "tag": "scored spans, from the links of articles or from span-labelled text",
     "forecast": "distributions and joint paths of returns, from price histories",
     "distill": "a tiny ALBERT encoder, from raw text and a large teacher",
+    "music": "new multitrack songs, from MIDI files",
 }
 
 

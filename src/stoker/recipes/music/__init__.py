@@ -1,0 +1,1 @@
+"""`music`: from MIDI files to new multitrack songs."""

@@ -1,0 +1,122 @@
+"""The settings of `music`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from stoker.engine.settings import require_count, require_within
+from stoker.errors import InputError
+from stoker.recipes.config import Reading, TrainConfig
+
+Head = Literal["flow", "mse"]
+MOST_BARS = 2000
+HEAD_WIDTH = 32
+
+
+@dataclass(frozen=True)
+class Config(TrainConfig):
+    songs: Path | None = None
+    """A table whose column song names files, with a column style, a column split, or both."""
+    width: int = 192
+    """Of the VAE's transformers."""
+    layers: int = 2
+    """Of its encoder, and of its decoder."""
+    prior_width: int = 192
+    """Of the Mamba."""
+    prior_layers: int = 3
+    """Of the Mamba."""
+    head: Head = "flow"
+    """How the Mamba gives the next latent: a flow that is sampled, or one guess by squared error."""
+    sigma_reparam: bool = False
+    """Keep the spectral norms of the VAE's layers in check."""
+    restarts: bool = False
+    """Warm restarts after 1,000 steps and at doubling periods, in place of one decay."""
+    freeze_vae: bool = False
+    """Keep the VAE of --init as it is, and train only a new Mamba."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """For the weight matrices."""
+    lr: float = 3e-3
+    """The VAE's peak rate. Its last stage takes a tenth."""
+    prior_lr: float = 2e-3
+    """The Mamba's peak rate."""
+    weight_decay: float = 0.01
+    """Of the weight matrices."""
+    label_smoothing: float = 0.02
+    """Of the decoder's targets."""
+    epochs: tuple[float, float, float, float] = (0.5, 12, 2, 20)
+    """Of infilling (0 skips it), autoencoder, VAE and Mamba. Under --steps or --budget, their proportions."""
+    batch_size: int = 192
+    """Phrases a step."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("layers", "prior_layers", "batch_size", "width", "prior_width"):
+            require_count(name, getattr(self, name))
+        if self.width % HEAD_WIDTH:
+            raise InputError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
+        for name in ("lr", "prior_lr", "weight_decay"):
+            require_within(name, getattr(self, name), 0)
+        require_within("label_smoothing", self.label_smoothing, 0, 0.5)
+        if len(self.epochs) != 4 or min(self.epochs[1:]) <= 0 or self.epochs[0] < 0:
+            raise InputError("--epochs takes four numbers, of which only the first may be 0.")
+        if self.freeze_vae and self.init is None:
+            raise InputError("--freeze-vae needs --init, the run whose VAE to keep.")
+
+
+@dataclass(frozen=True)
+class Generating:
+    bars: int | None = None
+    """How many bars to write, after any prompt. By default the model ends the song."""
+    key: str | None = None
+    """Such as "A minor" or "F# major"."""
+    tempo: float | None = None
+    """Quarter notes a minute."""
+    density: float | None = None
+    """From 0, as sparse as the sparsest training song, to 1, as dense as the densest."""
+    style: str | None = None
+    """One of the styles of the training songs."""
+    meter: str | None = None
+    """Such as 3/4."""
+    prompt: Path | None = None
+    """A MIDI file to continue. Its tracks, key, tempo, meter and density go on."""
+    temperature: float = 0.9
+    """Lower is safer, and higher more varied."""
+    seed: int = 0
+    """The same seed gives the same song."""
+
+    def __post_init__(self) -> None:
+        require_count("bars", self.bars)
+        require_count("seed", self.seed, least=0)
+        require_within("bars", self.bars or 1, 1, MOST_BARS)
+        require_within("tempo", 120 if self.tempo is None else self.tempo, 10, 1000)
+        require_within("density", self.density or 0, 0, 1)
+        require_within("temperature", self.temperature, 0, 2)
+
+
+@dataclass(frozen=True)
+class Predicting(Reading):
+    interpolate: tuple[int, int] | None = None
+    """Two bars of the input, counted from 1. The output goes from the one to the other."""
+    bars: int = 8
+    """The length of an interpolation."""
+    picture: Path | None = None
+    """Also draw the piano roll, as PNG, SVG or PDF."""
+
+
+Evaluating = Reading
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "large": {
+        "width": 448,
+        "layers": 4,
+        "prior_width": 384,
+        "prior_layers": 6,
+        "sigma_reparam": True,
+        "restarts": True,
+        "optimizer": "adamw",
+        "lr": 3e-4,
+        "prior_lr": 1e-4,
+        "label_smoothing": 0.1,
+        "epochs": (5, 20, 10, 50),
+    }
+}

@@ -1,0 +1,94 @@
+"""The prior's rows: every song through the frozen VAE, cached, and cut into stretches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from stoker.inputs.cache import Arrays, Writer, streamed
+from stoker.recipes.music.data import Split
+from stoker.recipes.music.model import Composer
+from stoker.recipes.music.phrases import slots_of
+from stoker.recipes.music.sequences import (
+    Repertoire,
+    Slots,
+    bar_densities,
+    conditions,
+    kinds_of,
+    notes_a_quarter,
+)
+from stoker.recipes.music.song import Ints
+
+LONGEST_STRETCH = 512
+_MOST_TEMPLATES = 256
+_PHRASES_FOR_THE_SCALE = 4096
+
+
+def repertoire_of(train: Split) -> Repertoire:
+    quantiles = np.quantile([notes_a_quarter(piece.song) for piece in train], np.linspace(0, 1, 21))
+    rising = quantiles + 1e-6 * np.arange(len(quantiles))
+    bare = Repertoire(sorted(set(train.styles) - {""}), rising.tolist(), [])
+    order = np.random.default_rng(0).permutation(len(train))
+    one_of_each = {train.styles[number]: number for number in order}.values()
+    chosen = sorted({*order[:_MOST_TEMPLATES], *one_of_each})
+    return Repertoire(bare.styles, bare.densities, [bare.template(train[number]) for number in chosen])
+
+
+@dataclass(frozen=True)
+class Stretches:
+    arrays: Arrays
+    bounds: Ints
+    """[stretch, 3]: its song, and its first and last slot within that."""
+    fingerprint: str
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def __getitem__(self, index: int) -> Slots:
+        song, start, stop = self.bounds[index]
+        first, count, tracks = self.arrays["songs"][song]
+        parts = (
+            self.arrays[name][first : first + count] for name in ("labels", "numbers", "kinds", "latents")
+        )
+        labels, numbers, kinds, latents = parts
+        return Slots.of(labels.astype(np.int64), numbers, kinds, latents, tracks).cut(start, stop)
+
+
+@torch.no_grad()
+def fit_scale(model: Composer, train: Split) -> None:
+    """Set the centre and the spread that make the prior's latents standard scores."""
+    phrases = train.phrases(_PHRASES_FOR_THE_SCALE)
+    means = model.encode([phrases[index] for index in range(len(phrases))])[0]
+    model.centre.copy_(means.mean(dim=0))
+    model.spread.copy_((means - means.mean(dim=0)).square().mean().sqrt().clamp(min=1e-6))
+
+
+def stretches(model: Composer, songs: Split) -> Stretches:
+    repertoire, weights = model.setup.repertoire, xxhash.xxh3_64()
+    for tensor in (*model.encoder.state_dict().values(), model.centre, model.spread):
+        weights.update(tensor.detach().cpu().numpy().tobytes())
+
+    def write(writer: Writer) -> Mapping[str, Any]:
+        for piece in songs:
+            song, slots = piece.song, slots_of(piece.song)
+            densities = bar_densities(song, repertoire)
+            labels, numbers = conditions(song, repertoire.template(piece), repertoire, densities, ends=True)
+            latents = model.standard(model.encode(slots)[0], [len(phrase.notes) > 0 for phrase in slots])
+            writer.add("songs", np.array([[writer.length("kinds"), len(labels), len(song.tracks)]]))
+            writer.add("labels", labels.astype(np.int32))
+            writer.add("numbers", numbers)
+            writer.add("kinds", kinds_of(slots, len(song.tracks)))
+            writer.add("latents", latents.numpy())
+        return {}
+
+    key = [songs.fingerprint, weights.hexdigest(), repertoire.styles, repertoire.densities]
+    arrays = streamed("latents", key, write).arrays
+    bounds = [
+        (song, part[0], part[-1] + 1)
+        for song, count in enumerate(arrays["songs"][:, 1].tolist())
+        for part in np.array_split(np.arange(count), -(-count // LONGEST_STRETCH))
+    ]
+    return Stretches(arrays, np.array(bounds), songs.fingerprint)

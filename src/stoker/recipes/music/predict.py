@@ -1,0 +1,194 @@
+"""A trained `music` model in use."""
+
+import dataclasses
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.decoding import decode
+from stoker.engine.public import Device, Runtime
+from stoker.engine.settings import require_within
+from stoker.errors import InputError, suggest, warn
+from stoker.nn.inference import fix_weights
+from stoker.recipes.config import Reading
+from stoker.recipes.music.assessment import assess
+from stoker.recipes.music.config import MOST_BARS, Generating, Predicting
+from stoker.recipes.music.data import Piece, read_songs, whole
+from stoker.recipes.music.generation import Request, compose
+from stoker.recipes.music.keys import Key, parse_key
+from stoker.recipes.music.midi import midi_bytes, read_song, reading_notes
+from stoker.recipes.music.model import Composer, Setup
+from stoker.recipes.music.phrases import filled, slots_of
+from stoker.recipes.music.pictures import require_picture
+from stoker.recipes.music.sequences import Template
+from stoker.recipes.music.song import LONGEST_BAR, Meter, Song, transposed
+from stoker.recipes.music.vae import LATENT
+from stoker.runs.files import read_json, write_json
+from stoker.runs.model_folder import ModelFolder
+
+_SETUP = "music.json"
+
+Source = Song | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    latents: NDArray[np.float32]
+    """[bar, track, 64], of the song as if it were in C major or A minor."""
+    sounding: NDArray[np.bool_]
+    """[bar, track]."""
+    frame: Song
+    """The tracks, meters and tempos to decode into."""
+    key: Key
+
+
+class Predictor:
+    """What `stoker.load` returns for a `music` model. A song is a `Song`, or the path of a MIDI file."""
+
+    def __init__(self, model: Composer) -> None:
+        self._model, self._repertoire = model, model.setup.repertoire
+
+    @property
+    def styles(self) -> list[str]:
+        return list(self._repertoire.styles)
+
+    def generate(self, **options: Any) -> Song:
+        """A new song. The options are those of `stoker generate`."""
+        asked = Generating(**options)
+        prompt = None if asked.prompt is None else Piece.of(_song(asked.prompt))
+        template = self._template(asked, prompt)
+        if prompt is not None:
+            # A key that is asked for says how to read the prompt, whose notes stay as they are.
+            prompt = Piece(transposed(prompt.song, prompt.key.shift - template.key.shift), template.key)
+        request = Request(template, asked.bars, prompt.song if prompt else None)
+        return transposed(
+            compose(self._model, [request], asked.temperature, asked.seed)[0], template.key.shift
+        )
+
+    def _template(self, asked: Generating, prompt: Piece | None) -> Template:
+        if asked.style is not None and asked.style not in self.styles:
+            way_out = suggest(asked.style, self.styles) if self.styles else "It was trained without styles."
+            raise InputError(f'The model has no style "{asked.style}". {way_out}')
+        given: dict[str, Any] = {"tempo": asked.tempo, "density": asked.density, "style": asked.style}
+        given |= {
+            "key": asked.key and parse_key(asked.key),
+            "meter": asked.meter and _parse_meter(asked.meter),
+        }
+        fitting = [t for t in self._repertoire.templates if asked.style in (None, t.style)]
+        meter = given["meter"] or Counter(t.meter for t in fitting).most_common(1)[0][0]
+        fitting = [t for t in fitting if t.meter == meter] or fitting
+        drawn = fitting[np.random.default_rng(asked.seed).integers(len(fitting))]
+        template = drawn if prompt is None else self._repertoire.template(prompt)
+        return dataclasses.replace(
+            template, **{name: value for name, value in given.items() if value not in (None, "")}
+        )
+
+    def encode(self, song: Source) -> Encoded:
+        piece = Piece.of(_song(song))
+        slots, shape = slots_of(piece.song), (len(piece.song.meters), len(piece.song.tracks))
+        sounding = np.reshape([len(phrase.notes) > 0 for phrase in slots], shape)
+        return Encoded(
+            self._model.encode(slots)[0].numpy().reshape(*shape, LATENT), sounding, piece.song, piece.key
+        )
+
+    def decode(self, encoded: Encoded) -> Song:
+        """Any latents give valid bars."""
+        frame = encoded.frame
+        shape = (len(frame.meters), len(frame.tracks))
+        if np.shape(encoded.latents) != (*shape, LATENT) or np.shape(encoded.sounding) != shape:
+            raise InputError(
+                f"For this frame, latents must be {[*shape, LATENT]} and sounding {list(shape)}."
+            )
+        latents = torch.from_numpy(np.array(encoded.latents, np.float32)).flatten(0, 1)
+        slots = self._model.decode(latents, slots_of(frame), np.ravel(encoded.sounding).tolist())
+        return transposed(filled(frame, slots), encoded.key.shift)
+
+    def predict(self, songs: Sequence[Source]) -> list[Song]:
+        """Each song as it comes back from its latents."""
+        if isinstance(songs, Song | str | os.PathLike):
+            raise InputError("predict takes a list of songs, even of one.")
+        return [self.decode(self.encode(song)) for song in songs]
+
+    def interpolate(self, song: Source, first: int, last: int, bars: int = 8) -> Song:
+        """From one of the song's bars to another, counted from 1, in the first one's meter."""
+        encoded = self.encode(song)
+        for name, bar in (("first", first), ("last", last)):
+            require_within(f"The {name} bar", bar, 1, len(encoded.latents))
+        require_within("bars", bars, 2, MOST_BARS)
+        ends, sounding = encoded.latents[[first - 1, last - 1]], encoded.sounding[[first - 1, last - 1]]
+        # A track that rests at one end keeps its phrase of the other, for half the way.
+        ends = np.where(sounding[..., None], ends, ends[::-1])
+        shares = np.linspace(0, 1, bars, dtype=np.float32)[:, None, None]
+        frame = encoded.frame
+        frame = Song(frame.tracks, [frame.meters[first - 1]] * bars, [(0, frame.tempo)], frame.notes[:0])
+        path = ends[0] + shares * (ends[1] - ends[0])
+        return self.decode(Encoded(path, sounding[(shares[:, 0, 0] > 0.5).astype(int)], frame, encoded.key))
+
+
+def _song(source: Source, say: Callable[[str], None] | None = None) -> Song:
+    if isinstance(source, Song):
+        return source
+    song = read_song(Path(source), counts := Counter[str]())
+    for note in reading_notes(counts)[say is None :]:
+        (say or warn)(f"{source}: {note.removeprefix('warning: ')}")
+    return song
+
+
+def _parse_meter(text: str) -> Meter:
+    found = re.fullmatch(r"\s*([1-9]\d?)\s*/\s*(1|2|4|8|16|32)\s*", text)
+    if found is None or (meter := Meter(int(found[1]), int(found[2]))).ticks > LONGEST_BAR:
+        raise InputError(f'"{text}" is no meter of at most 16 quarters. Write one such as 3/4 or 7/8.')
+    return meter
+
+
+def save_setup(folder: Path, setup: Setup) -> None:
+    write_json(folder / _SETUP, dataclasses.asdict(setup))
+
+
+def load(folder: ModelFolder, device: str) -> Predictor:
+    with torch.random.fork_rng(devices=[]):
+        model = Composer(decode(Setup, read_json(folder.path / _SETUP), _SETUP))
+    model.load_state_dict(dict(folder.weights()))
+    fix_weights(model.to(Device.of(Runtime(device=device, precision="fp32")).where).eval())
+    return Predictor(model)
+
+
+def generate_file(predictor: Predictor, options: Generating, picture: Path | None) -> bytes:
+    require_picture(picture)
+    return _output(predictor.generate(**vars(options)), picture)
+
+
+def predict_file(
+    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Callable[[str], None]
+) -> Iterator[bytes]:
+    """The reconstruction of one song, or an interpolation within it."""
+    if out is None:
+        raise InputError("A music model writes a MIDI file. Name it with --out.")
+    require_picture(options.picture)
+    song, bars = _song(path, say), options.interpolate
+    made = predictor.predict([song])[0] if bars is None else predictor.interpolate(song, *bars, options.bars)
+    yield _output(made, options.picture)
+
+
+def _output(song: Song, picture: Path | None) -> bytes:
+    if picture is not None:
+        song.draw(picture)
+    return midi_bytes(song)
+
+
+def evaluate_file(
+    predictor: Predictor, path: Path, options: Reading, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """The model's scores on the songs of a file, a folder or an archive."""
+    entry = read_songs(path)
+    for note in entry.facts["notes"]:
+        say(note)
+    return assess(predictor._model, whole(entry), str(path))

@@ -1,0 +1,132 @@
+"""The four stages of `music`: infilling, autoencoder, VAE, and the prior over the frozen VAE's latents."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.engine.public import Optim, Recipe, Result, Stage, Task, fit
+from stoker.errors import InputError
+from stoker.recipes.config import Launch
+from stoker.recipes.music.assessment import COMPARED_BARS, assess
+from stoker.recipes.music.config import Config
+from stoker.recipes.music.data import Split, prepare
+from stoker.recipes.music.latents import fit_scale, repertoire_of, stretches
+from stoker.recipes.music.losses import KL_WEIGHT, Reconstruction, infilling_loss, prior_loss
+from stoker.recipes.music.model import Composer, Setup
+from stoker.recipes.music.phrases import Phrase, augment, collate
+from stoker.recipes.music.predict import save_setup
+from stoker.recipes.music.sequences import Slots, collate_slots, forget_labels
+
+_VALIDATION_PHRASES = 2000
+_SONGS_A_STEP = 4
+_LEAST_STEPS = 50
+# What an epoch of each stage costs against one of the autoencoder. It divides a budget.
+_EPOCH_COSTS = (0.4, 1.0, 1.0, 0.25)
+
+
+def train(config: Config, launch: Launch) -> Result:
+    splits, notes = prepare(launch.data, config)
+    stored = launch.first_weights(config)
+    for note in notes:
+        launch.say(note)
+    torch.manual_seed(config.seed)
+    sizes = {field.name: getattr(config, field.name) for field in dataclasses.fields(Setup)[:-1]}
+    model = Composer(Setup(**sizes, repertoire=repertoire_of(splits["train"])))
+    if stored is not None:
+        _take_over(model, stored, config)
+    final = "test" if "test" in splits else "val"
+    fingerprints = {name: split.fingerprint for name, split in splits.items()}
+    finish = functools.partial(_finish, splits=splits, final=final)
+    return fit(
+        model,
+        [*([] if config.freeze_vae else _vae_stages(splits, config)), _prior_stage(splits, config)],
+        launch.out,
+        seed=config.seed,
+        runtime=launch.runtime,
+        # Scoring a song, and writing one like it, costs about as much as validating this many.
+        budget=launch.budget(config, closing_rows=len(splits[final]) * COMPARED_BARS // 8),
+        extend=launch.extend,
+        on_event=launch.on_event,
+        recipe=Recipe("music", launch.defining(config), fingerprints, launch.command, finish),
+    )
+
+
+def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config) -> None:
+    """The VAE has to fit. Of the prior, whatever does is taken too, unless it is to be new."""
+    own = model.state_dict()
+    fitting = {
+        name: tensor for name, tensor in stored.items() if name in own and own[name].shape == tensor.shape
+    }
+    if {name for name in {*own, *stored} if name.startswith(("encoder.", "decoder."))} - fitting.keys():
+        raise InputError(
+            f"The VAE of {config.init} does not fit. Pass that run's --width, --layers and --sigma-reparam."
+        )
+    kept = {name: t for name, t in fitting.items() if not (config.freeze_vae and name.startswith("prior."))}
+    model.load_state_dict(kept, strict=False)
+
+
+def _optim(config: Config, lr: float) -> Optim:
+    schedule: Any = "restarts" if config.restarts else "linear"
+    return Optim(
+        lr, config.optimizer, config.weight_decay, schedule, warmup=0.03, zclip=True, betas=(0.9, 0.98)
+    )
+
+
+def _length(config: Config, stage: int, steps_an_epoch: float) -> dict[str, Any]:
+    epochs, budgeted = config.epochs[stage], config.steps or config.budget
+    steps = None if budgeted else max(_LEAST_STEPS, math.ceil(epochs * steps_an_epoch))
+    return {"steps": steps, "share": epochs * _EPOCH_COSTS[stage]}
+
+
+def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
+    rows, val = splits["train"].phrases(), splits["val"].phrases(_VALIDATION_PHRASES)
+    task = functools.partial(
+        Task, rows, val=val, collate=collate, length=Phrase.length, packed=True, augment=augment
+    )
+    plain = Reconstruction(rows.mean_notes(), config.label_smoothing, kl_weight=0)
+    variational = dataclasses.replace(plain, kl_weight=KL_WEIGHT)
+    plans = (
+        ("infilling", task(infilling_loss), config.lr, ["encoder", "infilling"]),
+        ("autoencoder", task(plain, score=plain.score), config.lr, ["encoder", "decoder"]),
+        ("vae", task(variational, score=variational.score), config.lr / 10, ["encoder", "decoder"]),
+    )
+    return [
+        Stage(
+            name,
+            own,
+            batch_size=config.batch_size,
+            optim=_optim(config, lr),
+            trains=trains,
+            **_length(config, number, len(rows) / config.batch_size),
+        )
+        for number, (name, own, lr, trains) in enumerate(plans)
+        if config.epochs[number]
+    ]
+
+
+def _prior_stage(splits: Mapping[str, Split], config: Config) -> Stage:
+    def on_latents(model: Composer) -> Task:
+        fit_scale(model, splits["train"])
+        rows, val = (stretches(model, splits[name]) for name in ("train", "val"))
+        return Task(rows, prior_loss, val, collate=collate_slots, length=Slots.length, augment=forget_labels)
+
+    return Stage(
+        "prior",
+        on_latents,
+        batch_size=_SONGS_A_STEP,
+        optim=_optim(config, config.prior_lr),
+        trains="prior",
+        select="loss",
+        **_length(config, 3, len(splits["train"]) / _SONGS_A_STEP),
+    )
+
+
+def _finish(model: Composer, folder: Path, splits: Mapping[str, Split], final: str) -> dict[str, Any]:
+    save_setup(folder, model.setup)
+    return assess(model, splits[final], final, splits["train"])

@@ -1,0 +1,177 @@
+import dataclasses
+import json
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from support.commands import as_program, command
+from support.processes import Process
+from support.songs import write_tune
+from support.toy import assert_identical, checkpoints, events, summary
+
+import stoker
+from stoker.recipes.music.keys import parse_key
+from stoker.recipes.music.midi import read_song
+from stoker.recipes.music.song import Meter
+
+SMALL = [
+    "--width",
+    32,
+    "--layers",
+    1,
+    "--prior-width",
+    80,
+    "--prior-layers",
+    1,
+    "--batch-size",
+    16,
+    "--precision",
+    "fp32",
+]
+
+
+def read(path):
+    return read_song(path, Counter())
+
+
+@pytest.fixture(scope="module")
+def songs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("music") / "songs"
+    for number in range(30):
+        write_tune(folder / ("slow", "quick")[number % 2] / f"{number}.mid", number, (2, 8)[number % 2])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(songs):
+    flags = ["--steps", 480, "--epochs", 1, 8, 1, 36, "--lr", 0.02, "--prior-lr", 0.02]
+    command("train", "music", songs, *SMALL, *flags, "--out", songs.parent / "run")
+    return songs.parent / "run"
+
+
+def test_four_stages_learn_to_reconstruct_and_beat_random_latents(run):
+    found = summary(run)
+    assert [stage["name"] for stage in found["stages"]] == ["infilling", "autoencoder", "vae", "prior"]
+    assert len(events(run, "train")) == 480
+    assert found["metrics"]["duration_f1"] > 0.9
+    assert set(found["tables"]["track"]) == {"part 0", "part 1"}
+    songs = found["tables"]["3 songs"]
+    assert songs["model"]["frechet"] < songs["random latents"]["frechet"]
+
+
+def test_killed_in_its_last_stage_and_resumed_the_recipe_gives_an_identical_model(songs, tmp_path):
+    train = [
+        "train",
+        "music",
+        songs,
+        *SMALL,
+        "--steps",
+        24,
+        "--epochs",
+        4,
+        4,
+        4,
+        40,
+        "--sigma-reparam",
+        "--out",
+    ]
+    command(*train, tmp_path / "whole")
+    command(*train, tmp_path / "run", "--stop-after", "5 steps", code=75)
+    process = Process(as_program, "resume", tmp_path / "run", "--checkpoint-every", 1)
+    process.until(lambda: any("stage4-step2" in path.name for path in checkpoints(tmp_path / "run")))
+    assert process.kill() == -signal.SIGKILL
+    command(*train, tmp_path / "run")
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_generate_follows_its_flags_and_its_seed(run, tmp_path):
+    flags = ["--bars", 9, "--key", "Eb major", "--tempo", 96, "--style", "quick", "--density", 0.9]
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        command("generate", run, *flags, "--seed", seed, "--out", tmp_path / f"{name}.mid")
+    first, again, other = ((tmp_path / f"{name}.mid").read_bytes() for name in "abc")
+    assert first == again != other
+    song = read(tmp_path / "a.mid")
+    assert (len(song.meters), song.tempo, [t.program for t in song.tracks]) == (9, 96, [73, 32])
+    assert parse_key("Eb major").share_of(song) > 0.9
+    model = stoker.load(run)
+    assert len(song.notes) > 1.5 * len(model.generate(bars=9, style="slow", density=0.1).notes)
+    assert model.generate(bars=2, meter="7/8").meters == [Meter(7, 8)] * 2
+    assert 4 <= len(model.generate().meters) < 100  # it ends a song by itself
+
+
+def test_a_prompt_stays_as_it_is_and_goes_on(run, songs, tmp_path):
+    prompt = songs / "quick" / "1.mid"
+    command(
+        "generate",
+        run,
+        "--prompt",
+        prompt,
+        "--bars",
+        4,
+        "--out",
+        tmp_path / "a.mid",
+        "--picture",
+        tmp_path / "a.png",
+    )
+    song = read(tmp_path / "a.mid")
+    assert len(song.meters) == 16
+    assert np.array_equal(song.first_bars(12).notes, read(prompt).notes)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_song_comes_back_in_its_own_key_and_two_bars_are_joined(run, songs, tmp_path):
+    source, model = songs / "slow" / "0.mid", stoker.load(run)
+    command("predict", run, source, "--out", tmp_path / "a.mid")
+    back, original = read(tmp_path / "a.mid"), read(source)
+    assert np.array_equal(back.notes, original.notes)
+    encoded = model.encode(source)
+    assert (encoded.latents.shape, encoded.sounding[0].tolist()) == ((12, 2, 64), [True, False])
+    backwards = dataclasses.replace(encoded, latents=encoded.latents[::-1], sounding=encoded.sounding[::-1])
+    assert model.decode(backwards).notes[0, 3] == original.notes[original.notes[:, 0] == 11][0, 3]
+    command("predict", run, source, "--interpolate", 2, 3, "--bars", 5, "--out", tmp_path / "b.mid")
+    joined = read(tmp_path / "b.mid").notes
+    for bar, own in ((0, 1), (4, 2)):
+        assert np.array_equal(
+            joined[joined[:, 0] == bar, 1:], original.notes[original.notes[:, 0] == own, 1:]
+        )
+
+
+def test_a_new_head_trains_on_a_frozen_vae(run, songs, tmp_path):
+    command(
+        "train",
+        "music",
+        songs,
+        *SMALL,
+        "--init",
+        run,
+        "--freeze-vae",
+        "--head",
+        "mse",
+        "--steps",
+        3,
+        "--out",
+        tmp_path,
+    )
+    old, new = stoker.read_weights(run), stoker.read_weights(tmp_path)
+    assert all(torch.equal(old[name], new[name]) for name in old if name.startswith(("encoder.", "decoder.")))
+    scored = json.loads(command("evaluate", tmp_path, songs / "slow" / "0.mid", "--json").out)
+    assert scored["scored_on"]["rows"] == 23
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--key", "H minor"], "is no key"),
+        (["--style", "quik"], 'Did you mean "quick"'),
+        (["--density", 60], "from 0 to 1"),
+        (["--bars", 10**6], "from 1 to 2000"),
+        (["--meter", "4/3"], "is no meter"),
+        (["--prompt", __file__], "not a MIDI file"),
+        (["--picture", "a.txt"], "ends in .png"),
+    ],
+)
+def test_a_bad_request_is_explained_and_writes_nothing(run, tmp_path, flags, message):
+    assert message in command("generate", run, *flags, "--out", tmp_path / "a.mid", code=2).err
+    assert not list(tmp_path.iterdir())
