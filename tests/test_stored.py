@@ -62,7 +62,7 @@ def test_a_stored_run_of_a_recipe_resumes(stored, recipe):
     assert summary(stored / f"{recipe}-paused")["status"] == "finished"
 
 
-@pytest.mark.parametrize("recipe", ["decide", "records", "tag"])
+@pytest.mark.parametrize("recipe", ["decide", "records", "tag", "forecast", "distill"])
 def test_a_stored_model_predicts_what_it_did(stored, recipe):
     def rounded(text):
         return json.loads(text, parse_float=lambda number: pytest.approx(float(number), abs=1e-4))

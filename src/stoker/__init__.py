@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Task,
         fit,
     )
+    from stoker.explain.replaying import replay
     from stoker.nn.packing import Tokens
     from stoker.nn.unpadded import token_states
     from stoker.recipes import load
@@ -49,6 +50,7 @@ __all__ = [
     "fit",
     "load",
     "read_weights",
+    "replay",
     "token_states",
 ]
 
@@ -57,6 +59,7 @@ _HOMES = {
     "Tokens": "nn.packing",
     "token_states": "nn.unpadded",
     "load": "recipes",
+    "replay": "explain.replaying",
     "read_weights": "runs.model_folder",
 }
 

@@ -20,12 +20,20 @@ _COMMANDS = {
     "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
     "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
     "generate": ("use", "RUN --out FILE.mid", "write a new song with a music model"),
-    "status": ("status", "RUN...", "show where runs stand"),
+    "status": ("status", "RUN...", "show where runs stand, and how they differ"),
+    "report": ("status", "RUN", "write the run's report.html"),
+    "replay": ("explain", "RUN --step N", "take one step again, and list its rows by loss"),
+    "check": ("explain", "SCRIPT.py", "try your own fit call for the usual silent faults"),
+    "export": (
+        "export",
+        "RUN --to onnx|hf --out DIR",
+        "write a model for other programs, or push it to the hub",
+    ),
 }
 
 
 def _help() -> str:
-    commands = [f"  {f'{name} {takes}':<30}{does}" for name, (_, takes, does) in _COMMANDS.items()]
+    commands = [f"  {f'{name} {takes}':<35}{does}" for name, (_, takes, does) in _COMMANDS.items()]
     recipes = [f"  {name:<10}{does}" for name, does in RECIPES.items()]
     return "\n".join(
         [

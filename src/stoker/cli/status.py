@@ -1,4 +1,4 @@
-"""The status command."""
+"""The commands that show runs: status and report."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,19 +6,19 @@ from typing import Any
 
 import tyro
 
-from stoker.cli.scores import format_metric, format_table
 from stoker.errors import InputError
-from stoker.runs.events import read_events
+from stoker.report.scores import format_metric, format_table
+from stoker.report.standing import machine, settings, spelt, standing
 from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
 from stoker.units import format_seconds
 
-_TAIL_BYTES = 1 << 20
+_LONGEST_VALUE = 48
 
 
 @dataclass(frozen=True)
 class _Status:
-    """Show where runs stand."""
+    """Show where runs stand. Of several, also the settings in which they differ."""
 
     runs: tyro.conf.Positional[tuple[Path, ...]]
     """Run folders."""
@@ -26,11 +26,22 @@ class _Status:
     """Print one JSON line for each run."""
 
 
+@dataclass(frozen=True)
+class _Report:
+    """Write a run's report.html, as far as the run has come."""
+
+    run: tyro.conf.Positional[Path]
+    """The run folder."""
+
+
 def status(arguments: list[str]) -> None:
     parsed = tyro.cli(_Status, args=arguments, prog="stoker status")
     if not parsed.runs:
         raise InputError("Name at least one run folder.")
-    runs = [_standing(RunFolder(path)) for path in parsed.runs]
+    folders = [RunFolder(path) for path in parsed.runs]
+    runs = [
+        standing(folder) | {"differs": own} for folder, own in zip(folders, _differing(folders), strict=True)
+    ]
     if parsed.json:
         print("\n".join(map(to_json, runs)))
         return
@@ -44,21 +55,29 @@ def status(arguments: list[str]) -> None:
     for run in runs:
         if remark := run.get("reason") or run.get("verdict"):
             print(f"{run['run']}: {remark}")
+    if len(runs) > 1:
+        rows = [[name, *(_brief(run["differs"][name]) for run in runs)] for name in runs[0]["differs"]]
+        header = ["setting", *(run["run"] for run in runs)]
+        print("\n" + (format_table([header, *rows], len(header)) if rows else "Their settings are the same."))
 
 
-def _standing(folder: RunFolder) -> dict[str, Any]:
-    standing = {"run": str(folder.path), "recipe": folder.require_record()["recipe"]}
-    standing |= {"stage": None, "step": 0, "metrics": {}}
-    for event in read_events(folder.log, _TAIL_BYTES):
-        if event["event"] in ("stage", "train", "skip"):
-            standing |= {"stage": event["stage"], "step": event["step"]}
-        elif event["event"] == "eval":
-            standing["metrics"] = event["metrics"]
-    if (summary := folder.read_summary()) is not None:
-        return standing | summary
-    if folder.in_use():
-        return standing | {"status": "running"}
-    return standing | {
-        "status": "stopped",
-        "reason": "killed without notice; it resumes from its last checkpoint",
-    }
+def _differing(folders: list[RunFolder]) -> list[dict[str, Any]]:
+    """Each run's value of every setting that is not the same in all."""
+    records = [folder.require_record() for folder in folders]
+    own = [settings(record) | machine(record) for record in records]
+    if len({record["recipe"] for record in records}) > 1:  # all else would differ for that reason
+        return [{"recipe": record["recipe"]} for record in records]
+    names = dict.fromkeys(name for values in own for name in values)
+    differing = [name for name in names if any(values.get(name) != own[0].get(name) for values in own)]
+    return [{name: values.get(name) for name in differing} for values in own]
+
+
+def _brief(value: object) -> str:
+    text = spelt(value)
+    return text if len(text) <= _LONGEST_VALUE else "..." + text[3 - _LONGEST_VALUE :]
+
+
+def report(arguments: list[str]) -> None:
+    from stoker.report.page import write_report
+
+    print(write_report(RunFolder(tyro.cli(_Report, args=arguments, prog="stoker report").run)))

@@ -12,13 +12,14 @@ from typing import Annotated, Any
 import tyro
 
 from stoker.cli.progress import Progress, say
-from stoker.cli.scores import format_scores
-from stoker.decoding import decode, decode_fields
+from stoker.decoding import decode_fields
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError, suggest
 from stoker.inputs.text import read_toml
 from stoker.recipes import RECIPES, recipe_module
 from stoker.recipes.config import Launch, TrainConfig
+from stoker.recipes.recorded import recorded_command
+from stoker.report.scores import format_scores
 from stoker.runs.files import to_json, writing
 from stoker.runs.folder import RunFolder
 
@@ -122,36 +123,11 @@ def resume(arguments: list[str]) -> None:
     record = folder.require_record()
     if record["recipe"] not in RECIPES:
         raise InputError(f"{folder.path} was started by your own script. Run that script again to resume it.")
-    command, source = record["command"], str(folder.record)
-    # A pause is asked for anew each time.
-    runtime = decode(Runtime, {**command["runtime"], "stop_after": None}, source)
+    settings, data, runtime = recorded_command(folder)
     parsed = tyro.cli(_Resume, args=arguments, default=_Resume(folder.path, runtime=runtime))
-    settings = decode(recipe_module(record["recipe"], "config").Config, command["settings"], source)
     if parsed.steps is not None or parsed.budget is not None:
         settings = dataclasses.replace(settings, steps=parsed.steps, budget=parsed.budget)
-    # Data that was moved along with the run is found by its place relative to it.
-    found: dict[str, Any] = {
-        name: type(getattr(settings, name))(_find(path, Path(command["out"]), folder.path))
-        for name, path in settings.paths().items()
-    }
-    data = _find(Path(command["data"]), Path(command["out"]), folder.path)
-    if not data.exists():
-        raise InputError(
-            f"{data} is gone. Repeat the train command with the data's new place, which resumes the run."
-        )
-    _launch(
-        record["recipe"],
-        dataclasses.replace(settings, **found),
-        data,
-        folder.path,
-        parsed.runtime,
-        parsed.extend,
-    )
-
-
-def _find(path: Path, run_was: Path, run_is: Path) -> Path:
-    beside = (run_is.resolve() / os.path.relpath(path, run_was)).resolve()
-    return beside if beside.exists() and not path.exists() else path
+    _launch(record["recipe"], settings, data, folder.path, parsed.runtime, parsed.extend)
 
 
 def demo(arguments: list[str]) -> None:
@@ -191,4 +167,4 @@ def _launch(
     result = recipe_module(recipe, "train").train(settings, launch)
     if _is_first_rank():
         print(format_scores(result.summary))
-        say(f"The model is in {out / 'model'}")
+        say(f"The model is in {out / 'model'}, and its report in {out / 'report.html'}")

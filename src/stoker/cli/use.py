@@ -12,18 +12,19 @@ from typing import Annotated, Any, TextIO
 import tyro
 
 from stoker.cli.progress import say
-from stoker.cli.scores import format_scores
 from stoker.errors import InputError
 from stoker.recipes import load, recipe_module
 from stoker.recipes.config import Reading
 from stoker.recipes.music.config import Generating
+from stoker.report.scores import format_scores
 from stoker.runs.files import Damaged, read_json, to_json
+from stoker.shipping.hub import located
 
 
 @dataclass(frozen=True)
 class _Use:
     run: tyro.conf.Positional[Path]
-    """A run or model folder."""
+    """A run or model folder, or a model's name on the hub."""
     input: tyro.conf.Positional[Path]
     """The data; - reads standard input."""
     device: str = "auto"
@@ -72,6 +73,8 @@ class _Generate:
 def _parse(command: type, options_name: str, arguments: list[str]) -> Any:
     """The command's own flags, and under `options` those of the recipe whose model is named."""
     recipe = next(filter(None, map(_recipe_of, arguments)), None)
+    if recipe is None and arguments and not arguments[0].startswith("-"):
+        recipe = _recipe_of(str(located(arguments[0])))
     options = getattr(recipe_module(recipe, "config"), options_name) if recipe else Reading
     flat = Annotated[options, tyro.conf.arg(name="")]  # type: ignore[valid-type]
     whole = make_dataclass(
@@ -141,7 +144,7 @@ def generate(arguments: list[str]) -> None:
     parsed = tyro.cli(_Generate, args=arguments, prog="stoker generate")
     if parsed.options.prompt is not None and parsed.out.resolve() == parsed.options.prompt.resolve():
         raise InputError(f"--out {parsed.out} would overwrite the prompt. Choose another file.")
-    if (recipe := _recipe_of(str(parsed.run))) not in (None, "music"):
+    if (recipe := _recipe_of(str(located(parsed.run)))) not in (None, "music"):
         raise InputError(f"{parsed.run} holds a {recipe} model, and only a music model generates.")
     predictor = load(parsed.run, parsed.device)
     song = recipe_module("music", "predict").generate_file(predictor, parsed.options, parsed.picture)

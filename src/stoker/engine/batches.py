@@ -25,9 +25,14 @@ _VAL_BATCHES_A_CHUNK = 8
 @dataclass(frozen=True)
 class MicroBatch:
     batch: Any
-    rows: int
+    members: list[int]
+    """The places of its rows among the share's."""
     seed: int
     """For the forward pass."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.members)
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,7 @@ class _Part:
         rows, lengths = [], []
         for index, place in zip(self.indices.tolist(), self.places, strict=True):
             marker[0] = index
-            seed_all(derive(self.seed, "row", place))
+            seed_all(row_seed(self.seed, place))
             try:
                 row = self.source[index]
                 if self.task.augment is not None and self.augments:
@@ -155,7 +160,7 @@ class _Part:
             raise self._fault(f"Collating rows {listing(self.indices[group], 10)}", error) from error
 
     def _micro_batch(self, batch: Any, group: list[int]) -> MicroBatch:
-        return MicroBatch(batch, len(group), derive(self.seed, "forward", self.places[group[0]]))
+        return MicroBatch(batch, group, derive(self.seed, "forward", self.places[group[0]]))
 
     def _fault(self, doing: str, error: Exception) -> StokerError:
         task = f' of task "{self.name}"' if self.name else ""
@@ -163,6 +168,10 @@ class _Part:
             f"{doing}{task} for {self.job} raised {type(error).__name__}: {error}. "
             "Mend the cause, and start the run again."
         )
+
+
+def row_seed(seed_of_step: int, place: int) -> int:
+    return derive(seed_of_step, "row", place)
 
 
 def _plain_tensors(rows: Rows, indices: Indices) -> tuple[tuple[torch.Tensor, ...], Indices] | None:
@@ -176,7 +185,7 @@ class Batches:
     """Hands out shares by step, with the following steps under way in the workers."""
 
     def __init__(self, assembler: Assembler, batch_size: int, workers: int) -> None:
-        self._assembler, self._batch_size = assembler, batch_size
+        self.assembler, self._batch_size = assembler, batch_size
         self._workers: Workers[TrainJob | ValJob, Share] = Workers(assembler, workers)
         self._ahead: Iterator[Share] = iter(())
         self._fetched: Share | None = None
@@ -205,7 +214,7 @@ class Batches:
     def validation(self, name: str, limits: Limits) -> Iterator[Share]:
         """This rank's chunks of a task's validation rows. All ranks get the same number."""
         self._next = None
-        task, rank, ranks = self._assembler.tasks[name], self._assembler.rank, self._assembler.ranks
+        task, rank, ranks = self.assembler.tasks[name], self.assembler.rank, self.assembler.ranks
         assert task.val is not None
         size = self._batch_size * (_VAL_BATCHES_A_CHUNK if task.length and task.split else 1)
         rows = len(task.val)

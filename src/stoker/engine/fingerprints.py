@@ -34,7 +34,7 @@ def fingerprint(rows: Rows, before: Mapping[str, Any] | None, workers: int) -> d
     if isinstance(own := getattr(rows, "fingerprint", None), str):
         return {"count": count, "content": own}
     if _is_in_memory(rows) and ("sampled" not in before if before else _is_quick(rows)):
-        return {"count": count, "content": _digest(rows)}
+        return {"count": count, "content": row_digest(rows)}
     if before is not None and before["count"] != count:
         return {**before, "count": count}
     return {"count": count, **_sample(rows, before or {}, workers)}
@@ -51,7 +51,7 @@ def _is_quick(rows: Rows) -> bool:
     if not isinstance(rows, list | tuple):
         return True
     started = time.monotonic()
-    _digest(first := rows[:_ROWS_A_JOB])
+    row_digest(first := rows[:_ROWS_A_JOB])
     seconds = time.monotonic() - started
     return seconds < 0.005 or seconds * len(rows) / len(first) < 5 * _SAMPLING_SECONDS
 
@@ -83,7 +83,7 @@ class _Reader:
             seed_all(derive("fingerprint", index))
             try:
                 row = self.rows[index]
-                digests.append(_digest(row if self.augment is None else self.augment(copy.deepcopy(row))))
+                digests.append(row_digest(row if self.augment is None else self.augment(copy.deepcopy(row))))
             except Exception:
                 digests.append(None)  # training reports it, and mending it must not bar the resume
         return digests
@@ -118,10 +118,10 @@ def _sample(rows: Rows, before: Mapping[str, Any], workers: int) -> dict[str, An
     unreadable = before.get("unreadable", failing)
     for index in unreadable:
         read.pop(index, None)
-    return {"sampled": len(digests), "unreadable": unreadable, "content": _digest(list(read.values()))}
+    return {"sampled": len(digests), "unreadable": unreadable, "content": row_digest(list(read.values()))}
 
 
-def _digest(value: object) -> str:
+def row_digest(value: object) -> str:
     digest = xxhash.xxh3_64()
     _feed(digest, value, 0)
     return digest.hexdigest()
@@ -157,7 +157,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, list | tuple | np.ndarray):
         return value
     if isinstance(value, set | frozenset):
-        return sorted(map(_digest, value))
+        return sorted(map(row_digest, value))
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):  # images, data frames
         return [np.asarray(value)]
     if dataclasses.is_dataclass(value):

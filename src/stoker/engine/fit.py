@@ -2,7 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -21,9 +24,30 @@ from stoker.engine.stages import run_stage
 from stoker.engine.stop import StopRequests
 from stoker.engine.task import Stage
 from stoker.errors import InputError, Stopped
+from stoker.runs.checkpoints import Checkpoint
 from stoker.runs.events import Event
 from stoker.runs.folder import RunFolder
 from stoker.runs.model_folder import read_weights
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of `fit`."""
+
+    model: nn.Module
+    stages: list[Stage]
+    folder: RunFolder
+    seed: int
+    runtime: Runtime
+    budget: Budget | None = None
+    init: Init | None = None
+    allowed: Allowed = Allowed(longer=False, mended_rows=False)  # noqa: RUF009
+    on_event: Callable[[Event], None] | None = None
+    recipe: Recipe | None = None
+
+
+DIVERSION: ContextVar[Callable[[Call], NoReturn] | None] = ContextVar("diversion", default=None)
+"""What takes the place of training while a user's script is checked or replayed."""
 
 
 def fit(
@@ -65,7 +89,23 @@ def fit(
     require_count("seed", seed, least=0)
     _check(model, stages, budget)
     product.kept_part(model, recipe)  # a wrong name must not wait for the end of training
-    folder, device, stop = RunFolder(out), Device.of(runtime), StopRequests(runtime)
+    allowed = Allowed(extend, mended_rows)
+    call = Call(model, stages, RunFolder(out), seed, runtime, budget, init, allowed, on_event, recipe)
+    if (diversion := DIVERSION.get()) is not None:
+        diversion(call)
+    with opened(call) as run:
+        _carry_out(run, stages, init, recipe)
+        model.eval()
+        summary = run.ranks.on_first(call.folder.read_summary)
+    assert summary is not None
+    return Result(call.folder.path, summary["metrics"], run.state.finished, summary)
+
+
+@contextlib.contextmanager
+def opened(call: Call) -> Iterator[Run]:
+    """With the folder locked, the ranks joined and the model on its device."""
+    model, runtime = call.model, call.runtime
+    device, stop = Device.of(runtime), StopRequests(runtime)
     with contextlib.ExitStack() as stack:
         stack.enter_context(stop.listening())
         stack.enter_context(seeds.preserved())
@@ -73,17 +113,21 @@ def fit(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(reusing_memory())
         ranks = join_ranks(device.where)
-        ranks.on_first(lambda: stack.enter_context(folder.locked()))
+        ranks.on_first(lambda: stack.enter_context(call.folder.locked()))
         if not (runtime.shard and ranks.count > 1):
             model.to(device.where)
-        run = Run(
-            model, folder, seed, budget, runtime, device, ranks, stop, on_event, Allowed(extend, mended_rows)
+        yield Run(
+            model,
+            call.folder,
+            call.seed,
+            call.budget,
+            runtime,
+            device,
+            ranks,
+            stop,
+            call.on_event,
+            call.allowed,
         )
-        _carry_out(run, stages, init, recipe)
-        model.eval()
-        summary = ranks.on_first(folder.read_summary)
-    assert summary is not None
-    return Result(folder.path, summary["metrics"], run.state.finished, summary)
 
 
 def _check(model: nn.Module, stages: list[Stage], budget: Budget | None) -> None:
@@ -113,20 +157,40 @@ def _carry_out(run: Run, stages: list[Stage], init: Init | None, recipe: Recipe 
     if trained and run.ranks.on_first(lambda: product.is_delivered(run)):
         return
     run.ranks.on_first(lambda: opening.prepare_folder(run, found))
-    with run.logging():
-        try:
-            run.stage_name = stages[min(len(run.state.finished), len(stages) - 1)].name
-            opening.announce(run, found)
-            if resumed is None:
-                opening.initialize(run, init)
-            for number in range(len(run.state.finished), len(stages)):
-                run_stage(run, stages[number:], resumed)
-                resumed = None
-            run.model.eval()
-            run.ranks.on_first(lambda: product.deliver(run, recipe))
-        except Stopped as stopped:
-            product.write_unfinished(run, "stopped", reason=str(stopped))
-            raise
-        except Exception as error:
-            product.write_unfinished(run, "failed", reason=str(error) or type(error).__name__)
-            raise
+    try:
+        with run.logging():
+            _train_and_deliver(run, stages, found, resumed, init, recipe)
+    except Exception:
+        product.leave_report(run)
+        raise
+    product.leave_report(run)  # not after a stop, which may have only seconds to spare
+
+
+def _train_and_deliver(
+    run: Run,
+    stages: list[Stage],
+    found: opening.Opening,
+    resumed: Checkpoint | None,
+    init: Init | None,
+    recipe: Recipe | None,
+) -> None:
+    try:
+        run.stage_name = stages[min(len(run.state.finished), len(stages) - 1)].name
+        opening.announce(run, found)
+        run_stages(run, stages, resumed, init)
+        run.model.eval()
+        run.ranks.on_first(lambda: product.deliver(run, recipe))
+    except Stopped as stopped:
+        product.write_unfinished(run, "stopped", reason=str(stopped))
+        raise
+    except Exception as error:
+        product.write_unfinished(run, "failed", reason=str(error) or type(error).__name__)
+        raise
+
+
+def run_stages(run: Run, stages: list[Stage], resumed: Checkpoint | None, init: Init | None) -> None:
+    if resumed is None:
+        opening.initialize(run, init)
+    for number in range(len(run.state.finished), len(stages)):
+        run_stage(run, stages[number:], resumed)
+        resumed = None

@@ -64,6 +64,8 @@ class Loop:
     def _advance(self) -> Trouble | None:
         """Take one step, log it, and judge it."""
         state, index = self._state, self._state.progress.step
+        if self._run.before_step is not None:
+            self._run.before_step(self._stepper)
         started, waited = time.perf_counter(), self._stepper.batches.waited_seconds
         limit = state.micro_batch
         outcome = None if guard.is_passed_over(state.recovery, index) else self._stepper.step(state)

@@ -47,7 +47,7 @@ def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> 
         run.folder.refuse_foreign_files()
     finished = None if run.store.names() else state_in_summary(run.folder)
     choice = Choice(None, {}) if finished else choose_checkpoint(run.folder)
-    state = _state_of(run.store.open(choice.name, check=False)) if choice.name else finished
+    state = state_of(run.store.open(choice.name, check=False)) if choice.name else finished
     failed = (run.folder.read_summary() or {}).get("status") == "failed"
     if (
         state
@@ -83,7 +83,7 @@ def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint |
     if opening.choice.name is None:
         return None
     checkpoint = run.store.open(opening.choice.name, check=False)
-    run.state = state = _state_of(checkpoint)
+    run.state = state = state_of(checkpoint)
     lengthened = length_digest(stages[len(state.finished) - 1], run.budget) != state.last_planned_from
     if state.last_step is not None and lengthened:
         # Training goes on from the last step's weights and optimiser, not from the selected weights.
@@ -93,13 +93,13 @@ def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint |
             )
         checkpoint = run.store.open(state.last_step, check=False)
         run.state = dataclasses.replace(
-            _state_of(checkpoint), log_bytes=state.log_bytes, seconds=state.seconds
+            state_of(checkpoint), log_bytes=state.log_bytes, seconds=state.seconds
         )
     run.model.load_state_dict(dict(checkpoint.tensors("model")))
     return checkpoint
 
 
-def _state_of(checkpoint: Checkpoint) -> RunState:
+def state_of(checkpoint: Checkpoint) -> RunState:
     return decode(RunState, checkpoint.manifest["state"], str(checkpoint.path))
 
 

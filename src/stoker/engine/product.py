@@ -1,4 +1,4 @@
-"""What a run leaves behind: the model folder and summary.json."""
+"""What a run leaves behind: the model folder, summary.json and the page."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,9 @@ from torch import nn
 from stoker.decoding import decode
 from stoker.engine.run import Run
 from stoker.engine.state import RunState, StageResult
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError, StokerError, warn
+from stoker.report.page import save_pictures, write_report
+from stoker.report.pictures import Pictures
 from stoker.runs import model_folder
 from stoker.runs.files import Damaged, verify, write_json
 from stoker.runs.folder import RunFolder
@@ -77,8 +79,10 @@ def deliver(run: Run, recipe: Recipe | None) -> None:
     weights = Snapshot.of(kept_part(run.model, recipe).state_dict(keep_vars=True))
     with model_folder.staging(run.folder.model) as staged:
         with run.interruptible():
-            added = recipe.finish(run.model, staged) if recipe and recipe.finish else {}
+            added = dict(recipe.finish(run.model, staged) or {}) if recipe and recipe.finish else {}
         model_folder.commit(staged, run.folder.model, weights, recipe.name if recipe else None)
+    if isinstance(added.get("pictures"), Pictures):  # beside model/, as they may show the user's rows
+        save_pictures(run.folder, added.pop("pictures"))
     run.emit("finish")
     write_summary(run, "finished", **added)
 
@@ -91,7 +95,7 @@ def write_summary(run: Run, status: str, **added: Any) -> None:
         "status": status,
         "metrics": metrics,
         "baselines": {},
-        "steps": sum(result.steps for result in run.state.finished) + run.state.stage.progress.step,
+        "steps": run.state.finished_steps + run.state.stage.progress.step,
         "parameters": {
             "total": sum(parameter.numel() for parameter in run.model.parameters()),
             "trainable": sum(p.numel() for p in run.model.parameters() if p.requires_grad),
@@ -112,6 +116,15 @@ def write_unfinished(run: Run, status: str, **added: Any) -> None:
     if run.ranks.first:
         with contextlib.suppress(StokerError):
             write_summary(run, status, **added)
+
+
+def leave_report(run: Run) -> None:
+    """The page only shows the run, so nothing that goes wrong with it may fail the run."""
+    try:
+        if run.ranks.first and run.folder.summary.exists():
+            write_report(run.folder)
+    except Exception as error:
+        warn(f"There is no new report.html: {error}")
 
 
 def _stages(run: Run) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from stoker.runs.checkpoints import Checkpoint, CheckpointStore
 from stoker.runs.events import Event, EventLog
 from stoker.runs.files import Damaged
 from stoker.runs.folder import RunFolder
+from stoker.runs.trackers import Trackers
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Run:
     allowed: Allowed
     state: RunState = field(default_factory=RunState)
     stage_name: str | None = None
+    before_step: Callable[[Any], None] | None = None
+    """Called with the stage's `Stepper`, for a replay or a check to look inside."""
 
     def __post_init__(self) -> None:
         self.store = CheckpointStore(self.folder.checkpoints)
@@ -44,6 +47,7 @@ class Run:
             self.store, self.folder.log, self.ranks, self.runtime, self.device.where.type == "cpu"
         )
         self._log: EventLog | None = None
+        self._trackers: Trackers | None = None
         self._clocked_at = time.monotonic()
 
     @contextlib.contextmanager
@@ -51,6 +55,8 @@ class Run:
         """Open the event log where the state left it."""
         if self.ranks.first:
             self._log = EventLog(self.folder.log, self.state.log_bytes)
+            steps_done = self.state.finished_steps + self.state.stage.progress.step
+            self._trackers = Trackers(self.runtime.track, self.folder, steps_done)
         try:
             yield
         finally:
@@ -58,6 +64,8 @@ class Run:
             if self._log is not None:
                 with contextlib.closing(self._log), contextlib.suppress(Exception):
                     self._log.flush()  # what a checkpoint vouches for is written already
+            if self._trackers is not None:
+                self._trackers.close()
 
     def emit(self, event: str, **facts: Any) -> None:
         if self._log is None:
@@ -65,6 +73,8 @@ class Run:
         record = {"event": event, "stage": self.stage_name, "step": self.state.stage.progress.step, **facts}
         record["time"] = round(time.time(), 3)
         self._log.append(record)
+        if self._trackers is not None:
+            self._trackers.log(record, self.state.finished_steps)
         if self.on_event is not None:
             self.on_event(record)
 

@@ -12,6 +12,7 @@ from stoker.units import parse_seconds
 
 OptimizerKind = Literal["adamw", "sgd", "muon"]
 Schedule = Literal["cosine", "linear", "constant", "constant-then-decay", "restarts"]
+Tracker = Literal["tensorboard", "wandb"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -171,8 +172,14 @@ class Runtime:
     """Use only kernels that repeat their results, which exact resume needs."""
     price_per_hour: float | None = None
     """What the machine costs, for the summary."""
+    track: tuple[Tracker, ...] = ()
+    """Also log to TensorBoard, in the run folder, or to Weights & Biases, which uploads."""
 
     def __post_init__(self) -> None:
+        track: object = self.track
+        object.__setattr__(self, "track", (track,) if isinstance(track, str) else tuple(self.track))
+        for name in self.track:
+            require_one_of("track", name, get_args(Tracker))
         require_one_of("precision", self.precision, get_args(Precision))
         for name in ("micro_batch", "micro_tokens", "checkpoint_every"):
             require_count(name, getattr(self, name))

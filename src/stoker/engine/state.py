@@ -125,6 +125,10 @@ class RunState:
     log_bytes: int = 0
     layout: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def finished_steps(self) -> int:
+        return sum(result.steps for result in self.finished)
+
     def needs(self) -> list[str]:
         """The checkpoints that a run going on from here may read."""
         stage = self.stage

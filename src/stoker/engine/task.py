@@ -68,6 +68,8 @@ class Task:
     """The task's share of a mixture's steps. If no task has one, shares follow their sizes."""
     split: bool = True
     """False if the loss couples rows (contrastive, BatchNorm), so that a batch stays in one piece."""
+    place: Callable[[int], str] | None = None
+    """From a training row's index to where it came from, such as "a.csv, line 7", for a replay."""
 
     def __post_init__(self) -> None:
         for name, rows in (("rows", self.rows), ("val", self.val)):

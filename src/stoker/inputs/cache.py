@@ -147,7 +147,7 @@ class Ragged:
 
     @classmethod
     def of_texts(cls, texts: Iterable[str]) -> "Ragged":
-        return cls.of((np.frombuffer(text.encode(), np.uint8) for text in texts), np.uint8)
+        return cls.of((np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts), np.uint8)
 
     @classmethod
     def named(cls, arrays: Arrays, name: str) -> "Ragged":

@@ -40,11 +40,18 @@ class ByteEncoder(nn.Module):
 
     def forward(self, tokens: Tokens) -> Tensor:
         """One vector a text."""
-        ids = nn.utils.rnn.pad_sequence(list(tokens.ids.split(tokens.lengths)), batch_first=True)
-        windows = F.pad(ids, (0, 2 * _STRIDE - 1)).unfold(1, 2 * _STRIDE, _STRIDE)  # [row, fold, byte]
+        return self.padded(
+            nn.utils.rnn.pad_sequence(list(tokens.ids.split(tokens.lengths)), batch_first=True)
+        )
+
+    def padded(self, ids: Tensor) -> Tensor:
+        """As `forward`, from [row, byte] with 0 for padding."""
+        starts = torch.arange(0, ids.shape[1], _STRIDE, device=ids.device)
+        places = starts[:, None] + torch.arange(2 * _STRIDE, device=ids.device)
+        windows = F.pad(ids, (0, 2 * _STRIDE - 1))[:, places]  # [row, fold, byte]
         real = windows[..., 0] != _PAD
         states = F.glu(self.fold(self.embedding(windows).flatten(2)))
-        states = states + self.positions.weight[: states.shape[1]]
+        states = states + self.positions(starts // _STRIDE)
         for block in self.blocks:
             states = block(states, real)
         return torch.sum(self.norm(states).float() * real[..., None], dim=1) / real.sum(dim=1, keepdim=True)

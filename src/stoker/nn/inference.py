@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -42,10 +42,11 @@ def _linear(weight: Tensor, bias: Tensor | None, laid_out: Tensor, inputs: Tenso
     return torch.ops.mkldnn._linear_pointwise(inputs.to(laid_out.dtype), laid_out, bias, "none", [], "")
 
 
-def release_weights(layers: list[nn.Linear]) -> None:
+def release_weights(layers: Iterable[nn.Module]) -> None:
     """Undo `fix_weights`."""
     for layer in layers:
-        del vars(layer)["forward"]
+        if type(layer) is nn.Linear:
+            vars(layer).pop("forward", None)
 
 
 @contextlib.contextmanager

@@ -81,3 +81,14 @@ def _in_padded_groups(network: Any, tokens: Tokens, pad: int) -> Tensor:
         order[group.places[group.real]] = start + np.flatnonzero(group.real)
         start += group.real.size
     return torch.cat(states).index_select(0, to_device(torch.from_numpy(order), device))
+
+
+def padded_states(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    """[row, token, width], by the library's plain attention, as an export has it."""
+    network.config._attn_implementation = "eager"
+    return network(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+def padded_means(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    real = attention_mask[..., None].float()
+    return (padded_states(network, input_ids, attention_mask) * real).sum(dim=1) / real.sum(dim=1)

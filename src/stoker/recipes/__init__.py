@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from stoker.errors import InputError, suggest
+from stoker.shipping.hub import located
 
 RECIPES = {
     "decide": "calibrated probabilities over choices, from a table of texts or records",
@@ -30,13 +31,13 @@ def recipe_module(recipe: str, part: str) -> ModuleType:
 
 
 def load(path: str | os.PathLike[str], device: str = "auto", *, trust_code: bool = False) -> Any:
-    """The trained model of a recipe's run or model folder, ready to `predict`.
+    """The trained model of a recipe's run or model folder, or of a name on the hub, ready to `predict`.
 
     A model that needs its author's own Python code loads only with `trust_code`, which runs that code.
     """
     from stoker.runs.model_folder import open_model
 
-    folder = dataclasses.replace(open_model(path), trusted=trust_code)
+    folder = dataclasses.replace(open_model(located(path)), trusted=trust_code)
     if folder.recipe is None:
         raise InputError(
             f"{path} holds your own model, which only your code can build. "

@@ -63,13 +63,32 @@ def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_json(path: Path, value: object) -> None:
+def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
-        partial.write_text(to_json(value, indent=2) + "\n", encoding="utf-8")
+        partial.write_text(to_json(value, indent) + "\n", encoding="utf-8")
         sync(partial)
         partial.replace(path)
         sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> Path:
+    """Of a file that can be made again, perhaps by two processes at once. A reader never sees a part."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
+    return path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def read_json(path: Path) -> dict[str, Any]:

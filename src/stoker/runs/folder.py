@@ -24,6 +24,8 @@ class RunFolder:
         self.checkpoints = self._root / "checkpoints"
         self.model = self._root / "model"
         self.summary = self._root / "summary.json"
+        self.pictures = self._root / ".pictures.json"
+        self.report = self._root / "report.html"
         self._lock = self._root / ".lock"
 
     def read_record(self) -> dict[str, Any] | None:

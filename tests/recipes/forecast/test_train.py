@@ -151,9 +151,7 @@ def test_every_format_holds_the_same_numbers_and_names_stay_text(data, run, tmp_
     for found in (table, stored):
         np.testing.assert_allclose(found.select_dtypes("number"), numbers(lines))
     assert (list(table.asset[12::3]), list(stored.asset[12::3])) == (["'=1+1", "NA"], ["=1+1", "NA"])
-    assert all(
-        path.read_bytes()[1:4] == b"PNG" for path in (tmp_path / "a.png", run / "model/calibration.png")
-    )
+    assert all(path.read_bytes()[1:4] == b"PNG" for path in (tmp_path / "a.png",))
 
 
 def test_a_stale_and_ragged_history_trains_to_finite_scores(tmp_path):

@@ -87,7 +87,7 @@ def assess(
     headline = "acceptable_accuracy" if "acceptable_accuracy" in found else "accuracy"
     summary: dict[str, Any] = {
         "metrics": found,
-        "intervals": {headline: metrics.accuracy_interval(right)},
+        "intervals": {} if scores.apart else {headline: metrics.accuracy_interval(right)},
         "scored_on": {"split": split, "rows": len(right), "unit": "rows", "unknown_answers": len(unknown)},
         "tables": {title: table for title, table in tables.items() if table},
     }

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stoker.decoding import decode
 from stoker.errors import InputError, listing
-from stoker.inputs.cache import Arrays, Writer, streamed
+from stoker.inputs.cache import Arrays, Ragged, Writer, streamed
 from stoker.inputs.tables import open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.assessment import answerable, describe_unknown
@@ -96,6 +96,8 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None) -> dict[str,
     for name, rows in own.items():
         # Validation asks how often the model is right, so there the teacher only fills gaps.
         splits.add(name, stored_examples(arrays, rows), spec.teacher_weight if name == "train" else 0)
+    for chunk in in_chunks(own["train"]):
+        writer.add_ragged("train-places", Ragged.named(arrays, "places").take(np.array(chunk)))
     sizes = (f"{writer.length(f'{n}-any_of'):,} {n}" for n in ("train", "val", "test") if n in splits.digests)
     choices = f"{len(schema.choices):,} choices" if schema.choices else "each with its own choices"
     notes.append(f"Rows: {', '.join(sizes)}; {choices}")

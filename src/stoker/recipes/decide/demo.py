@@ -2,12 +2,13 @@
 
 import csv
 import io
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from stoker.runs.files import write_text
 
 ABOUT = (
     "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their chemistry. "
@@ -58,21 +59,15 @@ def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
         for split, part in (("test", rows[: len(rows) // 4]), ("train", rows[len(rows) // 4 :])):
             text = io.StringIO()
             csv.writer(text, lineterminator="\n").writerows([header, *part])
-            _write(folder / f"{name}-{split}.csv", text.getvalue())
-    return write_tasks(folder / "tasks.toml", TASKS), SETTINGS, _write(folder / "board.jsonl", _TO_TRY)
+            write_text(folder / f"{name}-{split}.csv", text.getvalue())
+    return write_tasks(folder / "tasks.toml", TASKS), SETTINGS, write_text(folder / "board.jsonl", _TO_TRY)
 
 
 def write_tasks(path: Path, names: Iterable[str]) -> Path:
-    return _write(
+    return write_text(
         path, "\n".join(f"[tasks.{name}]\n{TASKS[name]}weight = {WEIGHTS[name]}\n" for name in names)
     )
 
 
 def _rows(values: Any, targets: Any, names: Sequence[str]) -> Iterator[list[Any]]:
     return ([*values[row], names[targets[row]]] for row in np.random.default_rng(0).permutation(len(targets)))
-
-
-def _write(path: Path, text: str) -> Path:
-    partial = path.with_name(f".{path.name}-{os.getpid()}")  # another demo may be reading the file
-    partial.write_text(text, encoding="utf-8")
-    return partial.replace(path)

@@ -17,10 +17,12 @@ from stoker.recipes.decide.data import Prepared
 from stoker.recipes.decide.judge import Judge
 from stoker.recipes.decide.metrics import Answers, Floats
 from stoker.recipes.decide.model import Decider
+from stoker.recipes.decide.pictures import pictures
 from stoker.recipes.decide.policy import Decisions, Policy, fit_policy, with_evidence
 from stoker.recipes.decide.schema import stored_examples
 from stoker.recipes.decide.stored import Setup, TaskSetup, save_setup
 from stoker.recipes.decide.texts import encoded
+from stoker.report.pictures import Pictures
 
 BaselineScores = Mapping[str, Mapping[str, Floats]]
 """By baseline, then by split."""
@@ -37,13 +39,14 @@ def finish(
     """Write the model's setup into `folder`, and return the summary's scores."""
     # By the code that will serve predictions, so that the scores are those of the saved model.
     fix_weights(model.to(device.where).eval())
-    setups, summaries = {}, {}
+    setups, summaries, drawn = {}, {}, Pictures()
     for name, data in tasks.items():
         judge = Judge(model, name, Policy(), device)
         policy, summaries[name] = _conclude(judge, data, baseline_scores[name], config.freeze_encoder)
+        drawn += summaries[name].pop("pictures")
         setups[name] = TaskSetup(data.schema, policy, data.spec.weight, data.spec.state_encoder)
     save_setup(folder, model, Setup(setups, config.max_tokens))
-    return combined(summaries, {name: data.spec.weight for name, data in tasks.items()})
+    return combined(summaries, {name: data.spec.weight for name, data in tasks.items()}) | {"pictures": drawn}
 
 
 def _conclude(
@@ -82,16 +85,16 @@ def _conclude(
         "verdict": closest.verdict,
         "gain": closest.difference,
         "gain_interval": closest.interval,
+        "pictures": pictures(
+            f"{judge.task}: " * (len(judge.model.schemas) > 1), policy, scores, answers, rivals
+        ),
     }
 
 
 def _variants(
     policy: Policy, val: tuple[Scores, Answers], scores: Scores, answers: Answers
 ) -> dict[str, Any]:
-    seen, unseen = (
-        dataclasses.replace(c, temperature=1.0) for c in (policy.calibration, policy.unseen_calibration)
-    )
-    untempered = Policy(seen, unseen)
+    untempered = policy.untempered()
     before = untempered.probabilities(scores)
     return {
         "before temperature": metrics.score(before, answers),

@@ -1,4 +1,7 @@
-"""TF-IDF over word 1-2-grams and character 2-4-grams. A term is known by its hash."""
+"""TF-IDF over word 1-2-grams and character 2-4-grams. A term is known by its hash.
+
+An ONNX export holds a copy of this file, so it imports nothing of Stoker's.
+"""
 
 import functools
 import itertools
@@ -8,19 +11,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
-
-from stoker.inputs.cache import key_of
 
 _WORD = re.compile(r"\b\w\w+\b")
 _MOST_COUNTED = 1_000_000
+
+
+def _key(term: str) -> int:
+    """Stored models hold these, so it may never change."""
+    return xxhash.xxh3_64_intdigest(term.encode(errors="replace")) >> 1
 
 
 def term_keys(text: str) -> list[int]:
     """Even for word n-grams and odd for character n-grams, as each kind is normalised on its own."""
     lowered = text.lower()
     words = _WORD.findall(lowered)
-    keys = [key_of(gram) & ~1 for gram in (*words, *map(" ".join, itertools.pairwise(words)))]
+    keys = [_key(gram) & ~1 for gram in (*words, *map(" ".join, itertools.pairwise(words)))]
     for word in lowered.split():
         keys += _character_keys(word)
     return keys
@@ -29,7 +36,7 @@ def term_keys(text: str) -> list[int]:
 @functools.lru_cache(maxsize=1 << 14)
 def _character_keys(word: str) -> tuple[int, ...]:
     padded = f" {word[:100]} "
-    return tuple(key_of(padded[at : at + n]) | 1 for n in (2, 3, 4) for at in range(len(padded) - n + 1))
+    return tuple(_key(padded[at : at + n]) | 1 for n in (2, 3, 4) for at in range(len(padded) - n + 1))
 
 
 @dataclass(frozen=True)

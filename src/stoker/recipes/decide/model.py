@@ -43,7 +43,7 @@ class Vectors(nn.Module):
     def forward(self, state: Tensor, texts: Tensor | None, slots: Tensor) -> Tensor:
         nearness = [state @ F.normalize(self.choices.weight, dim=-1).T]
         if self.none is not None:
-            nearness.append(self.none.expand(len(state), 1))
+            nearness.append(self.none.expand(state.shape[0], 1))
         if texts is not None and slots.shape[1]:
             nearness.append((state @ texts.T).gather(1, slots))
         scores = self.log_scale.exp() * torch.cat(nearness, dim=1)
@@ -80,7 +80,10 @@ class Words(nn.Module):
             summed = F.embedding_bag(
                 batch.terms, self.terms.weight, batch.term_starts, mode="sum", per_sample_weights=weights
             )
-            return (summed + self.bias) @ self.choices.weight.T
+            return self.scores(summed)
+
+    def scores(self, summed: Tensor) -> Tensor:
+        return (summed + self.bias) @ self.choices.weight.T
 
 
 class Decider(nn.Module):
@@ -122,12 +125,16 @@ class Decider(nn.Module):
         ):
             if key(task) in encoders:
                 parts.append(encoders[key(task)](*inputs))
-        state, vectors = sum(parts[1:], parts[0]), self.vectors(task)
-        state = state + self.core(state + vectors.questions(batch.questions))
+        state = self.asked(task, parts, batch.questions)
         with torch.autocast(state.device.type, enabled=False):  # cosines in bf16 are too coarse to rank by
-            # Without text the vector keeps its length: from a random start, its cosine can saturate for good.
-            state = state.float() if texts is None else F.normalize(state.float(), dim=-1)
-            return vectors(state, texts, batch.slots[:, 1:])
+            return self.vectors(task)(state, texts, batch.slots[:, 1:])
+
+    def asked(self, task: str, parts: Sequence[Tensor], questions: Tensor) -> Tensor:
+        """The state in fp32, from its encoders' vectors, as seen through the question."""
+        state = sum(parts[1:], parts[0])
+        state = (state + self.core(state + self.vectors(task).questions(questions))).float()
+        # Without text the vector keeps its length: from a random start, its cosine can saturate for good.
+        return F.normalize(state, dim=-1) if self.schemas[task].text else state
 
     def lexical(self, task: str, batch: Batch) -> Tensor | None:
         """The n-gram model's scores, [row, column]. It knows no new choice, and gives each 0."""

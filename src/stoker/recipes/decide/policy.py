@@ -46,6 +46,11 @@ class Policy:
     """With several answers: one for each of the task's choices, and a last one for new choices."""
     max_error: float | None = None
 
+    def untempered(self) -> "Policy":
+        both = (self.calibration, self.unseen_calibration)
+        seen, unseen = (dataclasses.replace(calibration, temperature=1.0) for calibration in both)
+        return Policy(seen, unseen)
+
     def probabilities(self, scores: Scores) -> Floats:
         p = self.calibration.probabilities(scores)
         if (unseen := scores.unseen).any():

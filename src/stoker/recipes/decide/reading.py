@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker.decoding import decode
 from stoker.errors import InputError
-from stoker.inputs.cache import Entry, Writer, key_of, streamed
+from stoker.inputs.cache import Entry, Ragged, Writer, key_of, streamed
 from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.answers import Spelling
@@ -25,7 +25,7 @@ from stoker.runs.files import writing
 
 _SAMPLED_ROWS = 10_000
 # Entries of the cache outlive a version of the code. This changes whenever their content does.
-_LAYOUT = 3
+_LAYOUT = 4
 
 
 def state_key(example: Example) -> int:
@@ -86,8 +86,8 @@ def _examples(
     labelled: bool,
     teacher: Teacher | None,
     tally: Tally,
-) -> Iterator[tuple[Example, str]]:
-    """Each with its group."""
+) -> Iterator[tuple[Example, str, str]]:
+    """Each with its group and its place."""
     first, rows = with_first(rows)
     reader, group = ExampleReader(table, first, schema, spec.decimal, labelled), table.find(spec.group or "")
     taught = teacher.answers(table, first, rows, spec.decimal) if teacher else ((row, None) for row in rows)
@@ -98,17 +98,18 @@ def _examples(
             example = dataclasses.replace(example, taught={spell(n): p for n, p in probabilities.items()})
         if example.is_answered or example.taught is not None:
             tally.add(table, row, example)
-            yield example, "" if group is None else row.cells[group]
+            yield example, "" if group is None else row.cells[group], table.place(row)
         else:
             table.oddities[NO_ANSWER] += 1
 
 
-def _add(writer: Writer, grouped: Iterable[tuple[Example, str]]) -> None:
+def _add(writer: Writer, grouped: Iterable[tuple[Example, str, str]]) -> None:
     for chunk in in_chunks(grouped):
-        examples = [example for example, _ in chunk]
+        examples, groups, places = zip(*chunk, strict=True)
+        writer.add_ragged("places", Ragged.of_texts(places))
         writer.add_ragged("examples", store(examples))
         writer.add("states", np.array([state_key(example) for example in examples]))
-        writer.add("groups", np.array([key_of(group) if group else 0 for _, group in chunk]))
+        writer.add("groups", np.array([key_of(group) if group else 0 for group in groups]))
         writer.add("answered", np.array([example.is_answered for example in examples]))
         # Rows with choices of their own need no answer to stay in training, and may all have another.
         strata = ("".join(example.answers[:1]) if example.offered is None else "" for example in examples)

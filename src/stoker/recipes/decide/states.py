@@ -93,7 +93,9 @@ class GridEncoder(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         grid = self._grid
         planes = F.one_hot(cells.long(), len(grid.symbols) + 1)[..., 1:].float() if grid.symbols else cells
-        states = self.stem(planes.reshape(len(cells), grid.height, grid.width, -1).permute(0, 3, 1, 2))
+        states = self.stem(
+            planes.reshape(-1, grid.height, grid.width, len(grid.symbols) or 1).permute(0, 3, 1, 2)
+        )
         for block in self.blocks:
             states = states + block(states)
         vectors: Tensor = self.out(states)

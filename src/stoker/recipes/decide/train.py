@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task, fit
 from stoker.errors import InputError
+from stoker.inputs.cache import Ragged
 from stoker.nn.encoders import BYTES, PretrainedEncoder, load_encoder
 from stoker.recipes.config import Launch
 from stoker.recipes.decide import plugins
@@ -143,6 +144,7 @@ class _Objective:
             score=self.score,
             summarize=self.summarize,
             weight=self.data.spec.weight,
+            place=Ragged.named(self.data.splits["train"], "places").text,
         )
 
 

@@ -62,12 +62,21 @@ def _tokenized(source: Source, windower: Windower, encoding: str | None) -> Entr
     def write(writer: Writer) -> dict[str, Any]:
         sample, digest, texts, long = Sample(), xxhash.xxh3_64(), 0, 0
         counts = np.zeros(max(tokenizer.get_vocab().values()) + 1, np.int64)
-        for chunk in in_chunks(part for text in reader.texts() for part in passages(text)):
+        places: list[str] = []
+
+        def placed() -> Iterator[str]:
+            for part in (part for text in reader.texts() for part in passages(text)):
+                places.append(reader.place)
+                yield part
+
+        for chunk in in_chunks(placed()):
             cut = [windower.cut(ids) for ids in windower.ids(chunk)]
             windows, each = Ragged.of(itertools.chain.from_iterable(cut), np.int32), list(map(len, cut))
             keys = np.array([key_of(text) for text in chunk], np.int64)
             writer.add_ragged("windows", windows)
             writer.add("keys", keys.repeat(each))
+            writer.add_ragged("places", Ragged.of_texts(places).take(np.arange(len(chunk)).repeat(each)))
+            places.clear()
             sample.add(itertools.compress(chunk, each))
             digest.update(keys.data)
             counts += np.bincount(windows.values, minlength=len(counts))
@@ -87,23 +96,24 @@ class Part:
     """One source's windows, less those that are held out."""
 
     def __init__(self, entry: Entry, weight: float, held_keys: Sequence[int]) -> None:
-        self._windows, keys = Ragged.named(entry.arrays, "windows"), entry.arrays["keys"]
+        self.windows, keys = Ragged.named(entry.arrays, "windows"), entry.arrays["keys"]
+        self.places = Ragged.named(entry.arrays, "places")
         blocks = range(0, len(keys), _BLOCK)
         held = np.concatenate(
             [at + np.flatnonzero(np.isin(keys[at : at + _BLOCK], held_keys)) for at in blocks]
         )
         self._kept_before = held - np.arange(len(held))
         counts = entry.arrays["counts"]
-        self.counts = counts - np.bincount(self._windows.take(held).values, minlength=len(counts))
+        self.counts = counts - np.bincount(self.windows.take(held).values, minlength=len(counts))
         self.size = len(keys) - len(held)
         self.turns = max(1, round(weight * self.size)) if self.size else 0
         """How many rows of an epoch are this source's."""
 
-    def window(self, turn: int) -> Ids:
+    def window_at(self, turn: int) -> int:
         """Each has its turn as often as the weight says. The turns of a fraction go to any, drawn anew."""
         whole = turn < self.turns - self.turns % self.size
         row = turn % self.size if whole else np.random.randint(self.size)
-        return self._windows[row + int(np.searchsorted(self._kept_before, row, side="right"))]
+        return row + int(np.searchsorted(self._kept_before, row, side="right"))
 
 
 @dataclass(frozen=True)
@@ -158,10 +168,18 @@ class Rows:
     def __len__(self) -> int:
         return int(self._ends[-1])
 
-    def __getitem__(self, row: int) -> Ids:
+    def _locate(self, row: int) -> tuple[Part, int]:
         number = int(np.searchsorted(self._ends, row, side="right"))
         part = self._parts[number]
-        ids = self._vocabulary.translate(part.window(row - int(self._ends[number]) + part.turns))
+        return part, part.window_at(row - int(self._ends[number]) + part.turns)
+
+    def place(self, row: int) -> str:
+        part, window = self._locate(row)
+        return part.places.text(window)
+
+    def __getitem__(self, row: int) -> Ids:
+        part, window = self._locate(row)
+        ids = self._vocabulary.translate(part.windows[window])
         del ids[self._max_tokens - self._closing : len(ids) - self._closing]  # split tokens may overfill it
         return np.array(ids, np.int32)
 

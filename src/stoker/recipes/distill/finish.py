@@ -22,6 +22,7 @@ from stoker.recipes.distill.probe import Probe, centred, spearman, tf_idf
 from stoker.recipes.distill.relations import relation_loss
 from stoker.recipes.distill.vocabulary import Vocabulary
 from stoker.recipes.distill.windows import Ids, Windower
+from stoker.report.pictures import Chart, Pictures, Series
 
 _TIMINGS = 15
 _NOT_DISTILLED = "undistilled student"
@@ -78,6 +79,7 @@ class Comparison:
             row |= _size(networks[name]) if name in networks else _size_of_terms(terms)
             row["latency_ms"] = _latency_ms(encoders[name], usual_text)
         return {
+            "pictures": Pictures([_size_against_score(table, probe.metric if probe else "agreement")]),
             "scored_on": {"split": self.held_out.split, "rows": len(texts), "unit": self._unit},
             "metrics": table.pop("model"),
             "baselines": table,
@@ -125,6 +127,11 @@ def save_setup(folder: Path, student: Student, windower: Windower, teachers: Any
         model_max_length=windower.max_tokens,
         **{role: token for role, token in teachers.special_tokens_map.items() if isinstance(token, str)},
     ).save_pretrained(folder)
+
+
+def _size_against_score(table: Mapping[str, Mapping[str, Any]], metric: str) -> Chart:
+    series = [Series.of(name, [row["megabytes"]], [row[metric]], "dots") for name, row in table.items()]
+    return Chart("Size against score", "megabytes", metric.replace("_", " "), series, log_x=True)
 
 
 def _size(network: nn.Module) -> dict[str, float]:

@@ -37,7 +37,7 @@ class Embedder:
     """What `stoker.load` returns for a `distill` model."""
 
     def __init__(self, network: Any, windower: Windower, device: Device) -> None:
-        self._network, self._windower, self._device = network.to(device.where).eval(), windower, device
+        self.network, self.windower, self._device = network.to(device.where).eval(), windower, device
         fix_weights(network)
 
     def predict(self, texts: Iterable[str]) -> list[dict[str, list[float]]]:
@@ -50,12 +50,12 @@ class Embedder:
         texts = texts if isinstance(texts, str) else list(texts)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise InputError("Pass a list of texts, even of one.")
-        vectors = [torch.empty(0, self._network.config.hidden_size)]
+        vectors = [torch.empty(0, self.network.config.hidden_size)]
         for chunk in in_chunks(map(cell_text, texts)):
-            by_text = self._windower.windows(chunk)
+            by_text = self.windower.windows(chunk)
             windows = [window for own in by_text for window in own]
             passes = in_passes(windows, self._device)
-            means = torch.cat([tokens.means(token_states(self._network, tokens)).cpu() for tokens in passes])
+            means = torch.cat([tokens.means(token_states(self.network, tokens)).cpu() for tokens in passes])
             owners = torch.repeat_interleave(torch.tensor([len(own) for own in by_text]))
             lengths = torch.tensor([len(window) for window in windows], dtype=torch.float32)
             shares = lengths / torch.bincount(owners, lengths)[owners]

@@ -36,6 +36,8 @@ class Reader:
         self._found: set[str] = set()
         self._oddities: Counter[tuple[str, str]] = Counter()
         self._notes: list[str] = []
+        self.place = source.name
+        """Of the text that was given last."""
 
     def cache_key(self) -> object:
         """Changes whenever `texts` could give something else. A data set on the hub counts by its name."""
@@ -88,8 +90,9 @@ class Reader:
         return self._of_lines(lines(), name)
 
     def _of_lines(self, lines: Iterable[str], name: str) -> Iterator[list[str]]:
-        for line in lines:
+        for number, line in enumerate(lines, 1):
             if text := cell_text(line):
+                self.place = f"{name}, line {number}"
                 yield [text]
             else:
                 self._oddities[name, "empty lines were left out"] += 1
@@ -119,7 +122,8 @@ class Reader:
                     break
                 continue
             self._found.update(field for field, _ in found)
-            texts = [_text(value, field, f"{name}, {unit} {number}") for field, value in found]
+            self.place = f"{name}, {unit} {number}"
+            texts = [_text(value, field, self.place) for field, value in found]
             if empty := waiting + (not any(texts)):
                 self._oddities[name, "rows have no text"] += empty
             yield from ([] for _ in range(waiting))

@@ -77,6 +77,7 @@ def train(config: Config, launch: Launch) -> Result:
         packed=True,
         augment=noise if config.noise else None,
         score=objective.score,
+        place=rows.place,
     )
     exact = dataclasses.replace(device, precision="fp32")
     compare = Comparison(objective, vocabulary, windower, final, probe, undistilled, exact)

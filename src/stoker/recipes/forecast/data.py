@@ -11,8 +11,7 @@ from torch import Tensor
 from stoker.errors import InputError
 from stoker.recipes.forecast.config import Config
 from stoker.recipes.forecast.copula import running_components
-from stoker.recipes.forecast.features import LEAST_HISTORY, OWN_FEATURES, SEASONS_AHEAD, Floats, describe
-from stoker.recipes.forecast.model import WINDOW
+from stoker.recipes.forecast.features import LEAST_HISTORY, OWN_FEATURES, Floats, describe
 from stoker.recipes.forecast.panel import Panel
 
 Rows = NDArray[np.int64]
@@ -33,7 +32,7 @@ class History:
             features.state[..., OWN_FEATURES:] = 0
         self.unit = features.unit
         self.ready = features.seasoned & panel.quoted  # [row, asset]: whether it gets a forecast
-        self._returns = np.pad(panel.returns, ((WINDOW, horizon), (0, 0)), constant_values=np.nan)
+        self._returns = np.pad(panel.returns, ((0, horizon), (0, 0)), constant_values=np.nan)
 
     @functools.cached_property
     def components(self) -> Floats:
@@ -44,22 +43,11 @@ class History:
 
     def inputs(self, rows: Rows, assets: Rows, alone: NDArray[np.bool_] | bool = False) -> list[Tensor]:
         """The network's arguments. Where `alone` is true, it does not see the market."""
-        window = self._returns[rows[:, None] + np.arange(1, WINDOW + 1), assets[:, None]]
-        state = self._features.state[rows, assets]
-        in_market = (state[:, -1] > 0) & ~np.asarray(alone)
-        state[~in_market, OWN_FEATURES:] = 0
-        steps = np.arange(1, self.horizon + 1)
-        ahead = rows[:, None] + np.minimum(steps, SEASONS_AHEAD)
-        seasons = self._features.seasons[ahead, assets[:, None], in_market[:, None].astype(int)]
-        seasons[:, steps > SEASONS_AHEAD] = 0
-        return [
-            torch.from_numpy(part).float()
-            for part in (window / self.unit[rows, assets, None], state, seasons)
-        ]
+        return list(map(torch.from_numpy, self._features.inputs(rows, assets, self.horizon, alone)))
 
     def targets(self, rows: Rows, assets: Rows) -> Floats:
         """[..., step], NaN where the return is missing or the asset gets no forecast."""
-        found = self._returns[rows[..., None] + WINDOW + np.arange(1, self.horizon + 1), assets[..., None]]
+        found = self._returns[rows[..., None] + np.arange(1, self.horizon + 1), assets[..., None]]
         return np.where(self.ready[rows, assets, None], found, np.nan)
 
     def all_targets(self, origins: Rows) -> Floats:
@@ -68,7 +56,7 @@ class History:
 
     def scorable(self, origins: Rows) -> NDArray[np.bool_]:
         """[origin, asset]: whether there is a forecast, and a target for it."""
-        known = np.cumsum(~np.isnan(self._returns[WINDOW:]), axis=0, dtype=np.int32)
+        known = np.cumsum(~np.isnan(self._returns), axis=0, dtype=np.int32)
         return self.ready[origins] & (known[origins + self.horizon] > known[origins])
 
     def origins(self, start: int, stop: int) -> Rows:

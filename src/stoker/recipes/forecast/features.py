@@ -1,6 +1,7 @@
 """What the network sees at an origin. Row t of everything here depends on rows 0 to t alone.
 
 All of it is a ratio of volatilities or a standardised return, so that assets of any size look alike.
+An ONNX export holds a copy of this file, so it imports nothing of Stoker's.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from scipy.signal import lfilter
 
 Floats = NDArray[np.floating]
 Flags = NDArray[np.bool_]
+Indices = NDArray[np.int64]
 
 LEAST_HISTORY = 20
 """The moves of its price that an asset needs before it is forecast."""
@@ -19,6 +21,7 @@ LEAST_MARKET = 5
 """The assets that it takes to make a market."""
 OWN_FEATURES, MARKET_FEATURES = 18, 21
 SEASONS, SEASONS_AHEAD = 4, 40
+WINDOW = 64
 
 _HALF_LIVES = (2, 5, 12, 30, 80, 250, 1000)
 _LARGEST_SCORE = 8.0
@@ -37,6 +40,22 @@ class Features:
     and then apart from the market. Here row t depends only on rows up to t - SEASONS_AHEAD."""
     state: Floats
     """[row, asset, feature]: the asset's own features, then those that need a market."""
+    past: Floats
+    """[WINDOW + row, asset]: the returns, after a window of NaN."""
+
+    def inputs(
+        self, rows: Indices, assets: Indices, horizon: int, alone: Flags | bool = False
+    ) -> list[Floats]:
+        """The network's window, state and seasons. Where `alone` is true, it does not see the market."""
+        window = self.past[rows[:, None] + np.arange(1, WINDOW + 1), assets[:, None]]
+        state = self.state[rows, assets]
+        in_market = (state[:, -1] > 0) & ~np.asarray(alone)
+        state[~in_market, OWN_FEATURES:] = 0
+        steps = np.arange(1, horizon + 1)
+        ahead = rows[:, None] + np.minimum(steps, SEASONS_AHEAD)
+        seasons = self.seasons[ahead, assets[:, None], in_market[:, None].astype(int)]
+        seasons[:, steps > SEASONS_AHEAD] = 0
+        return [part.astype(np.float32) for part in (window / self.unit[rows, assets, None], state, seasons)]
 
 
 def smooth(values: Floats, half_life: float) -> Floats:
@@ -68,7 +87,8 @@ def describe(returns: Floats) -> Features:
     parts = (_own_features(returns, unit), _market_features(scores, market, apart, returns, unit))
     for place, feature in enumerate(feature for part in parts for feature in part):
         state[..., place] = np.clip(np.nan_to_num(feature), -5, 5)
-    return Features(np.nan_to_num(unit, nan=1.0), seasoned, scores, seasons, state)
+    past = np.pad(returns, ((WINDOW, 0), (0, 0)), constant_values=np.nan)
+    return Features(np.nan_to_num(unit, nan=1.0), seasoned, scores, seasons, state, past)
 
 
 def _mean_over_assets(values: Floats) -> Floats:

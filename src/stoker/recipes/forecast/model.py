@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from stoker.nn.transformer import Block
 from stoker.recipes.forecast.copula import CopulaHead
-from stoker.recipes.forecast.features import MARKET_FEATURES, OWN_FEATURES, SEASONS
+from stoker.recipes.forecast.features import MARKET_FEATURES, OWN_FEATURES, SEASONS, WINDOW
 from stoker.recipes.forecast.student import LEAST_NU
 
 LEVELS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975, 0.99)
 RISK_LEVELS = LEVELS[:3]
-WINDOW = 64
 SCALE_FLOOR = 0.05
 """As a share of the usual size of a return."""
 

@@ -170,11 +170,16 @@ def save_setup(folder: Path, setup: Setup) -> None:
     write_json(folder / _SETUP, dataclasses.asdict(setup))
 
 
-def load(folder: ModelFolder, device: str) -> Predictor:
+def load_model(folder: ModelFolder) -> tuple[Forecaster, Setup]:
     setup = decode(Setup, read_json(folder.path / _SETUP), _SETUP)
     with torch.random.fork_rng(devices=[]):
         model = Forecaster(setup.horizon, setup.width, setup.layers, setup.copula)
     model.load_state_dict(dict(folder.weights()))
+    return model, setup
+
+
+def load(folder: ModelFolder, device: str) -> Predictor:
+    model, setup = load_model(folder)
     return Predictor(model.to(Device.of(Runtime(device=device)).where).eval(), setup)
 
 

@@ -14,20 +14,21 @@ from torch.utils.data import TensorDataset
 from stoker.engine.public import Mean, Optim, Recipe, Result, Select, Stage, Task, fit
 from stoker.errors import InputError, listing, warn
 from stoker.recipes.config import Launch
-from stoker.recipes.forecast import plots, scoring
-from stoker.recipes.forecast.config import Config
+from stoker.recipes.forecast import lines, plots, scoring
+from stoker.recipes.forecast.config import Config, Predicting
 from stoker.recipes.forecast.data import History, Rows, Splits, split, thinned
 from stoker.recipes.forecast.model import LEVELS, Forecaster
-from stoker.recipes.forecast.outlook import marginals_at
+from stoker.recipes.forecast.outlook import marginals_at, outlook_at
 from stoker.recipes.forecast.panel import doubts
 from stoker.recipes.forecast.predict import Setup, save_setup
 from stoker.recipes.forecast.reading import Reader
 from stoker.recipes.forecast.student import log_density
-from stoker.runs.files import writing
+from stoker.report.pictures import Chart, Pictures
 
 _BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 512, 5, 200, 4000
 _COPULA_STEPS = 400
 _ALONE_SHARE = 0.1
+_MOST_FANS = 4
 _MOST_VAL_WINDOWS, _MOST_COPULA_VALUES = 40_000, 2_000_000
 # What scoring takes on two cores, to leave time for under a budget.
 _SECONDS_A_FIT, _SECONDS_AN_ORIGIN, _SECONDS_A_TARGET = 0.06, 0.006, 1e-4
@@ -61,9 +62,8 @@ def train(config: Config, launch: Launch) -> Result:
     def finish(model: Forecaster, folder: Path) -> dict[str, Any]:
         save_setup(folder, setup)
         summary = scoring.report(model, history, splits.origins[final], final)
-        with writing(folder):
-            plots.calibration(**summary["calibration"]).savefig(folder / "calibration.png")
-        return summary
+        fans = _last_fans(model, history, splits.origins[final][-1:])
+        return summary | {"pictures": Pictures([*plots.calibration(**summary["calibration"]), *fans])}
 
     stages = [_marginal_stage(history, splits, config)]
     if len(panel.assets) * config.horizon > 1:  # one value depends on nothing
@@ -92,6 +92,14 @@ def _tell(history: History, splits: Splits, launch: Launch) -> None:
     launch.say(f"Assets: {listing(panel.assets)}. Origins: {', '.join(spans)}")
     if short := [panel.assets[at] for at in np.flatnonzero(~history.ready.any(axis=0))]:
         launch.say(f"{listing(short)}: too few price moves for a forecast")
+
+
+def _last_fans(model: Forecaster, history: History, origin: Rows) -> list[Chart]:
+    panel, columns = history.panel, np.flatnonzero(history.ready[origin[0]])
+    assets, followed = [panel.assets[column] for column in columns], history.all_targets(origin)[0, columns]
+    found = list(lines.of_assets(outlook_at(model, history, origin), 0, assets, Predicting()))
+    shown = zip(assets[:_MOST_FANS], followed, strict=False)
+    return [plots.fan(found, asset, panel.label(origin[0]), returns) for asset, returns in shown]
 
 
 def _closing_seconds(history: History, origins: Rows) -> float:
@@ -126,9 +134,13 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
             "pinball": Mean((pinball * unit).sum(), counts.sum()),
         }
 
+    def place(index: int) -> str:
+        row, asset = map(int, rows[index])
+        return f"{history.panel.name}, {history.panel.assets[asset]} after {history.panel.label(row)}"
+
     rows = windows(splits.origins["train"])
     held_out = windows(thinned(splits.origins["val"], _MOST_VAL_WINDOWS // len(history.panel.assets)))
-    task = Task(rows, lambda model, batch: score(model, batch)["loss"], held_out, score=score)
+    task = Task(rows, lambda model, batch: score(model, batch)["loss"], held_out, score=score, place=place)
     # Under a budget, a limit: more would only fit the noise.
     steps = int(np.clip(math.ceil(_EPOCHS * len(rows) / _BATCH_SIZE), _LEAST_STEPS, _MOST_STEPS))
     return Stage(
@@ -162,15 +174,21 @@ def copula_loss(model: Forecaster, batch: list[Tensor]) -> Mean:
 
 
 def _copula_task(model: Forecaster, history: History, splits: Splits) -> Task:
-    def transforms(origins: Rows, most_values: int) -> TensorDataset:
-        origins = thinned(origins, most_values // (len(history.panel.assets) * max(history.horizon, 10)))
+    def transforms(origins: Rows) -> TensorDataset:
         student, _, hidden = marginals_at(model, history, origins)
         scores = student.normal_scores(history.all_targets(origins)).astype(np.float32)
         others = (history.components[origins], history.ready[origins], scores)
         return TensorDataset(hidden, *map(torch.from_numpy, others))
 
-    rows = transforms(splits.origins["train"], _MOST_COPULA_VALUES)
-    return Task(rows, copula_loss, transforms(splits.origins["val"], _MOST_COPULA_VALUES // 4))
+    panel = history.panel
+    most = _MOST_COPULA_VALUES // (len(panel.assets) * max(history.horizon, 10))
+    trained, held_out = thinned(splits.origins["train"], most), thinned(splits.origins["val"], most // 4)
+    return Task(
+        transforms(trained),
+        copula_loss,
+        transforms(held_out),
+        place=lambda index: f"{panel.name}, after {panel.label(trained[index])}",
+    )
 
 
 def _copula_stage(history: History, splits: Splits, config: Config) -> Stage:

@@ -16,8 +16,10 @@ from stoker.recipes.music.keys import Key
 from stoker.recipes.music.losses import divergences
 from stoker.recipes.music.model import Composer
 from stoker.recipes.music.phrases import slots_of
+from stoker.recipes.music.pictures import roll_for_report
 from stoker.recipes.music.sequences import notes_a_quarter
 from stoker.recipes.music.song import Song
+from stoker.report.pictures import Pictures
 
 GENERATED_SONGS = 50
 COMPARED_BARS = 64
@@ -88,7 +90,10 @@ def generation(model: Composer, held_out: Split, train: Split | None) -> dict[st
     if train is not None:
         known = metrics.passages(piece.song for piece in train)
         controls["songs_that_copy"] = sum(bool(metrics.passages([song]) & known) for song in written)
+    rolls = {f"Generated song {number}": song for number, song in enumerate(written[:3], 1)}
+    rolls |= {"A held-out song, in C major or A minor like those above": real[0]}
     return {
+        "pictures": Pictures([roll_for_report(title, song) for title, song in rolls.items()]),
         "tables": {f"{len(real)} songs": table, "controls": {"model": controls}},
         "verdict": _verdict(table["model"], table["random latents"]),
     }

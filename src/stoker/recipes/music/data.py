@@ -23,7 +23,7 @@ from stoker.recipes.music.keys import Key, find_key
 from stoker.recipes.music.midi import SUFFIXES, parse_song, reading_notes
 from stoker.recipes.music.parser import Malformed, Parser
 from stoker.recipes.music.phrases import Phrase, slots_of
-from stoker.recipes.music.song import Ints, Meter, Song, Track, transposed
+from stoker.recipes.music.song import POSITION, Ints, Meter, Song, Track, transposed
 from stoker.runs.files import digest_of
 
 _MOST_NAMED = 20
@@ -60,6 +60,8 @@ class Split:
     songs: Ints
     """Places among the arrays' songs."""
     styles: list[str]
+    names: list[str]
+    """Of all the arrays' songs."""
 
     def __len__(self) -> int:
         return len(self.songs)
@@ -83,7 +85,7 @@ class Split:
         """The distinct ones, or a sample of them."""
         rows = np.flatnonzero(np.isin(self.arrays["phrases"][:, 0], self.songs))
         rows = rows[np.unique(self.arrays["phrases"][rows, 1], return_index=True)[1]][:most]
-        return Phrases(self.arrays, rows, self.fingerprint)
+        return Phrases(self.arrays, rows, self.fingerprint, self.names)
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,19 @@ class Phrases:
     arrays: Arrays
     rows: Ints
     fingerprint: str
+    names: list[str]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Phrase:
         row = self.rows[index]
-        _, _, ticks, instrument = self.arrays["phrases"][row].tolist()
+        ticks, instrument = self.arrays["phrases"][row, 2:4].tolist()
         return Phrase(Ragged.named(self.arrays, "events")[row].astype(np.int64), ticks, instrument)
+
+    def place(self, index: int) -> str:
+        song, *_, bar, track = self.arrays["phrases"][self.rows[index]].tolist()
+        return f"{self.names[song]}, bar {bar + 1}, track {track + 1}"
 
     def mean_notes(self) -> float:
         return float(np.diff(self.arrays["events_starts"])[self.rows].mean())
@@ -137,12 +144,15 @@ def _add(writer: Writer, piece: Piece, number: int) -> None:
     writer.add("tunes", np.array([key_of(str([phrase.key() for phrase in phrases]))]))
     events = np.concatenate([phrase.notes for phrase in phrases]).astype(np.int16)
     writer.add_ragged("events", Ragged(events, np.cumsum([0, *(len(phrase.notes) for phrase in phrases)])))
-    writer.add("phrases", np.array([(number, p.key(), p.ticks, p.instrument) for p in phrases]))
+    slots = np.unique(piece.song.notes[:, :POSITION], axis=0)
+    writer.add(
+        "phrases", np.column_stack([[(number, p.key(), p.ticks, p.instrument) for p in phrases], slots])
+    )
 
 
 def whole(entry: Entry) -> Split:
     names = entry.facts["names"]
-    return Split(entry.arrays, np.arange(len(names)), folder_styles(names))
+    return Split(entry.arrays, np.arange(len(names)), folder_styles(names), names)
 
 
 def prepare(data: Path, config: Config) -> tuple[dict[str, Split], list[str]]:
@@ -164,7 +174,7 @@ def prepare(data: Path, config: Config) -> tuple[dict[str, Split], list[str]]:
         )
         for split in np.unique(own).tolist():
             songs = np.flatnonzero(own == split)
-            splits[split] = Split(entry.arrays, songs, [styles[song] for song in songs])
+            splits[split] = Split(entry.arrays, songs, [styles[song] for song in songs], every.names)
     if not {"train", "val"} <= splits.keys():
         raise InputError(
             f"{data} has too few songs to train on some and hold out others. Add songs, or pass --val."

@@ -1,10 +1,11 @@
 """The demo's data: Bach's chorales as an installed music21 has them, edited by Margaret Greentree."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from music21 import converter, corpus, midi
+
+from stoker.runs.files import replacing
 
 ABOUT = "writing chorales after 120 of Bach's, which ship with music21"
 _CHORALES = 120
@@ -18,8 +19,7 @@ def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
     for source in sources:
         if not (target := folder / f"{source.stem}.mid").exists():
             score: Any = converter.parse(source, forceSource=True, storePickle=False)
-            partial = folder / f".{os.getpid()}"  # another demo may be reading the file
-            partial.write_bytes(midi.translate.streamToMidiFile(score).writestr())
-            partial.replace(target)
+            with replacing(target) as partial:
+                partial.write_bytes(midi.translate.streamToMidiFile(score).writestr())
     sizes = {"width": 96, "prior_width": 96, "prior_layers": 2, "batch_size": 96}
     return folder, sizes | {"steps": 1200, "epochs": (0.5, 12, 2, 24)}, folder / f"{sources[0].stem}.mid"

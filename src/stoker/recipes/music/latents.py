@@ -42,10 +42,19 @@ class Stretches:
     arrays: Arrays
     bounds: Ints
     """[stretch, 3]: its song, and its first and last slot within that."""
-    fingerprint: str
+    songs: Split
+
+    @property
+    def fingerprint(self) -> str:
+        return self.songs.fingerprint
 
     def __len__(self) -> int:
         return len(self.bounds)
+
+    def place(self, index: int) -> str:
+        song, start, _ = self.bounds[index]
+        bar = start // self.arrays["songs"][song, 2] + 1
+        return f"{self.songs.names[self.songs.songs[song]]}, from bar {bar}"
 
     def __getitem__(self, index: int) -> Slots:
         song, start, stop = self.bounds[index]
@@ -91,4 +100,4 @@ def stretches(model: Composer, songs: Split) -> Stretches:
         for song, count in enumerate(arrays["songs"][:, 1].tolist())
         for part in np.array_split(np.arange(count), -(-count // LONGEST_STRETCH))
     ]
-    return Stretches(arrays, np.array(bounds), songs.fingerprint)
+    return Stretches(arrays, np.array(bounds), songs)

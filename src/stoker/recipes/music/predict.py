@@ -191,4 +191,8 @@ def evaluate_file(
     entry = read_songs(path)
     for note in entry.facts["notes"]:
         say(note)
-    return assess(predictor._model, whole(entry), str(path))
+    return {
+        key: value
+        for key, value in assess(predictor._model, whole(entry), str(path)).items()
+        if key != "pictures"
+    }

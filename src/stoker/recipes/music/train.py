@@ -87,7 +87,14 @@ def _length(config: Config, stage: int, steps_an_epoch: float) -> dict[str, Any]
 def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
     rows, val = splits["train"].phrases(), splits["val"].phrases(_VALIDATION_PHRASES)
     task = functools.partial(
-        Task, rows, val=val, collate=collate, length=Phrase.length, packed=True, augment=augment
+        Task,
+        rows,
+        val=val,
+        collate=collate,
+        length=Phrase.length,
+        packed=True,
+        augment=augment,
+        place=rows.place,
     )
     plain = Reconstruction(rows.mean_notes(), config.label_smoothing, kl_weight=0)
     variational = dataclasses.replace(plain, kl_weight=KL_WEIGHT)
@@ -114,7 +121,15 @@ def _prior_stage(splits: Mapping[str, Split], config: Config) -> Stage:
     def on_latents(model: Composer) -> Task:
         fit_scale(model, splits["train"])
         rows, val = (stretches(model, splits[name]) for name in ("train", "val"))
-        return Task(rows, prior_loss, val, collate=collate_slots, length=Slots.length, augment=forget_labels)
+        return Task(
+            rows,
+            prior_loss,
+            val,
+            collate=collate_slots,
+            length=Slots.length,
+            augment=forget_labels,
+            place=rows.place,
+        )
 
     return Stage(
         "prior",

@@ -34,9 +34,11 @@ class Split:
     fingerprint: str
 
     def __iter__(self) -> Iterator[Document]:
-        for number in self.chosen:
-            fields = json.loads(self.stored.text(number))
-            yield Document(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
+        return map(self.__getitem__, range(len(self.chosen)))
+
+    def __getitem__(self, number: int) -> Document:
+        fields = json.loads(self.stored.text(self.chosen[number]))
+        return Document(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
 
 
 @dataclass(frozen=True)
@@ -153,3 +155,11 @@ def encode_split(split: Split, windower: Windower) -> tuple[Encoded, int]:
 
     entry = streamed("windows", [split.fingerprint, windower.digest], write)
     return Encoded.stored(entry.arrays), entry.facts["ragged_spans"]
+
+
+def place_of(split: Split, data: Encoded, window: int) -> str:
+    """The window's document, and the part of its text that the window answers for."""
+    first, after = data.places.starts[window : window + 2]
+    number = int(np.searchsorted(data.starts, data.words[first, 0], side="right")) - 1
+    start, end = np.array([data.words[first, 0], data.words[after - 1, 1]]) - data.starts[number]
+    return f"{split[number].place}, characters {start:,} to {end:,}"

@@ -1,9 +1,10 @@
 """The demo's data: the Markdown READMEs of the installed Python packages, with their authors' links."""
 
 import importlib.metadata
-import os
 from pathlib import Path
 from typing import Any
+
+from stoker.runs.files import write_text
 
 ABOUT = "finding the links in the READMEs of the installed Python packages, with a small untrained encoder"
 
@@ -16,7 +17,5 @@ def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
         if "markdown" in str(package.metadata.json.get("description_content_type"))
     }
     for name, text in readmes.items():
-        partial = folder / f".{os.getpid()}"  # another demo may be reading the file
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(folder / f"{name}.md")
+        write_text(folder / f"{name}.md", text)
     return folder, {"encoder": "fresh", "max_tokens": 128, "steps": 400}, folder / "torch.md"

@@ -59,7 +59,7 @@ class Tagger(nn.Module):
     def __init__(self, encoder: PretrainedEncoder, labels: Sequence[str]) -> None:
         super().__init__()
         self.labels = list(labels)
-        tags = ["O", *(f"{role}-{label}" for label in labels for role in "BI")]
+        self.tags = tags = ["O", *(f"{role}-{label}" for label in labels for role in "BI")]
         self.encoder, self.dropout, self.head = encoder, Dropout(0.1), nn.Linear(encoder.width, len(tags))
         nn.init.normal_(self.head.weight, std=0.02)
         self.register_buffer("tag_keys", torch.tensor([key_of(tag) for tag in tags]))

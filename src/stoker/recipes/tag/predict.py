@@ -157,12 +157,16 @@ def save_setup(folder: Path, model: Tagger, setup: Setup) -> None:
     model.encoder.save_setup(folder / _ENCODER)
 
 
-def load(folder: ModelFolder, device: str) -> Predictor:
+def load_model(folder: ModelFolder) -> tuple[Tagger, Setup]:
     setup = decode_settings(Setup, read_json(folder.path / _SETUP), _SETUP)
     with torch.random.fork_rng(devices=[]):
         model = Tagger(rebuild_pretrained(folder.path / _ENCODER), setup.labels)
     model.load_state_dict(dict(folder.weights()))
-    return Predictor(model, setup, Device.of(Runtime(device=device, precision="fp32")))
+    return model, setup
+
+
+def load(folder: ModelFolder, device: str) -> Predictor:
+    return Predictor(*load_model(folder), Device.of(Runtime(device=device, precision="fp32")))
 
 
 def predict_file(

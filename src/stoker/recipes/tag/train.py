@@ -18,13 +18,14 @@ from stoker.nn.encoders import load_pretrained, rebuild_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
 from stoker.nn.packing import to_device
 from stoker.recipes.config import Launch
-from stoker.recipes.tag import baselines, metrics
+from stoker.recipes.tag import baselines, metrics, pictures
 from stoker.recipes.tag.config import Config
-from stoker.recipes.tag.data import Corpus, encode_split, read_corpus
+from stoker.recipes.tag.data import Corpus, encode_split, place_of, read_corpus
 from stoker.recipes.tag.decoding import Floats, decode, in_characters
 from stoker.recipes.tag.model import Batch, Tagger, Windows, collate, length
 from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
 from stoker.recipes.tag.windows import Encoded, Ints
+from stoker.report.pictures import Pictures
 from stoker.runs.model_folder import open_model
 
 _THRESHOLDS = (0.02, 0.05, 0.075, *(n / 20 for n in range(2, 20)), 0.98)
@@ -57,7 +58,7 @@ def train(config: Config, launch: Launch) -> Result:
     fingerprints = {name: split.fingerprint for name, split in corpus.splits.items()}
     return fit(
         model,
-        [_stage(model, data, fingerprints, weights, config)],
+        [_stage(model, corpus, data, weights, config)],
         launch.out,
         seed=config.seed,
         runtime=launch.runtime,
@@ -69,7 +70,7 @@ def train(config: Config, launch: Launch) -> Result:
             launch.defining(config),
             fingerprints,
             launch.command,
-            functools.partial(_finish, data=data, config=config, device=device),
+            functools.partial(_finish, corpus=corpus, data=data, config=config, device=device),
         ),
     )
 
@@ -101,8 +102,8 @@ def class_weights(counts: Tensor, labels: list[str], config: Config) -> Tensor:
 
 def _stage(
     model: Tagger,
+    corpus: Corpus,
     data: Mapping[str, Encoded],
-    fingerprints: Mapping[str, str],
     weights: Tensor,
     config: Config,
 ) -> Stage:
@@ -128,7 +129,7 @@ def _stage(
         token, span = metrics.f1(metrics.total(found, data["val"])).tolist()
         return {"token_f1": token, "span_f1": span, "mean_f1": (token + span) / 2}
 
-    rows, held_out = (Windows(data[name], fingerprints[name]) for name in ("train", "val"))
+    rows, held_out = (Windows(data[name], corpus.splits[name].fingerprint) for name in ("train", "val"))
     task = Task(
         rows,
         lambda model, batch: cross_entropy(model(batch), batch),
@@ -138,6 +139,7 @@ def _stage(
         packed=model.encoder.packed,
         score=score,
         summarize=summarize,
+        place=functools.partial(place_of, corpus.splits["train"], data["train"]),
     )
     mean_length = len(rows.data.windows.values) / len(rows)
     batch_size = config.batch_size or int(np.clip(round(_TOKENS_A_STEP / mean_length), 4, 32))
@@ -166,14 +168,13 @@ def _find(scores: Floats, data: Encoded, threshold: float) -> Ints:
 
 
 def _finish(
-    model: Tagger, folder: Path, data: Mapping[str, Encoded], config: Config, device: Device
+    model: Tagger, folder: Path, corpus: Corpus, data: Mapping[str, Encoded], config: Config, device: Device
 ) -> dict[str, Any]:
     """By the code that will serve predictions, so that the scores are those of the saved model."""
     final = "test" if "test" in data else "val"
     scores = {name: log_probabilities(model, data[name], device) for name in {"val", final}}
-    threshold = metrics.best_threshold(
-        functools.partial(_find, scores["val"], data["val"]), data["val"], _THRESHOLDS
-    )
+    find = functools.partial(_find, scores["val"], data["val"])
+    threshold = metrics.best_threshold(find, data["val"], _THRESHOLDS)
     save_setup(folder, model, Setup(model.labels, list(config.label_names), threshold))
     dictionary = baselines.Dictionary(data["train"])
     least = metrics.best_threshold(
@@ -181,7 +182,14 @@ def _finish(
     )
     found, untuned = (_find(scores[final], data[final], value) for value in (threshold, 0.5))
     looked_up = dictionary.find(data[final], least)
+    windower = model.windower()
+    texts = ((d if d.ids is None else windower.spell_out(d)[0]).text for d in corpus.splits[final])
+    drawn = Pictures(
+        [pictures.trade(find, data["val"], _THRESHOLDS, threshold)],
+        passages=[pictures.passages(texts, found, data[final], model.labels)],
+    )
     return {
+        "pictures": drawn,
         **metrics.report(found, data[final], model.labels, final),
         **metrics.compare(found, looked_up, data[final]),
         "threshold": threshold,

@@ -1,0 +1,119 @@
+"""The commands that look inside a run: replay and check."""
+
+import dataclasses
+import math
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import tyro
+
+from stoker.cli.progress import say
+from stoker.engine.settings import require_count
+from stoker.errors import StokerError
+from stoker.report.scores import format_table
+from stoker.runs.files import to_json
+from stoker.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from stoker.explain.findings import Finding
+    from stoker.explain.replaying import Replay
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """Take one step of a run again, and list its rows by loss. The run stays as it is."""
+
+    run: tyro.conf.Positional[Path]
+    """The run folder."""
+    step: int
+    """Counted from 1 within its stage, as in the log."""
+    stage: str | None = None
+    """By default one that skipped the step, or else the last that took it."""
+    script: Path | None = None
+    """For your own model: the script that calls fit. Its own arguments go last, after --."""
+    rows: int = 20
+    """How many rows to list."""
+    device: str = "auto"
+    """cpu, mps, cuda or cuda:N."""
+    json: bool = False
+    """Print all of it as JSON."""
+
+
+@dataclass(frozen=True)
+class _Check:
+    """Try a script's first fit for a few steps in a scratch folder. Its own arguments go last, after --."""
+
+    script: tyro.conf.Positional[Path]
+    """A Python file that calls stoker.fit."""
+    json: bool = False
+    """Print one JSON line for each check."""
+
+
+def _ours_and_theirs(arguments: list[str]) -> tuple[list[str], list[str]]:
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[:at], arguments[at + 1 :]
+
+
+def replay(arguments: list[str]) -> None:
+    ours, theirs = _ours_and_theirs(arguments)
+    parsed = tyro.cli(_Replay, args=ours, prog="stoker replay")
+    require_count("--rows", parsed.rows)
+    from stoker.explain.replaying import Replayer
+
+    replayer = Replayer(RunFolder(parsed.run), parsed.step, parsed.stage, parsed.device, say)
+    found = replayer.of_script(parsed.script, theirs) if parsed.script else replayer.of_recipe()
+    print(to_json(dataclasses.asdict(found), indent=2) if parsed.json else _format_replay(found, parsed.rows))
+
+
+def _format_replay(found: "Replay", most: int) -> str:
+    logged, task = found.logged, f', task "{found.task}"' * bool(found.task)
+    was = (
+        f"skipped, as its {logged['reason']}"
+        if "reason" in logged
+        else f"logged with a loss of {logged['loss']}"
+    )
+    lines = [
+        f'Step {found.step:,} of stage "{found.stage}"{task}: '
+        f"loss {found.loss:.6g}, gradient norm {found.grad_norm:.6g}.",
+        f"It was {was}" + (", and the replay agrees." if found.exact else ". The replay DIFFERS from that."),
+    ]
+    if not found.exact:
+        lines.append(
+            "Other hardware, several ranks, compilation, changed code or unseeded first weights do so."
+        )
+    lines += [str(found.fault)] if found.fault else []
+    if not found.rows:
+        return "\n".join([*lines, "The task's rows have no loss of their own."])
+
+    def number(value: float) -> str:
+        return f"{value:.4g}" if math.isfinite(value) else "not finite"
+
+    rows = [
+        [row.place or f"row {row.index}", number(row.loss), number(row.grad_norm), number(row.weight)]
+        for row in found.rows[:most]
+    ]
+    lines += [
+        "",
+        format_table([["each row alone, without dropout", "loss", "gradient norm", "weight"], *rows]),
+    ]
+    return "\n".join(lines + [f"and {len(found.rows) - most:,} more rows"] * (len(found.rows) > most))
+
+
+def check(arguments: list[str]) -> None:
+    ours, theirs = _ours_and_theirs(arguments)
+    parsed, output, failed = tyro.cli(_Check, args=ours, prog="stoker check"), sys.stdout, []
+    from stoker.explain.checking import check_script
+
+    def tell(place: str, finding: "Finding") -> None:
+        failed.extend([finding] if finding.passed is False else ())
+        verdict = {True: "ok", False: "FAILED", None: "skipped"}[finding.passed]
+        words = f"{verdict:<8}{finding.check:<13}{f'[{place}] ' * bool(place)}{finding.message}"
+        text = textwrap.fill(words, 110, subsequent_indent=" " * 21)
+        print(to_json({"place": place, **vars(finding)}) if parsed.json else text, file=output, flush=True)
+
+    check_script(parsed.script, theirs, tell)
+    if failed:
+        raise StokerError(f"{parsed.script} fails {len(failed)} of the checks.")

@@ -1,0 +1,81 @@
+"""The export command."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from stoker.cli.progress import say
+from stoker.errors import InputError
+from stoker.runs.files import read_manifest, writing
+from stoker.shipping import hub
+
+
+@dataclass(frozen=True)
+class _Export:
+    """Write a model for other programs, checked against its own outputs; or push it to the hub."""
+
+    run: tyro.conf.Positional[Path]
+    """A run or model folder. A run also gives the model card its scores."""
+    to: Literal["onnx", "hf"] | None = None
+    """For onnxruntime, or for plain transformers."""
+    out: Path | None = None
+    """A new or an empty folder."""
+    push_to_hub: str | None = None
+    """Upload the export, its card and the model itself to this Hugging Face repository."""
+    public: bool = False
+    """Let the repository be public."""
+
+    def __post_init__(self) -> None:
+        if (self.push_to_hub is None and self.out is None) or (self.out and not self.to):
+            raise InputError(
+                "Pass --to onnx or --to hf with --out DIR; or --push-to-hub OWNER/MODEL; or all three."
+            )
+        if self.push_to_hub is not None:
+            hub.require_repo_name(self.push_to_hub)
+        if self.out is not None and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+            raise InputError(f"--out {self.out} is not an empty folder. Choose another, or delete it.")
+
+
+def export(arguments: list[str]) -> None:
+    parsed = tyro.cli(_Export, args=arguments, prog="stoker export")
+    from stoker.recipes.exporting import export as write_export
+    from stoker.runs.model_folder import MANIFEST, open_model
+
+    model, repo = open_model(hub.located(parsed.run)), parsed.push_to_hub
+    with contextlib.ExitStack() as stack:
+        out = (
+            parsed.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-"))) / "export"
+        )
+        with _whole_or_not_at_all(out) as partial:
+            write_export(model, parsed.to, partial, repo or out.resolve().name, repo is not None, say)
+        if parsed.out is not None:
+            print(out)
+        if repo is not None:
+            files = {file.relative_to(out).as_posix(): file for file in out.rglob("*") if file.is_file()}
+            own = [
+                MANIFEST,
+                *read_manifest(model.path / MANIFEST)["files"],
+            ]  # and nothing else that lies there
+            print(hub.push(repo, files | {f"model/{name}": model.path / name for name in own}, parsed.public))
+
+
+@contextlib.contextmanager
+def _whole_or_not_at_all(out: Path) -> Iterator[Path]:
+    out = out.resolve()
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        with writing(out):
+            partial.mkdir(parents=True)
+            yield partial
+            out.mkdir(exist_ok=True)
+            for file in partial.iterdir():
+                shutil.move(file, out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

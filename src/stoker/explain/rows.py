@@ -1,0 +1,93 @@
+"""What one step makes of its rows."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from stoker.engine.batches import Assembler, MicroBatch, TrainJob, row_seed
+from stoker.engine.seeds import derive, seed_all
+from stoker.engine.splitting import Limits
+from stoker.engine.state import StageState
+from stoker.engine.step import Stepper
+from stoker.engine.task import Mean, as_float
+from stoker.engine.workers import NO_ROW
+from stoker.explain.tracing import Fault, first_fault, gradients
+
+
+@dataclass(frozen=True)
+class RowLoss:
+    index: int
+    """Among the task's training rows."""
+    place: str | None
+    """In the source file, if the task has a `place`."""
+    loss: float
+    """Of the row alone, with no dropout. NaN, like the norm, if that is not finite."""
+    weight: float
+    grad_norm: float
+
+
+def micro_batches(assembler: Assembler, step: int, most_rows: int) -> list[MicroBatch]:
+    """The step's rows, cut by their number alone."""
+    return assembler(TrainJob(step, Limits(most_rows, 1 << 40)), [NO_ROW]).micro_batches
+
+
+def without_dropout(model: nn.Module) -> None:
+    for module in model.eval().modules():
+        if isinstance(module, nn.RNNBase) and not module.dropout:
+            module.training = True  # cuDNN passes a gradient back only in train mode
+
+
+def _loss(stepper: Stepper, task: str, micro: MicroBatch) -> Mean:
+    seed_all(micro.seed, stepper.device.where)
+    with stepper.device.autocast():
+        return stepper.replica.loss(stepper.tasks[task].loss, stepper.device.place(micro.batch))
+
+
+def fault_of(stepper: Stepper, state: StageState) -> Fault | None:
+    """In the step's own micro-batches, with its own dropout."""
+    step = state.progress.step
+    task, model = stepper.plan.at(step).task, stepper.replica.model
+    stepper.buffers.remember()
+    try:
+        for micro in stepper.batches.at(step, stepper.limits(state)).micro_batches:
+            loss = functools.partial(_loss, stepper, task, micro)
+            if fault := first_fault(model, loss, stepper.optimizer.parameters):
+                return fault
+        for name, buffer in model.named_buffers() if not math.isfinite(stepper.buffers.largest()) else ():
+            if not buffer.isfinite().all():
+                return Fault(name.rpartition(".")[0], "output", f"the buffer {name}")
+        return None
+    finally:
+        stepper.buffers.restore()
+
+
+def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
+    """Those that are not finite come first, then the highest losses."""
+    draw, assembler, found = stepper.plan.at(step), stepper.batches.assembler, []
+    task = dataclasses.replace(stepper.tasks[draw.task], split=True)
+    without_dropout(stepper.replica.model)
+    for micro in micro_batches(dataclasses.replace(assembler, tasks={draw.task: task}), step, 1):
+        index, mean = int(draw.rows[micro.members[0]]), _loss(stepper, draw.task, micro)
+        parts = [part for part in gradients(mean, stepper.optimizer.parameters) if part is not None]
+        total, weight = as_float(mean.total), as_float(mean.weight)
+        norm = float(torch.nn.utils.get_total_norm(parts))
+        seed_all(row_seed(derive(assembler.seed, step), micro.members[0]))  # an index may stand for a draw
+        loss, norm = (value / (weight or 1) if math.isfinite(value) else math.nan for value in (total, norm))
+        found.append(RowLoss(index, task.place(index) if task.place else None, loss, weight, norm))
+    return sorted(
+        found,
+        key=lambda row: (
+            math.isfinite(row.loss),
+            math.isfinite(row.grad_norm),
+            -_or_zero(row.loss),
+            row.index,
+        ),
+    )
+
+
+def _or_zero(value: float) -> float:
+    return value if math.isfinite(value) else 0.0

@@ -1,0 +1,81 @@
+"""Running a program as far as its first `fit`, and doing something else with that call."""
+
+import contextlib
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from stoker.engine.fit import DIVERSION, Call
+from stoker.errors import InputError, StokerError, Stopped
+
+T = TypeVar("T")
+
+
+class Done(BaseException):
+    """Leaves a loop or a script, past any `except Exception` of its own."""
+
+
+def instead_of_fit(program: Callable[[], object], name: object, handle: Callable[[Call], T]) -> T:
+    """`handle` runs inside the call, while the program's files and temporary folders are still there."""
+    results: list[T] = []
+    faults: list[Exception] = []
+
+    def divert(call: Call) -> NoReturn:
+        DIVERSION.set(None)
+        try:
+            results.append(handle(call))
+        except Exception as fault:
+            faults.append(fault)
+        raise Done
+
+    before = DIVERSION.set(divert)
+    try:
+        with contextlib.suppress(Done):
+            program()
+    finally:
+        DIVERSION.reset(before)
+    if faults:
+        raise faults[0]
+    if not results:
+        raise InputError(f"{name} ended without calling stoker.fit. Its own arguments go after --.")
+    return results[0]
+
+
+def with_script(script: Path, arguments: Sequence[str], handle: Callable[[Call], T]) -> T:
+    """What the script prints goes to standard error."""
+    if not script.is_file():
+        raise InputError(f"{script}: there is no such file.")
+
+    def program() -> None:
+        try:
+            runpy.run_path(str(script.absolute()), run_name="__main__")
+        except Stopped:
+            raise
+        except SystemExit as leaving:
+            print(leaving.code if isinstance(leaving.code, str) else "", end="\n", file=sys.stderr)
+
+    argv, path = sys.argv, list(sys.path)
+    sys.argv, sys.path[:0] = [str(script), *arguments], [str(script.resolve().parent)]
+    try:
+        with contextlib.redirect_stdout(sys.stderr), users_faults():
+            return instead_of_fit(program, script, handle)
+    finally:
+        sys.argv, sys.path[:] = argv, path
+
+
+@contextlib.contextmanager
+def users_faults() -> Iterator[None]:
+    """Turn what the user's code raises into a message that names the last line of theirs."""
+    try:
+        yield
+    except StokerError:
+        raise
+    except Exception as error:
+        ours = str(Path(__file__).parents[1])
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [f for f in frames if not f.filename.startswith((ours, sys.prefix, sys.base_prefix, "<"))]
+        place = "".join(f"{frame.filename}, line {frame.lineno}: " for frame in theirs[-1:])
+        raise InputError(place + "".join(traceback.format_exception_only(error)).strip()) from error

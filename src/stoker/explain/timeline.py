@@ -1,0 +1,83 @@
+"""Finding one step in a run's log, and the checkpoint from which the engine gets there soonest."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stoker.engine.opening import state_of
+from stoker.errors import InputError, suggest
+from stoker.runs.checkpoints import CheckpointStore
+from stoker.runs.events import Event
+from stoker.runs.files import Damaged
+from stoker.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Target:
+    """A step that was taken. After a rollback, the last time that it was."""
+
+    event: Event
+    offset: int
+    """Of its line in the log."""
+    layout: Event
+    """The start or the resume before it."""
+    planned_steps: dict[str, int]
+    """Of each stage so far."""
+
+
+def _located(folder: RunFolder) -> Iterator[tuple[int, Event]]:
+    offset = 0
+    if folder.log.exists():
+        with folder.log.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n"):
+                    yield offset, json.loads(line)
+                offset += len(line)
+
+
+def find_step(folder: RunFolder, step: int, stage: str | None) -> Target:
+    """Without a `stage`: one that skipped this step, or else the last that took it."""
+    layout, planned, reached, found = Event(), dict[str, int](), dict[str, int](), dict[str, Target]()
+    for offset, event in _located(folder):
+        if event["event"] in ("start", "resume"):
+            layout = event
+        elif event["event"] == "stage":
+            planned[event["stage"]] = event["steps"]
+        elif event["event"] == "train" or (event["event"] == "skip" and "rows" in event):
+            reached[event["stage"]] = max(event["step"], reached.get(event["stage"], 0))
+            if event["step"] == step and stage in (None, event["stage"]):
+                found[event["stage"]] = Target(event, offset, layout, dict(planned))
+    if found:
+        return max(found.values(), key=lambda target: (target.event["event"] == "skip", target.offset))
+    if stage is not None and reached and stage not in reached:
+        raise InputError(f'{folder.path} took no step in a stage "{stage}". {suggest(stage, reached)}')
+    taken = "; ".join(f'1 to {last:,} of stage "{name}"' for name, last in reached.items()) or "none so far"
+    raise InputError(f"{folder.path} has no step {step:,}. Its steps are {taken}.")
+
+
+@dataclass(frozen=True)
+class Route:
+    checkpoint: str | None
+    """None where all those before the step have been pruned, so that the way leads from the start."""
+    steps: int
+    """To take before the step itself."""
+
+
+def route_to(folder: RunFolder, target: Target) -> Route:
+    store, checkpoint, start = CheckpointStore(folder.checkpoints), None, 0
+    names, stage = store.names(), len(target.planned_steps) - 1
+    for name in names:
+        try:
+            state = state_of(store.open(name, check=False))
+            if state.log_bytes > target.offset or len(state.finished) > stage:
+                continue
+            # Within its stage, only the weights that the data is derived from are sure to be read.
+            needs = state.needs() if len(state.finished) < stage else filter(None, [state.stage.entry])
+            for need in {name, *needs}:
+                store.open(need)
+        except Damaged:
+            continue
+        checkpoint, start = name, state.log_bytes
+        break
+    between = (event for offset, event in _located(folder) if start <= offset < target.offset)
+    return Route(checkpoint, sum(event["event"] in ("train", "skip") for event in between))

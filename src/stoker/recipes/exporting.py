@@ -1,0 +1,50 @@
+"""A model's files for other programs, with their model card."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from stoker.errors import InputError
+from stoker.recipes import RECIPES, recipe_module
+from stoker.report.card import model_card
+from stoker.runs.files import write_text
+from stoker.runs.folder import RunFolder
+from stoker.runs.model_folder import ModelFolder
+from stoker.shipping.graphs import require_onnx
+
+FORMS = {"onnx": ("decide", "tag", "forecast", "distill"), "hf": ("tag", "distill")}
+_PIPELINES = {"tag": "token-classification", "distill": "feature-extraction"}
+
+
+def export(
+    model: ModelFolder, form: str | None, into: Path, name: str, pushed: bool, say: Callable[[str], None]
+) -> None:
+    """Without a `form`, only the card. `name` is that of the repository, if the model will be `pushed`."""
+    recipe, usage = model.recipe, []
+    if form is not None:
+        if recipe is None or recipe not in FORMS[form]:
+            kind = f"a {recipe} model" if recipe else "your own model, which only your code can build"
+            raise InputError(f"--to {form} takes models of {', '.join(FORMS[form])}, and this is {kind}.")
+        if form == "onnx":
+            require_onnx()
+        exported = getattr(recipe_module(recipe, "export"), f"to_{form}")(model, into)
+        program = "onnxruntime" if form == "onnx" else "plain transformers"
+        say(checked := f"In {program}, the outputs are within {exported.difference:.1g} of the model's own.")
+        usage += [exported.usage, checked]
+    if pushed and recipe in RECIPES:
+        usage.append(f'With Stoker:\n\n```python\nimport stoker\n\nmodel = stoker.load("{name}")\n```')
+    elif pushed:
+        usage.append("The weights are in `model/model.safetensors`.")
+    run = RunFolder(model.path.resolve().parent)
+    record, summary = (
+        (run.read_record(), run.read_summary()) if run.model == model.path.resolve() else (None, None)
+    )
+    header: dict[str, object] = {"library_name": "transformers" if form == "hf" else "stoker"}
+    header |= {"tags": [tag for tag in ("stoker", recipe, form == "onnx" and form) if tag]}
+    header |= {"pipeline_tag": _PIPELINES[recipe]} if recipe in _PIPELINES and form == "hf" else {}
+    about = (
+        f"A model of Stoker's recipe `{recipe}`: {RECIPES[recipe]}."
+        if recipe in RECIPES
+        else "Trained with Stoker."
+    )
+    finished = summary if summary and summary["status"] == "finished" else None
+    write_text(into / "README.md", model_card(name, about, header, "\n\n".join(usage), record, finished))

@@ -1,0 +1,104 @@
+"""From the event log to each stage's charts, in memory that does not grow with the log."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from stoker.report.pictures import Chart, Mark, Series
+from stoker.runs.events import Event
+
+_POINTS = 200
+_MOST_MARKS_OF_A_KIND = 60
+_MOST_METRICS = 8
+_CURVES = {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm, before clipping"}
+_SPEEDS = {"tokens_per_second": "tokens a second", "rows_per_second": "rows a second"}
+_INCIDENTS = ("skip", "rollback", "resume", "stop", "out_of_memory", "warning")
+
+
+@dataclass
+class _Bucket:
+    """Some steps in a row. The extremes are kept, so that no spike is averaged away."""
+
+    step: int = 0
+    count: int = 0
+    mean: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+
+    def add(self, step: int, value: float) -> None:
+        self.step, self.count = step, self.count + 1
+        self.mean += (value - self.mean) / self.count
+        self.low, self.high = min(self.low, value), max(self.high, value)
+
+
+_Trace = dict[tuple[int, int], _Bucket]
+"""By the rollbacks before it, then by its first step."""
+
+
+@dataclass
+class StageCurves:
+    name: str
+    incidents: list[Mark] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    _steps_a_point: int = 1
+    _traces: dict[str, dict[str, _Trace]] = field(default_factory=lambda: defaultdict(dict))
+    """By quantity, then by the name of the line."""
+
+    def add(self, event: Event) -> None:
+        kind, step = event["event"], event["step"]
+        if kind == "stage":
+            self._steps_a_point = math.ceil(event["steps"] / _POINTS)
+        elif kind == "train":
+            for key in (*_CURVES, *_SPEEDS):
+                line = event.get("task", "training") if key != "lr" else "training"
+                self._record(key, line, step, event.get(key))
+        elif kind == "eval":
+            for name, value in event["metrics"].items():
+                task, _, metric = name.rpartition("/")
+                self._record(f"validation {metric}", task or "validation", step, value)
+        elif kind in _INCIDENTS:
+            self.counts[kind] += 1
+            if self.counts[kind] <= _MOST_MARKS_OF_A_KIND:
+                text = event.get("message") or event.get("reason") or event.get("checkpoint") or ""
+                self.incidents.append(Mark(step, kind.replace("_", " "), text))
+
+    def _record(self, quantity: str, line: str, step: int, value: float | None) -> None:
+        if value is not None:
+            trace = self._traces[quantity].setdefault(line, {})
+            key = self.counts["rollback"], step - (step - 1) % self._steps_a_point
+            (trace.get(key) or trace.setdefault(key, _Bucket())).add(step, value)
+
+    def charts(self) -> list[Chart]:
+        speed = next((key for key in _SPEEDS if key in self._traces), "")
+        titles = {
+            key: title for key, title in (_CURVES | {speed: "Throughput"}).items() if key in self._traces
+        }
+        scored = [key for key in self._traces if key.startswith("validation ")][:_MOST_METRICS]
+        marks = [mark for mark in self.incidents if mark.kind != "warning"]
+        return [
+            self._chart(key, title, marks)
+            for key, title in (titles | {k: f"V{k[1:]}" for k in scored}).items()
+        ]
+
+    def _chart(self, quantity: str, title: str, marks: list[Mark]) -> Chart:
+        series, scored = [], quantity.startswith("validation ")
+        for line, trace in self._traces[quantity].items():
+            for attempt in dict.fromkeys(attempt for attempt, _ in trace):
+                buckets = [bucket for (own, _), bucket in trace.items() if own == attempt]
+                steps, means, lows, highs = zip(
+                    *((b.step, b.mean, b.low, b.high) for b in buckets), strict=True
+                )
+                series += [Series.of(line, steps, lows, "area", highs)] * (lows != highs and quantity != "lr")
+                series.append(Series.of(line, steps, means, "line with dots" if scored else "line"))
+        values = [y for one in series for y in one.y if y is not None]
+        log = quantity not in ("lr", *_SPEEDS) and max(values) > 30 * min(values) > 0
+        return Chart(title, "step", _SPEEDS.get(quantity, ""), series, marks, log_y=log)
+
+
+def curves(events: Iterable[Event]) -> list[StageCurves]:
+    stages: dict[str, StageCurves] = {}
+    for event in events:
+        name = event["stage"]
+        (stages.get(name) or stages.setdefault(name, StageCurves(name))).add(event)
+    return list(stages.values())

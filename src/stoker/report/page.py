@@ -1,0 +1,80 @@
+"""report.html: one file that needs no network and runs no script."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from stoker.decoding import decode
+from stoker.errors import InputError
+from stoker.report import drawing, standing
+from stoker.report.curves import curves
+from stoker.report.pictures import Pictures
+from stoker.report.scores import sections
+from stoker.runs.events import read_events
+from stoker.runs.files import Damaged, read_json, write_json, write_text
+from stoker.runs.folder import RunFolder
+from stoker.units import format_seconds
+
+_SIGNATURE = '<meta name="generator" content="Stoker">'
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+
+
+def save_pictures(folder: RunFolder, pictures: Pictures) -> None:
+    write_json(folder.pictures, dataclasses.asdict(pictures), indent=None)
+
+
+def _pictures(folder: RunFolder) -> Pictures:
+    try:
+        return decode(Pictures, read_json(folder.pictures), str(folder.pictures))
+    except (Damaged, InputError):  # most runs have none, and the rest of the page does without
+        return Pictures()
+
+
+def _facts(found: Mapping[str, Any]) -> dict[str, str]:
+    facts = {"status": found["status"], "recipe": found["recipe"]}
+    if "seconds" not in found:
+        return facts | {"stage": found["stage"], "step": f"{found['step']:,}"}
+    facts |= {"steps": f"{found['steps']:,}", "time": format_seconds(found["seconds"])}
+    facts |= {
+        "parameters": f"{found['parameters']['total']:,}",
+        "cost": found["cost"] and f"{found['cost']:.2f}",
+    }
+    return facts | {
+        "peak memory": found["peak_memory_bytes"] and f"{found['peak_memory_bytes'] / 1e9:.2f} GB"
+    }
+
+
+def render(folder: RunFolder) -> str:
+    record, found = folder.require_record(), standing.standing(folder)
+    return _template().render(
+        name=folder.path.resolve().name,
+        facts={name: value for name, value in _facts(found).items() if value},
+        reason=found.get("reason"),
+        sections=sections(found),
+        pictures=_pictures(folder) if found["status"] == "finished" else Pictures(),
+        stages=curves(read_events(folder.log)),
+        results={stage["name"]: stage for stage in found.get("stages", ())},
+        settings={"Settings": standing.settings(record), "Hardware and versions": standing.machine(record)},
+        spelt=standing.spelt,
+        drawing=drawing,
+    )
+
+
+def write_report(folder: RunFolder) -> Path:
+    page = render(folder)
+    if folder.report.exists() and _SIGNATURE.encode() not in folder.report.read_bytes()[:1000]:
+        raise InputError(f"{folder.report} was not written by Stoker, and stays. Move it to get the report.")
+    write_text(folder.report, page)
+    return folder.path / folder.report.name

@@ -1,0 +1,85 @@
+"""Pictures as plain data. A recipe describes them, the run folder keeps them, and the page draws them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Style = Literal["line", "dashed", "dots", "line with dots", "area", "notes"]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    """Series of one name share a colour. Without a name, one is grey and stays out of the legend."""
+    x: list[float | None]
+    y: list[float | None]
+    """None, or a number that is not finite, leaves a gap."""
+    style: Style = "line"
+    to: list[float | None] = field(default_factory=list)
+    """For an area, the other y; for notes, the x at which each ends."""
+
+    @classmethod
+    def of(
+        cls, name: str, x: Iterable[Any], y: Iterable[Any], style: Style = "line", to: Iterable[Any] = ()
+    ) -> "Series":
+        """From any numbers, rounded to what a picture can show."""
+
+        def plain(values: Iterable[Any]) -> list[float | None]:
+            return [None if value is None else float(f"{float(value):.6g}") for value in values]
+
+        return cls(name, plain(x), plain(y), style, plain(to))
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Something that happened at one x."""
+
+    x: float
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    marks: list[Mark] = field(default_factory=list)
+    log_x: bool = False
+    log_y: bool = False
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A table whose cells are shaded by their share of their row."""
+
+    title: str
+    columns: list[str]
+    rows: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    text: str
+    kind: Literal["", "right", "wrong", "missed"] = ""
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Passages:
+    title: str
+    passages: list[list[Stretch]]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    charts: list[Chart] = field(default_factory=list)
+    counts: list[Counts] = field(default_factory=list)
+    passages: list[Passages] = field(default_factory=list)
+
+    def __add__(self, other: "Pictures") -> "Pictures":
+        return Pictures(
+            self.charts + other.charts, self.counts + other.counts, self.passages + other.passages
+        )

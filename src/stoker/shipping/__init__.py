@@ -1,0 +1,1 @@
+"""Getting a model to other programs: ONNX graphs, and the Hugging Face hub."""

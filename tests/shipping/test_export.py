@@ -1,0 +1,153 @@
+"""Each export is used as its own model card says, and held against `stoker.load`."""
+
+import json
+import random
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.commands import command, write_csv, write_jsonl
+from support.encoders import tiny_bert
+from support.tables import TOPICS, WORDS
+
+import stoker
+from stoker.recipes.tag import export as tag_export
+
+STORED = Path(__file__).parents[1] / "stored" / "format-1"
+SENTENCE = "Anna Berg lives in Oslo."
+
+
+@pytest.fixture
+def exported(tmp_path, monkeypatch):
+    def export(model, form):
+        """The variables that the card's examples leave."""
+        command("export", model, "--to", form, "--out", tmp_path / form)
+        monkeypatch.chdir(tmp_path / form)
+        monkeypatch.syspath_prepend(tmp_path / form)
+        variables = {}
+        for program in re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL):
+            exec(program, variables)
+        for file in Path().rglob("*.*"):
+            assert not re.search(rb"(from|import) stoker|site-packages", file.read_bytes()), file
+        return variables
+
+    yield export
+    for name in [name for name in sys.modules if name.partition(".")[0] == "inputs"]:
+        del sys.modules[name]
+
+
+def tickets(count, seed):
+    chance = random.Random(seed)
+    for _ in range(count):
+        topic = chance.choice(list(TOPICS))
+        words = " ".join([chance.choice(TOPICS[topic]), *chance.choices(WORDS, k=chance.randint(1, 5))])
+        age, plan = chance.choice([None, *range(18, 80)]), chance.choice(["Basic", "gold"])
+        yield {"text": words, "age": age, "plan": plan, "label": topic}
+
+
+def assert_decides_alike(variables, model, rows):
+    build = variables["build"]
+    probabilities, abstain, selected = variables["session"].run(None, build(rows))
+    lines = stoker.load(model).predict(rows)
+    own = [[line["probabilities"].get(choice, 0) for choice in build.choices] for line in lines]
+    assert probabilities == pytest.approx(np.array(own), abs=1e-4)
+    assert abstain.tolist() == [line["abstain"] for line in lines]
+    chosen = [set(np.array(build.choices)[row]) for row in selected]
+    assert chosen == [set(line.get("selected", [line["choice"]])) for line in lines]
+    return abstain
+
+
+def test_decide_keeps_its_blend_its_calibration_and_its_abstention(exported, tmp_path):
+    train, val = (write_jsonl(tmp_path / f"{seed}.jsonl", tickets(300, seed)) for seed in (0, 1))
+    flags = ["--encoder", tiny_bert(tmp_path / "bert", WORDS), "--none", "other", "--max-error", 0.35]
+    command(
+        "train",
+        "decide",
+        train,
+        "--val",
+        val,
+        *flags,
+        "--text",
+        "text",
+        "--steps",
+        40,
+        "--out",
+        tmp_path / "run",
+    )
+    calibration = json.loads((tmp_path / "run" / "summary.json").read_text())["calibration"]
+    assert calibration["temperature"] != 1
+    assert calibration["lexical_share"] > 0
+    rows = [row | ({"choices": ["NA", "007"]} if n % 3 == 0 else {}) for n, row in enumerate(tickets(60, 2))]
+    assert 0 < assert_decides_alike(exported(tmp_path / "run", "onnx"), tmp_path / "run", rows).mean() < 1
+
+
+def test_decide_keeps_the_thresholds_of_several_answers_over_bytes_and_a_grid(exported, tmp_path):
+    rows = [
+        {"text": row["text"], "board": ["xo/.x", "oo/x."][n % 2], "label": [row["label"], *["odd"] * (n % 2)]}
+        for n, row in enumerate(tickets(120, 0))
+    ]
+    flags = ["--kind", "several", "--preset", "offline", "--text", "text", "--grid", "board", "--steps", 12]
+    command("train", "decide", write_jsonl(tmp_path / "a.jsonl", rows), *flags, "--out", tmp_path / "run")
+    assert_decides_alike(exported(tmp_path / "run", "onnx"), tmp_path / "run", rows[:20])
+
+
+def test_tag_gives_the_same_tags_in_onnxruntime_and_in_transformers(exported):
+    import transformers
+
+    in_onnx, in_hf = exported(STORED / "tag-model", "onnx"), exported(STORED / "tag-model", "hf")
+    tagger = in_hf["tagger"]
+    assert type(tagger.model) is transformers.BertForTokenClassification
+    logits = tagger.model(**tagger.tokenizer(SENTENCE, return_tensors="pt")).logits.detach()
+    assert logits.softmax(dim=2).numpy() == pytest.approx(in_onnx["probabilities"], abs=1e-4)
+    # For a word alone, the likeliest tag is a span exactly where the tuned threshold makes it one.
+    texts = [json.loads(line)["text"] for line in (STORED / "tag.jsonl").read_text().splitlines()]
+    words = sorted({word for text in texts for word in re.findall(r"[^\W_]+", text)})
+    ours = [bool(line["spans"]) for line in stoker.load(STORED / "tag-model").predict(words)]
+    logits = tagger.model(**tagger.tokenizer(words, padding=True, return_tensors="pt")).logits[:, 1]
+    assert (logits[:, 1::2].amax(dim=1) > logits[:, 0]).tolist() == ours
+
+
+def test_distill_gives_the_same_embedding_in_onnxruntime_and_in_transformers(exported):
+    own = stoker.load(STORED / "distill-model").embed([SENTENCE])
+    assert exported(STORED / "distill-model", "onnx")["embeddings"] == pytest.approx(own, abs=1e-4)
+    assert exported(STORED / "distill-model", "hf")["embedding"].detach().numpy() == pytest.approx(
+        own, abs=1e-4
+    )
+
+
+def test_forecast_gives_the_same_distributions_from_bare_prices(exported):
+    found = exported(STORED / "forecast-model", "onnx")
+    lines = stoker.load(STORED / "forecast-model").predict(found["prices"])
+    for name in ("mu", "scale", "nu"):
+        assert found[name].ravel() == pytest.approx([line[name] for line in lines], rel=1e-4)
+
+
+def test_an_export_that_differs_from_its_model_is_not_written(tmp_path, monkeypatch):
+    def spoilt(transformers, model):
+        tokenizer = wrapped(transformers, model)
+        tokenizer.backend_tokenizer.normalizer = None
+        return tokenizer
+
+    wrapped = tag_export._wrapped
+    monkeypatch.setattr(tag_export, "_wrapped", spoilt)
+    assert (
+        "differ" in command("export", STORED / "tag-model", "--to", "hf", "--out", tmp_path / "a", code=1).err
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_cannot_be_exported_is_explained(tmp_path):
+    out = ["--out", tmp_path / "a"]
+    assert (
+        "tag, distill, and this is a decide"
+        in command("export", STORED / "decide-model", "--to", "hf", *out, code=2).err
+    )
+    assert "your own model" in command("export", STORED / "own-finished", "--to", "onnx", *out, code=2).err
+    assert "Pass --to" in command("export", STORED / "tag-model", *out, code=2).err
+    write_csv(tmp_path / "mine.csv", ["a"], [])
+    assert (
+        "not an empty folder"
+        in command("export", STORED / "tag-model", "--to", "hf", "--out", tmp_path, code=2).err
+    )

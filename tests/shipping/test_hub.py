@@ -1,0 +1,76 @@
+import json
+import sys
+
+import pytest
+from support.commands import as_program, command
+from support.hub import local_hub
+from support.processes import Process
+from support.tables import customers
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    command("train", "decide", customers(folder / "a.csv", 80), "--steps", 9, "--out", folder / "run")
+    (folder / "run" / "model" / "notes.txt").write_text("private")
+    return folder / "run"
+
+
+def _with_a_fresh_client(*arguments):
+    assert "huggingface_hub.constants" not in sys.modules  # it reads its address once
+    as_program(*arguments)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with local_hub() as server:
+
+        def stoker(*arguments, code=0, token="good"):
+            environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": token}
+            environment |= {
+                "HF_HUB_CACHE": str(tmp_path / "hub"),
+                "HF_HUB_OFFLINE": "0",
+                "no_proxy": "127.0.0.1",
+            }
+            process = Process(_with_a_fresh_client, *arguments, environment=environment, folder=tmp_path)
+            assert process.wait() == code, process.output
+            return process.output
+
+        server.stoker = stoker
+        yield server
+
+
+def test_a_pushed_model_is_private_has_its_card_and_predicts_by_name(hub, run, tmp_path):
+    hub.stoker("export", run, "--push-to-hub", "churn")
+    repo = hub.repos["me/churn"]
+    assert repo["private"]
+    assert sorted(repo["files"]) == [
+        "README.md",
+        "model/decide.json",
+        "model/model.safetensors",
+        "model/stoker.json",
+    ]
+    card, accuracy = (
+        repo["files"]["README.md"].decode(),
+        json.loads((run / "summary.json").read_text())["metrics"]["accuracy"],
+    )
+    assert f"| model | {accuracy:.2%} |" in card
+    assert str(run.parent) not in card
+    hub.stoker("predict", "me/churn", run.parent / "a.csv", "--out", "a.jsonl", "--decimal", "point")
+    assert (tmp_path / "a.jsonl").read_text() == command("predict", run, run.parent / "a.csv").out
+
+
+def test_nothing_goes_into_a_public_repository_unless_that_is_asked_for(hub, run):
+    hub.repos["me/open"] = {"private": False, "files": {}}
+    assert "pass --public" in hub.stoker("export", run, "--push-to-hub", "me/open", code=2)
+    assert not hub.repos["me/open"]["files"]
+    hub.stoker("export", run, "--push-to-hub", "me/new", "--public")
+    assert (hub.repos["me/new"]["private"], len(hub.repos["me/new"]["files"])) == (False, 4)
+
+
+def test_a_refusal_and_an_unknown_name_are_explained(hub, run):
+    for output in (
+        hub.stoker("export", run, "--push-to-hub", "me/a", token="bad", code=1),
+        hub.stoker("predict", "me/nothing", run.parent / "a.csv", code=2),
+    ):
+        assert ("hf auth login" in output, "Traceback" in output) == (True, False)
