@@ -54,6 +54,11 @@ def banking77(data: Path, folder: Path) -> Runs:
     yield "run", [*files, "--label", "category", "--max-error", 0.02, "--budget", "15m"]
 
 
+def frozen(data: Path, folder: Path) -> Runs:
+    files = write(folder, tenth_held_out(data, "banking77"))
+    yield "run", [*files, "--label", "category", "--max-error", 0.02, "--preset", "fast"]
+
+
 def unseen(data: Path, folder: Path) -> Runs:
     """Banking77, with every fifth intent in the test rows alone."""
     splits = tenth_held_out(data, "banking77")
@@ -97,7 +102,7 @@ def joint(data: Path, folder: Path) -> Runs:
 
 
 JOBS: dict[str, Callable[[Path, Path], Runs]] = {
-    job.__name__: job for job in (banking77, unseen, adult, clinc150, vader, kote, joint)
+    job.__name__: job for job in (banking77, frozen, unseen, adult, clinc150, vader, kote, joint)
 }
 
 

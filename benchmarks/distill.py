@@ -88,11 +88,12 @@ def fine_tuned(task: str, data: Path, students: Path, folder: Path) -> Iterator[
     command = ["train", "decide", train, "--val", val, "--test", test, *FINE_TUNING[task]]
     metric = "macro_f1" if task == "kote" else "accuracy"
     for student in STUDENTS:
-        for flag, name in (("--lexical", "with n-grams"), ("--no-lexical", "alone")):
-            run = folder / f"{student}{flag}"
-            flags = ["--encoder", students / student / "model", flag, "--out", run]
-            print(run_stoker(*command, *flags, cache=folder / "cache").output, file=sys.stderr)
-            yield [task, f"{student}, {name}", f"{read_summary(run)['metrics'][metric]:.3f}"]
+        run, encoder = folder / student, students / student / "model"
+        done = run_stoker(*command, "--encoder", encoder, "--out", run, cache=folder / "cache")
+        print(done.output, file=sys.stderr)
+        found = read_summary(run)
+        yield [task, student, f"{found['metrics'][metric]:.3f}"]
+        yield [task, f"{student}, without n-grams", f"{found['variants']['without n-grams'][metric]:.3f}"]
     for name, scores in read_summary(run)["baselines"].items():
         yield [task, name, f"{scores[metric]:.3f}"]
 

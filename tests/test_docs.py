@@ -1,18 +1,109 @@
+"""The manual's commands and programs run, on small files of the names that it uses."""
+
+import random
 import re
+import shlex
+import shutil
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
+import torch
+import transformers
+from support.commands import command, write_csv
+from support.encoders import tiny_bert
+from support.songs import write_tune
+from support.tables import WORDS, tickets
+
+import stoker
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A page may use the runs of those before it in its group.
+GROUPS = [
+    ["README", "own-model", "moving"],
+    ["decide", "decide-tasks", "tag", "distill", "watching", "debugging", "shipping"],
+    ["forecast"],
+    ["music"],
+]
+# In place of a budget, and of what would be downloaded.
+SMALL = {
+    "decide": "--steps 4 --encoder bert",
+    "tag": "--steps 2 --encoder bert",
+    "forecast": "--steps 4 --width 16",
+    "distill": "--steps 2 --teacher bert --width 8 --heads 1 --relation-heads 2 --layers 1 --max-tokens 32",
+    "music": "--steps 8 --width 32 --layers 1 --prior-width 16 --prior-layers 1 --batch-size 8",
+}
 
 
-def test_the_programs_for_your_own_model_run(tmp_path, monkeypatch):
+def write_files():
+    chance = random.Random(0)
+    tiny_bert(Path("bert"), WORDS)
+    shutil.copytree(ROOT / "examples", "examples")
+    rows = pandas.read_csv(tickets(Path("labelled.tsv"), 60), dtype=str, keep_default_na=False)
+    for name in ("tickets.csv", "held_out.csv", "new_tickets.csv"):
+        write_csv(Path(name), ["text", "category"], rows.values)
+    for folder in ("corpus", "articles/train", "articles/valid", "articles/test", "drafts"):
+        Path(folder).mkdir(parents=True)
+        for number in range(3):
+            words = [" ".join(chance.choices(WORDS, k=12)) for _ in range(2)]
+            Path(folder, f"{number}.md").write_text(" [card](http://x) ".join(words))
+    shutil.copy("drafts/0.md", "draft.md")
+    Path("inbox.txt").write_text("\n".join(rows.text))
+    days = pandas.date_range("2010-06-01", "2022-03-01", freq="3W", name="Date")
+    steps = np.random.default_rng(0).normal(0, 0.02, (len(days), 2))
+    frame = pandas.DataFrame(np.exp(steps.cumsum(axis=0)), days, ["AAPL", "MSFT"])
+    frame.to_csv("prices.csv")
+    frame.add_prefix("other ").to_csv("other_assets.csv")
+    for number in range(4):
+        write_tune(Path("songs", f"{number}.mid"), number, 2, bars=4)
+    return {
+        "stoker": stoker,
+        "torch": torch,
+        "transformers": transformers,
+        "frame": frame,
+        "draft": "Read *my* card.",
+    }
+
+
+def run(words):
+    if words[0] == "train":
+        shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
+        if "--budget" in words:
+            del words[words.index("--budget") : words.index("--budget") + 2]
+        small = SMALL[words[1]].split()
+        words += small[:2] if {"--encoder", "--preset"} & set(words) else small
+    if "--script" in words:
+        exec(Path(words[-1]).read_text().replace("epochs=30", "epochs=1"), {})
+    command(*words)
+
+
+def blocks(name):
+    page = ROOT / "README.md" if name == "README" else ROOT / "docs" / f"{name}.md"
+    return re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("group", GROUPS, ids=lambda group: group[0])
+def test_commands_and_programs_run(group, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "own-model.md").read_text(), re.DOTALL)
-    for program in programs:
-        exec(program, {})
-    assert len(list(tmp_path.glob("runs/*/model"))) == len(programs) > 0
+    variables, done = write_files(), 0
+    for kind, text in (block for name in group for block in blocks(name)):
+        if kind == "toml" and "[tasks.topic]" in text:
+            Path("tasks.toml").write_text(text + "rows = 100")
+        elif kind == "python":
+            shutil.rmtree("runs/mine", ignore_errors=True)
+            exec(text, dict(variables))
+            done += 1
+        for line in re.findall(r"^stoker (.*)", text, re.MULTILINE) if kind == "sh" else ():
+            run(shlex.split(line, comments=True))
+            done += 1
+    assert done >= 2 * len(group)
+
+
+def test_every_page_with_a_command_or_a_program_is_run():
+    named = [page.stem for page in PAGES if re.search(r"```python|```sh\nstoker ", page.read_text())]
+    assert sorted(named) == sorted(name for group in GROUPS for name in group)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

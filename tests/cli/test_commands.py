@@ -11,6 +11,8 @@ from support.processes import Process
 from support.tables import customers
 from support.toy import Toy, assert_identical, checkpoints, events, summary
 
+from stoker.recipes.decide import demo
+
 
 @pytest.fixture
 def train(tmp_path):
@@ -24,7 +26,9 @@ def model(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize("words", ["--help", "train decide --help", "predict --help", "status --help"])
+@pytest.mark.parametrize(
+    "words", ["--help", "train decide --help", "predict --help", "status --help", "replay -h", "export -h"]
+)
 def test_help_loads_nothing_heavy(words):
     arguments = [sys.executable, "-X", "importtime", "-m", "stoker", *words.split()]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
@@ -34,12 +38,13 @@ def test_help_loads_nothing_heavy(words):
     assert not imported & {"torch", "numpy", "sklearn", "transformers"}
 
 
-def test_the_demo_trains_offline_and_prints_its_result(tmp_path):
+def test_the_demo_trains_offline_and_prints_its_result(tmp_path, monkeypatch):
+    monkeypatch.setitem(demo.SETTINGS, "steps", 400)  # .ci/wheel runs it whole
     done = command("demo", "--out", tmp_path)
     assert "gradient boosting" in done.out
     tasks = summary(tmp_path)["tasks"]
     assert list(tasks) == ["digit", "move", "wine"]
-    assert min(task["metrics"]["accuracy"] for task in tasks.values()) > 0.93
+    assert min(task["metrics"]["accuracy"] for task in tasks.values()) > 0.9
     [answer] = command(*done.err.split("Try it: stoker ")[1].split()).lines
     assert (answer["task"], answer["choice"]) == ("move", "middle right")
 

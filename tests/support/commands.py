@@ -46,3 +46,10 @@ def write_csv(path, header, rows):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header, *rows])
     return path
+
+
+def replayed(run, step, *flags):
+    """The places of the step's rows, once the replay has come out exact."""
+    found = json.loads(command("replay", run, "--step", step, *flags, "--json").out)
+    assert found["exact"]
+    return [row["place"] for row in found["rows"]]

@@ -104,7 +104,7 @@ def _format_replay(found: "Replay", most: int) -> str:
 
 def check(arguments: list[str]) -> None:
     ours, theirs = _ours_and_theirs(arguments)
-    parsed, output, failed = tyro.cli(_Check, args=ours, prog="stoker check"), sys.stdout, []
+    parsed, output, failed = tyro.cli(_Check, args=ours, prog="stoker check"), sys.stdout, list["Finding"]()
     from stoker.explain.checking import check_script
 
     def tell(place: str, finding: "Finding") -> None:

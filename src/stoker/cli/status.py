@@ -39,7 +39,7 @@ def status(arguments: list[str]) -> None:
     if not parsed.runs:
         raise InputError("Name at least one run folder.")
     folders = [RunFolder(path) for path in parsed.runs]
-    runs = [
+    runs: list[dict[str, Any]] = [
         standing(folder) | {"differs": own} for folder, own in zip(folders, _differing(folders), strict=True)
     ]
     if parsed.json:

@@ -178,8 +178,8 @@ class Runtime:
     def __post_init__(self) -> None:
         track: object = self.track
         object.__setattr__(self, "track", (track,) if isinstance(track, str) else tuple(self.track))
-        for name in self.track:
-            require_one_of("track", name, get_args(Tracker))
+        for tracker in self.track:
+            require_one_of("track", tracker, get_args(Tracker))
         require_one_of("precision", self.precision, get_args(Precision))
         for name in ("micro_batch", "micro_tokens", "checkpoint_every"):
             require_count(name, getattr(self, name))

@@ -6,7 +6,17 @@ import re
 import warnings
 from typing import Any
 
+DEEPEST = 100
 _LONGEST_PRINTED = 100_000
+
+
+def is_too_deep(value: Any, source: str) -> bool:
+    """What passes can be walked by recursion. `source` is the text that `value` was read from."""
+    level = [value] if source.count("[") + source.count("{") > DEEPEST else []
+    for _ in range(DEEPEST if level else 0):
+        parts = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [inner for part in parts for inner in part if isinstance(inner, list | dict)]
+    return bool(level)
 
 
 def structured(cell: str) -> Any:
@@ -14,9 +24,10 @@ def structured(cell: str) -> Any:
     if not cell.startswith(("[", "{")):
         return None
     try:
-        return json.loads(cell)
+        value = json.loads(cell)
     except (ValueError, RecursionError):
-        return _printed(cell) if len(cell) <= _LONGEST_PRINTED else None
+        value = _printed(cell) if len(cell) <= _LONGEST_PRINTED else None
+    return None if value is None or is_too_deep(value, cell) else value
 
 
 def _printed(cell: str) -> Any:

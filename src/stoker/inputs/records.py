@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError
+from stoker.inputs.literals import DEEPEST, is_too_deep
 
 Record = tuple[int, dict[str, Any]]
 
@@ -27,7 +28,17 @@ def json_records(lines: Iterator[str], name: str) -> Iterator[Record]:
         if not isinstance(record, dict):
             yield from _spanning(itertools.chain([line], lines), name, number)
             return
-        yield number, record
+        yield number, _shallow(record, line, f"{name}, line {number}")
+
+
+def _shallow(record: dict[str, Any], source: str, place: str) -> dict[str, Any]:
+    if is_too_deep(record, source):
+        raise _too_deep(place)
+    return record
+
+
+def _too_deep(place: str) -> InputError:
+    return InputError(f"{place}: this JSON is nested too deeply. The limit is {DEEPEST} levels.")
 
 
 def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
@@ -45,7 +56,7 @@ def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
         try:
             record, end = decoder.raw_decode(text, at)
         except RecursionError:
-            raise InputError(f"{name}, line {number}: this JSON is nested too deeply.") from None
+            raise _too_deep(f"{name}, line {number}") from None
         except ValueError as error:
             cause = getattr(error, "msg", error)
             raise InputError(
@@ -53,7 +64,7 @@ def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
             ) from None
         if not isinstance(record, dict):
             raise InputError(f'{name}, line {number}: a row must be an object, such as {{"text": "..."}}.')
-        yield number, record
+        yield number, _shallow(record, text[at:end], f"{name}, line {number}")
         number += text.count("\n", at, end)
         at = end
     if size > LARGEST_JSON_DOCUMENT:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from stoker.errors import warn
@@ -72,7 +72,10 @@ class _WeightsAndBiases:
         self._run.finish(exit_code=int(summary.get("status") == "failed"))
 
 
-_KINDS = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
+_KINDS: dict[str, Callable[[RunFolder, int], _Tracker]] = {
+    "tensorboard": _TensorBoard,
+    "wandb": _WeightsAndBiases,
+}
 
 
 class Trackers:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 
@@ -6,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.commands import as_program, command, write_csv
+from support.commands import as_program, command, replayed, write_csv
 from support.encoders import tiny_deberta, tiny_teacher
+from support.pages import Page
 from support.processes import Process
 from support.toy import assert_identical, checkpoints, events, summary
 
@@ -189,3 +191,10 @@ def test_the_demo_needs_no_download(tmp_path, monkeypatch):
     done = command("demo", "distill", "--out", tmp_path, "--precision", "fp32")
     assert all(name in done.out for name in ("teacher", "undistilled student", "TF-IDF", "latency_ms"))
     assert len(command("predict", tmp_path, done.err.split()[-1]).lines[0]["embedding"]) == 96
+
+
+def test_the_report_sets_size_against_score_and_a_replay_names_lines(run, files):
+    assert len(Page(run).paths("dots")) >= 4 and Page(run).texts["figcaption"][0] == "Size against score"
+    places = replayed(run, 59)
+    assert len(places) == 16
+    assert all(re.fullmatch(rf"{files / 'corpus.txt'}, line \d+", place) for place in places)

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
-from support.commands import as_program, command
+from support.commands import as_program, command, replayed
+from support.pages import Page
 from support.processes import Process
 from support.toy import assert_identical, checkpoints, events, summary
 
@@ -78,7 +79,7 @@ def test_paused_in_one_stage_and_killed_in_the_other_the_recipe_gives_an_identic
     process = Process(as_program, "resume", tmp_path, "--checkpoint-every", 1)
     process.until(lambda: any(path.name.endswith("stage2-step3") for path in checkpoints(tmp_path)))
     assert process.kill() == -signal.SIGKILL
-    assert summary(tmp_path)["status"] != "finished"
+    assert not (tmp_path / "model").exists()
     command("resume", tmp_path, "--checkpoint-every", 100)
     assert_identical(tmp_path, run)
     assert summary(tmp_path)["metrics"] == summary(run)["metrics"]
@@ -210,3 +211,14 @@ def test_a_bad_request_exits_2(data, run, flags, message):
 def test_the_demo_trains_on_archs_indices(tmp_path):
     done = command("demo", "forecast", "--out", tmp_path, "--stop-after", "2 steps", code=75)
     assert "Assets: SP500, NASDAQ" in done.err and "test (2016-12-30 to 2018-12-14)" in done.err
+
+
+def test_the_report_has_fans_and_a_replay_names_assets_and_dates(run, data):
+    titles = Page(run).texts["figcaption"]
+    assert titles[0].startswith("Probability transforms") and titles[2].startswith(
+        f"{PRICES.columns[0]}, from"
+    )
+    for stage in ("marginals", "copula"):
+        last = max(event["step"] for event in events(run, "train") if event["stage"] == stage)
+        places = replayed(run, last, "--stage", stage)
+        assert all(place.startswith(str(data)) and place[-10:] < str(VAL_FROM) for place in places)

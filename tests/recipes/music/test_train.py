@@ -1,12 +1,14 @@
 import dataclasses
 import json
+import re
 import signal
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from support.commands import as_program, command
+from support.commands import as_program, command, replayed
+from support.pages import Page
 from support.processes import Process
 from support.songs import write_tune
 from support.toy import assert_identical, checkpoints, events, summary
@@ -175,3 +177,9 @@ def test_a_new_head_trains_on_a_frozen_vae(run, songs, tmp_path):
 def test_a_bad_request_is_explained_and_writes_nothing(run, tmp_path, flags, message):
     assert message in command("generate", run, *flags, "--out", tmp_path / "a.mid", code=2).err
     assert not list(tmp_path.iterdir())
+
+
+def test_the_report_has_piano_rolls_and_a_replay_names_songs(run, songs):
+    assert len(Page(run).paths("notes")) == 4 * 2
+    places = replayed(run, summary(run)["stages"][-1]["steps"])
+    assert all(re.fullmatch(rf"{songs}/\w+/\d+\.mid, from bar 1", place) for place in places)

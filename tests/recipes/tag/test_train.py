@@ -1,13 +1,15 @@
 import json
 import random
+import re
 import shutil
 import signal
 from html.parser import HTMLParser
 
 import pytest
 import torch
-from support.commands import as_program, command
+from support.commands import as_program, command, replayed
 from support.encoders import tiny_bert, tiny_deberta
+from support.pages import Page
 from support.processes import Process
 from support.toy import assert_identical, checkpoints, events, summary
 from tokenizers import Tokenizer
@@ -228,3 +230,11 @@ def test_the_demo_learns_from_installed_readmes(tmp_path):
     assert "dictionary" in done.out
     assert summary(tmp_path)["metrics"]["token_recall"] > 0
     assert command(*done.err.rpartition("Try it: stoker ")[2].split()).lines[0]["links"]
+
+
+def test_the_report_highlights_spans_and_a_replay_names_files(trained, files):
+    page = Page(trained("bert"))
+    assert {"class": "right"} in page.attributes["mark"][3:]
+    assert set(LINKED) <= {word for text in page.texts["mark"] for word in LINKED if text.startswith(word)}
+    places = replayed(trained("bert"), 59)
+    assert all(re.fullmatch(rf"{files / 'train'}/\d+\.md, characters \d+ to \d+", place) for place in places)

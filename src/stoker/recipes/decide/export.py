@@ -146,9 +146,9 @@ def _write_setup(path: Path, model: Decider, schema: Schema, terms: lexicon.Lexi
 
 def to_onnx(folder: ModelFolder, out: Path) -> Exported:
     setup = read_setup(folder)
-    for name, task in setup.tasks.items():
-        if task.state_encoder or not task.schema.choices:
-            cause = "runs your own code" if task.state_encoder else "reads each row's own choices"
+    for name, own in setup.tasks.items():
+        if own.state_encoder or not own.schema.choices:
+            cause = "runs your own code" if own.state_encoder else "reads each row's own choices"
             raise InputError(
                 f'The task "{name}" {cause}, which ONNX cannot. Use the model through stoker.load.'
             )

@@ -78,9 +78,15 @@ def _conclude(
     ]
     closest = min(comparisons, key=lambda comparison: comparison.difference)
     calibration = policy.calibration if data.schema.choices else policy.unseen_calibration
+    variants = {} if scores.apart else _variants(policy, scored["val"], scores, answers)
+    if scores.lexical is not None:
+        tuning, alone = (dataclasses.replace(part, lexical=None) for part in (scored["val"][0], scores))
+        variants["without n-grams"] = measure(
+            fit_policy(tuning, scored["val"][1]).decide(alone), answers, data.schema
+        )
     return policy, summary | {
         "calibration": dataclasses.asdict(calibration),
-        "variants": {} if scores.apart else _variants(policy, scored["val"], scores, answers),
+        "variants": variants,
         "baselines": {name: measure(rival, answers, data.schema) for name, rival in rivals.items()},
         "verdict": closest.verdict,
         "gain": closest.difference,

@@ -56,8 +56,8 @@ class _Relations(torch.autograd.Function):
             slopes = torch.empty_like(ours)
             parts = ours, theirs, _mask(group, kinds * heads, ours), slopes
             size = max(1, _CHUNK_PAIRS.get(device.type, _CHUNK_PAIRS_ELSEWHERE) // length**2)
-            for *chunk, slope in zip(*(part.split(size) for part in parts), strict=True):
-                bits += _divergence(*chunk, slope=slope if with_gradient else None)  # type: ignore[call-arg]
+            for own, taught, mask, slope in zip(*(part.split(size) for part in parts), strict=True):
+                bits += _divergence(own, taught, mask, slope if with_gradient else None)
             if with_gradient:
                 by_token = slopes.view(len(real), -1, length).mT.flatten(0, 1)
                 gradient.index_copy_(0, places.where(real, tokens).flatten(), by_token)

@@ -39,9 +39,9 @@ _TOKENS_AN_AXIS = 100
 def train(config: Config, launch: Launch) -> Result:
     device = Device.of(launch.runtime)
     sources = {name: sources_of(path, config.field) for name, path in config.split_paths(launch.data).items()}
-    probe = config.probe and read_probe(
-        config.probe, config.label, config.encoding, _MOST_PROBE_ROWS, launch.say
-    )
+    probe = None
+    if config.probe is not None:
+        probe = read_probe(config.probe, config.label, config.encoding, _MOST_PROBE_ROWS, launch.say)
     teacher = load_teacher(config)
     given = {
         name: sample_of(sources[name], config.encoding, launch.say) for name in sources if name != "train"

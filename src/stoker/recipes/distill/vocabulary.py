@@ -71,7 +71,7 @@ def _choose(
             f"--vocabulary {size} is too small: the corpus's characters and the special tokens "
             f"take {len(kept):,}. Raise it."
         )
-    parts = defaultdict(list)
+    parts = defaultdict[int, list[int]](list)
     for left, right in model.get("merges", ()):
         parts[ids[_merged(model, left, right)]] += [ids[left], ids[right]]
     limit = size or USUAL_LIMIT

@@ -20,7 +20,7 @@ SCALE_FLOOR = 0.05
 _PATCH = 16
 _FEATURES = OWN_FEATURES + MARKET_FEATURES
 # Market features are the same for all assets of a day, so without noise a network recognises the day.
-_NOISE = (0.3,) * OWN_FEATURES + (0.5,) * MARKET_FEATURES
+_NOISE = (0.1,) * OWN_FEATURES + (1.0,) * MARKET_FEATURES
 _CORRECTION = 0.3
 
 

@@ -72,7 +72,7 @@ def marginals_at(model: Forecaster, history: History, origins: Rows) -> tuple[St
     parts = []
     with torch.autocast(device.type, enabled=False):
         for start in range(0, len(rows), _ROWS_A_PASS):
-            inputs = history.inputs(*(index[start : start + _ROWS_A_PASS] for index in (rows, assets)))
+            inputs = history.inputs(rows[start : start + _ROWS_A_PASS], assets[start : start + _ROWS_A_PASS])
             parts.append([part.cpu() for part in model.marginals(*(one.to(device) for one in inputs))])
     mu, scale, nu, quantiles, _, hidden = (
         torch.cat(own).unflatten(0, shape) for own in zip(*parts, strict=True)
@@ -90,5 +90,7 @@ def outlook_at(model: Forecaster, history: History, origins: Rows) -> Outlook:
     ready, device = history.ready[origins], next(model.parameters()).device
     inputs = (hidden, torch.from_numpy(history.components[origins]), torch.from_numpy(ready))
     found = model.copula(*(part.to(device) for part in inputs))
-    copula = Copula(**{name: None if part is None else part.cpu() for name, part in vars(found).items()})
+    copula = dataclasses.replace(
+        found, **{n: part.cpu() for n, part in vars(found).items() if part is not None}
+    )
     return Outlook(history.panel.times[origins].astype(np.int64), ready, student, copula, quantiles)

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -290,8 +290,7 @@ def _in_sequence(paths: Sequence[Path], parts: list[list[Series]]) -> list[list[
         shift = end if not dated and min(series.times.min() for series in later) <= 1 else 0
         alone = len({s.asset for s in earlier}) == len(later) == 1  # it may be named after its file
         parts[number] = [
-            Series(**vars(s) | {"asset": earlier[0].asset if alone else s.asset, "times": s.times + shift})
-            for s in later
+            replace(s, asset=earlier[0].asset if alone else s.asset, times=s.times + shift) for s in later
         ]
         if max(series.times.max() for series in parts[number]) <= end:
             raise InputError(
