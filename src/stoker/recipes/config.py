@@ -2,16 +2,19 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.engine.settings import Budget, Runtime, require_count
 from stoker.errors import InputError
 from stoker.runs.events import Event
 from stoker.runs.files import Damaged, read_json
 from stoker.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from stoker.engine.public import Recipe, Result, Stage
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,26 @@ class Launch:
         if Device.of(self.runtime).precision != "fp32":
             closing_rows *= 2  # they are scored in fp32, as predictions are
         return Budget(config.budget, config.steps, time.monotonic() - self.started, closing_rows)
+
+    def fit(
+        self,
+        recipe: "Recipe",
+        model: Any,
+        stages: "Sequence[Stage]",
+        config: TrainConfig,
+        budget: Budget | None,
+        init: Callable[[Any], None] | None = None,
+    ) -> "Result":
+        """The recipe's own settings, if it has any, join those of `config`."""
+        from stoker.engine.public import fit
+
+        recorded = dataclasses.replace(
+            recipe, config={**self.defining(config), **recipe.config}, command=self.command
+        )
+        given: dict[str, Any] = {"runtime": self.runtime, "extend": self.extend, "on_event": self.on_event}
+        return fit(
+            model, stages, self.out, seed=config.seed, budget=budget, init=init, recipe=recorded, **given
+        )
 
 
 @dataclass(frozen=True)

@@ -163,3 +163,9 @@ def test_verdicts_on_losses_and_on_sets_favour_the_better_model():
     comparison = metrics.compare_sets(noisy, true, true, "it")
     assert comparison.difference == pytest.approx(reference.f1_score(true, noisy, average="macro") - 1)
     assert "loses to" in comparison.verdict
+
+
+def test_validation_without_errors_is_no_ground_for_sharper_probabilities():
+    logits, labels = draw(2000)
+    assert calibrate(scores(logits), hard(logits.argmax(axis=1))).temperature == 1
+    assert calibrate(scores(logits / 2), hard(labels)).temperature == pytest.approx(0.5, rel=0.1)

@@ -134,3 +134,10 @@ def test_stale_runs_and_splits_are_named_by_asset_and_date(tmp_path):
     assert "AAPL does not move for 14 rows, 2021-01-12 to 2021-01-29" in stale
     assert "LOW is divided by" in jump and "2021-02-15" in jump
     assert doubts(read(tmp_path / "clean.csv")) == []
+
+
+def test_a_row_of_units_under_the_header_names_no_asset(tmp_path):
+    rows = "".join(f"2021-03-0{day},{day},{2 * day}\n" for day in range(1, 6))
+    (tmp_path / "a.csv").write_text(f"Date,gold,oil\n-,USD/oz,USD/bbl\n{rows}")
+    panel = read(tmp_path / "a.csv")
+    assert (panel.assets, len(panel.times)) == (["gold", "oil"], 5)

@@ -13,6 +13,7 @@ from stoker.recipes.decide.schema import Schema
 # This much of every row's probability is spread evenly, so that none is 0 or 1, even in float32.
 FLOOR = 1e-6
 _FOLDS = 4
+_LEAST_ERRORS = 3
 _LEAST_NONE_ROWS = 10
 _ROWS_TO_A_WITHHELD_ONE = 20
 
@@ -107,7 +108,12 @@ def calibrate(scores: Scores, answers: Answers) -> Calibration:
         for tempered, sign in ((False, 1), (True, -1)):
             fitted = fit_calibration(scores.take(~held), answers.take(~held), tempered)
             gain += sign * fitted.log_loss(scores.take(held), answers.take(held))
-    return fit_calibration(scores, answers, tempered=gain > 0)
+    fitted = fit_calibration(scores, answers, tempered=gain > 0)
+    if fitted.temperature < 1 and not scores.apart and (answers.shares.max(axis=1) == 1).all():
+        # Without errors, any sharpening looks like a gain, in every fold.
+        wrong = ~answers.accepts(fitted.probabilities(scores).argmax(axis=1))
+        return fitted if wrong.sum() >= _LEAST_ERRORS else fit_calibration(scores, answers, tempered=False)
+    return fitted
 
 
 def fit_calibration(scores: Scores, answers: Answers, tempered: bool = True) -> Calibration:

@@ -7,8 +7,8 @@ from stoker.recipes.decide.metrics import ECE_BINS, Answers, Floats
 from stoker.recipes.decide.policy import Decisions, Policy
 from stoker.report.pictures import Chart, Counts, Pictures, Series
 
-_LEAST_IN_A_BIN = 5
-_MOST_CONFUSED = 16
+_LEAST_IN_A_BIN = 10
+_MOST_CONFUSED = 14
 _POINTS = 100
 
 
@@ -36,9 +36,12 @@ def _reliability(name: str, decided: Decisions, answers: Answers, apart: bool) -
     stated: Floats = p[chosen]
     observed = (answers.shares if apart else answers.targets(p))[chosen]
     bins = np.minimum((stated * ECE_BINS).astype(int), ECE_BINS - 1)
-    counts = np.bincount(bins)
-    filled = counts >= min(_LEAST_IN_A_BIN, counts.max())
-    x, y = (np.bincount(bins, values)[filled] / counts[filled] for values in (stated, observed))
+    pools, pool, held = [], 0, 0
+    for count in np.bincount(bins):  # a bin with few rows joins the next
+        pools.append(pool)
+        pool, held = (pool + 1, 0) if held + count >= _LEAST_IN_A_BIN else (pool, held + count)
+    bins = np.unique(np.array(pools)[bins], return_inverse=True)[1]
+    x, y = (np.bincount(bins, values) / np.bincount(bins) for values in (stated, observed))
     return Series.of(name, x, y, "line with dots")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task, fit
+from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task
 from stoker.errors import InputError
 from stoker.inputs.cache import Ragged
 from stoker.nn.encoders import BYTES, PretrainedEncoder, load_encoder
@@ -53,24 +53,15 @@ def train(config: Config, launch: Launch) -> Result:
     stages.append(_main_stage(model, tasks, config, launch.say))
     rivals = {name: baseline_scores(data) for name, data in tasks.items()}
     conclude = functools.partial(finish, tasks=tasks, baseline_scores=rivals, config=config, device=device)
-    settings = launch.defining(config) | {"tasks": {name: d.spec.defining() for name, d in tasks.items()}}
+    settings = {"tasks": {name: d.spec.defining() for name, d in tasks.items()}}
     fingerprints = {name: data.fingerprints for name, data in tasks.items()}
     for name, data in tasks.items():
         if code := plugins.source_file(data.spec.state_encoder or ""):
             fingerprints[name] = data.fingerprints | {"state_encoder": checksum(code)}
-    return fit(
-        model,
-        stages,
-        launch.out,
-        seed=config.seed,
-        runtime=launch.runtime,
-        budget=launch.budget(
-            config, closing_rows=sum(d.size("val") + d.size("test") for d in tasks.values())
-        ),
-        init=functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say),
-        extend=launch.extend,
-        on_event=launch.on_event,
-        recipe=Recipe("decide", settings, fingerprints, launch.command, conclude),
+    budget = launch.budget(config, closing_rows=sum(d.size("val") + d.size("test") for d in tasks.values()))
+    start = functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say)
+    return launch.fit(
+        Recipe("decide", settings, fingerprints, finish=conclude), model, stages, config, budget, start
     )
 
 

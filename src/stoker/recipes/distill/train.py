@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from stoker.engine.public import Device, Optim, Recipe, Result, Stage, Task, fit
+from stoker.engine.public import Device, Optim, Recipe, Result, Stage, Task
 from stoker.errors import InputError
 from stoker.nn.inference import fix_weights, release_weights
 from stoker.nn.packing import Tokens
@@ -88,21 +88,11 @@ def train(config: Config, launch: Launch) -> Result:
         return compare(student, folder)
 
     probe_tokens = sum(map(len, windower.ids(probe.texts))) if probe else 0
-    return fit(
-        student,
-        [_stage(task, rows, config)],
-        launch.out,
-        seed=config.seed,
-        runtime=launch.runtime,
-        budget=launch.budget(
-            config, 2 * len(final.texts) + int(probe_tokens / np.mean(list(map(len, val.windows))))
-        ),
-        init=functools.partial(_choose_targets, objective=objective, rows=rows, noise=noise, device=device),
-        extend=launch.extend,
-        on_event=launch.on_event,
-        recipe=Recipe(
-            "distill", launch.defining(config), fingerprints, launch.command, finish, keeps="albert"
-        ),
+    closing_rows = 2 * len(final.texts) + int(probe_tokens / np.mean(list(map(len, val.windows))))
+    start = functools.partial(_choose_targets, objective=objective, rows=rows, noise=noise, device=device)
+    recipe = Recipe("distill", data=fingerprints, finish=finish, keeps="albert")
+    return launch.fit(
+        recipe, student, [_stage(task, rows, config)], config, launch.budget(config, closing_rows), start
     )
 
 

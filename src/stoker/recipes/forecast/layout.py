@@ -94,6 +94,9 @@ def header_rows(rows: list[Cells], first: int) -> list[int]:
         named = {column_key(rows[place][0]) for place in levels[-2:]} <= _LEVELS
         if named or levels != above:
             return above[len(levels) - 2 :]
+    column = _date_column(rows)
+    if column is not None and [_is_header(rows[place], column) for place in above[-2:]] == [True, False]:
+        return above[-2:-1]  # over a row of units
     # A title over a table with no header.
     return [] if above and sum(map(bool, rows[above[-1]])) == 1 < len(rows[first]) - 1 else above[-1:]
 

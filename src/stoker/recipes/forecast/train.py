@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from stoker.engine.public import Mean, Optim, Recipe, Result, Select, Stage, Task, fit
+from stoker.engine.public import Mean, Optim, Recipe, Result, Select, Stage, Task
 from stoker.errors import InputError, listing, warn
 from stoker.recipes.config import Launch
 from stoker.recipes.forecast import lines, plots, scoring
@@ -68,19 +68,8 @@ def train(config: Config, launch: Launch) -> Result:
     stages = [_marginal_stage(history, splits, config)]
     if len(panel.assets) * config.horizon > 1:  # one value depends on nothing
         stages.append(_copula_stage(history, splits, config))
-    return fit(
-        model,
-        stages,
-        launch.out,
-        seed=config.seed,
-        runtime=launch.runtime,
-        budget=budget,
-        extend=launch.extend,
-        on_event=launch.on_event,
-        recipe=Recipe(
-            "forecast", launch.defining(config), {"returns": panel.fingerprint}, launch.command, finish
-        ),
-    )
+    recipe = Recipe("forecast", data={"returns": panel.fingerprint}, finish=finish)
+    return launch.fit(recipe, model, stages, config, budget)
 
 
 def _tell(history: History, splits: Splits, launch: Launch) -> None:

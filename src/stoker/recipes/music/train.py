@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.engine.public import Optim, Recipe, Result, Stage, Task, fit
+from stoker.engine.public import Optim, Recipe, Result, Stage, Task
 from stoker.errors import InputError
 from stoker.recipes.config import Launch
 from stoker.recipes.music.assessment import COMPARED_BARS, assess
@@ -43,18 +43,10 @@ def train(config: Config, launch: Launch) -> Result:
     final = "test" if "test" in splits else "val"
     fingerprints = {name: split.fingerprint for name, split in splits.items()}
     finish = functools.partial(_finish, splits=splits, final=final)
-    return fit(
-        model,
-        [*([] if config.freeze_vae else _vae_stages(splits, config)), _prior_stage(splits, config)],
-        launch.out,
-        seed=config.seed,
-        runtime=launch.runtime,
-        # Scoring a song, and writing one like it, costs about as much as validating this many.
-        budget=launch.budget(config, closing_rows=len(splits[final]) * COMPARED_BARS // 8),
-        extend=launch.extend,
-        on_event=launch.on_event,
-        recipe=Recipe("music", launch.defining(config), fingerprints, launch.command, finish),
-    )
+    stages = [*([] if config.freeze_vae else _vae_stages(splits, config)), _prior_stage(splits, config)]
+    # Scoring a song, and writing one like it, costs about as much as validating this many.
+    budget = launch.budget(config, closing_rows=len(splits[final]) * COMPARED_BARS // 8)
+    return launch.fit(Recipe("music", data=fingerprints, finish=finish), model, stages, config, budget)
 
 
 def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config) -> None:

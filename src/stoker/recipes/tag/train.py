@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task, fit
+from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task
 from stoker.errors import InputError, suggest
 from stoker.nn.encoders import load_pretrained, rebuild_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
@@ -56,23 +56,10 @@ def train(config: Config, launch: Launch) -> Result:
     if stored is None:  # the head starts at the tags' shares, so that no step goes to learning those
         model.head.bias.data = ((counts + 1) * weights / (counts * weights).sum()).log()
     fingerprints = {name: split.fingerprint for name, split in corpus.splits.items()}
-    return fit(
-        model,
-        [_stage(model, corpus, data, weights, config)],
-        launch.out,
-        seed=config.seed,
-        runtime=launch.runtime,
-        budget=launch.budget(config, sum(len(data[name].windows) for name in data.keys() - {"train"})),
-        extend=launch.extend,
-        on_event=launch.on_event,
-        recipe=Recipe(
-            "tag",
-            launch.defining(config),
-            fingerprints,
-            launch.command,
-            functools.partial(_finish, corpus=corpus, data=data, config=config, device=device),
-        ),
-    )
+    finish = functools.partial(_finish, corpus=corpus, data=data, config=config, device=device)
+    budget = launch.budget(config, sum(len(data[name].windows) for name in data.keys() - {"train"}))
+    stage = _stage(model, corpus, data, weights, config)
+    return launch.fit(Recipe("tag", data=fingerprints, finish=finish), model, [stage], config, budget)
 
 
 def _model(corpus: Corpus, config: Config) -> Tagger:
