@@ -1,10 +1,15 @@
 import sys
+from pathlib import Path
 
 import pytest
-from support.commands import command
-from support.processes import Process
+import torch
+from support.commands import as_program, command
+from support.processes import Process, succeed
 
+from stoker import Mean, Runtime, Stage, Task
 from stoker.explain import checking
+from stoker.explain.findings import Trial, splitting
+from stoker.explain.leakage import leakage
 
 SCRIPT = """
 import random
@@ -33,12 +38,18 @@ def loss(model, batch):
     logits = model.head(states.detach() if bug == "detach" else states)
     logits = logits.softmax(dim=1) if bug == "softmax" else logits
     total = F.cross_entropy(logits, batch["y"], reduction="mean" if bug.startswith("mean") else "sum")
+    if bug == "mean times rows":
+        total = F.cross_entropy(logits, batch["y"], torch.tensor([1.0, 2, 5, 25])) * len(logits)
+    if bug == "unused input":
+        total = ((logits * 1e-9 + model.head.bias)[:, 0] - batch["y"] - 5).square().sum()
     return Mean(total, 1 if bug == "mean of weight 1" else len(logits) / (bug != "raises"))
 
 
 task = Task(rows[:100], loss, val=rows[100:])
-stoker.fit(model, [Stage("main", task, 10_000, 16, Optim(lr=0.02), select="loss")], "never")
-raise AssertionError("a check ends the script at its fit")
+try:
+    stoker.fit(model, [Stage("main", task, 10_000, 16, Optim(lr=0.02), select="loss")], "never")
+finally:
+    open("saved", "w").close()
 """
 
 
@@ -50,8 +61,8 @@ def script(tmp_path, monkeypatch):
 
 
 def test_a_sound_script_passes_and_leaves_nothing_behind(script, tmp_path):
-    done = command("check", script, "--", "none")
-    assert [line.split()[:2] for line in done.out.splitlines()] == [
+    done = succeed(as_program, "check", script, "--", "none", folder=tmp_path)
+    assert [line.split()[:2] for line in done.output.splitlines()] == [
         ["ok", name] for name in ("resuming", "gradients", "splitting", "overfitting", "leakage")
     ]
     assert [path.name for path in tmp_path.iterdir()] == [script]
@@ -64,8 +75,10 @@ def test_a_sound_script_passes_and_leaves_nothing_behind(script, tmp_path):
         ("unseeded split", "resuming", "Seed the data"),
         ("mean", "splitting", "The total is"),
         ("mean of weight 1", "splitting", 'reduction="sum"'),
+        ("mean times rows", "splitting", "The total is"),
         ("detach", "gradients", "body.weight, body.bias in"),
         ("softmax", "overfitting", "a softmax before"),
+        ("unused input", "overfitting", "inputs that go unused"),
         ("leak", "leakage", "1 of 20 validation rows occur in training: row 10 is training row 7"),
     ],
 )
@@ -80,14 +93,38 @@ def test_a_planted_bug_fails_its_check_and_no_other(script, monkeypatch, bug, ch
         return process.output if process.wait() else None
 
     main = sys.modules["__main__"]
-    monkeypatch.setattr(checking, "_resume_in_new_process", forked)
+    monkeypatch.setattr(checking, "resume_in_new_process", forked)
     lines = command("check", script, "--json", "--", bug, code=1).lines
     [failed] = [line for line in lines if not line["passed"]]
     assert (failed["check"], words in failed["message"]) == (check, True)
 
 
 def test_what_the_script_raises_is_told_with_its_line(script, tmp_path):
-    assert "train.py, line 28: ZeroDivisionError" in command("check", script, "--", "raises", code=2).err
+    assert "train.py, line 32: ZeroDivisionError" in command("check", script, "--", "raises", code=2).err
     (tmp_path / "idle.py").write_text("print(1)")
     assert "without calling stoker.fit" in command("check", "idle.py", code=2).err
     assert "no such file" in command("check", "nowhere.py", code=2).err
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {"age": n, "income": 2.0 * n, "city": "New York"},
+        lambda n: (n, n // 3, torch.eye(2)[n % 2]),
+        lambda n: (Path(f"{n // 10}/{n % 10}.png"), 0),
+    ],
+)
+def test_rows_that_share_only_a_part_are_no_leak(row):
+    rows = [row(n) for n in range(40)]
+    assert leakage(Task(rows[:30], None, rows[30:])).passed
+    assert not leakage(Task(rows[:31], None, rows[30:])).passed
+
+
+def test_a_collate_that_draws_is_no_fault_of_the_loss():
+    def masked(rows):
+        values = torch.stack(rows)
+        return values[torch.rand(values.shape) < 0.15]
+
+    task = Task(torch.arange(400.0).view(20, 20), lambda model, x: Mean(x.sum(), len(x)), collate=masked)
+    trial = Trial(torch.nn.Linear(1, 1), Stage("main", task, 1, 8), {"": task}, Runtime("cpu"))
+    assert splitting(trial, task).passed

@@ -3,8 +3,10 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from support.commands import command, write_csv
-from support.toy import Toy, checkpoints, events
+from support.encoders import SIZES
+from support.toy import Toy, assert_identical, checkpoints, events
 from torch import nn
 
 import stoker
@@ -59,9 +61,37 @@ def test_a_step_whose_checkpoints_are_pruned_is_reached_from_the_start(two_stage
         shutil.rmtree(path)
     found = replay(toy, run, 3)
     assert (found.stage, found.checkpoint, found.exact) == ("stage2", None, True)
-    unseeded = toy.model()
-    nn.init.normal_(unseeded.head.weight)
-    assert not stoker.replay(run, 3, stage="stage1", model=unseeded, stages=toy.stages(), device="cpu").exact
+    trained = toy.fit(tmp_path / "again")
+    with pytest.raises(stoker.InputError, match="does not begin again as it did"):
+        stoker.replay(run, 3, stage="stage1", model=trained, stages=toy.stages(), device="cpu")
+    assert_identical(trained, run)
+
+
+def test_a_lengthened_run_is_replayed_or_says_why_it_differs(tmp_path):
+    Toy(steps=(4,), rows=60).fit(tmp_path)
+    (longer := Toy(steps=(8, 4), rows=60, extend=True).but(checkpoint_every=2, keep=50)).fit(tmp_path)
+    assert replay(longer, tmp_path, 3).exact
+    for path in checkpoints(tmp_path)[:-1]:
+        shutil.rmtree(path)
+    found = replay(longer, tmp_path, 7)
+    assert (found.exact, "lengthened" in found.doubts[0]) == (False, True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_model_of_transformers_is_traced(tmp_path, reentrant):
+    def parts():
+        torch.manual_seed(0)
+        model = transformers.BertModel(transformers.BertConfig(vocab_size=9, **SIZES))
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+        def loss(model, ids):
+            return Mean((model(ids).pooler_output[:, 0] * (ids[:, 0] != 0)).abs().sqrt().sum(), len(ids))
+
+        return {"model": model, "stages": Stage("main", Task(torch.arange(8).view(4, 2), loss), 2, 2)}
+
+    stoker.fit(*parts().values(), tmp_path)
+    found = stoker.replay(tmp_path, events(tmp_path, "skip")[0]["step"], **parts())
+    assert (found.fault.module, found.fault.kind, found.rows[0].index) == (None, "gradient", 0)
 
 
 def test_steps_before_and_after_a_rollback_come_back(tmp_path):
@@ -110,8 +140,11 @@ def test_other_data_and_a_step_never_taken_are_refused(two_stages):
 
 def test_a_script_is_replayed_with_its_own_arguments(tmp_path):
     Toy(nan_loss=(4,)).fit(tmp_path / "run")
+    Toy(steps=(2,)).fit(tmp_path / "first")
     (tmp_path / "a.py").write_text(
-        "import sys\nfrom support.toy import Toy\nprint('hello')\nToy(nan_loss=(4,)).fit(sys.argv[1])\n"
+        "import sys\nfrom support.toy import Toy\nprint('hello')\n"
+        f"Toy(steps=(2,)).fit({str(tmp_path / 'first')!r})\n"
+        "Toy(nan_loss=(4,)).fit(sys.argv[1])\n"
     )
     done = command(
         "replay", tmp_path / "run", "--step", 4, "--script", tmp_path / "a.py", "--", tmp_path / "b"

@@ -41,10 +41,11 @@ def hub(tmp_path):
 
 
 def test_a_pushed_model_is_private_has_its_card_and_predicts_by_name(hub, run, tmp_path):
-    hub.stoker("export", run, "--push-to-hub", "churn")
+    hub.stoker("export", run, "--push-to-hub", "me/churn")
     repo = hub.repos["me/churn"]
     assert repo["private"]
     assert sorted(repo["files"]) == [
+        ".stoker-files.json",
         "README.md",
         "model/decide.json",
         "model/model.safetensors",
@@ -65,7 +66,7 @@ def test_nothing_goes_into_a_public_repository_unless_that_is_asked_for(hub, run
     assert "pass --public" in hub.stoker("export", run, "--push-to-hub", "me/open", code=2)
     assert not hub.repos["me/open"]["files"]
     hub.stoker("export", run, "--push-to-hub", "me/new", "--public")
-    assert (hub.repos["me/new"]["private"], len(hub.repos["me/new"]["files"])) == (False, 4)
+    assert (hub.repos["me/new"]["private"], len(hub.repos["me/new"]["files"])) == (False, 5)
 
 
 def test_a_refusal_and_an_unknown_name_are_explained(hub, run):
@@ -74,3 +75,10 @@ def test_a_refusal_and_an_unknown_name_are_explained(hub, run):
         hub.stoker("predict", "me/nothing", run.parent / "a.csv", code=2),
     ):
         assert ("hf auth login" in output, "Traceback" in output) == (True, False)
+
+
+def test_a_push_replaces_the_one_before_and_spares_the_owners_files(hub, run):
+    files = {".stoker-files.json": b'["model.onnx"]', "model.onnx": b"old", "LICENSE": b"mine"}
+    hub.repos["me/a"] = {"private": True, "files": files}
+    hub.stoker("export", run, "--push-to-hub", "me/a")
+    assert {"model.onnx", "LICENSE"} & hub.repos["me/a"]["files"].keys() == {"LICENSE"}

@@ -38,6 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
             plain = {"uploadMode": "regular", "shouldIgnore": False}
             return self._answer({"files": [file | plain for file in json.loads(body)["files"]]})
         if found := re.fullmatch("/api/models/(.*)/commit/main", path):
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del self.server.repos[found[1]]["files"][line["value"]["path"]]
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             self.server.repos[found[1]]["files"] |= {f["path"]: base64.b64decode(f["content"]) for f in files}
             return self._answer(

@@ -4,12 +4,14 @@ import dataclasses
 import math
 import sys
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import tyro
 
+from stoker.cli import exits
 from stoker.cli.progress import say
 from stoker.engine.settings import require_count
 from stoker.errors import StokerError
@@ -18,7 +20,7 @@ from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from stoker.explain.findings import Finding
+    from stoker.engine.fit import Call
     from stoker.explain.replaying import Replay
 
 
@@ -59,13 +61,29 @@ def _ours_and_theirs(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 def replay(arguments: list[str]) -> None:
     ours, theirs = _ours_and_theirs(arguments)
-    parsed = tyro.cli(_Replay, args=ours, prog="stoker replay")
+    parsed, output = tyro.cli(_Replay, args=ours, prog="stoker replay"), sys.stdout
     require_count("--rows", parsed.rows)
     from stoker.explain.replaying import Replayer
 
     replayer = Replayer(RunFolder(parsed.run), parsed.step, parsed.stage, parsed.device, say)
-    found = replayer.of_script(parsed.script, theirs) if parsed.script else replayer.of_recipe()
-    print(to_json(dataclasses.asdict(found), indent=2) if parsed.json else _format_replay(found, parsed.rows))
+
+    def show(found: "Replay") -> None:
+        text = to_json(dataclasses.asdict(found), 2) if parsed.json else _format_replay(found, parsed.rows)
+        print(text, file=output, flush=True)
+
+    if parsed.script is None:
+        show(replayer.of_recipe())
+    else:
+        _inside(parsed.script, theirs, lambda call: show(replayer(call)), replayer.is_another_run)
+
+
+def _inside(
+    script: Path, arguments: list[str], work: Callable[["Call"], None], passes: Callable[["Call"], bool]
+) -> None:
+    """Do the `work` in place of the script's fit. There, sys.stdout is standard error."""
+    from stoker.explain.scripts import users_faults, with_script
+
+    with_script(script, arguments, lambda call: exits.last_of_all(users_faults()(lambda: work(call))), passes)
 
 
 def _format_replay(found: "Replay", most: int) -> str:
@@ -81,12 +99,13 @@ def _format_replay(found: "Replay", most: int) -> str:
         f"It was {was}" + (", and the replay agrees." if found.exact else ". The replay DIFFERS from that."),
     ]
     if not found.exact:
-        lines.append(
-            "Other hardware, several ranks, compilation, changed code or unseeded first weights do so."
-        )
+        unknown = "changed code, or state that the model does not hold"
+        lines.append(f"The likely cause: {'; '.join(found.doubts) or unknown}.")
     lines += [str(found.fault)] if found.fault else []
     if not found.rows:
-        return "\n".join([*lines, "The task's rows have no loss of their own."])
+        return "\n".join(
+            [*lines, "The loss cannot be taken of one row alone in eval mode, so no rows are listed."]
+        )
 
     def number(value: float) -> str:
         return f"{value:.4g}" if math.isfinite(value) else "not finite"
@@ -104,16 +123,23 @@ def _format_replay(found: "Replay", most: int) -> str:
 
 def check(arguments: list[str]) -> None:
     ours, theirs = _ours_and_theirs(arguments)
-    parsed, output, failed = tyro.cli(_Check, args=ours, prog="stoker check"), sys.stdout, list["Finding"]()
-    from stoker.explain.checking import check_script
+    parsed, output, started_in = tyro.cli(_Check, args=ours, prog="stoker check"), sys.stdout, Path.cwd()
+    from stoker.explain import checking
 
-    def tell(place: str, finding: "Finding") -> None:
-        failed.extend([finding] if finding.passed is False else ())
-        verdict = {True: "ok", False: "FAILED", None: "skipped"}[finding.passed]
-        words = f"{verdict:<8}{finding.check:<13}{f'[{place}] ' * bool(place)}{finding.message}"
-        text = textwrap.fill(words, 110, subsequent_indent=" " * 21)
-        print(to_json({"place": place, **vars(finding)}) if parsed.json else text, file=output, flush=True)
+    def again(folder: Path) -> str | None:
+        return checking.resume_in_new_process(folder, parsed.script, theirs, started_in)
 
-    check_script(parsed.script, theirs, tell)
-    if failed:
-        raise StokerError(f"{parsed.script} fails {len(failed)} of the checks.")
+    def show(call: "Call") -> None:
+        failed = 0
+        for place, finding in checking.findings(call, again):
+            failed += finding.passed is False
+            verdict = {True: "ok", False: "FAILED", None: "skipped"}[finding.passed]
+            words = f"{verdict:<8}{finding.check:<13}{f'[{place}] ' * bool(place)}{finding.message}"
+            text = textwrap.fill(words, 110, subsequent_indent=" " * 21)
+            print(
+                to_json({"place": place, **vars(finding)}) if parsed.json else text, file=output, flush=True
+            )
+        if failed:
+            raise StokerError(f"{parsed.script} fails {failed} of the checks.")
+
+    _inside(parsed.script, theirs, show, lambda call: False)

@@ -63,7 +63,8 @@ def export(arguments: list[str]) -> None:
                 MANIFEST,
                 *read_manifest(model.path / MANIFEST)["files"],
             ]  # and nothing else that lies there
-            print(hub.push(repo, files | {f"model/{name}": model.path / name for name in own}, parsed.public))
+            hub.push(repo, files | {f"model/{name}": model.path / name for name in own}, parsed.public)
+            say(f"Pushed to {repo}")
 
 
 @contextlib.contextmanager

@@ -1,14 +1,14 @@
-"""The `stoker` command: finds the sub-command, and turns what it raises into a message and an exit code."""
+"""The `stoker` command: finds the sub-command, and runs it."""
 
 import importlib
-import os
 import signal
 import sys
 import warnings
 from typing import NoReturn
 
+from stoker.cli import exits
 from stoker.cli.progress import say
-from stoker.errors import InputError, StokerError, StokerWarning, Stopped, suggest
+from stoker.errors import InputError, StokerWarning, Stopped, suggest
 from stoker.recipes import RECIPES
 from stoker.version import __version__
 
@@ -51,6 +51,7 @@ def main() -> NoReturn:
             signal.signal(getattr(signal, name), _stop)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    exits.owns_process = True
     sys.exit(run(sys.argv[1:]))
 
 
@@ -60,23 +61,11 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 def run(arguments: list[str]) -> int:
     """Carry out a command line, and return its exit code."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", StokerWarning)
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            _dispatch(arguments)
-            sys.stdout.flush()
-    except StokerError as error:
-        say(f"error: {error}")
-        return error.exit_code
-    except Stopped as stopped:
-        training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] == "train"
-        say(f"Stoker was {stopped}." + " The same command resumes the run." * training)
-        return stopped.code
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return 0
+    training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] == "train"
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", StokerWarning)
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        return exits.exit_code(lambda: _dispatch(arguments), resumable=training)
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -58,7 +58,14 @@ def status(arguments: list[str]) -> None:
     if len(runs) > 1:
         rows = [[name, *(_brief(run["differs"][name]) for run in runs)] for name in runs[0]["differs"]]
         header = ["setting", *(run["run"] for run in runs)]
-        print("\n" + (format_table([header, *rows], len(header)) if rows else "Their settings are the same."))
+        print(
+            "\n"
+            + (
+                format_table([header, *rows], len(header))
+                if rows
+                else "Their recorded settings are the same."
+            )
+        )
 
 
 def _differing(folders: list[RunFolder]) -> list[dict[str, Any]]:

@@ -46,7 +46,7 @@ class Device:
 
     def place(self, batch: Any) -> Any:
         """The batch with all its tensors on the device."""
-        return batch if self.where.type == "cpu" else map_tensors(batch, self._move)
+        return batch if self.where.type == "cpu" else _map_tensors(batch, self._move)
 
     def _move(self, value: Any) -> Any:
         if self.where.type == "cuda" and isinstance(value, torch.Tensor):
@@ -55,7 +55,7 @@ class Device:
 
     def pin(self, batch: Any) -> Any:
         """The batch in memory from which a GPU copies without the host's waiting."""
-        return map_tensors(batch, _pinned) if self.where.type == "cuda" else batch
+        return _map_tensors(batch, _pinned) if self.where.type == "cuda" else batch
 
     def peak_memory_bytes(self) -> int | None:
         if self.where.type == "cuda":
@@ -102,22 +102,23 @@ def _pinned(value: Any) -> Any:
     return value.contiguous().pin_memory() if dense else value
 
 
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     """`change` also gets any other object with a `to` method."""
     if isinstance(value, PackedSequence):  # whose batch sizes have to stay on the host
         return change(value)
     if isinstance(value, MutableMapping):
         moved = copy.copy(value)
-        moved.update({key: map_tensors(item, change) for key, item in value.items()})
+        for key, item in value.items():  # not `update`, which the outputs of transformers refuse
+            moved[key] = _map_tensors(item, change)
         return moved
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(map_tensors(item, change) for item in value))
+        return type(value)(*(_map_tensors(item, change) for item in value))
     if isinstance(value, list | tuple):
-        return type(value)(map_tensors(item, change) for item in value)
+        return type(value)(_map_tensors(item, change) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         duplicate = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(duplicate, field.name, map_tensors(getattr(value, field.name), change))
+            object.__setattr__(duplicate, field.name, _map_tensors(getattr(value, field.name), change))
         return duplicate
     return change(value) if hasattr(value, "to") else value
 

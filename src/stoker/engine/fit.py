@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NoReturn
 
 import torch
 from torch import nn
@@ -46,8 +45,8 @@ class Call:
     recipe: Recipe | None = None
 
 
-DIVERSION: ContextVar[Callable[[Call], NoReturn] | None] = ContextVar("diversion", default=None)
-"""What takes the place of training while a user's script is checked or replayed."""
+DIVERSION: ContextVar[Callable[[Call], None] | None] = ContextVar("diversion", default=None)
+"""Sees each call first while a user's script is checked or replayed, and raises to end it."""
 
 
 def fit(

@@ -1,7 +1,7 @@
 """`check`: a few steps of a user's own `fit`, in a scratch folder."""
 
 import dataclasses
-import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -17,9 +17,12 @@ from stoker.engine.fit import Call, fit
 from stoker.engine.settings import Runtime
 from stoker.engine.task import Stage, Task
 from stoker.errors import StokerError, StokerWarning, listing
-from stoker.explain.findings import Finding, Trial
-from stoker.explain.scripts import with_script
+from stoker.explain.findings import Finding, Trial, idle_parameters, splitting
+from stoker.explain.leakage import leakage
+from stoker.explain.overfitting import overfitting
+from stoker.explain.scripts import users_faults, with_script
 from stoker.runs.checkpoints import CheckpointStore
+from stoker.runs.events import read_events
 from stoker.runs.folder import RunFolder
 from stoker.runs.model_folder import read_weights
 
@@ -28,18 +31,6 @@ _RESUMED_AT = 3
 
 Placed = tuple[str, Finding]
 """With its stage and task, where there are several."""
-
-
-def check_script(script: Path, arguments: Sequence[str], tell: Callable[[str, Finding], None]) -> None:
-    again = functools.partial(
-        _resume_in_new_process, script=script, arguments=arguments, started_in=Path.cwd()
-    )
-
-    def check(call: Call) -> None:
-        for place, finding in findings(call, again):
-            tell(place, finding)
-
-    with_script(script, arguments, check)
 
 
 def _runtime(call: Call) -> Runtime:
@@ -71,30 +62,56 @@ def trial_run(call: Call, out: Path) -> dict[str, dict[str, Task]]:
 
 
 def findings(call: Call, again: Callable[[Path], str | None]) -> Iterator[Placed]:
+    """`again` resumes a scratch folder in a new process, and returns why that failed."""
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         whole = RunFolder(Path(scratch) / "whole")
-        tasks = trial_run(call, whole.path)
+        try:
+            tasks = trial_run(call, whole.path)
+        except StokerError:
+            if not (skips := [event for event in read_events(whole.log) if "rows" in event]):
+                raise
+            rows = listing(skips[0]["rows"], 12)
+            raise StokerError(f"The first steps fail: a {skips[0]['reason']} on rows {rows}.") from None
         names = CheckpointStore(whole.checkpoints).names()[::-1]
         for number, stage in enumerate(call.stages, 1):
             own = [name for name in names if f"-stage{number}-" in name]
             place = stage.name * (len(call.stages) > 1)
             middle = next(name for name in own if name.endswith(f"-step{_RESUMED_AT}"))
-            yield place, _resuming(whole, names[: names.index(middle) + 1], again)
-            trial = Trial(
-                call.model,
-                stage,
-                tasks[stage.name],
-                dataclasses.replace(_runtime(call), checkpoint_every=None),
-            )
+            found = _resuming(whole, names[: names.index(middle) + 1], again)
+            unrun = " Your on_event was not called; it must not change the training." * _has_callback(call)
+            yield place, dataclasses.replace(found, message=found.message + unrun)
+            runtime = dataclasses.replace(_runtime(call), checkpoint_every=None)
+            trial = Trial(call.model, stage, tasks[stage.name], runtime)
             # After some steps, as a layer that starts at zero passes no gradient back at first.
             call.model.load_state_dict(read_weights(whole.model))
-            yield place, trial.gradients()
-            call.model.load_state_dict(read_weights(whole.checkpoints / own[0]))
-            for task in trial.tasks:
-                for check in (trial.splitting, trial.overfitting, trial.leakage):
-                    with warnings.catch_warnings(action="ignore", category=StokerWarning):  # given above
-                        finding = check(task)
-                    yield "/".join(filter(None, [place, task])), finding
+            yield place, _tried("gradients", idle_parameters, trial)
+            for name, task in trial.tasks.items():
+                call.model.load_state_dict(read_weights(whole.checkpoints / own[0]))
+                yield from (("/".join(filter(None, [place, name])), one) for one in _of_task(trial, task))
+
+
+def _has_callback(call: Call) -> bool:
+    return call.on_event is not None and not type(call.on_event).__module__.startswith("stoker.")
+
+
+def _of_task(trial: Trial, task: Task) -> Iterator[Finding]:
+    split, fitted = (
+        _tried("splitting", splitting, trial, task),
+        _tried("overfitting", overfitting, trial, task),
+    )
+    if (
+        split.passed and fitted.passed
+    ):  # an untrained model's losses are all alike, and add up under any weights
+        split = _tried("splitting", splitting, trial, task)
+    yield from (split, fitted, _tried("leakage", leakage, task))
+
+
+def _tried(name: str, check: Callable[..., Finding], *arguments: object) -> Finding:
+    try:
+        with users_faults(), warnings.catch_warnings(action="ignore", category=StokerWarning):  # given before
+            return check(*arguments)
+    except StokerError as error:
+        return Finding(name, None, f"It cannot run on this script: {error}")
 
 
 def _resuming(whole: RunFolder, checkpoints: list[str], again: Callable[[Path], str | None]) -> Finding:
@@ -125,7 +142,7 @@ def _resuming(whole: RunFolder, checkpoints: list[str], again: Callable[[Path], 
     )
 
 
-def _resume_in_new_process(
+def resume_in_new_process(
     folder: Path, script: Path, arguments: Sequence[str], started_in: Path
 ) -> str | None:
     """Which has none of this one's state. Returns why it failed."""
@@ -135,11 +152,16 @@ def _resume_in_new_process(
 
 
 def resume(folder: str, script: str, *arguments: str) -> None:
-    try:
-        with_script(Path(script), arguments, lambda call: trial_run(call, Path(folder)))
-    except StokerError as error:
-        print(error)
-        sys.exit(1)
+    def go_on(call: Call) -> None:
+        try:
+            with users_faults():
+                trial_run(call, Path(folder))
+        except StokerError as error:
+            print(error, file=sys.__stdout__, flush=True)
+            os._exit(1)
+        os._exit(0)  # so that no `finally` of the script's saves a model
+
+    with_script(Path(script), arguments, go_on)
 
 
 if __name__ == "__main__":

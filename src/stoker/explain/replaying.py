@@ -10,7 +10,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,21 +18,20 @@ from torch import nn
 from stoker.engine import opening
 from stoker.engine.fit import Call, opened, run_stages
 from stoker.engine.identity import describe, differences
-from stoker.engine.resuming import Choice
 from stoker.engine.run import Run
 from stoker.engine.settings import Runtime, require_count
 from stoker.engine.step import Stepper
 from stoker.engine.task import Stage
 from stoker.errors import InputError, StokerError, StokerWarning
 from stoker.explain.rows import RowLoss, fault_of, row_losses
-from stoker.explain.scripts import Done, instead_of_fit, with_script
+from stoker.explain.scripts import Done, instead_of_fit
 from stoker.explain.timeline import Route, Target, find_step, route_to
 from stoker.explain.tracing import Fault
 from stoker.recipes import RECIPES, recipe_module
 from stoker.recipes.config import Launch
 from stoker.recipes.recorded import recorded_command
 from stoker.runs.checkpoints import CheckpointStore
-from stoker.runs.events import Event
+from stoker.runs.events import Event, read_events
 from stoker.runs.folder import RunFolder
 
 _MOST_DIFFERENCES = 8
@@ -55,6 +53,8 @@ class Replay:
     """The step's event in metrics.jsonl."""
     exact: bool
     """Whether loss and gradient norm are the log's to the last bit, or the step is skipped as it was."""
+    doubts: list[str]
+    """What is known to differ from the run, if the replay is not exact."""
     fault: Fault | None
     """Where numbers first stop being finite, if the step's loss or gradient is not."""
     rows: list[RowLoss]
@@ -76,14 +76,22 @@ def replay(
     Args:
         step: counted from 1 within its stage, as in the log.
         stage: by default one that skipped the step, or else the last that took it.
-        model: with `stages` and any `init`, as `fit` got them. It is left with the weights that the step
-            began with. A recipe's run needs none of the three.
+        model: with `stages` and any `init`, as `fit` got them. It gets its own weights back at the end.
+            A recipe's run needs none of the three.
     """
     replayer = Replayer(RunFolder(run), step, stage, device)
     if model is None or stages is None:
         return replayer.of_recipe()
     listed = [stages] if isinstance(stages, Stage) else list(stages)
-    return replayer(Call(model, listed, replayer.folder, 0, Runtime(), init=init))
+    weights = _copy(model)
+    try:
+        return replayer(Call(model, listed, replayer.folder, 0, Runtime(), init=init))
+    finally:
+        model.load_state_dict(weights)
+
+
+def _copy(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
 
 
 class Replayer:
@@ -99,8 +107,10 @@ class Replayer:
         self.folder, self._record, self._device, self._say = folder, folder.require_record(), device, say
         self._target = find_step(folder, step, stage)
 
-    def of_script(self, script: Path, arguments: Sequence[str]) -> Replay:
-        return with_script(script, arguments, self)
+    def is_another_run(self, call: Call) -> bool:
+        """Whether a script's call is for some other run that has finished, and so will train nothing."""
+        ours, theirs = (next(read_events(folder.log), None) for folder in (self.folder, call.folder))
+        return ours != theirs and (call.folder.read_summary() or {}).get("status") == "finished"
 
     def of_recipe(self) -> Replay:
         if (recipe := self._record["recipe"]) not in RECIPES:
@@ -134,9 +144,8 @@ class Replayer:
             _borrow_checkpoints(self.folder, scratch, route)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(target.layout["threads"])
-            stack.enter_context(
-                warnings.catch_warnings(action="ignore", category=StokerWarning)
-            )  # given before
+            # The run gave its warnings when it took these steps.
+            stack.enter_context(warnings.catch_warnings(action="ignore", category=StokerWarning))
             runtime = _runtime(target, self._device)
             run = stack.enter_context(opened(Call(call.model, stages, scratch, plan["seed"], runtime)))
             return _go_to(run, stages, call.init, target, route)
@@ -181,11 +190,26 @@ def _go_to(run: Run, stages: list[Stage], init: opening.Init | None, target: Tar
                 target.event["stage"],
                 target.event["step"],
             ):
-                found.append(_look_into(run, stepper, target.event, route))
+                found.append(_look_into(run, stepper, target, route))
             raise Done
 
-    run.before_step = before_step
-    resumed = opening.take_up(run, opening.Opening({}, Choice(route.checkpoint, {})), stages)
+    def compare_start(event: Event) -> None:
+        if event["event"] == "train" and route.first is not None:
+            run.on_event = None
+            if not math.isclose(event["loss"], route.first["loss"] or event["loss"], rel_tol=0.01):
+                raise InputError(
+                    "No checkpoint before that step is left, and the run does not begin again as it did: its "
+                    f"first loss is {event['loss']:.4g} for {route.first['loss']:.4g}. Pass a new model that "
+                    "is seeded as it was, or choose a later step."
+                )
+
+    run.before_step, resumed = before_step, None
+    if route.checkpoint is None:
+        run.on_event = compare_start
+    else:
+        resumed = run.store.open(route.checkpoint, check=False)
+        run.state = opening.state_of(resumed)
+        run.model.load_state_dict(dict(resumed.tensors("model")))
     with run.logging(), contextlib.suppress(Done):
         run_stages(run, stages, resumed, init)
     if not found:
@@ -196,23 +220,35 @@ def _go_to(run: Run, stages: list[Stage], init: opening.Init | None, target: Tar
     return found[0]
 
 
-def _look_into(run: Run, stepper: Stepper, logged: Event, route: Route) -> Replay:
-    state, model = run.state.stage, stepper.replica.model
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+def _look_into(run: Run, stepper: Stepper, target: Target, route: Route) -> Replay:
+    state, model, logged = run.state.stage, stepper.replica.model, target.event
+    weights = _copy(model)
     outcome = stepper.step(state)
     model.load_state_dict(weights)
     sound = outcome.verdict == "weightless" or math.isfinite(outcome.loss + outcome.grad_norm)
     fault = None if sound and outcome.verdict != "buffer" else fault_of(stepper, state)
     try:
         rows = row_losses(stepper, state.progress.step)
-    except Exception:
-        if stepper.tasks[outcome.draw.task].split:
-            raise
-        rows = []  # the task said that its rows depend on each other
+    except Exception:  # a loss need not take a single row, nor work in eval mode
+        rows = []
     if logged["event"] == "skip":
         exact = logged["reason"].startswith(outcome.verdict)
     else:
         own = [value if math.isfinite(value) else None for value in (outcome.loss, outcome.grad_norm)]
         exact = own == [logged["loss"], logged["grad_norm"]]
-    facts = outcome.loss, outcome.grad_norm, logged, exact, fault, rows
+    layout = run.layout()
+    doubts = [
+        f"{key} was {target.layout[key]}, is now {now}"
+        for key, now in layout.items()
+        if target.layout[key] != now
+    ]
+    facts = (
+        outcome.loss,
+        outcome.grad_norm,
+        logged,
+        exact,
+        [] if exact else route.doubts + doubts,
+        fault,
+        rows,
+    )
     return Replay(logged["stage"], logged["step"], outcome.draw.task, route.checkpoint, *facts)

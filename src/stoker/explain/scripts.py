@@ -6,24 +6,35 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from stoker.engine.fit import DIVERSION, Call
 from stoker.errors import InputError, StokerError, Stopped
 
 T = TypeVar("T")
+Passes = Callable[[Call], bool]
 
 
 class Done(BaseException):
     """Leaves a loop or a script, past any `except Exception` of its own."""
 
 
-def instead_of_fit(program: Callable[[], object], name: object, handle: Callable[[Call], T]) -> T:
-    """`handle` runs inside the call, while the program's files and temporary folders are still there."""
+def instead_of_fit(
+    program: Callable[[], object],
+    name: object,
+    handle: Callable[[Call], T],
+    passes: Passes = lambda call: False,
+) -> T:
+    """`handle` runs inside the call, while the program's files and temporary folders are still there.
+
+    A call that `passes` is carried out as usual.
+    """
     results: list[T] = []
     faults: list[Exception] = []
 
-    def divert(call: Call) -> NoReturn:
+    def divert(call: Call) -> None:
+        if passes(call):
+            return
         DIVERSION.set(None)
         try:
             results.append(handle(call))
@@ -44,7 +55,9 @@ def instead_of_fit(program: Callable[[], object], name: object, handle: Callable
     return results[0]
 
 
-def with_script(script: Path, arguments: Sequence[str], handle: Callable[[Call], T]) -> T:
+def with_script(
+    script: Path, arguments: Sequence[str], handle: Callable[[Call], T], passes: Passes = lambda call: False
+) -> T:
     """What the script prints goes to standard error."""
     if not script.is_file():
         raise InputError(f"{script}: there is no such file.")
@@ -55,13 +68,14 @@ def with_script(script: Path, arguments: Sequence[str], handle: Callable[[Call],
         except Stopped:
             raise
         except SystemExit as leaving:
-            print(leaving.code if isinstance(leaving.code, str) else "", end="\n", file=sys.stderr)
+            if isinstance(leaving.code, str):
+                print(leaving.code, file=sys.stderr)
 
     argv, path = sys.argv, list(sys.path)
     sys.argv, sys.path[:0] = [str(script), *arguments], [str(script.resolve().parent)]
     try:
         with contextlib.redirect_stdout(sys.stderr), users_faults():
-            return instead_of_fit(program, script, handle)
+            return instead_of_fit(program, script, handle, passes)
     finally:
         sys.argv, sys.path[:] = argv, path
 

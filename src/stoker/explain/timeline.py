@@ -11,6 +11,8 @@ from stoker.runs.events import Event
 from stoker.runs.files import Damaged
 from stoker.runs.folder import RunFolder
 
+_NO_LAYOUT = {"event", "stage", "step", "time", "checkpoint"}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -61,6 +63,10 @@ class Route:
     """None where all those before the step have been pruned, so that the way leads from the start."""
     steps: int
     """To take before the step itself."""
+    first: Event | None
+    """The first of them that was trained on."""
+    doubts: list[str]
+    """What changed on the way, and so differs in a replay."""
 
 
 def route_to(folder: RunFolder, target: Target) -> Route:
@@ -79,5 +85,17 @@ def route_to(folder: RunFolder, target: Target) -> Route:
             continue
         checkpoint, start = name, state.log_bytes
         break
-    between = (event for offset, event in _located(folder) if start <= offset < target.offset)
-    return Route(checkpoint, sum(event["event"] in ("train", "skip") for event in between))
+    steps, first, doubts, layout = 0, None, dict[str, None](), Event()
+    planned: dict[str, int] = {}
+    for offset, event in _located(folder):
+        if offset >= target.offset:
+            break
+        layout = event if event["event"] in ("start", "resume") else layout
+        planned |= {event["stage"]: event["steps"]} if event["event"] == "stage" else {}
+        if offset >= start and event["event"] in ("train", "skip"):
+            steps, first = steps + 1, first or (event if event["event"] == "train" else None)
+            if planned[event["stage"]] != target.planned_steps[event["stage"]]:
+                doubts["the run was lengthened on the way, which changed its schedule"] = None
+            if any(layout[key] != target.layout[key] for key in layout.keys() - _NO_LAYOUT):
+                doubts["the run was resumed with another layout on the way"] = None
+    return Route(checkpoint, steps, first, list(doubts))

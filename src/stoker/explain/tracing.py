@@ -1,15 +1,15 @@
 """Finding where numbers first stop being finite, in a forward and a backward pass."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from stoker.engine.devices import map_tensors
 from stoker.engine.task import Mean, as_float
 
 
@@ -28,26 +28,27 @@ class Fault:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def keep(item: Any) -> Any:
-        found.extend([item] if isinstance(item, Tensor) else ())
-        return item
-
-    map_tensors(value, keep)
-    return found
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _finite(tensors: Iterable[Tensor | None]) -> bool:
-    return all(bool(tensor.to_dense().isfinite().all()) for tensor in tensors if tensor is not None)
+    return all(bool(tensor.detach().to_dense().isfinite().all()) for tensor in tensors if tensor is not None)
 
 
 def gradients(mean: Mean, parameters: Sequence[nn.Parameter]) -> list[Tensor | None]:
-    """Of the total. They stay out of the parameters' own."""
-    if not (isinstance(mean.total, Tensor) and mean.total.requires_grad):
-        return [None] * len(parameters)
-    found = torch.autograd.grad(mean.total, parameters, allow_unused=True)
-    return [None if gradient is None else gradient.to_dense() for gradient in found]
+    """Of the total, taken out of the parameters again. Reentrant checkpointing allows no `autograd.grad`."""
+    if isinstance(mean.total, Tensor) and mean.total.requires_grad:
+        mean.total.backward()
+    found = [None if parameter.grad is None else parameter.grad.to_dense() for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    return found
 
 
 class _Trace:
@@ -73,7 +74,7 @@ class _Trace:
             cause = (
                 cause if given_finite else "nor is its input, which comes from the batch or from the caller"
             )
-            masks = all(bool((tensor.isfinite() | (tensor == -torch.inf)).all()) for tensor in tensors)
+            masks = all(bool((t.isfinite() | (t == -torch.inf)).all()) for t in map(Tensor.detach, tensors))
             (self.masks if masks else self.outputs).append(
                 Fault(name, "output", f"{type(module).__name__}; {cause}")
             )

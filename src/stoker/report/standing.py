@@ -35,6 +35,7 @@ def settings(record: Mapping[str, Any]) -> dict[str, Any]:
     plan = record["plan"]
     own = record["config"] or {"shapes of the weights": digest_of(plan["model"]), **plan["stages"]}
     whole = {"recipe": record["recipe"], "seed": plan["seed"], "budget": plan["budget"], **own}
+    whole["init"] = record["command"].get("settings", {}).get("init")
     return dict(_flat(whole | {"data": record["data"]}))
 
 

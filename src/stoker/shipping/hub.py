@@ -1,14 +1,17 @@
 """Models on the Hugging Face hub. Nothing here runs unless a flag or a hub's name asks for it."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from stoker.errors import InputError, StokerError
 
 _NAME = re.compile(r"(hf://)?(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+_PUSHED = ".stoker-files.json"
 
 
 @contextlib.contextmanager
@@ -27,7 +30,7 @@ def located(name: str | os.PathLike[str]) -> Path:
     """The path itself; or for OWNER/MODEL where there is no folder OWNER, a download of that model."""
     text = os.fspath(name).replace("hf:/", "hf://").replace("hf:///", "hf://")  # a Path drops one slash
     found = _NAME.fullmatch(text)
-    if found is None or (not text.startswith("hf://") and Path(found["owner"]).exists()):
+    if found is None or (not text.startswith("hf://") and _is_local(found["owner"])):
         return Path(name)
     repo = found["repo"]
     advice = "Check the name and the connection. A private model needs: hf auth login"
@@ -40,23 +43,29 @@ def located(name: str | os.PathLike[str]) -> Path:
     return path
 
 
+def _is_local(folder: str) -> bool:
+    return folder == "runs" or Path(folder).exists()
+
+
 def require_repo_name(repo: str) -> None:
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo, re.ASCII):
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
         raise InputError(f'--push-to-hub takes a name such as OWNER/MODEL, not "{repo}".')
 
 
-def push(repo: str, files: Mapping[str, Path], public: bool) -> str:
-    """Upload the files in one commit, and return the repository's whole name."""
+def push(repo: str, files: Mapping[str, Path], public: bool) -> None:
+    """Upload the files in one commit, in place of those of the push before."""
     advice = "Check the connection, and log in with a token that may write: hf auth login"
     with _asking(StokerError, f"The push to {repo} failed", advice):
-        from huggingface_hub import CommitOperationAdd, HfApi
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
         api = HfApi()
-        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
-        if not public and not api.model_info(repo).private:
-            raise InputError(
-                f"{repo} exists and is public, so nothing was pushed. If that is meant, pass --public."
-            )
-        added = [CommitOperationAdd(name, path) for name, path in files.items()]
-        api.create_commit(repo, added, commit_message="Upload the model")
-    return repo
+        api.create_repo(repo, private=not public, exist_ok=True)
+        about = api.model_info(repo)
+        if not public and not about.private:
+            raise InputError(f"{repo} is public, so nothing was pushed. If that is meant, pass --public.")
+        there = {file.rfilename for file in about.siblings or ()}
+        earlier = json.loads(Path(api.hf_hub_download(repo, _PUSHED)).read_text()) if _PUSHED in there else []
+        added: dict[str, Path | bytes] = {**files, _PUSHED: json.dumps(sorted(files)).encode()}
+        changes: list[Any] = [CommitOperationDelete(name) for name in there.intersection(earlier) - {*files}]
+        changes += [CommitOperationAdd(name, content) for name, content in added.items()]
+        api.create_commit(repo, changes, commit_message="Upload the model")

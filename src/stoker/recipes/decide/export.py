@@ -172,6 +172,9 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
             [line["probabilities"].get(choice, 0) for choice in build.choices] for line in answers[task]
         ]
         differences.append(difference(found["probabilities"], expected))
+        difference(found["abstain"], [line["abstain"] for line in answers[task]])
+        chosen = (line.get("selected", [line["choice"]]) for line in answers[task])
+        difference(found["selected"], [[choice in names for choice in build.choices] for names in chosen])
         usages.append(_USAGE.format(name=name, row=_spelt(rows[task][0])))
     return Exported("\n\n".join([*usages, _LIMITS]), max(differences))
 

@@ -27,7 +27,8 @@ import transformers
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(".")
 model = transformers.AutoModel.from_pretrained(".")
-embedding = model(**tokenizer("Anna Berg lives in Oslo.", return_tensors="pt")).last_hidden_state.mean(dim=1)
+tokens = tokenizer("Anna Berg lives in Oslo.", truncation=True, return_tensors="pt")
+embedding = model(**tokens).last_hidden_state.mean(dim=1)
 ```"""
 _CUT = "A text longer than the model's window is cut here, where Stoker would average its windows."
 
@@ -70,4 +71,4 @@ def to_hf(folder: ModelFolder, out: Path) -> Exported:
             kind.from_pretrained(out) for kind in (transformers.AutoTokenizer, transformers.AutoModel)
         )
     found = [network(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(dim=1) for text in texts]
-    return Exported(_HF, difference(torch.cat(found).numpy(), embedder.embed(texts)))
+    return Exported(f"{_HF}\n\n{_CUT}", difference(torch.cat(found).numpy(), embedder.embed(texts)))
