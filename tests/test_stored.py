@@ -71,6 +71,17 @@ def test_a_stored_model_predicts_what_it_did(stored, recipe):
     assert found == rounded((stored / f"{recipe}-predictions.json").read_text())
 
 
+def test_a_stored_music_model_encodes_as_it_did_and_generates(stored):
+    model, latents = (
+        stoker.load(stored / "music-model"),
+        json.loads((stored / "music-predictions.json").read_text()),
+    )
+    assert model.encode(stored / "music.mid").latents[1, :, :8].tolist() == [
+        pytest.approx(row, abs=1e-4) for row in latents
+    ]
+    assert len(model.generate(bars=2).meters) == 2
+
+
 def test_a_newer_format_is_refused(stored):
     record = json.loads((stored / "own-paused" / "run.json").read_text())
     (stored / "own-paused" / "run.json").write_text(json.dumps(record | {"format": 999}))

@@ -97,7 +97,9 @@ def idle_parameters(trial: Trial) -> Finding:
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         idle = list(trained)
         for step, task in ((step, task) for step in range(_BATCHES) for task in trial.tasks.values()):
-            for micro in trial.batches(task, stage.batch_size, step, trial.runtime.micro_batch or _ROWS, step):
+            for micro in trial.batches(
+                task, stage.batch_size, step, trial.runtime.micro_batch or _ROWS, step
+            ):
                 if idle:
                     found = dict(
                         zip(trained, gradients(trial.loss(task, micro), [*trained.values()]), strict=True)

@@ -107,7 +107,7 @@ Evaluating = Reading
 
 PRESETS: dict[str, dict[str, Any]] = {
     "large": {
-        "width": 448,
+        "width": 416,
         "layers": 4,
         "prior_width": 384,
         "prior_layers": 6,

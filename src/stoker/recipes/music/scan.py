@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 # Values of state in one chunk: what a CPU's cache holds, and what keeps a GPU busy.
-_CHUNK_VALUES = {"cpu": 1 << 18}
+_CHUNK_VALUES = {"cpu": 1 << 19}
 _CHUNK_VALUES_ELSEWHERE = 1 << 25
 _SHORTEST_CHUNK = 8
 
@@ -56,11 +56,14 @@ def _accumulate(values: Tensor, decays: Tensor, backward: bool, parallel: bool) 
 
 
 def _chunk(
-    first: Tensor, drives: Tensor, steps: Tensor, rates: Tensor, into: Tensor, parallel: bool
+    first: Tensor, drives: Tensor, steps: Tensor, rates: Tensor, into: Tensor, parallel: bool, room: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The states with the one before them, [1 + time, row, state, channel], and the decays between them."""
-    decays = (steps[:, :, None] * rates).exp_()
-    states = first.new_empty(len(steps) + 1, *first.shape)
+    """The states with the one before them, [1 + time, row, state, channel], and the decays between them.
+
+    Both lie in `room`, which all chunks share, as fresh memory costs more than the arithmetic.
+    """
+    states, decays = room[0, : len(steps) + 1], room[1, : len(steps)]
+    torch.mul(steps[:, :, None], rates, out=decays).exp_()
     states[0] = first
     torch.mul(into[..., None], drives[:, :, None], out=states[1:])
     _accumulate(states, decays, False, parallel)
@@ -82,10 +85,15 @@ class _Scan(torch.autograd.Function):
         length = max(
             _SHORTEST_CHUNK, _CHUNK_VALUES.get(drives.device.type, _CHUNK_VALUES_ELSEWHERE) // state.numel()
         )
-        context.chunks, context.parallel = [], parallel
+        context.chunks, context.parallel, context.size = (
+            [],
+            parallel,
+            (min(length, len(drives)) + 1, *state.shape),
+        )
+        room = drives.new_empty(2, *context.size)
         for at in (slice(start, start + length) for start in range(0, len(drives), length)):
             context.chunks.append((at, state))
-            states, _ = _chunk(state, drives[at], steps[at], rates, into[at], parallel)
+            states, _ = _chunk(state, drives[at], steps[at], rates, into[at], parallel, room)
             outputs[at] = (out_of[at, :, None] @ states[1:])[:, :, 0]
             state = states[-1].clone()
         context.save_for_backward(drives, steps, rates, into, out_of)
@@ -95,11 +103,11 @@ class _Scan(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         drives, steps, rates, into, out_of = context.saved_tensors
         of_drives, of_steps, of_rates, of_into, of_out = (torch.zeros_like(x) for x in context.saved_tensors)
-        upstream, carried = upstream.contiguous(), None
+        upstream, carried, room = upstream.contiguous(), None, drives.new_empty(3, *context.size)
         for at, first in reversed(context.chunks):
-            states, decays = _chunk(first, drives[at], steps[at], rates, into[at], context.parallel)
+            states, decays = _chunk(first, drives[at], steps[at], rates, into[at], context.parallel, room)
             of_out[at] = (upstream[at, :, None] @ states[1:].mT)[:, :, 0]
-            of_states = out_of[at, ..., None] * upstream[at, :, None]
+            of_states = torch.mul(out_of[at, ..., None], upstream[at, :, None], out=room[2, : len(decays)])
             if carried is not None:
                 of_states[-1] += carried
             _accumulate(of_states, decays[1:], True, context.parallel)
