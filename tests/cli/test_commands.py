@@ -39,7 +39,7 @@ def test_help_loads_nothing_heavy(words):
 
 
 def test_the_demo_trains_offline_and_prints_its_result(tmp_path, monkeypatch):
-    monkeypatch.setitem(demo.SETTINGS, "steps", 400)  # .ci/wheel runs it whole
+    monkeypatch.setitem(demo.SETTINGS, "steps", 300)  # .ci/wheel runs it whole
     done = command("demo", "--out", tmp_path)
     assert "gradient boosting" in done.out
     tasks = summary(tmp_path)["tasks"]

@@ -42,7 +42,7 @@ def tickets(count, seed):
     chance = random.Random(seed)
     for _ in range(count):
         topic = chance.choice(list(TOPICS))
-        words = " ".join([chance.choice(TOPICS[topic]), *chance.choices(WORDS, k=chance.randint(1, 5))])
+        words = " ".join([*chance.sample(TOPICS[topic], 2), *chance.choices(WORDS, k=chance.randint(1, 5))])
         age, plan = chance.choice([None, *range(18, 80)]), chance.choice(["Basic", "gold"])
         yield {"text": words, "age": age, "plan": plan, "label": topic}
 
@@ -61,7 +61,7 @@ def assert_decides_alike(variables, model, rows):
 
 def test_decide_keeps_its_blend_its_calibration_and_its_abstention(exported, tmp_path):
     train, val = (write_jsonl(tmp_path / f"{seed}.jsonl", tickets(300, seed)) for seed in (0, 1))
-    flags = ["--encoder", tiny_bert(tmp_path / "bert", WORDS), "--none", "other", "--max-error", 0.35]
+    flags = ["--encoder", tiny_bert(tmp_path / "bert", WORDS), "--none", "other", "--max-error", 0.2]
     command(
         "train",
         "decide",

@@ -1,3 +1,4 @@
+import importlib
 import json
 import sys
 
@@ -17,7 +18,9 @@ def run(tmp_path_factory):
 
 
 def _with_a_fresh_client(*arguments):
-    assert "huggingface_hub.constants" not in sys.modules  # it reads its address once
+    for name in [name for name in sys.modules if name.startswith("huggingface_hub")]:
+        del sys.modules[name]  # it reads its address once
+    assert importlib.import_module("huggingface_hub.constants").ENDPOINT.startswith("http://127.0.0.1:")
     as_program(*arguments)
 
 

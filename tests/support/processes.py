@@ -1,4 +1,4 @@
-"""Real processes that start at once, as they fork from a server that has imported torch."""
+"""Real processes that start at once, as they fork from a server that has imported the large libraries."""
 
 import multiprocessing
 import os
@@ -9,7 +9,18 @@ import traceback
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["stoker.engine.public", "torch.distributed.fsdp", "torch._dynamo"])
+_context.set_forkserver_preload(
+    [
+        *(
+            "stoker.engine.public",
+            "torch.distributed.fsdp",
+            "torch._dynamo",
+            "pytest",
+            "hypothesis.strategies",
+        ),
+        *("transformers.models.bert.modeling_bert", "sklearn.ensemble", "sklearn.feature_extraction.text"),
+    ]
+)
 
 
 def _main(function, arguments, output, environment, folder):

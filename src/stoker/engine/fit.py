@@ -154,6 +154,8 @@ def _carry_out(run: Run, stages: list[Stage], init: Init | None, recipe: Recipe 
     resumed = opening.take_up(run, found, stages)
     trained = len(run.state.finished) == len(stages)
     if trained and run.ranks.on_first(lambda: product.is_delivered(run)):
+        if not run.folder.report.exists():
+            product.leave_report(run)
         return
     run.ranks.on_first(lambda: opening.prepare_folder(run, found))
     try:

@@ -77,4 +77,6 @@ def write_report(folder: RunFolder) -> Path:
     if folder.report.exists() and _SIGNATURE.encode() not in folder.report.read_bytes()[:1000]:
         raise InputError(f"{folder.report} was not written by Stoker, and stays. Move it to get the report.")
     write_text(folder.report, page)
+    for left in folder.report.parent.glob(f".{folder.report.name}.*.partial"):  # by a kill
+        left.unlink(missing_ok=True)
     return folder.path / folder.report.name

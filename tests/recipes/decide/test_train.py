@@ -57,7 +57,8 @@ def test_it_learns_and_the_saved_model_scores_as_the_summary_says(files, trained
     assert list(found["baselines"]) == [
         "gradient boosting" if kind == "records" else "TF-IDF with logistic regression"
     ]
-    assert set(found["variants"]) == {"before temperature", "isotonic instead"}
+    assert set(found["variants"]) - {"without n-grams"} == {"before temperature", "isotonic instead"}
+    assert ("without n-grams" in found["variants"]) == (len(found["stages"]) == 2)
     shutil.copytree(trained(kind) / "model", tmp_path / "moved")
     scored = json.loads(command("evaluate", tmp_path / "moved", arguments(files, kind)[4], "--json").out)
     assert scored["metrics"] == pytest.approx(found["metrics"], abs=1e-6)

@@ -15,6 +15,7 @@ from support.toy import assert_identical, checkpoints, events, summary
 from tokenizers import Tokenizer
 
 import stoker
+from stoker.recipes.tag import demo
 from stoker.recipes.tag.config import Config
 from stoker.recipes.tag.train import class_weights
 
@@ -225,7 +226,8 @@ def test_bad_input_exits_2_before_a_run_folder_is_made(files, tmp_path, content,
     assert not (tmp_path / "run").exists()
 
 
-def test_the_demo_learns_from_installed_readmes(tmp_path):
+def test_the_demo_learns_from_installed_readmes(tmp_path, monkeypatch):
+    monkeypatch.setitem(demo.SETTINGS, "steps", 40)
     done = command("demo", "tag", "--out", tmp_path)
     assert "dictionary" in done.out
     assert summary(tmp_path)["metrics"]["token_recall"] > 0

@@ -7,6 +7,7 @@ from typing import Any
 from stoker.runs.files import write_text
 
 ABOUT = "finding the links in the READMEs of the installed Python packages, with a small untrained encoder"
+SETTINGS = {"encoder": "fresh", "max_tokens": 128, "steps": 400}
 
 
 def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
@@ -18,4 +19,4 @@ def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
     }
     for name, text in readmes.items():
         write_text(folder / f"{name}.md", text)
-    return folder, {"encoder": "fresh", "max_tokens": 128, "steps": 400}, folder / "torch.md"
+    return folder, SETTINGS, folder / "torch.md"
