@@ -1,4 +1,4 @@
-"""Real processes that start at once, as they fork from a server that has imported the large libraries."""
+"""Real processes that start at once, as they fork from a server that has imported torch."""
 
 import multiprocessing
 import os
@@ -9,18 +9,7 @@ import traceback
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        *(
-            "stoker.engine.public",
-            "torch.distributed.fsdp",
-            "torch._dynamo",
-            "pytest",
-            "hypothesis.strategies",
-        ),
-        *("transformers.models.bert.modeling_bert", "sklearn.ensemble", "sklearn.feature_extraction.text"),
-    ]
-)
+_context.set_forkserver_preload(["stoker.engine.public", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
 
 
 def _main(function, arguments, output, environment, folder):
