@@ -4,6 +4,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 from support.commands import as_program, command
@@ -125,6 +127,25 @@ def test_predict_reads_a_pipe_and_ends_quietly_when_its_reader_does(model):
     rows = "income,plan\n" + "1,gold\n" * 5000
     done = subprocess.run(line, shell=True, input=rows, capture_output=True, text=True)
     assert (json.loads(done.stdout)["choice"] in ("yes", "no"), done.stderr) == (True, "")
+
+
+def signalled_in_another_thread(*arguments):
+    """Such a signal interrupts no read of the main thread, like one that comes just before the read."""
+
+    def signal_self():
+        with arguments[2].open("w"):
+            time.sleep(0.2)
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+            threading.Event().wait()
+
+    threading.Thread(target=signal_self, daemon=True).start()
+    as_program(*arguments)
+
+
+def test_a_signal_that_interrupts_no_read_still_ends_the_command(tmp_path):
+    os.mkfifo(tmp_path / "slow.csv")
+    command = "train", "decide", tmp_path / "slow.csv", "--out", tmp_path / "run"
+    assert Process(signalled_in_another_thread, *command).wait() == 143
 
 
 def test_a_signal_while_the_data_is_read_ends_the_command_at_once(tmp_path):

@@ -9,7 +9,7 @@ import gzip
 import lzma
 import os
 import re
-import shutil
+import select
 import sys
 import tarfile
 import tempfile
@@ -27,6 +27,7 @@ TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", 
 MOST_EXPANSION = 1000
 _ALWAYS_ALLOWED_BYTES = 1 << 26
 _MOST_LAYERS = 3
+_SPELL_SECONDS = 0.1
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
 _PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
@@ -128,8 +129,17 @@ def _plain_files(source: Path, choose: Callable[[list[str]], list[str]]) -> Gene
 
 def _spool(source: Path, copy: Path) -> Path:
     with sys.stdin.buffer if str(source) == "-" else source.open("rb") as pipe, copy.open("wb") as file:
-        shutil.copyfileobj(pipe, file)
+        while chunk := _next_bytes(pipe):
+            file.write(chunk)
     return copy
+
+
+def _next_bytes(pipe: Any) -> bytes:
+    """It waits in spells. A signal that comes just before a read, or to another thread, does not end it."""
+    with contextlib.suppress(OSError, ValueError):  # not every system can wait on every stream
+        while not select.select([pipe], [], [], _SPELL_SECONDS)[0]:
+            pass
+    return pipe.read1()
 
 
 @dataclass
