@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from stoker import Optim
-from stoker.engine.optimizer import Optimizer
+from stoker.engine.optimizer import Optimizer, _orthogonalize
 from stoker.engine.parameters import roles
 
 
@@ -62,6 +62,18 @@ def test_muon_agrees_with_torch_within_the_rounding_of_its_bf16(fast_bf16):
     hidden = slice(60, 300)
     assert (found - expected)[hidden].norm() < 0.05 * expected[hidden].norm()
     torch.testing.assert_close(found[300:], expected[300:])
+
+
+@pytest.mark.parametrize("rank", [1, 5, 48])
+@pytest.mark.parametrize("shape", [(48, 48), (48, 200), (200, 48)])
+def test_muon_maps_each_singular_value_by_its_polynomial(shape, rank):
+    torch.manual_seed(0)
+    matrix = torch.randn(shape[0], rank) * torch.logspace(0, -4, rank) @ torch.randn(rank, shape[1])
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    expected = left * values @ right
+    assert (_orthogonalize(matrix) - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_parameter_without_a_gradient_neither_moves_nor_ages():
