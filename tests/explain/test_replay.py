@@ -11,6 +11,7 @@ from torch import nn
 
 import stoker
 from stoker import Guard, Mean, Optim, Stage, Task
+from stoker.cli.explain import _format_replay
 from stoker.runs.files import checksum
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
@@ -100,6 +101,33 @@ def test_steps_before_and_after_a_rollback_come_back(tmp_path):
     assert events(tmp_path, "rollback")
     assert [replay(toy, tmp_path, step).exact for step in (6, 9, 11)] == [True] * 3
     assert replay(toy, tmp_path, 9).fault.module == "layers.0.0"
+
+
+def test_the_step_that_ended_a_run_names_the_row_that_raises(tmp_path):
+    ids = torch.arange(12) % 4
+    ids[7] = 99
+
+    def parts():
+        torch.manual_seed(0)
+        task = Task(ids, lambda model, x: Mean(model(x).square().sum(), len(x)), place=lambda i: f"at {i}")
+        return {"model": nn.Embedding(4, 2), "stages": Stage("main", task, 4, 3)}
+
+    with pytest.raises(IndexError):
+        stoker.fit(*parts().values(), tmp_path)
+    [error] = events(tmp_path, "error")
+    assert error["step"] == len(events(tmp_path, "train")) + 1
+    found = stoker.replay(tmp_path, error["step"], **parts())
+    assert (found.exact, found.error) == (True, "IndexError: index out of range in self")
+    assert [(row.place == "at 7", bool(row.error)) for row in found.rows] == [(1, 1), (0, 0), (0, 0)]
+    assert "at 7 alone raises IndexError" in _format_replay(found, 5)
+
+
+def test_a_resume_takes_the_error_out_of_the_log(tmp_path):
+    with pytest.raises(stoker.StokerError, match="no such picture"):
+        Toy(raising=Toy().rows_of(5)[0]).fit(tmp_path)
+    assert [error["step"] for error in events(tmp_path, "error")] == [5]
+    Toy().fit(tmp_path)
+    assert events(tmp_path, "error") == []
 
 
 class Root(nn.Module):

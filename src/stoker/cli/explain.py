@@ -33,7 +33,7 @@ class _Replay:
     step: int
     """Counted from 1 within its stage, as in the log."""
     stage: str | None = None
-    """By default one that skipped the step, or else the last that took it."""
+    """By default one that skipped the step or raised in it, or else the last that took it."""
     script: Path | None = None
     """For your own model: the script that calls fit. Its own arguments go last, after --."""
     rows: int = 20
@@ -88,20 +88,23 @@ def _inside(
 
 def _format_replay(found: "Replay", most: int) -> str:
     logged, task = found.logged, f', task "{found.task}"' * bool(found.task)
-    was = (
-        f"skipped, as its {logged['reason']}"
-        if "reason" in logged
-        else f"logged with a loss of {logged['loss']}"
-    )
+    was = {
+        "train": f"was logged with a loss of {logged.get('loss')}",
+        "skip": f"was skipped, as its {logged.get('reason')}",
+        "error": f"raised {logged.get('reason')}",
+    }[logged["event"]]
+    now = f"loss {found.loss:.6g}, gradient norm {found.grad_norm:.6g}"
     lines = [
-        f'Step {found.step:,} of stage "{found.stage}"{task}: '
-        f"loss {found.loss:.6g}, gradient norm {found.grad_norm:.6g}.",
-        f"It was {was}" + (", and the replay agrees." if found.exact else ". The replay DIFFERS from that."),
+        f'Step {found.step:,} of stage "{found.stage}"{task}: {"it raises" if found.error else now}.',
+        f"It {was}" + (", and the replay agrees." if found.exact else ". The replay DIFFERS from that."),
     ]
+    lines += [f"It now raises {found.error}."] if found.error and not found.exact else []
     if not found.exact:
         unknown = "changed code, or state that the model does not hold"
         lines.append(f"The likely cause: {'; '.join(found.doubts) or unknown}.")
     lines += [str(found.fault)] if found.fault else []
+    raising = [row for row in found.rows[:most] if row.error]
+    lines += [f"{row.place or f'row {row.index}'} alone raises {row.error}" for row in raising]
     if not found.rows:
         return "\n".join(
             [*lines, "The loss cannot be taken of one row alone in eval mode, so no rows are listed."]
@@ -112,7 +115,7 @@ def _format_replay(found: "Replay", most: int) -> str:
 
     rows = [
         [row.place or f"row {row.index}", number(row.loss), number(row.grad_norm), number(row.weight)]
-        for row in found.rows[:most]
+        for row in found.rows[len(raising) : most]
     ]
     lines += [
         "",

@@ -17,7 +17,7 @@ from stoker.engine.run import Run
 from stoker.engine.selection import record_scores
 from stoker.engine.state import Anchor, Progress, Recovery, RunState
 from stoker.engine.step import Outcome, Stepper
-from stoker.errors import StokerError, Stopped, listing
+from stoker.errors import StokerError, Stopped, listing, one_line
 from stoker.runs.tensors import local
 
 _SKIPS_WARNED_OF = 3
@@ -31,7 +31,7 @@ class Loop:
         self._eval_every = eval_every(self._stage, self._state.steps, stepper.plan.steps_an_epoch)
         self._parameters = sum(parameter.numel() for parameter in run.model.parameters())
         self._infinite_on_purpose = self._count(Tensor.isinf)
-        self._unsaved = False
+        self._unsaved = self._in_step = False
         self.last_checkpoint: str | None = None
 
     def train(self) -> None:
@@ -42,8 +42,11 @@ class Loop:
                 if (trouble := self._advance()) is not None:
                     self._roll_back(trouble)
                 self._between_steps()
-        except Exception:
+        except Exception as error:
             self._save_what_is_sound()
+            if self._in_step:  # after the checkpoint, so that a resume cuts it from the log
+                with contextlib.suppress(Exception):
+                    self._run.emit("error", step=self._state.progress.step + 1, reason=one_line(error))
             raise
 
     def _between_steps(self) -> None:
@@ -67,8 +70,9 @@ class Loop:
         if self._run.before_step is not None:
             self._run.before_step(self._stepper)
         started, waited = time.perf_counter(), self._stepper.batches.waited_seconds
-        limit = state.micro_batch
+        limit, self._in_step = state.micro_batch, True
         outcome = None if guard.is_passed_over(state.recovery, index) else self._stepper.step(state)
+        self._in_step = False
         state.progress.step += 1
         self._run.stop.steps_taken += 1
         self._unsaved = True

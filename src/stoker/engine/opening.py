@@ -82,8 +82,8 @@ def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint |
     """Load the chosen checkpoint's state and weights."""
     if opening.choice.name is None:
         return None
-    checkpoint = run.store.open(opening.choice.name, check=False)
-    run.state = state = state_of(checkpoint)
+    checkpoint = load(run, opening.choice.name)
+    state = run.state
     lengthened = length_digest(stages[len(state.finished) - 1], run.budget) != state.last_planned_from
     if state.last_step is not None and lengthened:
         # Training goes on from the last step's weights and optimiser, not from the selected weights.
@@ -91,10 +91,14 @@ def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint |
             raise StokerError(
                 f"{run.store.path / state.last_step} is damaged, so the run cannot be lengthened."
             )
-        checkpoint = run.store.open(state.last_step, check=False)
-        run.state = dataclasses.replace(
-            state_of(checkpoint), log_bytes=state.log_bytes, seconds=state.seconds
-        )
+        checkpoint = load(run, state.last_step)
+        run.state = dataclasses.replace(run.state, log_bytes=state.log_bytes, seconds=state.seconds)
+    return checkpoint
+
+
+def load(run: Run, name: str) -> Checkpoint:
+    checkpoint = run.store.open(name, check=False)
+    run.state = state_of(checkpoint)
     run.model.load_state_dict(dict(checkpoint.tensors("model")))
     return checkpoint
 

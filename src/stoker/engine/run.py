@@ -39,7 +39,7 @@ class Run:
     state: RunState = field(default_factory=RunState)
     stage_name: str | None = None
     before_step: Callable[[Any], None] | None = None
-    """Called with the stage's `Stepper`, for a replay or a check to look inside."""
+    """Called with the stage's `Stepper`, for a replay to look inside."""
 
     def __post_init__(self) -> None:
         self.store = CheckpointStore(self.folder.checkpoints)

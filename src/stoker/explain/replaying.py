@@ -20,9 +20,9 @@ from stoker.engine.fit import Call, opened, run_stages
 from stoker.engine.identity import describe, differences
 from stoker.engine.run import Run
 from stoker.engine.settings import Runtime, require_count
-from stoker.engine.step import Stepper
+from stoker.engine.step import Outcome, Stepper
 from stoker.engine.task import Stage
-from stoker.errors import InputError, StokerError, StokerWarning
+from stoker.errors import InputError, StokerError, StokerWarning, one_line
 from stoker.explain.rows import RowLoss, fault_of, row_losses
 from stoker.explain.scripts import Done, instead_of_fit
 from stoker.explain.timeline import Route, Target, find_step, route_to
@@ -33,6 +33,7 @@ from stoker.recipes.recorded import recorded_command
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import Event, read_events
 from stoker.runs.folder import RunFolder
+from stoker.runs.tensors import Snapshot
 
 _MOST_DIFFERENCES = 8
 
@@ -52,13 +53,15 @@ class Replay:
     logged: Event
     """The step's event in metrics.jsonl."""
     exact: bool
-    """Whether loss and gradient norm are the log's to the last bit, or the step is skipped as it was."""
+    """Whether loss and gradient norm are the log's to the last bit, or the step fails as it did."""
     doubts: list[str]
     """What is known to differ from the run, if the replay is not exact."""
     fault: Fault | None
     """Where numbers first stop being finite, if the step's loss or gradient is not."""
     rows: list[RowLoss]
-    """Those that are not finite come first, then the highest losses. Empty if a row alone has no loss."""
+    """Those that raise or are not finite come first, then the highest losses. Empty if none has a loss."""
+    error: str | None = None
+    """What the step raises, if it does."""
 
 
 def replay(
@@ -75,7 +78,7 @@ def replay(
 
     Args:
         step: counted from 1 within its stage, as in the log.
-        stage: by default one that skipped the step, or else the last that took it.
+        stage: by default one that skipped the step or raised in it, or else the last that took it.
         model: with `stages` and any `init`, as `fit` got them. It gets its own weights back at the end.
             A recipe's run needs none of the three.
     """
@@ -83,15 +86,11 @@ def replay(
     if model is None or stages is None:
         return replayer.of_recipe()
     listed = [stages] if isinstance(stages, Stage) else list(stages)
-    weights = _copy(model)
+    weights = Snapshot.of(model.state_dict()).tensors
     try:
         return replayer(Call(model, listed, replayer.folder, 0, Runtime(), init=init))
     finally:
         model.load_state_dict(weights)
-
-
-def _copy(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
 
 
 class Replayer:
@@ -207,9 +206,7 @@ def _go_to(run: Run, stages: list[Stage], init: opening.Init | None, target: Tar
     if route.checkpoint is None:
         run.on_event = compare_start
     else:
-        resumed = run.store.open(route.checkpoint, check=False)
-        run.state = opening.state_of(resumed)
-        run.model.load_state_dict(dict(resumed.tensors("model")))
+        resumed = opening.load(run, route.checkpoint)
     with run.logging(), contextlib.suppress(Done):
         run_stages(run, stages, resumed, init)
     if not found:
@@ -222,33 +219,39 @@ def _go_to(run: Run, stages: list[Stage], init: opening.Init | None, target: Tar
 
 def _look_into(run: Run, stepper: Stepper, target: Target, route: Route) -> Replay:
     state, model, logged = run.state.stage, stepper.replica.model, target.event
-    weights = _copy(model)
-    outcome = stepper.step(state)
-    model.load_state_dict(weights)
-    sound = outcome.verdict == "weightless" or math.isfinite(outcome.loss + outcome.grad_norm)
-    fault = None if sound and outcome.verdict != "buffer" else fault_of(stepper, state)
+    weights, task = Snapshot.of(model.state_dict()).tensors, stepper.plan.at(state.progress.step).task
     try:
-        rows = row_losses(stepper, state.progress.step)
-    except Exception:  # a loss need not take a single row, nor work in eval mode
-        rows = []
-    if logged["event"] == "skip":
-        exact = logged["reason"].startswith(outcome.verdict)
-    else:
-        own = [value if math.isfinite(value) else None for value in (outcome.loss, outcome.grad_norm)]
-        exact = own == [logged["loss"], logged["grad_norm"]]
-    layout = run.layout()
-    doubts = [
+        outcome, error = stepper.step(state), None
+    except Exception as raised:
+        outcome, error = None, one_line(raised)
+    model.load_state_dict(weights)
+    loss, norm = (outcome.loss, outcome.grad_norm) if outcome else (math.nan, math.nan)
+    fault = fault_of(stepper, state) if outcome and _is_unsound(outcome) else None
+    exact = _agrees(outcome, logged) if outcome else error == logged.get("reason")
+    doubts = route.doubts + [
         f"{key} was {target.layout[key]}, is now {now}"
-        for key, now in layout.items()
+        for key, now in run.layout().items()
         if target.layout[key] != now
     ]
-    facts = (
-        outcome.loss,
-        outcome.grad_norm,
+    found = (
+        loss,
+        norm,
         logged,
         exact,
-        [] if exact else route.doubts + doubts,
+        [] if exact else doubts,
         fault,
-        rows,
+        row_losses(stepper, state.progress.step),
     )
-    return Replay(logged["stage"], logged["step"], outcome.draw.task, route.checkpoint, *facts)
+    return Replay(logged["stage"], logged["step"], task, route.checkpoint, *found, error)
+
+
+def _is_unsound(outcome: Outcome) -> bool:
+    finite = math.isfinite(outcome.loss + outcome.grad_norm)
+    return outcome.verdict == "buffer" or not (finite or outcome.verdict == "weightless")
+
+
+def _agrees(outcome: Outcome, logged: Event) -> bool:
+    if logged["event"] != "train":
+        return logged["event"] == "skip" and logged["reason"].startswith(outcome.verdict)
+    own = [value if math.isfinite(value) else None for value in (outcome.loss, outcome.grad_norm)]
+    return own == [logged["loss"], logged["grad_norm"]]

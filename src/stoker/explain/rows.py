@@ -15,6 +15,7 @@ from stoker.engine.state import StageState
 from stoker.engine.step import Stepper
 from stoker.engine.task import Mean, as_float
 from stoker.engine.workers import NO_ROW
+from stoker.errors import one_line
 from stoker.explain.tracing import Fault, first_fault, gradients
 
 
@@ -28,6 +29,8 @@ class RowLoss:
     """Of the row alone, with no dropout. NaN, like the norm, if that is not finite."""
     weight: float
     grad_norm: float
+    error: str | None = None
+    """What the row's loss raises, if it does."""
 
 
 def micro_batches(assembler: Assembler, step: int, most_rows: int) -> list[MicroBatch]:
@@ -66,26 +69,44 @@ def fault_of(stepper: Stepper, state: StageState) -> Fault | None:
 
 
 def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
-    """Those that are not finite come first, then the highest losses."""
+    """Those that raise or are not finite come first, then the highest losses.
+
+    Empty if all raise, as a loss need not take a single row, nor work in eval mode.
+    """
     draw, assembler, found = stepper.plan.at(step), stepper.batches.assembler, []
     task = dataclasses.replace(stepper.tasks[draw.task], split=True)
     without_dropout(stepper.replica.model)
-    for micro in micro_batches(dataclasses.replace(assembler, tasks={draw.task: task}), step, 1):
-        index, mean = int(draw.rows[micro.members[0]]), _loss(stepper, draw.task, micro)
-        parts = [part for part in gradients(mean, stepper.optimizer.parameters) if part is not None]
-        total, weight = as_float(mean.total), as_float(mean.weight)
-        norm = float(torch.nn.utils.get_total_norm(parts))
+    try:
+        singles = micro_batches(dataclasses.replace(assembler, tasks={draw.task: task}), step, 1)
+    except Exception:
+        return []
+    for micro in singles:
+        index, facts = int(draw.rows[micro.members[0]]), _alone(stepper, draw.task, micro)
         seed_all(row_seed(derive(assembler.seed, step), micro.members[0]))  # an index may stand for a draw
-        loss, norm = (value / (weight or 1) if math.isfinite(value) else math.nan for value in (total, norm))
-        found.append(RowLoss(index, task.place(index) if task.place else None, loss, weight, norm))
-    return sorted(
-        found,
-        key=lambda row: (
-            math.isfinite(row.loss),
-            math.isfinite(row.grad_norm),
-            -_or_zero(row.loss),
-            row.index,
-        ),
+        found.append(RowLoss(index, task.place(index) if task.place else None, *facts))
+    return [] if all(row.error for row in found) else sorted(found, key=_worst_first)
+
+
+def _alone(stepper: Stepper, task: str, micro: MicroBatch) -> tuple[float, float, float, str | None]:
+    """One row's loss, weight, gradient norm and error."""
+    try:
+        mean = _loss(stepper, task, micro)
+        parts = [part for part in gradients(mean, stepper.optimizer.parameters) if part is not None]
+    except Exception as error:
+        return math.nan, math.nan, math.nan, one_line(error)
+    total, weight = as_float(mean.total), as_float(mean.weight)
+    norm = float(torch.nn.utils.get_total_norm(parts))
+    loss, norm = (value / (weight or 1) if math.isfinite(value) else math.nan for value in (total, norm))
+    return loss, weight, norm, None
+
+
+def _worst_first(row: RowLoss) -> tuple[float, ...]:
+    return (
+        not row.error,
+        math.isfinite(row.loss),
+        math.isfinite(row.grad_norm),
+        -_or_zero(row.loss),
+        row.index,
     )
 
 

@@ -1,13 +1,11 @@
 """Finding one step in a run's log, and the checkpoint from which the engine gets there soonest."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stoker.engine.opening import state_of
 from stoker.errors import InputError, suggest
 from stoker.runs.checkpoints import CheckpointStore
-from stoker.runs.events import Event
+from stoker.runs.events import Event, located_events
 from stoker.runs.files import Damaged
 from stoker.runs.folder import RunFolder
 
@@ -27,30 +25,20 @@ class Target:
     """Of each stage so far."""
 
 
-def _located(folder: RunFolder) -> Iterator[tuple[int, Event]]:
-    offset = 0
-    if folder.log.exists():
-        with folder.log.open("rb") as file:
-            for line in file:
-                if line.endswith(b"\n"):
-                    yield offset, json.loads(line)
-                offset += len(line)
-
-
 def find_step(folder: RunFolder, step: int, stage: str | None) -> Target:
-    """Without a `stage`: one that skipped this step, or else the last that took it."""
+    """Without a `stage`: one that skipped this step or raised in it, or else the last that took it."""
     layout, planned, reached, found = Event(), dict[str, int](), dict[str, int](), dict[str, Target]()
-    for offset, event in _located(folder):
+    for offset, event in located_events(folder.log):
         if event["event"] in ("start", "resume"):
             layout = event
         elif event["event"] == "stage":
             planned[event["stage"]] = event["steps"]
-        elif event["event"] == "train" or (event["event"] == "skip" and "rows" in event):
+        elif event["event"] in ("train", "error") or (event["event"] == "skip" and "rows" in event):
             reached[event["stage"]] = max(event["step"], reached.get(event["stage"], 0))
             if event["step"] == step and stage in (None, event["stage"]):
                 found[event["stage"]] = Target(event, offset, layout, dict(planned))
     if found:
-        return max(found.values(), key=lambda target: (target.event["event"] == "skip", target.offset))
+        return max(found.values(), key=lambda target: (target.event["event"] != "train", target.offset))
     if stage is not None and reached and stage not in reached:
         raise InputError(f'{folder.path} took no step in a stage "{stage}". {suggest(stage, reached)}')
     taken = "; ".join(f'1 to {last:,} of stage "{name}"' for name, last in reached.items()) or "none so far"
@@ -87,7 +75,7 @@ def route_to(folder: RunFolder, target: Target) -> Route:
         break
     steps, first, doubts, layout = 0, None, dict[str, None](), Event()
     planned: dict[str, int] = {}
-    for offset, event in _located(folder):
+    for offset, event in located_events(folder.log):
         if offset >= target.offset:
             break
         layout = event if event["event"] in ("start", "resume") else layout

@@ -13,7 +13,7 @@ _MOST_MARKS_OF_A_KIND = 60
 _MOST_METRICS = 8
 _CURVES = {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm, before clipping"}
 _SPEEDS = {"tokens_per_second": "tokens a second", "rows_per_second": "rows a second"}
-_INCIDENTS = ("skip", "rollback", "resume", "stop", "out_of_memory", "warning")
+_INCIDENTS = ("skip", "rollback", "resume", "stop", "out_of_memory", "warning", "error")
 
 
 @dataclass

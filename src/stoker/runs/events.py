@@ -62,12 +62,19 @@ class EventLog:
 
 def read_events(path: Path, last_bytes: int | None = None) -> Iterator[Event]:
     """The events of a log that may still be growing; with `last_bytes`, only those near its end."""
+    return (event for _, event in located_events(path, last_bytes))
+
+
+def located_events(path: Path, last_bytes: int | None = None) -> Iterator[tuple[int, Event]]:
+    """Each with the offset of its line."""
     if not path.exists():
         return
     with path.open("rb") as file:
         if last_bytes is not None and path.stat().st_size > last_bytes:
             file.seek(-last_bytes, 2)
             file.readline()
+        offset = file.tell()
         for line in file:
             if line.endswith(b"\n"):
-                yield json.loads(line)
+                yield offset, json.loads(line)
+            offset += len(line)
