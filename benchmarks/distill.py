@@ -20,7 +20,7 @@ FLAGS = {
     "english": ["--vocabulary", 19_200],
     "korean": ["--teacher", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"],
 }
-BUDGETS = {"english": "19m", "korean": "19m"}
+BUDGETS = {"english": "18m", "korean": "18m"}
 FINE_TUNING = {
     "sst2": ["--label", "label"],
     "nsmc": ["--label", "label", "--ignore", "id"],

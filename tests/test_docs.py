@@ -11,12 +11,13 @@ import pandas
 import pytest
 import torch
 import transformers
-from support.commands import command, write_csv
+from support.commands import command, write_csv, write_jsonl
 from support.encoders import tiny_bert
 from support.songs import write_tune
 from support.tables import WORDS, tickets
 
 import stoker
+from stoker.recipes.distill.sources import sources_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -99,6 +100,25 @@ def test_commands_and_programs_run(group, tmp_path, monkeypatch):
             run(shlex.split(line, comments=True))
             done += 1
     assert done >= 2 * len(group)
+
+
+def test_the_settings_files_are_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = "commands", "distill", "decide-tasks"
+    settings, corpus, hand = ([text for kind, text in blocks(n) if kind == "toml"][-1] for n in names)
+    for name, text in {"settings.toml": settings, "corpus.toml": corpus, "hand.toml": hand}.items():
+        Path(name).write_text(text)
+    rows = [[number, number % 7, "ab"[number % 2]] for number in range(40)]
+    write_csv(Path("test.csv"), ["ticket_number", "age", "category"], rows)
+    command("train", "decide", "test.csv", "--config", "settings.toml", "--steps", 2, "--out", "first")
+    Path("reviews.txt.gz").touch()
+    assert [source.cap for source in sources_of(Path("corpus.toml"), ())] == [None, 100_000]
+    write_jsonl(
+        Path("hands.jsonl"), [{"cards": [number, age], "label": label} for number, age, label in rows]
+    )
+    [code] = (text for _, text in blocks("decide-tasks") if "class Hand" in text)
+    Path("encoders.py").write_text("import torch\n" + code)
+    command("train", "decide", "hand.toml", "--steps", 2, "--out", "second")
 
 
 def test_every_page_with_a_command_or_a_program_is_run():

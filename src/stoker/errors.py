@@ -3,9 +3,12 @@
 import difflib
 import signal
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 PAUSED = 75  # EX_TEMPFAIL, which batch schedulers read as "try again later"
+
+Say = Callable[[str], None]
+"""Takes a note for the user, such as how a file was read."""
 
 
 class StokerError(Exception):

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import threading
 import time
 
 import pytest
-from support.commands import as_program, command
+from support.commands import as_program, command, replayed
 from support.processes import Process
 from support.tables import customers
 from support.toy import Toy, assert_identical, checkpoints, events, summary
@@ -42,9 +43,10 @@ def test_help_loads_nothing_heavy(words):
 
 def test_the_demo_trains_offline_and_prints_its_result(tmp_path, monkeypatch):
     monkeypatch.setitem(demo.SETTINGS, "steps", 300)  # .ci/wheel runs it whole
-    done = command("demo", "--out", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    done = command("demo")
     assert "gradient boosting" in done.out
-    tasks = summary(tmp_path)["tasks"]
+    tasks = summary(tmp_path / "runs" / "demo-decide")["tasks"]
     assert list(tasks) == ["digit", "move", "wine"]
     assert min(task["metrics"]["accuracy"] for task in tasks.values()) > 0.9
     [answer] = command(*done.err.split("Try it: stoker ")[1].split()).lines
@@ -111,6 +113,22 @@ def test_bad_input_exits_2_before_a_run_folder_is_made(train, tmp_path, flags, s
     assert message in done.err
     assert done.out == ""
     assert not (tmp_path / "run").exists()
+
+
+def test_predictions_can_be_a_table(model, tmp_path):
+    command("predict", model, model.parent / "a.csv", "--out", tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open() as file:
+        found = [(row["choice"], float(row["probabilities_yes"])) for row in csv.DictReader(file)]
+    lines = command("predict", model, model.parent / "a.csv").lines
+    assert found == [(line["choice"], line["probabilities"]["yes"]) for line in lines]
+
+
+def test_a_replay_from_the_start_begins_with_the_weights_of_init(train, model, tmp_path):
+    command(*train, "--init", model, "--steps", 6)
+    for path in checkpoints(tmp_path / "run"):
+        if "stage1" in path.name:
+            shutil.rmtree(path)
+    assert replayed(tmp_path / "run", 1)
 
 
 def test_a_failed_prediction_leaves_the_old_output_alone(model, tmp_path):

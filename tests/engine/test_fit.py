@@ -79,6 +79,22 @@ def test_a_time_budget_is_planned_once_anneals_fully_and_its_trial_leaves_no_tra
     assert_identical(tmp_path / "timed", tmp_path / "counted")
 
 
+def test_a_stage_keeps_some_time_when_preparing_it_took_the_budget(tmp_path, monkeypatch):
+    now = [0.0]
+
+    def taking(seconds, value):
+        now[0] += seconds
+        return value
+
+    for clock in ("monotonic", "perf_counter"):
+        monkeypatch.setattr(time, clock, lambda: taking(1e-6, now[0]))
+    timed = Task(toy.Sequences(40), lambda *given: taking(1, toy.loss(*given)), collate=toy.collate)
+    stages = [Stage("a", timed, batch_size=4), Stage("b", lambda model: taking(500, timed), batch_size=4)]
+    with pytest.warns(stoker.StokerWarning, match='little of the budget to stage "b"'):
+        result = stoker.fit(Toy().model(), stages, tmp_path, budget="100s")
+    assert result.stages[1].steps == 12
+
+
 def test_the_log_and_the_summary_hold_what_is_promised(tmp_path):
     seen = []
     model = Toy().but(price_per_hour=3600.0).fit(tmp_path, on_event=seen.append)

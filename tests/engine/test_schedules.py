@@ -29,9 +29,21 @@ def torch_rates(make, count):
     ],
 )
 def test_schedules_warm_up_and_then_agree_with_torch(settings, make):
-    optim = Optim(warmup=0.1, floor=0.1, period=7, **settings)
+    optim = Optim(warmup=10, floor=0.1, period=7, **settings)
     expected = [step / 10 for step in range(1, 11)] + torch_rates(make, 90)
-    assert [rate_factor(optim, step, 100) for step in range(100)] == pytest.approx(expected)
+    steps = {2: 115, 1: 101}[optim.period_growth] if optim.schedule == "restarts" else 100  # whole cycles
+    assert [rate_factor(optim, step, steps) for step in range(100)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("growth", "steps", "restarts"),
+    [(2, 190, []), (2, 200, [100]), (2, 450, [100]), (2, 520, [100, 300]), (1, 340, [100, 200]), (1, 60, [])],
+)
+def test_the_last_cycle_of_restarts_anneals_fully(growth, steps, restarts):
+    optim = Optim(schedule="restarts", warmup=0, floor=0, period=100, period_growth=growth)
+    rates = [rate_factor(optim, step, steps) for step in range(steps)]
+    assert (np.flatnonzero(np.diff(rates) > 0) + 1).tolist() == restarts
+    assert rates[-1] < 1e-3
 
 
 def test_constant_then_decay_falls_over_its_last_share():

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from stoker.errors import InputError
 from stoker.inputs.unpacking import content_key, files_in
 
 
@@ -26,12 +27,39 @@ def folder(tmp_path):
 @pytest.mark.parametrize("kind", [None, "zip", "tar", "gztar", "xztar"])
 def test_an_archive_gives_the_files_of_its_folder_in_the_same_order(folder, kind):
     source = folder.parent / shutil.make_archive(folder, kind, folder) if kind else folder
-    found = [(file.suffix, file.path.read_text()) for file in files_in(source, {".md"})]
+    notes = []
+    found = [(file.suffix, file.path.read_text()) for file in files_in(source, {".md"}, notes.append)]
     assert found == [(".md", "packed"), (".md", "b.md"), (".md", "sub/a.MD")]
+    assert "other files are not read" in notes[0] and "picture.png" in notes[0]
+
+
+def test_linked_folders_are_read_once_and_a_readme_only_if_asked_for(folder, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    for name in ("far.md", "README.md", "Licence to fly.md"):
+        (tmp_path / "elsewhere" / name).write_text(name)
+    for link, target in {"linked": "../elsewhere", "again": "sub", "sub/up": "..", "top": ".."}.items():
+        (folder / link).symlink_to(target)
+    (tmp_path / "elsewhere" / "loop").symlink_to(".")
+
+    def read(**options):
+        return [file.path.read_text() for file in files_in(folder, {".md"}, print, **options)]
+
+    assert read() == ["packed", "b.md", "Licence to fly.md", "far.md", "sub/a.MD"]
+    assert len(read(readmes=True)) == 6
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_one_broken_file_of_many_ends_the_reading_or_is_skipped_by_name(folder, zipped):
+    (folder / "a.md.gz").write_bytes(gzip.compress(b"packed")[:-9])
+    source, notes = folder.parent / shutil.make_archive(folder, "zip", folder) if zipped else folder, []
+    with pytest.raises(InputError, match="cannot be read"):
+        list(files_in(source, {".md"}, print))
+    assert len(list(files_in(source, {".md"}, notes.append, skip_broken=True))) == 2
+    assert "a.md.gz cannot be read" in notes[-1]
 
 
 def test_a_run_folder_among_the_data_is_not_read(folder):
-    assert list(files_in(folder, {".jsonl"})) == []
+    assert list(files_in(folder, {".jsonl"}, print)) == []
 
 
 def test_a_folders_key_follows_the_files_that_are_read(folder):

@@ -9,6 +9,7 @@ import pandas
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.commands import write_csv
 from support.songs import write_tune
 
 from stoker.errors import InputError
@@ -17,11 +18,16 @@ from stoker.recipes.decide.answers import items_of
 from stoker.recipes.decide.grids import parse_grid
 from stoker.recipes.distill.reading import Reader as CorpusReader
 from stoker.recipes.distill.sources import Source
-from stoker.recipes.forecast.config import Format
+from stoker.recipes.forecast.config import Format, Predicting
 from stoker.recipes.forecast.reading import Reader as PriceReader
+from stoker.recipes.music.catalogue import Catalogue
 from stoker.recipes.music.keys import Key, parse_key
 from stoker.recipes.music.midi import parse_song
 from stoker.recipes.music.parser import Malformed, Parser
+from stoker.recipes.music.predict import _parse_meter
+from stoker.recipes.music.song import Meter
+from stoker.recipes.tag.config import Config as TagConfig
+from stoker.recipes.tag.documents import from_record
 from stoker.recipes.tag.reading import Reader as SpanReader
 
 WORDS = st.text("abcé字", min_size=1, max_size=4)
@@ -51,12 +57,18 @@ def test_a_grid_is_read_back_and_a_ragged_one_is_none(lines):
 @given(
     st.lists(
         st.tuples(st.lists(WORDS, min_size=1, max_size=3), st.sampled_from([None, "A", "B"])), min_size=1
-    )
+    ),
+    st.sampled_from(["BBII", "SBIE", "UBIL"]),
 )
 @QUICK
-def test_spans_are_read_back_from_conll(folder, parts):
+def test_spans_are_read_back_from_conll(folder, parts, scheme):
+    """A scheme has the roles of a lone word, and of the first, a middle and the last of several."""
+
+    def role(at, count):
+        return scheme[0 if count == 1 else 1 if at == 0 else 3 if at == count - 1 else 2]
+
     lines = [
-        f"{word} {'BI'[at > 0]}-{label}" if label else f"{word} O"
+        f"{word} {role(at, len(words))}-{label}" if label else f"{word} O"
         for words, label in parts
         for at, word in enumerate(words)
     ]
@@ -110,3 +122,51 @@ def test_a_damaged_song_is_read_or_skipped(folder, parser, place, junk, rest):
     with contextlib.suppress(Malformed, InputError):
         song = parse_song(PlainFile(folder / "a.mid", "a.mid", ".mid"), parser, Counter())
         assert all(position < song.meters[bar].ticks for bar, _, position, *_ in song.notes)
+
+
+LEAVES = st.none() | st.integers(-2, 9) | st.floats() | st.sampled_from(["a b c", "O", "B-x", "3", ""])
+SPANS = st.lists(LEAVES, max_size=4) | st.dictionaries(st.sampled_from(["start", "end", "label"]), LEAVES)
+FIELDS = st.sampled_from(["text", "spans", "tokens", "tags", "labels", "input_ids", "attention_mask", "id"])
+
+
+@given(st.dictionaries(FIELDS, LEAVES | st.lists(LEAVES | SPANS, max_size=3)), st.booleans())
+@settings(max_examples=200)
+def test_any_record_gives_ordered_spans_or_is_refused_with_its_place(record, with_text):
+    try:
+        document = from_record(
+            record | {"text": "a b c"} if with_text else record, 1, "here", ["O", "B-x"], True
+        )
+    except InputError as error:
+        assert str(error).startswith("here")
+    else:
+        edges = [edge for span in document.spans for edge in span[:2]]
+        assert edges == sorted(edges) and max(edges, default=0) <= len(document.ids or document.text)
+
+
+@given(st.dictionaries(st.text("aé=.", min_size=1), st.floats(0.1, 9), min_size=1), st.booleans())
+@QUICK
+def test_weights_are_read_back_as_words_or_with_commas(weights, joined):
+    pairs = tuple(f"{name}={weight}" for name, weight in weights.items())
+    pairs = (",".join(pairs),) if joined else pairs
+    assert (
+        Predicting(weights=pairs).given_weights() == TagConfig(class_weights=pairs).given_weights() == weights
+    )
+
+
+@given(st.integers(0, 70), st.integers(0, 40), st.sampled_from(["/", " / "]))
+def test_a_meter_is_read_back_or_refused(beats, value, slash):
+    if value in (1, 2, 4, 8, 16, 32) and 0 < 4 * beats / value <= 16:
+        assert _parse_meter(f"{beats}{slash}{value}") == Meter(beats, value)
+    else:
+        with pytest.raises(InputError, match="no meter"):
+            _parse_meter(f"{beats}{slash}{value}")
+
+
+@given(st.integers(0, 999), st.sampled_from(["{}", "{:03}", "{:03}.mid", "Jigs/{:03}.MID", "jigs\\{:03}"]))
+@QUICK
+def test_a_table_finds_its_song_however_it_names_it(folder, number, form):
+    catalogue = Catalogue(
+        write_csv(folder / "a.csv", ["song", "style"], [[form.format(number), "jig"]]), None
+    )
+    assert catalogue.find(f"songs/jigs/{number:03}.mid").style == "jig"
+    assert catalogue.find(f"songs/jigs/1{number:03}.mid") is None

@@ -62,6 +62,10 @@ def test_a_pushed_model_is_private_has_its_card_and_predicts_by_name(hub, run, t
     assert str(run.parent) not in card
     hub.stoker("predict", "me/churn", run.parent / "a.csv", "--out", "a.jsonl", "--decimal", "point")
     assert (tmp_path / "a.jsonl").read_text() == command("predict", run, run.parent / "a.csv").out
+    assert '"accuracy"' in hub.stoker(
+        "evaluate", "--device", "cpu", "me/churn", run.parent / "a.csv", "--json"
+    )
+    assert "stays private" in hub.stoker("export", run, "--push-to-hub", "me/churn", "--public")
 
 
 def test_nothing_goes_into_a_public_repository_unless_that_is_asked_for(hub, run):

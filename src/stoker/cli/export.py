@@ -30,7 +30,7 @@ class _Export:
     push_to_hub: str | None = None
     """Upload the export, its card and the model itself to this Hugging Face repository."""
     public: bool = False
-    """Let the repository be public."""
+    """Make a new repository public, and allow one that is."""
 
     def __post_init__(self) -> None:
         if (self.push_to_hub is None and self.out is None) or (self.out and not self.to):
@@ -63,8 +63,11 @@ def export(arguments: list[str]) -> None:
                 MANIFEST,
                 *read_manifest(model.path / MANIFEST)["files"],
             ]  # and nothing else that lies there
-            hub.push(repo, files | {f"model/{name}": model.path / name for name in own}, parsed.public)
-            say(f"Pushed to {repo}")
+            private = hub.push(
+                repo, files | {f"model/{name}": model.path / name for name in own}, parsed.public
+            )
+            stays = ". It was there before and stays private; change that in its settings on the hub."
+            say(f"Pushed to {repo}" + stays * (private and parsed.public))
 
 
 @contextlib.contextmanager

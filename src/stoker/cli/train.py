@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import shlex
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from stoker.engine.settings import Runtime
 from stoker.errors import InputError, suggest
 from stoker.inputs.text import read_toml
 from stoker.recipes import RECIPES, recipe_module
-from stoker.recipes.config import Launch, TrainConfig
+from stoker.recipes.config import ENCODERS, Launch, TrainConfig
 from stoker.recipes.recorded import recorded_command
 from stoker.report.scores import format_scores
 from stoker.runs.files import to_json, writing
@@ -64,8 +65,8 @@ class _Demo:
 
     recipe: tyro.conf.Positional[str] = "decide"
     """The recipe to show."""
-    out: Path = Path("runs/demo")
-    """The run folder."""
+    out: Path | None = None
+    """The run folder. By default runs/demo-RECIPE."""
     runtime: Annotated[Runtime, _Flat] = field(default_factory=Runtime)
 
 
@@ -113,6 +114,8 @@ def _defaults(module: Any, arguments: list[str]) -> tuple[TrainConfig, Runtime]:
         runtime |= decode_fields(Runtime, {k: given.pop(k) for k in runtime_names if k in given}, str(path))
         for key, value in decode_fields(module.Config, given, str(path)).items():
             values[key] = path.parent / value if isinstance(value, Path) else value
+            if key in ENCODERS and isinstance(value, str) and (path.parent / value / "config.json").exists():
+                values[key] = str(path.parent / value)
     if early.steps or early.budget:  # either flag replaces the file's length, of whichever kind
         values.update(steps=None, budget=None)
     return module.Config(**values), Runtime(**runtime)
@@ -140,8 +143,9 @@ def demo(arguments: list[str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         data, values, example = module.write_demo(folder)
     settings = recipe_module(parsed.recipe, "config").Config(**values)
-    _launch(parsed.recipe, settings, data, parsed.out, parsed.runtime, extend=False)
-    _say(f"Try it: stoker predict {parsed.out} {example}")
+    out = parsed.out or Path("runs", f"demo-{parsed.recipe}")
+    _launch(parsed.recipe, settings, data, out, parsed.runtime, extend=False)
+    _say(f"Try it: stoker {module.TRY.format(run=shlex.quote(str(out)), file=shlex.quote(str(example)))}")
 
 
 def _say(note: str) -> None:

@@ -1,7 +1,6 @@
 """The commands that use a trained model: predict, evaluate and generate."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, make_dataclass
@@ -17,7 +16,7 @@ from stoker.recipes import load, recipe_module
 from stoker.recipes.config import Reading
 from stoker.recipes.music.config import Generating
 from stoker.report.scores import format_scores
-from stoker.runs.files import Damaged, read_json, to_json
+from stoker.runs.files import Damaged, read_json, replacing, to_json
 from stoker.shipping.hub import located
 
 
@@ -35,8 +34,9 @@ class _Use:
     def open(self) -> tuple[ModuleType, Any]:
         if str(self.input) != "-" and not self.input.exists():
             raise InputError(f"{self.input}: there is no such file.")
-        predictor = load(self.run, self.device, trust_code=self.trust_code)
-        return sys.modules[type(predictor).__module__], predictor
+        folder = located(self.run)
+        predictor = load(folder, self.device, trust_code=self.trust_code)
+        return recipe_module(str(_recipe_of(str(folder))), "predict"), predictor
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Predict(_Use):
     """Write one JSON line for each row of the input, in order. After RUN, --help lists its own flags too."""
 
     out: Path | None = None
-    """A file to write, in place of standard output."""
+    """A file to write, in place of standard output. One that ends in .csv, .tsv or .parquet gets a table."""
 
 
 @dataclass(frozen=True)
@@ -72,20 +72,23 @@ class _Generate:
 
 def _parse(command: type, options_name: str, arguments: list[str]) -> Any:
     """The command's own flags, and under `options` those of the recipe whose model is named."""
+    prog, about = f"stoker {command.__name__[1:].lower()}", command.__doc__
     recipe = next(filter(None, map(_recipe_of, arguments)), None)
-    if recipe is None and arguments and not arguments[0].startswith("-"):
-        recipe = _recipe_of(str(located(arguments[0])))
+    if recipe is None:  # perhaps a name on the hub
+        run = next(iter(arguments), "-")
+        if run.startswith("-"):
+            run = tyro.cli(command, args=arguments, prog=prog, description=about, return_unknown_args=True)[
+                0
+            ].run
+        recipe = _recipe_of(str(located(run)))
     options = getattr(recipe_module(recipe, "config"), options_name) if recipe else Reading
     flat = Annotated[options, tyro.conf.arg(name="")]  # type: ignore[valid-type]
     whole = make_dataclass(
         "Use", [("options", flat, field(default=options()))], bases=(command,), frozen=True
     )
-    prog = f"stoker {command.__name__[1:].lower()}"
     if recipe is None:  # its flags cannot be judged, and opening the folder will say what is wrong
-        return tyro.cli(
-            whole, args=arguments, prog=prog, description=command.__doc__, return_unknown_args=True
-        )[0]
-    return tyro.cli(whole, args=arguments, prog=prog, description=command.__doc__)
+        return tyro.cli(whole, args=arguments, prog=prog, description=about, return_unknown_args=True)[0]
+    return tyro.cli(whole, args=arguments, prog=prog, description=about)
 
 
 def _recipe_of(argument: str) -> str | None:
@@ -116,21 +119,17 @@ def _output(path: Path | None) -> Iterator[TextIO]:
         return
     if path.is_dir():
         raise InputError(f"--out {path} is a folder. Name a file.")
-    special = path.exists() and not path.is_file()  # a pipe, or /dev/null
-    target = path if special else path.resolve()
-    partial = path if special else target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            yield file
-        if not special:
-            partial.replace(target)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another --out.") from error
-    finally:
-        if not special:
-            with contextlib.suppress(OSError):
-                partial.unlink()
+    with contextlib.ExitStack() as stack:
+        try:
+            if path.is_file() or not path.exists():  # and not a pipe, or /dev/null
+                path.resolve().parent.mkdir(parents=True, exist_ok=True)
+                partial = stack.enter_context(replacing(path.resolve()))
+            else:
+                partial = path
+            file = stack.enter_context(partial.open("w", encoding="utf-8", newline="\n"))
+        except OSError as error:
+            raise InputError(f"{path} cannot be written ({error.strerror}). Choose another --out.") from error
+        yield file
 
 
 def evaluate(arguments: list[str]) -> None:

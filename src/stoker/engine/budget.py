@@ -16,13 +16,16 @@ _TRIAL_SHARE = 0.03
 _LONGEST_TRIAL_SECONDS = 20.0
 # For what the trial does not see: logging, checkpoints, and writing the model.
 _MARGIN = 0.04
+# Of a stage's part of the budget, whatever else took the time. A late model beats an untrained one.
+_LEAST_KEPT = 0.25
 
 
 def eval_every(stage: Stage, steps: int, steps_an_epoch: int) -> int:
     return stage.eval_every or max(math.ceil(steps / 100), min(steps_an_epoch, math.ceil(steps / 5)))
 
 
-def planned_steps(run: Run, stepper: Stepper, stages_left: Sequence[Stage]) -> int:
+def planned_steps(run: Run, stepper: Stepper, stages: Sequence[Stage]) -> int:
+    stages_left = stages[len(run.state.finished) :]
     stage, budget = stages_left[0], run.budget
     own = stage.steps
     if stage.epochs is not None:
@@ -35,17 +38,27 @@ def planned_steps(run: Run, stepper: Stepper, stages_left: Sequence[Stage]) -> i
         left = budget.steps - sum(result.planned_steps for result in run.state.finished)
         allowed = min(round(left * share), left - (len(stages_left) - 1))
     else:
-        allowed = _steps_in_time(run, stepper, share, last=len(stages_left) == 1)
+        of_all = stage.share / sum(other.share for other in stages)
+        allowed = _steps_in_time(run, stepper, share, of_all, last=len(stages_left) == 1)
     return int(max(1, min(allowed, own or allowed)))
 
 
-def _steps_in_time(run: Run, stepper: Stepper, share: float, last: bool) -> int:
+def _steps_in_time(run: Run, stepper: Stepper, share: float, of_all: float, last: bool) -> int:
+    """`share` is the stage's part of the time that is left, and `of_all` its part of the whole budget."""
     assert run.budget is not None and run.budget.seconds is not None
     total = run.budget.seconds * (1 - _MARGIN) - run.budget.spent
     trial_seconds = min(_LONGEST_TRIAL_SECONDS, _TRIAL_SHARE * share * (total - run.clock()))
     step_seconds, row_seconds = _trial(run, stepper, trial_seconds)
     closing_seconds = run.budget.closing_rows * (row_seconds or step_seconds / stepper.stage.batch_size / 3)
     left = share * (total - run.clock() - (closing_seconds if last else 0))
+    least = _LEAST_KEPT * of_all * run.budget.seconds if run.state.stage.progress.step == 0 else 0
+    if least and left < least:
+        left = least
+        run.notify(
+            "warning",
+            f'Preparing and scoring leave little of the budget to stage "{stepper.stage.name}". '
+            "It gets a quarter of its share, so the run may take longer.",
+        )
     eval_seconds = row_seconds * sum(len(task.val) for task in stepper.tasks.values() if task.val is not None)
     most = max(1, int(left / step_seconds))
     evaluations = math.ceil(most / eval_every(stepper.stage, most, stepper.plan.steps_an_epoch))

@@ -192,6 +192,6 @@ def _train_and_deliver(
 def run_stages(run: Run, stages: list[Stage], resumed: Checkpoint | None, init: Init | None) -> None:
     if resumed is None:
         opening.initialize(run, init)
-    for number in range(len(run.state.finished), len(stages)):
-        run_stage(run, stages[number:], resumed)
+    while len(run.state.finished) < len(stages):
+        run_stage(run, stages, resumed)
         resumed = None

@@ -21,11 +21,20 @@ def rate_factor(optim: Optim, step: int, steps: int) -> float:
         case "cosine":
             height = _half_cosine(since / span)
         case "restarts":
-            period = optim.period
-            while optim.period_growth > 1 and since >= period:
-                since, period = since - period, period * optim.period_growth
-            height = _half_cosine(since % period / period)
+            height = _half_cosine(_within_cycle(optim, since, span))
     return optim.floor + (1 - optim.floor) * height
+
+
+def _within_cycle(optim: Optim, since: int, span: int) -> float:
+    """The last cycle is the last of which half fits, and it ends with the stage, which so anneals fully."""
+    start, period, growth = 0, optim.period, optim.period_growth
+    if growth == 1:
+        start = period * max(0, min(since // period, span // period - 1))
+    while 2 * (span - start - period) >= period * growth:
+        if since < start + period:
+            return (since - start) / period
+        start, period = start + period, period * growth
+    return (since - start) / (span - start)
 
 
 def _half_cosine(progress: float) -> float:

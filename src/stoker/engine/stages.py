@@ -30,13 +30,14 @@ from stoker.runs.tensors import gathered
 _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
-def run_stage(run: Run, stages_left: Sequence[Stage], resumed: Checkpoint | None) -> None:
-    """Finish the first of `stages_left`. On a resume, `resumed` holds the tensors to go on from."""
+def run_stage(run: Run, stages: Sequence[Stage], resumed: Checkpoint | None) -> None:
+    """Finish the first stage that is left. On a resume, `resumed` holds the tensors to go on from."""
+    stages_left = stages[len(run.state.finished) :]
     stage = stages_left[0]
     run.stage_name = stage.name
     tasks = _tasks(run, stage, resumed)
     with _stepper(run, stage, tasks, resumed) as stepper:
-        _plan(run, stepper, stages_left)
+        _plan(run, stepper, stages)
         loop = Loop(run, stepper, last_stage=len(stages_left) == 1)
         loop.train()
         result = _conclude(run, stepper)
@@ -120,7 +121,7 @@ def _stepper(run: Run, stage: Stage, tasks: dict[str, Task], resumed: Checkpoint
         yield Stepper(stage, tasks, plan, batches, replica, optimizer, device, ranks, run.runtime, run.notify)
 
 
-def _plan(run: Run, stepper: Stepper, stages_left: Sequence[Stage]) -> None:
+def _plan(run: Run, stepper: Stepper, stages: Sequence[Stage]) -> None:
     stage, state = stepper.stage, run.state.stage
     rows = {name: [len(t.rows), 0 if t.val is None else len(t.val)] for name, t in stepper.tasks.items()}
     if state.steps and rows != state.rows:
@@ -129,16 +130,15 @@ def _plan(run: Run, stepper: Stepper, stages_left: Sequence[Stage]) -> None:
             f'Undo the change to resume, or start a new run with init="{run.folder.path}".'
         )
     if (digest := length_digest(stage, run.budget)) != state.planned_from:
-        steps = max(state.steps, planned_steps(run, stepper, stages_left))
+        steps = max(state.steps, planned_steps(run, stepper, stages))
         if run.budget and run.budget.time and (code := int(run.ranks.max([run.stop.signal_code()])[0])):
             raise Stopped(code)  # the trial was cut short, and is no ground for a plan
         if steps > state.steps:
             state.stopped_early, state.evaluations_without_gain = False, 0
         state.steps, state.planned_from, state.rows = steps, digest, rows
         _warn_of_coupled_rows(run, stepper)
-    run.emit(
-        "stage", steps=state.steps, steps_an_epoch=stepper.plan.steps_an_epoch, later=len(stages_left) - 1
-    )
+    later = len(stages) - len(run.state.finished) - 1
+    run.emit("stage", steps=state.steps, steps_an_epoch=stepper.plan.steps_an_epoch, later=later)
 
 
 def _warn_of_coupled_rows(run: Run, stepper: Stepper) -> None:

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from stoker.engine.run import Run
 from stoker.engine.settings import Runtime, require_count
 from stoker.engine.step import Outcome, Stepper
 from stoker.engine.task import Stage
-from stoker.errors import InputError, StokerError, StokerWarning, one_line
+from stoker.errors import InputError, Say, StokerError, StokerWarning, one_line
 from stoker.explain.rows import RowLoss, fault_of, row_losses
 from stoker.explain.scripts import Done, instead_of_fit
 from stoker.explain.timeline import Route, Target, find_step, route_to
@@ -100,7 +100,7 @@ class Replayer:
         step: int,
         stage: str | None,
         device: str,
-        say: Callable[[str], None] = lambda note: None,
+        say: Say = lambda note: None,
     ) -> None:
         require_count("step", step)
         self.folder, self._record, self._device, self._say = folder, folder.require_record(), device, say
@@ -118,7 +118,8 @@ class Replayer:
                 "Pass --script SCRIPT.py, or model= and stages= to stoker.replay."
             )
         settings, data, _ = recorded_command(self.folder)
-        launch = Launch(data, self.folder.path, _runtime(self._target, self._device))
+        anew = route_to(self.folder, self._target).checkpoint is None
+        launch = Launch(data, self.folder.path, _runtime(self._target, self._device), from_the_start=anew)
         return instead_of_fit(
             functools.partial(recipe_module(recipe, "train").train, settings, launch), recipe, self
         )

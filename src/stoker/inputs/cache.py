@@ -1,6 +1,7 @@
 """Prepared data: built once, keyed by content and settings, and read through memory maps."""
 
 import contextlib
+import functools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -101,7 +102,7 @@ def cached(kind: str, key: object, build: Callable[[], Entry]) -> Entry:
 
 def streamed(kind: str, key: object, write: Callable[[Writer], Mapping[str, Any]]) -> Entry:
     """The entry for `key`. Of several processes that ask at once, one writes it and the others wait."""
-    path = cache_folder() / f"{kind}-{digest_of([__version__, key])}"
+    path = cache_folder() / f"{kind}-{digest_of([_code(), key])}"
     lock = FileLock(path.with_suffix(".lock"))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,6 +117,13 @@ def streamed(kind: str, key: object, write: Callable[[Writer], Mapping[str, Any]
     # As plain arrays over the map, which are much quicker to slice than np.memmap.
     arrays = {Path(name).stem: np.asarray(np.load(path / name, mmap_mode="r")) for name in manifest["files"]}
     return Entry(arrays, manifest["facts"])
+
+
+@functools.cache
+def _code() -> list[str]:
+    """An entry outlives the code that wrote it, and an install from git need not change the version."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return [__version__, *map(checksum, sources)]
 
 
 def _write(path: Path, write: Callable[[Writer], Mapping[str, Any]]) -> dict[str, Any]:

@@ -97,6 +97,9 @@ def _parse(cell: str, order: str) -> _Moment | None:
     with contextlib.suppress(ValueError, OverflowError):
         if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's count of days
             return round((_EXCEL_EPOCH - _EPOCH).total_seconds() + float(text) * _DAY_SECONDS), 0
+        # As Unix time in thousandths, these would all fall in the 1970s.
+        if compact := re.fullmatch(r"((?:19|20)\d{6})[t _]?(\d\d)(\d\d)(\d\d)?", text):
+            text = f"{compact[1]} {compact[2]}:{compact[3]}:{compact[4] or '00'}"
         if re.fullmatch(r"-?\d{9,19}", text):  # Unix time, in seconds or thousandths of them
             return next(n for n in (int(text) // 1000**k for k in range(5)) if abs(n) < 5e9), 0
         clock = _CLOCK.search(text)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError, listing
+from stoker.inputs.records import open_parquet
 from stoker.inputs.text import LONGEST_LINE
 
 Line = tuple[int, list[Any]]
@@ -19,7 +20,7 @@ Finder = Callable[[list[list[Any]]], tuple[tuple[int, bool], int]]
 """From a file's first rows to how much they look like the table that is wanted, and where it begins."""
 
 HEADER_WITHIN_LINES = 100
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 
 
@@ -55,7 +56,7 @@ def delimited(lines: Callable[[], Iterator[str]], name: str, find: Finder) -> tu
             next(csv.reader(head[at : at + 5], delimiter=d, skipinitialspace=True), [])
             for at in range(len(head))
         ]
-        for d in _DELIMITERS
+        for d in DELIMITERS
     }
     found = {d: find(rows) for d, rows in split.items()}
     delimiter = max(found, key=lambda d: (found[d][0], len(split[d][found[d][1]]) if head else 0))
@@ -141,13 +142,7 @@ def workbook(path: Path, name: str, find: Finder) -> Iterator[Line]:
 
 def parquet(path: Path, name: str) -> Iterator[Line]:
     """The column names and then the rows, with a data frame's unnamed index under an empty name."""
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield 0, [column * (not column.startswith("__index_level")) for column in file.schema_arrow.names]
-            batches = ([column.to_pylist() for column in batch] for batch in file.iter_batches(1024))
-            yield from enumerate((list(row) for batch in batches for row in zip(*batch, strict=True)), 1)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{name} cannot be read as Parquet ({error}). Copy or save it again.") from error
+    with open_parquet(path, name) as file:
+        yield 0, [column * (not column.startswith("__index_level")) for column in file.schema_arrow.names]
+        batches = ([column.to_pylist() for column in batch] for batch in file.iter_batches(1024))
+        yield from enumerate((list(row) for batch in batches for row in zip(*batch, strict=True)), 1)

@@ -9,7 +9,9 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
+from stoker.errors import InputError
 from stoker.inputs.html import feed_html
+from stoker.inputs.literals import DEEPEST
 from stoker.inputs.prose import Prose, ProseBuilder
 from stoker.inputs.templates import CALL, as_plain_markdown
 
@@ -22,7 +24,7 @@ _NOT_TEXT = re.compile(
 
 @functools.cache
 def _parser() -> MarkdownIt:
-    parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
+    parser = MarkdownIt("commonmark", {"maxNesting": DEEPEST + 1}).enable(["table", "strikethrough"])
     parser.inline.ruler.before("text", "position", _note_position)
     parser.core.ruler.disable("text_join")
     parser.validateLink = lambda url: True  # type: ignore[method-assign]  # nothing is rendered or followed
@@ -45,6 +47,9 @@ def read_markdown(source: str) -> Prose:
     builder = ProseBuilder()
     for token in _parser().parse(source):
         at = line_starts[token.map[0]] if token.map else 0
+        if token.level >= DEEPEST:  # the parser leaves out what lies deeper
+            line = token.map[0] + 1 if token.map else 1
+            raise InputError(f"line {line}: lists and quotes are nested past the limit of {DEEPEST} levels.")
         if token.type == "html_block":
             feed_html(builder, token.content, _placer(token, source, line_starts))
         elif token.type == "inline":

@@ -1,5 +1,6 @@
 """Files whose rows name their own fields: JSON Lines, JSON arrays and Parquet."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 from stoker.errors import InputError
 from stoker.inputs.literals import DEEPEST, is_too_deep
+from stoker.inputs.unpacking import MOST_EXPANSION, allowed_bytes
 
 Record = tuple[int, dict[str, Any]]
 
@@ -22,7 +24,7 @@ def json_records(lines: Iterator[str], name: str) -> Iterator[Record]:
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line) if line.lstrip().startswith("{") else None
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
@@ -46,6 +48,10 @@ def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
     while size <= LARGEST_JSON_DOCUMENT and (line := next(lines, None)) is not None:
         parts.append(line)
         size += len(line)
+    if size > LARGEST_JSON_DOCUMENT:
+        raise InputError(
+            f"{name}: past {LARGEST_JSON_DOCUMENT:,} characters, JSON must have one object a line."
+        )
     text, at, decoder = "".join(parts), 0, json.JSONDecoder()
     in_array = text.lstrip().startswith("[")
     while at < len(text):
@@ -67,20 +73,28 @@ def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
         yield number, _shallow(record, text[at:end], f"{name}, line {number}")
         number += text.count("\n", at, end)
         at = end
-    if size > LARGEST_JSON_DOCUMENT:
-        raise InputError(
-            f"{name}: past {LARGEST_JSON_DOCUMENT:,} characters, JSON must have one object a line."
-        )
 
 
-def parquet_records(path: Path, name: str) -> Iterator[Record]:
+@contextlib.contextmanager
+def open_parquet(path: Path, name: str) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            columns = [column for column in file.schema_arrow.names if not column.startswith("__index_level")]
-            batches = file.iter_batches(batch_size=4096, columns=columns)
-            yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            if sum(group.total_byte_size for group in groups) > allowed_bytes(path):
+                raise InputError(
+                    f"{name} expands more than {MOST_EXPANSION:,} times. "
+                    "Save it without compression if you trust it."
+                )
+            yield file
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{name} cannot be read as Parquet ({error}). Copy or save it again.") from error
+
+
+def parquet_records(path: Path, name: str) -> Iterator[Record]:
+    with open_parquet(path, name) as file:
+        columns = [column for column in file.schema_arrow.names if not column.startswith("__index_level")]
+        batches = file.iter_batches(batch_size=4096, columns=columns)
+        yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)

@@ -6,7 +6,6 @@ import functools
 import itertools
 import json
 import math
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError, listing, suggest
-from stoker.inputs import grids, records
+from stoker.inputs import grids
 from stoker.inputs.grids import Line, column_key
-from stoker.inputs.text import find_encoding, read_lines
-from stoker.inputs.unpacking import PlainFile, unpacked
+from stoker.inputs.sniffing import Sniffed, sniff
+from stoker.inputs.text import guess_note
+from stoker.inputs.unpacking import unpacked
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Table:
         """What the user should know about how the file was read."""
         notes = [f"{self.name}: {count:,} rows {reason}" for reason, count in self.oddities.items()]
         if self.guessed_encoding:
-            notes.append(f"{self.name} is not UTF-8; read as {self.guessed_encoding} (--encoding overrides)")
+            notes.append(guess_note(self.name, self.guessed_encoding))
         return notes
 
 
@@ -94,83 +94,50 @@ def open_table(
     With `lines_as`, a .txt file or a pipe without such a header is one column of that name.
     """
     with unpacked(path) as plain:
-        yield read_table(plain, wanted, encoding, lines_as)
+        yield read_table(sniff(plain, encoding), wanted, lines_as)
 
 
-def read_table(
-    plain: PlainFile, wanted: Collection[str], encoding: str | None, lines_as: str | None = None
-) -> Table:
-    name, find = plain.name, functools.partial(grids.find_header, wanted=wanted)
-    kind = _binary_kind(plain)
-    if kind == "parquet":
-        return from_records(name, lambda: records.parquet_records(plain.path, name), "row", wanted)
-    if kind == "workbook":
-        return _from_grid(name, grids.workbook(plain.path, name, find), None, "row")
-    lines, guessed = _text_of(plain, encoding)
-    if _is_json(plain, lines):
-        table = from_records(name, lambda: records.json_records(lines(), name), "line", wanted)
+def read_table(found: Sniffed, wanted: Collection[str], lines_as: str | None = None) -> Table:
+    name, find = _require_content(found), functools.partial(grids.find_header, wanted=wanted)
+    if found.has_records:
+        table = from_records(name, found.records, found.unit, wanted)
+    elif found.kind == "workbook":
+        table = _from_grid(name, grids.workbook(found.file.path, name, find), None, "row")
+    elif lines_as is not None and found.file.suffix in (".txt", "") and not found.is_table_with(wanted):
+        lines = ((number, [line]) for number, line in enumerate(found.lines(), 1))
+        table = _from_grid(name, itertools.chain([(0, [lines_as])], lines), None, "line")
     else:
-        table = _from_delimited(plain, lines, wanted, lines_as)
-    table.guessed_encoding = guessed
+        delimiter, grid = grids.delimited(found.lines, name, find)
+        table = _from_grid(name, grid, delimiter, "line")
+    table.guessed_encoding = found.encoding if found.guessed else None
     return table
 
 
-def read_rows(plain: PlainFile, find: grids.Finder, encoding: str | None) -> Table:
+def read_rows(found: Sniffed, find: grids.Finder) -> Table:
     """For a table whose header may be missing, or have several rows or unnamed columns.
 
     The rows begin where `find` says and include the header. No column has a name yet.
     """
-    name, kind = plain.name, _binary_kind(plain)
-    table = Table(name, [], iter(()), unit="row")
-    if kind == "parquet":
-        grid = grids.parquet(plain.path, name)
-    elif kind == "workbook":
-        grid = grids.workbook(plain.path, name, find)
+    name, path = _require_content(found), found.file.path
+    table = Table(name, [], iter(()), None, found.unit, found.encoding if found.guessed else None)
+    if found.kind == "parquet":
+        grid = grids.parquet(path, name)
+    elif found.kind == "workbook":
+        grid = grids.workbook(path, name, find)
+    elif found.kind == "json":
+        named = from_records(name, found.records, "line")
+        grid = itertools.chain([(0, named.columns)], ((row.line, row.cells) for row in named.rows))
     else:
-        lines, table.guessed_encoding = _text_of(plain, encoding)
-        table.unit = "line"
-        if _is_json(plain, lines):
-            found = from_records(name, lambda: records.json_records(lines(), name), "line")
-            grid = itertools.chain([(0, found.columns)], ((row.line, row.cells) for row in found.rows))
-        else:
-            table.delimiter, grid = grids.delimited(lines, name, find)
+        table.delimiter, grid = grids.delimited(found.lines, name, find)
     table.rows = (Row(line, [cell_text(value) for value in values]) for line, values in grid)
     return table
 
 
-def _binary_kind(plain: PlainFile) -> str | None:
-    head = plain.head(4)
-    if head == b"\xd0\xcf\x11\xe0":
-        raise InputError(
-            f"{plain.name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
-        )
-    return {b"PAR1": "parquet", b"PK\x03\x04": "workbook"}.get(head)
-
-
-def _text_of(plain: PlainFile, encoding: str | None) -> tuple[Callable[[], Iterator[str]], str | None]:
-    """A way to read the lines anew, and the encoding if that is a guess."""
-    found, guessed = find_encoding(plain.path, plain.name, encoding)
-    return functools.partial(read_lines, plain.path, plain.name, found), found if guessed else None
-
-
-def _is_json(plain: PlainFile, lines: Callable[[], Iterator[str]]) -> bool:
-    start = "".join(itertools.islice((line for line in lines() if line.strip()), 3))
-    if not start:
-        raise InputError(f"{plain.name} is empty.")
-    return plain.suffix in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', start))
-
-
-def _from_delimited(
-    plain: PlainFile, lines: Callable[[], Iterator[str]], wanted: Collection[str], lines_as: str | None
-) -> Table:
-    name = plain.name
-    delimiter, grid = grids.delimited(lines, name, functools.partial(grids.find_header, wanted=wanted))
-    header = next(grid)
-    named = {column_key(cell) for cell in header[1]} & {column_key(column) for column in wanted}
-    if lines_as is not None and plain.suffix in (".txt", "") and not (named and header[0] == 1):
-        grid = ((number, [line]) for number, line in enumerate(lines(), 1))
-        return _from_grid(name, itertools.chain([(0, [lines_as])], grid), None, "line")
-    return _from_grid(name, itertools.chain([header], grid), delimiter, "line")
+def _require_content(found: Sniffed) -> str:
+    """The file's name."""
+    if found.is_blank():
+        raise InputError(f"{found.file.name} is empty.")
+    return found.file.name
 
 
 def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str) -> Table:
@@ -184,7 +151,7 @@ def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str
         raise InputError(
             f"{name}, {unit} {number}: more than one column is called {listing(twice)}. Rename one."
         )
-    oddities: Counter[str] = Counter()
+    oddities = +Counter({"stand above the header, and were left out": number - 1})
 
     def rows() -> Iterator[Row]:
         empty = 0

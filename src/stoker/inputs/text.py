@@ -35,6 +35,10 @@ def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, bool]:
     return guess, not guess.startswith("utf")
 
 
+def guess_note(name: str, encoding: str) -> str:
+    return f"{name} is not UTF-8; read as {encoding} (--encoding overrides)"
+
+
 def _guess(sample: bytes) -> str | None:
     import chardet
 
@@ -86,19 +90,22 @@ def read_text(path: Path, name: str, given: str | None) -> tuple[str, str | None
 
 
 def _not_text(name: str, line: int, encoding: str) -> InputError:
-    return InputError(f"{name}, line {line}: this is not {encoding} text. Mend the line, or pass --encoding.")
+    # --encoding is only for files that are not UTF-8 on the whole.
+    other_way = "save the file again" if encoding == "utf-8" else "pass --encoding"
+    return InputError(f"{name}, line {line}: this is not {encoding} text. Mend the line, or {other_way}.")
 
 
-def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
+def read_lines(path: Path, name: str, encoding: str, longest: int = LONGEST_LINE) -> Iterator[str]:
     """The lines, each ending in a bare newline whatever the file has."""
     number = 0
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         try:
-            while line := file.readline(LONGEST_LINE + 1):
+            while line := file.readline(longest + 1):
                 number += 1
-                if len(line) > LONGEST_LINE:
+                if len(line) > longest:
                     raise InputError(
-                        f"{name}, line {number}: longer than the limit of {LONGEST_LINE:,} characters."
+                        f"{name}, line {number}: longer than the limit of {longest:,} characters. "
+                        "Cut it in parts; of JSON, write one object a line."
                     )
                 if not line.isascii():
                     line.encode()  # fails on the bytes that could not be decoded

@@ -17,10 +17,11 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, Say, listing
 from stoker.runs.files import checksum, digest_of
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx"}
@@ -31,6 +32,8 @@ _SPELL_SECONDS = 0.1
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
 _PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
+# What describes a collection, and is no part of it.
+_ABOUT = re.compile(r"(?i)(readme|licen[cs]e)([._-][\w.-]+)?\.(md|txt|text)|(dataset_infos?|metadata)\.json")
 
 
 @dataclass(frozen=True)
@@ -68,14 +71,33 @@ def unpacked(path: Path) -> Iterator[PlainFile]:
         yield next(files)
 
 
-def files_in(path: Path, suffixes: Collection[str]) -> Iterator[PlainFile]:
-    """A lone file, or those with `suffixes` in a folder or an archive, by name. Each lasts until the next."""
+def files_in(
+    path: Path, suffixes: Collection[str], say: Say, *, readmes: bool = False, skip_broken: bool = False
+) -> Iterator[PlainFile]:
+    """A lone file, or those with `suffixes` in a folder or an archive, by name. Each lasts until the next.
+
+    `say` learns which files are left out. With `skip_broken`, so is one of many that cannot be read.
+    """
 
     def wanted(names: list[str]) -> list[str]:
-        return sorted(name for name in names if suffix_of(name) in suffixes and not _is_hidden(name))
+        shown = sorted(name for name in names if not _is_hidden(name))
+        taken = [name for name in shown if suffix_of(name) in suffixes and (readmes or not _is_about(name))]
+        if others := sorted({*shown} - {*taken}):
+            one_of_each_kind = sorted({suffix_of(name): name for name in reversed(others)}.values())
+            say(f"{path}: {len(others):,} other files are not read, such as {listing(one_of_each_kind)}")
+        return taken
 
-    for file in [path / name for name in wanted(_walk(path))] if path.is_dir() else [path]:
-        yield from _plain_files(file, wanted)
+    skip = say if skip_broken else None
+    if not path.is_dir():
+        yield from _plain_files(path, wanted, skip)
+        return
+    for name in wanted(_walk(path)):
+        try:
+            yield from _plain_files(path / name, wanted, skip)
+        except InputError as error:
+            if skip is None:
+                raise
+            skip(f"{error} It is skipped.")
 
 
 def content_key(path: Path, suffixes: Collection[str] = ()) -> str:
@@ -92,11 +114,24 @@ def content_key(path: Path, suffixes: Collection[str] = ()) -> str:
 
 
 def _walk(folder: Path) -> list[str]:
-    names = []
-    for root, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not _is_hidden(name) and not _is_run(Path(root, name))]
+    names, seen = [], set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(root))
+        inner = (Path(root, name) for name in sorted(folders) if not _is_hidden(name))
+        # A link that leads back, or to a folder that is read anyway, would give files twice.
+        folders[:] = [
+            path.name
+            for path in inner
+            if not _is_run(path)
+            and os.path.realpath(path) not in seen
+            and not (path.is_symlink() and _is_nested(path.resolve(), folder.resolve()))
+        ]
         names += [Path(root, name).relative_to(folder).as_posix() for name in files]
     return names
+
+
+def _is_nested(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 def _is_run(folder: Path) -> bool:
@@ -108,23 +143,37 @@ def _is_hidden(name: str) -> bool:
     return any(part.startswith((".", "~$")) or part in ("__MACOSX", "node_modules") for part in parts)
 
 
+def _is_about(name: str) -> bool:
+    return bool(_ABOUT.fullmatch(PurePosixPath(name).name))
+
+
 def _is_table(name: str) -> bool:
-    about = PurePosixPath(name.lower()).name.startswith(("readme", "license", "licence"))
-    return suffix_of(name) in TABLE_SUFFIXES and not about and not _is_hidden(name)
+    return suffix_of(name) in TABLE_SUFFIXES and not _is_about(name) and not _is_hidden(name)
 
 
-def _plain_files(source: Path, choose: Callable[[list[str]], list[str]]) -> Generator[PlainFile, None, None]:
+def _plain_files(
+    source: Path, choose: Callable[[list[str]], list[str]], skip: Say | None = None
+) -> Generator[PlainFile, None, None]:
     name = "standard input" if str(source) == "-" else str(source)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         try:
             path = source if source.is_file() else _spool(source, Path(scratch) / "piped")
-            allowed = max(_ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * path.stat().st_size)
-            yield from _Unpacker(name, Path(scratch), choose, allowed).open(path, name, layer=0)
+            yield from _Unpacker(name, Path(scratch), choose, skip, allowed_bytes(path)).open(
+                path, name, layer=0
+            )
         except FileNotFoundError:
             raise InputError(f"{name}: there is no such file.") from None
         except _BROKEN as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"{name} cannot be read ({cause}). Copy or save it again.") from error
+            raise InputError(_unreadable(name, error)) from error
+
+
+def _unreadable(name: str, error: Exception) -> str:
+    return f"{name} cannot be read ({getattr(error, 'strerror', None) or error}). Copy or save it again."
+
+
+def allowed_bytes(packed: Path) -> int:
+    """The most that a file may unpack to."""
+    return max(_ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed.stat().st_size)
 
 
 def _spool(source: Path, copy: Path) -> Path:
@@ -147,6 +196,8 @@ class _Unpacker:
     source: str
     scratch: Path
     choose: Callable[[list[str]], list[str]]
+    skip: Say | None
+    """Learns of an archive's broken member, which otherwise ends the reading."""
     allowed_bytes: int
     """What is left of the limit, over all members and layers."""
 
@@ -158,30 +209,39 @@ class _Unpacker:
                 return
             if layer == _MOST_LAYERS:
                 raise InputError(f"{self.source} is packed more than {layer} times over. Unpack it first.")
-            for inner_name, stream in members:
-                copy = self.scratch / str(layer)
-                with stream, copy.open("wb") as file:
-                    while block := stream.read(1 << 20):
-                        self._spend(file.write(block))
-                yield from self.open(copy, inner_name, layer + 1)
+            for inner_name, opened in members:
+                try:
+                    yield from self.open(self._copy(opened, layer), inner_name, layer + 1)
+                except _BROKEN as error:
+                    if self.skip is None or inner_name == name:
+                        raise
+                    self.skip(f"{_unreadable(inner_name, error)} It is skipped.")
+
+    def _copy(self, opened: Callable[[], Any], layer: int) -> Path:
+        copy = self.scratch / str(layer)
+        with opened() as stream, copy.open("wb") as file:
+            while block := stream.read(1 << 20):
+                self._spend(file.write(block))
+        return copy
 
     def _members(self, file: PlainFile, stack: contextlib.ExitStack) -> Iterable[tuple[str, Any]] | None:
         head = file.head(512)
         for magic, decompress in _DECOMPRESSORS.items():
             if re.match(magic, head):
-                return [(file.name, decompress(file.path, "rb"))]
+                return [(file.name, partial(decompress, file.path, "rb"))]
         if head.startswith(b"PK\x03\x04"):
             zipped = stack.enter_context(zipfile.ZipFile(file.path))
             if "[Content_Types].xml" in zipped.namelist():  # a workbook, which its own reader unpacks
                 self._spend(sum(entry.file_size for entry in zipped.infolist()))
                 return None
             names = [entry.filename for entry in zipped.infolist() if not entry.is_dir()]
-            return ((f"{file.name}/{name}", zipped.open(name)) for name in self.choose(names))
+            return ((f"{file.name}/{name}", partial(zipped.open, name)) for name in self.choose(names))
         if head[257:263] in (b"ustar\0", b"ustar "):
             tar = stack.enter_context(tarfile.TarFile(file.path))
             entries = {entry.name.removeprefix("./"): entry for entry in tar if entry.isfile()}
             return (
-                (f"{file.name}/{name}", tar.extractfile(entries[name])) for name in self.choose([*entries])
+                (f"{file.name}/{name}", partial(tar.extractfile, entries[name]))
+                for name in self.choose([*entries])
             )
         return None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stoker.nn.attention import attend
 
+TOKENS_A_PASS = 2048
 # Sizes are rounded up, as the CPU's matrix library compiles and keeps a kernel for each new shape.
 _TOKEN_MULTIPLE = 32
 _LENGTH_MULTIPLE = 8
@@ -23,6 +24,12 @@ _GROUP_COST_ELSEWHERE = 2_000_000
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Without waiting for a GPU to finish its work."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def in_passes(lengths: Sequence[int] | NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    """The rows' places, in runs that suit one forward pass of a trained model."""
+    passes = (np.cumsum(lengths) - lengths) // TOKENS_A_PASS
+    return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(passes, prepend=-1)))[1:]
 
 
 @dataclass(frozen=True)

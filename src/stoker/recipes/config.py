@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.engine.settings import Budget, Runtime, require_count
-from stoker.errors import InputError
+from stoker.errors import InputError, Say
 from stoker.runs.events import Event
 from stoker.runs.files import Damaged, read_json
 from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from stoker.engine.public import Recipe, Result, Stage
+
+ENCODERS = ("encoder", "teacher")
+"""The settings that name either a folder or a model on the hub."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class TrainConfig:
     def paths(self) -> dict[str, Path]:
         """The settings that name a file or a folder, as an encoder may."""
         found = {name: value for name, value in vars(self).items() if isinstance(value, Path)}
-        for name in ("encoder", "teacher"):
+        for name in ENCODERS:
             if isinstance(value := getattr(self, name, None), str) and value:
                 folder = Path(value)
                 found |= {name: folder} if folder.is_absolute() or (folder / "config.json").exists() else {}
@@ -73,22 +76,29 @@ class Launch:
     """One start of a recipe's run."""
 
     data: Path
+    """The training data."""
     out: Path
+    """The run folder."""
     runtime: Runtime = field(default_factory=Runtime)
+    """What may change between resumes."""
     extend: bool = False
+    """Whether the run may get longer than it was planned."""
     command: Mapping[str, Any] = field(default_factory=dict)
     """What `stoker resume` needs."""
     on_event: Callable[[Event], None] | None = None
-    say: Callable[[str], None] = lambda note: None
+    say: Say = lambda note: None
     """Tells the user how their files were read."""
     started: float = field(default_factory=time.monotonic)
+    """A budget counts from here."""
+    from_the_start: bool = False
+    """For a replay that has no checkpoint to start from."""
 
     def first_weights(self, config: TrainConfig) -> dict[str, Any] | None:
         """Those of --init, read before a folder is made. A run that has begun needs them no more."""
         from stoker.runs.checkpoints import CheckpointStore
         from stoker.runs.model_folder import read_weights
 
-        begun = CheckpointStore(RunFolder(self.out).checkpoints).names()
+        begun = not self.from_the_start and CheckpointStore(RunFolder(self.out).checkpoints).names()
         return None if config.init is None or begun else read_weights(config.init)
 
     def defining(self, config: TrainConfig) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """A model's files for other programs, with their model card."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-from stoker.errors import InputError
+from stoker.errors import InputError, Say
 from stoker.recipes import RECIPES, recipe_module
 from stoker.report.card import model_card
 from stoker.runs.files import write_text
@@ -15,9 +14,7 @@ FORMS = {"onnx": ("decide", "tag", "forecast", "distill"), "hf": ("tag", "distil
 _PIPELINES = {"tag": "token-classification", "distill": "feature-extraction"}
 
 
-def export(
-    model: ModelFolder, form: str | None, into: Path, name: str, pushed: bool, say: Callable[[str], None]
-) -> None:
+def export(model: ModelFolder, form: str | None, into: Path, name: str, pushed: bool, say: Say) -> None:
     """Without a `form`, only the card. `name` is that of the repository, if the model will be `pushed`."""
     recipe, usage = model.recipe, []
     if form is not None:

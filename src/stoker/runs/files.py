@@ -88,7 +88,8 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             partial.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
 def read_json(path: Path) -> dict[str, Any]:

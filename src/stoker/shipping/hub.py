@@ -52,8 +52,8 @@ def require_repo_name(repo: str) -> None:
         raise InputError(f'--push-to-hub takes a name such as OWNER/MODEL, not "{repo}".')
 
 
-def push(repo: str, files: Mapping[str, Path], public: bool) -> None:
-    """Upload the files in one commit, in place of those of the push before."""
+def push(repo: str, files: Mapping[str, Path], public: bool) -> bool:
+    """Upload the files in one commit, in place of those of the push before. Returns whether it is private."""
     advice = "Check the connection, and log in with a token that may write: hf auth login"
     with _asking(StokerError, f"The push to {repo} failed", advice):
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
@@ -69,3 +69,4 @@ def push(repo: str, files: Mapping[str, Path], public: bool) -> None:
         changes: list[Any] = [CommitOperationDelete(name) for name in there.intersection(earlier) - {*files}]
         changes += [CommitOperationAdd(name, content) for name, content in added.items()]
         api.create_commit(repo, changes, commit_message="Upload the model")
+        return bool(about.private)

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.commands import write_csv
+from tokenizers import Tokenizer, models
 
 from stoker.errors import InputError
 from stoker.recipes.distill import windows
@@ -50,8 +51,14 @@ def test_every_form_gives_the_same_texts(tmp_path):
     files = list(tmp_path.iterdir())
     assert {file.name: read(file) for file in files} == {file.name: TEXTS for file in files}
     write(tmp_path / "empty.txt", "\n")
-    write(tmp_path / "script.py", "pass")
+    for name in ("script.py", "README.md", "dataset_info.json"):
+        write(tmp_path / name, '{"about": "it"}')
     assert read(tmp_path) == TEXTS * len(files)
+
+
+def test_prose_that_begins_like_a_header_is_no_table(tmp_path):
+    lines = ["Images, text, and sound", "are what it reads.", "It does so well, mostly."]
+    assert read(write(tmp_path / "a.txt", "\n".join(lines))) == lines
 
 
 def test_nested_fields_give_each_text_and_rows_without_one_are_counted(tmp_path):
@@ -151,7 +158,7 @@ def test_held_out_texts_and_their_copies_are_not_trained_on_and_weights_repeat_t
 
 
 def test_the_corpus_is_tokenised_once_and_in_bounded_memory(tmp_path, labelled, tokenizer_of, monkeypatch):
-    monkeypatch.setattr(windows, "_CHUNK_CHARACTERS", 20_000)
+    monkeypatch.setattr("stoker.inputs.chunks._MOST_CHARACTERS", 20_000)
     windower, line = Windower(tokenizer_of("wordpiece"), max_tokens=128), " ".join(list(labelled)[:20])
 
     def peak_bytes(lines):
@@ -200,6 +207,23 @@ def test_a_small_vocabulary_keeps_the_commonest_and_no_window_overflows(
     assert all(0 <= token < len(small) and token != small.unknown for row in rows for token in row)
     with pytest.raises(InputError, match="--vocabulary 5 is too small"):
         rows_of(sources, tokenizer_of(kind), size=5)
+
+
+def test_the_unknown_token_is_renumbered_with_the_rest():
+    pieces = ["[PAD]", "[unused0]", "[unused1]", "[UNK]", "a"]  # as in BERT's
+    teacher = Tokenizer(models.WordPiece({piece: n for n, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    vocabulary = Vocabulary(teacher, np.array([0, 0, 0, 0, 1]), None)
+    assert vocabulary.tokenizer.encode("z").ids == [vocabulary.unknown] != [3]
+
+
+@pytest.mark.parametrize("talks", [30, 1])
+def test_a_conversation_is_held_out_whole_unless_it_is_all(tmp_path, labelled, tokenizer_of, talks):
+    texts = iter(labelled)
+    rows = [{"turns": [next(texts) for _ in range(4)]} for _ in range(talks)]
+    source = Source(write(tmp_path / "a.jsonl", json_lines(rows)), field="turns")
+    corpus, _, windows = rows_of([source], tokenizer_of("wordpiece"), max_tokens=64)
+    whole = [row for row in rows if {*row["turns"]}.isdisjoint(corpus.val)]
+    assert len(windows) == (4 * len(whole) or 3) and len(whole) >= talks - 2
 
 
 def test_noise_swaps_its_share_and_spares_the_special_tokens():

@@ -1,3 +1,4 @@
+import shutil
 import sys
 from collections import Counter
 
@@ -90,10 +91,33 @@ def test_malformed_files_are_skipped_by_name_even_if_they_crash_the_parser(tmp_p
         (tmp_path / f"{name}.mid").write_bytes(data)
     (tmp_path / "wrapped.RMI").write_bytes(b"RIFF....RMIDdata...." + sound)
     write_midi(tmp_path / "long.mid", [(0, [(0, 1, 60), (9000, 1, 60)])])
+    (tmp_path / "gone.mid").symlink_to("nowhere")
     facts = read_songs(tmp_path).facts
+    assert any("gone.mid: there is no such file. It is skipped" in note for note in facts["notes"])
     assert facts["names"] == [str(tmp_path / "wrapped.RMI"), str(tmp_path / "z.mid")]
     assert all(f"{name}.mid is skipped" in "".join(facts["notes"]) for name in [*broken, "long"])
     assert "crashes" in facts["notes"][0]
+
+
+def test_the_parser_imports_nothing_of_the_users_folder_and_an_archive_of_songs_is_not_one(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "threading.py").write_text("raise SystemExit")
+    assert len(read(write_tune(tmp_path / "songs" / "a.mid", 0, 2)).meters) == 12
+    write_tune(tmp_path / "songs" / "b.mid", 1, 2)
+    with pytest.raises(InputError, match="several MIDI files"):
+        read(tmp_path / shutil.make_archive("songs", "zip", "songs"))
+
+
+def test_velocities_come_back_within_half_a_level(tmp_path):
+    score = symusic.Score(write_midi(tmp_path / "a.mid", [(0, [(n / 4, 0.25, 60) for n in range(127)])]))
+    for velocity, note in enumerate(score.tracks[0].notes, 1):
+        note.velocity = velocity
+    score.dump_midi(tmp_path / "a.mid")
+    song = read(tmp_path / "a.mid")
+    back = filled(song, [phrase.notes for phrase in slots_of(song)]).notes[:, 5]
+    assert len(set(back)) == 16 and abs(back - np.arange(1, 128)).max() <= 4
 
 
 def test_keys_are_found_and_read_in_any_transposition(tmp_path):
@@ -117,6 +141,12 @@ def test_songs_are_split_whole_with_their_copies_and_a_table_may_decide(tmp_path
     splits, _ = prepare(tmp_path / "songs", Config())
     assert (len(splits["train"]), sorted(splits["val"].styles)) == (18, ["a", "b"])
     assert np.array_equal(*(piece.song.notes for piece in splits["val"]))
+    song = read(tmp_path / "songs" / "a" / "000.mid")
+    (tmp_path / "copies").mkdir()
+    for up in range(12):
+        transposed(song, up).save(tmp_path / "copies" / f"{up}.mid")
+    notes = prepare(tmp_path / "songs", Config(val=tmp_path / "copies"))[1]
+    assert any("12 val songs also occur in training" in note for note in notes)
     table = write_csv(
         tmp_path / "a.csv", ["Song", "Split", "Style"], [[3, "valid", "jig"], ["a/004.mid", "test", ""]]
     )

@@ -51,8 +51,10 @@ def test_stepping_through_a_sequence_gives_what_the_whole_does_in_constant_memor
 
 def test_the_scan_stays_in_fp32_under_autocast():
     given = [torch.rand(4, 1, 2).bfloat16() for _ in range(4)]
+    given.insert(2, -torch.ones(2, 2))
     with torch.autocast("cpu"):
-        assert scan.selective_scan(*given[:2], -torch.ones(2, 2), *given[2:]).dtype == torch.float32
+        found = scan.selective_scan(*given)
+    torch.testing.assert_close(found, plain_scan(*(tensor.float() for tensor in given)))
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,13 @@ from support.songs import write_tune
 from support.toy import assert_identical, checkpoints, events, summary
 
 import stoker
+from stoker.recipes.music.config import PRESETS
+from stoker.recipes.music.data import Piece
+from stoker.recipes.music.generation import Request, _Draft, compose
 from stoker.recipes.music.keys import parse_key
 from stoker.recipes.music.midi import read_song
+from stoker.recipes.music.model import Composer
+from stoker.recipes.music.sequences import collate_slots
 from stoker.recipes.music.song import Meter
 
 SMALL = [
@@ -59,7 +64,7 @@ def test_four_stages_learn_to_reconstruct_and_beat_random_latents(run):
     assert len(events(run, "train")) == 480
     assert found["metrics"]["duration_f1"] > 0.9
     assert set(found["tables"]["track"]) == {"part 0", "part 1"}
-    songs = found["tables"]["3 songs"]
+    songs = found["tables"]["2 songs"]
     assert songs["model"]["frechet"] < songs["random latents"]["frechet"]
 
 
@@ -101,6 +106,34 @@ def test_generate_follows_its_flags_and_its_seed(run, tmp_path):
     assert len(song.notes) > 1.5 * len(model.generate(bars=9, style="slow", density=0.1).notes)
     assert model.generate(bars=2, meter="7/8").meters == [Meter(7, 8)] * 2
     assert 4 <= len(model.generate().meters) < 100  # it ends a song by itself
+
+
+def test_generation_shows_the_prior_what_training_does(run, songs, monkeypatch):
+    model, piece, seen = stoker.load(run)._model, Piece.of(read(songs / "quick" / "1.mid")), []
+    request = Request(model.setup.repertoire.template(piece), 1, piece.song)
+    step = model.prior.step
+    monkeypatch.setattr(model.prior, "step", lambda *given: seen.append(step(*given)) or seen[-1])
+    compose(model, [request], 1, 0)
+    with torch.no_grad():
+        whole = model.prior(collate_slots([_Draft(model, request).slots]))
+    torch.testing.assert_close(torch.stack(seen)[:25], whole[:25], atol=1e-4, rtol=0)
+
+
+def test_the_prior_is_told_the_meter_the_tempo_and_the_density(run):
+    model = stoker.load(run)._model
+    usual = dataclasses.replace(model.setup.repertoire.templates[0], meter=Meter(3, 4))
+    changes = [{}, {"meter": Meter(6, 8)}, {"tempo": 33}, {"density": 0.123}]
+    drafts = [_Draft(model, Request(dataclasses.replace(usual, **change), 1)) for change in changes]
+    with torch.no_grad():
+        first = model.prior(collate_slots([draft.slots for draft in drafts]))[0]
+    assert ((first[1:] - first[0]).abs().amax(dim=1) > 1e-3).all()
+
+
+def test_the_large_preset_has_about_33m_parameters(run):
+    setup = stoker.load(run)._model.setup
+    sizes = {name: value for name, value in PRESETS["large"].items() if name in vars(setup)}
+    model = Composer(dataclasses.replace(setup, **sizes))
+    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(33e6, rel=0.03)
 
 
 def test_a_prompt_stays_as_it_is_and_goes_on(run, songs, tmp_path):
@@ -180,6 +213,6 @@ def test_a_bad_request_is_explained_and_writes_nothing(run, tmp_path, flags, mes
 
 
 def test_the_report_has_piano_rolls_and_a_replay_names_songs(run, songs):
-    assert len(Page(run).paths("notes")) == 4 * 2
+    assert len(Page(run).paths("notes")) == 3 * 2  # a real song and two new ones, of two tracks each
     places = replayed(run, summary(run)["stages"][-1]["steps"])
     assert all(re.fullmatch(rf"{songs}/\w+/\d+\.mid, from bar 1", place) for place in places)

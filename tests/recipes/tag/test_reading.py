@@ -115,3 +115,10 @@ def test_the_split_keeps_an_article_together(tmp_path):
     assert (len(train), len(val)) == (108, 12)
     assert not {d.id for d in train} & {d.id for d in val}
     assert any(d.spans for d in train) and any(d.spans for d in val)
+
+
+def test_a_table_without_a_suffix_is_known_by_its_header_and_tells_how_it_was_read(tmp_path):
+    (tmp_path / "piped").write_bytes("id,text\n1,café au lait\n\n2,thé\n".encode("cp1252"))
+    reader = Reader(False)
+    assert [document.text for document, _ in reader.read(tmp_path / "piped")] == ["café au lait", "thé"]
+    assert all(word in "".join(reader.notes(tmp_path)) for word in ("1 rows are empty", "cp1252"))

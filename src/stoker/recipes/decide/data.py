@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from stoker.decoding import decode
 from stoker.errors import InputError, listing
 from stoker.inputs.cache import Arrays, Ragged, Writer, streamed
+from stoker.inputs.chunks import in_chunks
 from stoker.inputs.tables import open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.assessment import answerable, describe_unknown
 from stoker.recipes.decide.batches import Rows
-from stoker.recipes.decide.examples import answered_examples, in_chunks, wanted_columns
+from stoker.recipes.decide.examples import answered_examples, wanted_columns
 from stoker.recipes.decide.features import featurize, fit_schema
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.metrics import Ints

@@ -14,6 +14,7 @@ ABOUT = (
     "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their chemistry. "
     "The last two ship with scikit-learn"
 )
+TRY = "predict {run} {file}"
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 TASKS = {

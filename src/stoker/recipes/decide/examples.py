@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from stoker.errors import InputError, suggest
 from stoker.inputs.numbers import Decimal, NumberReader
@@ -11,16 +10,8 @@ from stoker.recipes.decide.answers import AnswerReader, Spelling, read_offers
 from stoker.recipes.decide.grids import read_grid
 from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example, Schema
 
-T = TypeVar("T")
-
 NO_ANSWER = "have no answer, and were left out"
 _ROWS_THAT_SETTLE_THE_DECIMAL_MARK = 5000
-
-
-def in_chunks(items: Iterable[T], size: int = 2048) -> Iterator[list[T]]:
-    rest = iter(items)
-    while chunk := list(itertools.islice(rest, size)):
-        yield chunk
 
 
 def with_first(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:

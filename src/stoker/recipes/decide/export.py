@@ -20,7 +20,8 @@ from stoker.recipes.decide.model import Decider, Words, key
 from stoker.recipes.decide.policy import Policy
 from stoker.recipes.decide.predict import load
 from stoker.recipes.decide.schema import Schema
-from stoker.recipes.decide.stored import read_setup
+from stoker.recipes.decide.stored import Setup
+from stoker.recipes.stored import read_setup
 from stoker.runs.files import write_json
 from stoker.runs.model_folder import ModelFolder
 from stoker.shipping.graphs import Exported, copy_inputs_package, difference, write_graph
@@ -145,7 +146,7 @@ def _write_setup(path: Path, model: Decider, schema: Schema, terms: lexicon.Lexi
 
 
 def to_onnx(folder: ModelFolder, out: Path) -> Exported:
-    setup = read_setup(folder)
+    setup = read_setup(folder, Setup)
     for name, own in setup.tasks.items():
         if own.state_encoder or not own.schema.choices:
             cause = "runs your own code" if own.state_encoder else "reads each row's own choices"

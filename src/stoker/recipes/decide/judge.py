@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from stoker.engine.public import Device
 from stoker.errors import StokerError
+from stoker.inputs.chunks import in_chunks
 from stoker.recipes.decide.batches import Batch, Rows, as_array
 from stoker.recipes.decide.calibration import Scores
-from stoker.recipes.decide.examples import in_chunks
 from stoker.recipes.decide.features import featurize
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.metrics import Answers

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stoker.inputs.cache import key_of
 from stoker.nn.dropout import Dropout, dropout
 from stoker.nn.encoders import TextEncoder
-from stoker.nn.packing import Tokens
+from stoker.nn.packing import TOKENS_A_PASS, Tokens
 from stoker.recipes.decide.batches import Batch
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.schema import Schema
@@ -18,7 +18,6 @@ from stoker.recipes.decide.states import GridEncoder, KeyedTable, OwnEncoder, Re
 
 _WIDTH_WITHOUT_TEXT = 128
 _LARGEST_LEXICAL_RANK = 256
-_TOKENS_A_PASS = 2048
 
 
 def key(task: str) -> str:
@@ -151,7 +150,7 @@ class Decider(nn.Module):
         order = sorted(range(len(ids)), key=lambda row: -len(ids[row]))
         start = 0
         while start < len(order):
-            group = order[start : start + max(1, _TOKENS_A_PASS // len(ids[order[start]]))]
+            group = order[start : start + max(1, TOKENS_A_PASS // len(ids[order[start]]))]
             vectors[group] = F.normalize(self.encoder(Tokens.of([ids[row] for row in group], device)), dim=-1)
             start += len(group)
         return vectors

@@ -1,6 +1,5 @@
 """A trained `decide` model in use."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.public import Device, Runtime
-from stoker.errors import InputError, listing, suggest, warn
+from stoker.engine.public import Device
+from stoker.errors import InputError, Say, listing, suggest, warn
+from stoker.inputs.chunks import in_chunks
 from stoker.inputs.grids import column_key
 from stoker.inputs.tables import Row, Table, cell_text, from_records, open_table
 from stoker.recipes.decide.assessment import answerable, assess, combined, describe_unknown, unreachable
@@ -17,7 +17,6 @@ from stoker.recipes.decide.config import Predicting
 from stoker.recipes.decide.examples import (
     NO_ANSWER,
     ExampleReader,
-    in_chunks,
     question_key,
     wanted_columns,
     with_first,
@@ -26,6 +25,8 @@ from stoker.recipes.decide.judge import ROWS_AT_ONCE, Judge
 from stoker.recipes.decide.policy import Decisions
 from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example
 from stoker.recipes.decide.stored import load_model
+from stoker.recipes.outputs import written
+from stoker.recipes.stored import predicting_on
 from stoker.runs.model_folder import ModelFolder
 
 TASK_COLUMN = "task"
@@ -200,24 +201,22 @@ def _line(judge: Judge, example: Example, decided: Decisions, row: int) -> dict[
 
 
 def load(folder: ModelFolder, device: str) -> Predictor:
-    return Predictor(folder, Device.of(Runtime(device=device, precision="fp32")))
+    return Predictor(folder, predicting_on(device))
 
 
 def predict_file(
-    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Callable[[str], None]
-) -> Iterator[str]:
-    """One JSON line a row, in the file's order and in bounded memory."""
+    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Say
+) -> Iterator[str | bytes]:
+    """One line a row, in the file's order and in bounded memory."""
     schemas = [judge.schema for judge in predictor._candidates(options.task)]
     lone_text = next((s.text[0] for s in schemas if s.text and len(s.columns) == 1), None)
     wanted = predictor._wanted(options.task, labelled=False)
     with open_table(path, wanted, options.encoding, lines_as=lone_text) as table:
-        yield from map(json.dumps, predictor._answers(table, options))
+        yield from written(predictor._answers(table, options), out)
     _tell(predictor, table, say)
 
 
-def evaluate_file(
-    predictor: Predictor, path: Path, options: Predicting, say: Callable[[str], None]
-) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Predicting, say: Say) -> dict[str, Any]:
     """The model's scores on labelled rows, in the shape of a run's summary."""
     by_task: dict[str, list[Example]] = defaultdict(list)
     with open_table(path, predictor._wanted(options.task, labelled=True), options.encoding) as table:
@@ -244,7 +243,7 @@ def evaluate_file(
     return combined(summaries, {name: task.weight for name, task in predictor._setup.tasks.items()})
 
 
-def _tell(predictor: Predictor, table: Table, say: Callable[[str], None]) -> None:
+def _tell(predictor: Predictor, table: Table, say: Say) -> None:
     for note in table.notes():
         say(note)
     if cut := predictor._model.texts_cut:

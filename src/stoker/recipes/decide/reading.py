@@ -12,11 +12,12 @@ import numpy as np
 from stoker.decoding import decode
 from stoker.errors import InputError
 from stoker.inputs.cache import Entry, Ragged, Writer, key_of, streamed
+from stoker.inputs.chunks import in_chunks
 from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.answers import Spelling
 from stoker.recipes.decide.choices import Tally, declared, near_twins
-from stoker.recipes.decide.examples import NO_ANSWER, ExampleReader, in_chunks, wanted_columns, with_first
+from stoker.recipes.decide.examples import NO_ANSWER, ExampleReader, wanted_columns, with_first
 from stoker.recipes.decide.layout import answer_columns, as_the_teachers, infer_schema
 from stoker.recipes.decide.schema import CHOICES_COLUMN, Example, Schema, store
 from stoker.recipes.decide.tasks import TaskSpec
@@ -24,8 +25,6 @@ from stoker.recipes.decide.teacher import Teacher
 from stoker.runs.files import writing
 
 _SAMPLED_ROWS = 10_000
-# Entries of the cache outlive a version of the code. This changes whenever their content does.
-_LAYOUT = 4
 
 
 def state_key(example: Example) -> int:
@@ -41,7 +40,7 @@ def reading_key(spec: TaskSpec, teacher: Teacher | None) -> list[Any]:
     )
     settings = {name: getattr(spec, name) for name in [*names.split(), "decimal", "encoding"]}
     files = [path and content_key(path) for path in (spec.data, spec.choices, spec.unlabelled)]
-    return [_LAYOUT, settings, bool(spec.score_regression), files, teacher and teacher.digest]
+    return [settings, bool(spec.score_regression), files, teacher and teacher.digest]
 
 
 def read_training(spec: TaskSpec, teacher: Teacher | None) -> tuple[Entry, Schema]:

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, Say, listing
 from stoker.nn.inference import weights_fixed
 from stoker.recipes.decide.data import Prepared
 from stoker.recipes.decide.model import Decider, Vectors, Words, key
@@ -25,7 +25,7 @@ def initialize(
     model: Decider,
     tasks: Mapping[str, Prepared],
     stored: Mapping[str, Tensor] | None,
-    say: Callable[[str], None],
+    say: Say,
 ) -> None:
     if stored is not None:
         left = model.take_over(stored)

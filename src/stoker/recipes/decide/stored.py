@@ -5,9 +5,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from stoker.decoding import decode
 from stoker.engine.public import Device
 from stoker.errors import InputError
 from stoker.nn.encoders import rebuild_encoder
@@ -17,10 +14,10 @@ from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.model import Decider, key
 from stoker.recipes.decide.policy import Policy
 from stoker.recipes.decide.schema import Schema
-from stoker.runs.files import read_json, write_json, writing
+from stoker.recipes.stored import read_setup, rebuilt, write_setup
+from stoker.runs.files import writing
 from stoker.runs.model_folder import ModelFolder
 
-_SETUP = "decide.json"
 _ENCODER = "encoder"
 
 
@@ -50,17 +47,13 @@ def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
             tasks[name] = dataclasses.replace(
                 task, state_encoder=f"{copy}:{task.state_encoder.rpartition(':')[2]}"
             )
-    write_json(folder / _SETUP, dataclasses.asdict(dataclasses.replace(setup, tasks=tasks)))
+    write_setup(folder, "decide", dataclasses.replace(setup, tasks=tasks))
     if model.encoder is not None:
         model.encoder.save_setup(folder / _ENCODER)
 
 
-def read_setup(folder: ModelFolder) -> Setup:
-    return decode(Setup, read_json(folder.path / _SETUP), _SETUP)
-
-
 def load_model(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:
-    setup, weights = read_setup(folder), folder.weights()
+    setup, weights = read_setup(folder, Setup), folder.weights()
     schemas = {name: task.schema for name, task in setup.tasks.items()}
     code = {
         n: plugins.within(folder.path, t.state_encoder) for n, t in setup.tasks.items() if t.state_encoder
@@ -75,10 +68,12 @@ def load_model(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:
         for name in schemas
         if f"words.{key(name)}.idf" in weights
     }
-    with torch.random.fork_rng(devices=[]):
+
+    def build() -> Decider:
         reads_text = any(schema.text for schema in schemas.values())
         encoder = rebuild_encoder(folder.path / _ENCODER, setup.max_tokens) if reads_text else None
-        model = Decider(schemas, encoder, lexicons, code)
-    model.load_state_dict(dict(weights))
+        return Decider(schemas, encoder, lexicons, code)
+
+    model = rebuilt(folder, build)
     fix_weights(model.to(device.where).eval())
     return model, setup

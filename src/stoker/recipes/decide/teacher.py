@@ -9,12 +9,14 @@ import numpy as np
 
 from stoker.engine.public import Device
 from stoker.errors import InputError, listing
+from stoker.inputs.chunks import in_chunks
 from stoker.inputs.numbers import Decimal
 from stoker.inputs.tables import Row, Table
-from stoker.recipes.decide.examples import ExampleReader, in_chunks
+from stoker.recipes.decide.examples import ExampleReader
 from stoker.recipes.decide.judge import Judge
 from stoker.recipes.decide.schema import Example
-from stoker.recipes.decide.stored import load_model, read_setup
+from stoker.recipes.decide.stored import Setup, load_model
+from stoker.recipes.stored import read_setup
 from stoker.runs.files import checksum
 from stoker.runs.model_folder import MANIFEST, open_model
 
@@ -26,7 +28,7 @@ class Teacher:
         self._folder, self._device = open_model(path), device
         if self._folder.recipe != "decide":
             raise InputError(f"--teacher {path} is no decide model. To start from an encoder, use --encoder.")
-        tasks = read_setup(self._folder).tasks
+        tasks = read_setup(self._folder, Setup).tasks
         if len(tasks) > 1 and task not in tasks:
             raise InputError(
                 f"The teacher has the tasks {listing(tasks)}. In a task file, name this task as one of them."

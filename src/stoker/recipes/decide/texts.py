@@ -1,17 +1,18 @@
 """A split's texts as tokens, or as the vectors of a frozen encoder. Both are cached."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 import xxhash
 
+from stoker.errors import Say
 from stoker.inputs.cache import Ragged, Writer, streamed
+from stoker.inputs.chunks import in_chunks
 from stoker.nn.encoders import TextEncoder
 from stoker.nn.inference import weights_fixed
 from stoker.recipes.decide.batches import Rows
-from stoker.recipes.decide.examples import in_chunks
 from stoker.recipes.decide.model import Decider
 from stoker.recipes.decide.schema import stored_examples
 
@@ -20,7 +21,7 @@ def _texts(rows: Rows) -> Iterator[str]:
     return (text for example in stored_examples(rows.arrays) for text in example.texts(rows.schema))
 
 
-def tokenized(rows: Rows, encoder: TextEncoder, split: str, say: Callable[[str], None]) -> Rows:
+def tokenized(rows: Rows, encoder: TextEncoder, split: str, say: Say) -> Rows:
     def write(writer: Writer) -> dict[str, int]:
         cut = 0
         for chunk in in_chunks(_texts(rows)):
@@ -35,7 +36,7 @@ def tokenized(rows: Rows, encoder: TextEncoder, split: str, say: Callable[[str],
     return dataclasses.replace(rows, tokens=Ragged.named(entry.arrays, "tokens"))
 
 
-def encoded(rows: Rows, model: Decider, say: Callable[[str], None] = lambda note: None) -> Rows:
+def encoded(rows: Rows, model: Decider, say: Say = lambda note: None) -> Rows:
     """Each distinct text is read once, whatever the launches."""
     assert model.encoder is not None
 

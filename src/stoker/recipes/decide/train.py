@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task
-from stoker.errors import InputError
+from stoker.errors import InputError, Say
 from stoker.inputs.cache import Ragged
 from stoker.nn.encoders import BYTES, PretrainedEncoder, load_encoder
 from stoker.recipes.config import Launch
@@ -162,9 +162,7 @@ def _words_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config) 
     )
 
 
-def _main_stage(
-    model: Decider, tasks: Mapping[str, Prepared], config: Config, say: Callable[[str], None]
-) -> Stage:
+def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, say: Say) -> Stage:
     encoder = model.encoder
     tuned = encoder is not None and not config.freeze_encoder
     fine_tuned = encoder is not None and encoder.pretrained and tuned

@@ -1,7 +1,7 @@
 """The corpus: tokenised once into the cache, with a sample of its texts held out."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, Say, listing
 from stoker.inputs.cache import Entry, Ragged, Writer, key_of, streamed
+from stoker.inputs.chunks import in_chunks
 from stoker.recipes.distill.reading import Reader
 from stoker.recipes.distill.sources import Source
 from stoker.recipes.distill.vocabulary import Vocabulary
-from stoker.recipes.distill.windows import Ids, Windower, in_chunks, passages
+from stoker.recipes.distill.windows import Ids, Windower, passages
 from stoker.runs.files import digest_of
 
 # Every evaluation runs the teacher, so these are few.
@@ -24,27 +25,34 @@ _BLOCK = 1 << 20
 
 
 class Sample:
-    """The distinct texts with the lowest keys: a random draw that depends on neither order nor repeats."""
+    """The distinct texts with the lowest keys: a random draw that depends on neither order nor repeats.
+
+    A document's key comes first, so that its passages or turns are drawn together.
+    """
 
     def __init__(self) -> None:
-        self._texts: dict[int, str] = {}
+        self._texts: dict[tuple[int, int], str] = {}
 
-    def add(self, texts: Iterable[str]) -> None:
-        self._texts.update((key_of(text), text) for text in texts)
+    def add(self, documents: Iterable[int], texts: Iterable[str]) -> None:
+        self._texts.update(((key, key_of(text)), text) for key, text in zip(documents, texts, strict=True))
         self._texts = dict(sorted(self._texts.items())[:MOST_HELD_OUT])
+
+    @property
+    def documents(self) -> list[int]:
+        return [document for document, _ in self._texts]
 
     @property
     def texts(self) -> list[str]:
         return list(self._texts.values())
 
 
-def sample_of(sources: Sequence[Source], encoding: str | None, say: Callable[[str], None]) -> list[str]:
+def sample_of(sources: Sequence[Source], encoding: str | None, say: Say) -> list[str]:
     """The texts of --val or --test that are scored."""
     sample, count = Sample(), 0
     for source in sources:
         reader = Reader(source, encoding)
-        for chunk in in_chunks(part for text in reader.texts() for part in passages(text)):
-            sample.add(chunk)
+        for chunk in in_chunks((part for text in reader.texts() for part in passages(text)), characters=len):
+            sample.add(map(key_of, chunk), chunk)
             count += len(chunk)
         for note in reader.notes():
             say(note)
@@ -62,22 +70,23 @@ def _tokenized(source: Source, windower: Windower, encoding: str | None) -> Entr
     def write(writer: Writer) -> dict[str, Any]:
         sample, digest, texts, long = Sample(), xxhash.xxh3_64(), 0, 0
         counts = np.zeros(max(tokenizer.get_vocab().values()) + 1, np.int64)
-        places: list[str] = []
-
-        def placed() -> Iterator[str]:
-            for part in (part for text in reader.texts() for part in passages(text)):
-                places.append(reader.place)
-                yield part
-
-        for chunk in in_chunks(placed()):
+        placed = (
+            (part, document, reader.place)
+            for row in reader.documents()
+            for document in [key_of("\n".join(row))]
+            for text in row
+            for part in passages(text)
+        )
+        for triples in in_chunks(placed, characters=lambda triple: len(triple[0])):
+            chunk, documents, places = zip(*triples, strict=True)
             cut = [windower.cut(ids) for ids in windower.ids(chunk)]
             windows, each = Ragged.of(itertools.chain.from_iterable(cut), np.int32), list(map(len, cut))
             keys = np.array([key_of(text) for text in chunk], np.int64)
             writer.add_ragged("windows", windows)
             writer.add("keys", keys.repeat(each))
             writer.add_ragged("places", Ragged.of_texts(places).take(np.arange(len(chunk)).repeat(each)))
-            places.clear()
-            sample.add(itertools.compress(chunk, each))
+            writer.add("documents", np.array(documents, np.int64).repeat(each))
+            sample.add(itertools.compress(documents, each), itertools.compress(chunk, each))
             digest.update(keys.data)
             counts += np.bincount(windows.values, minlength=len(counts))
             texts, long = texts + sum(n > 0 for n in each), long + sum(n > 1 for n in each)
@@ -85,6 +94,7 @@ def _tokenized(source: Source, windower: Windower, encoding: str | None) -> Entr
             raise InputError(f"{source.name} holds no text.")
         writer.add("counts", counts)
         writer.add_ragged("sample", Ragged.of_texts(sample.texts))
+        writer.add("sampled_documents", np.array(sample.documents, np.int64))
         told = f"{source.name}: {texts:,} texts, {writer.length('windows'):,} tokens"
         told += f"; {long:,} long texts are read in several windows" if long else ""
         return {"texts": texts, "fingerprint": digest.hexdigest(), "notes": [*reader.notes(), told]}
@@ -92,16 +102,20 @@ def _tokenized(source: Source, windower: Windower, encoding: str | None) -> Entr
     return streamed("corpus", [reader.cache_key(), digest_of(tokenizer.to_str()), windower.max_tokens], write)
 
 
+def _places_of(wanted: Sequence[int], keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    among, blocks = np.array(wanted, np.int64), range(0, len(keys), _BLOCK)
+    return np.concatenate([at + np.flatnonzero(np.isin(keys[at : at + _BLOCK], among)) for at in blocks])
+
+
 class Part:
     """One source's windows, less those that are held out."""
 
-    def __init__(self, entry: Entry, weight: float, held_keys: Sequence[int]) -> None:
+    def __init__(
+        self, entry: Entry, weight: float, held_keys: Sequence[int], held_documents: Sequence[int]
+    ) -> None:
         self.windows, keys = Ragged.named(entry.arrays, "windows"), entry.arrays["keys"]
         self.places = Ragged.named(entry.arrays, "places")
-        blocks = range(0, len(keys), _BLOCK)
-        held = np.concatenate(
-            [at + np.flatnonzero(np.isin(keys[at : at + _BLOCK], held_keys)) for at in blocks]
-        )
+        held = np.union1d(_places_of(held_keys, keys), _places_of(held_documents, entry.arrays["documents"]))
         self._kept_before = held - np.arange(len(held))
         counts = entry.arrays["counts"]
         self.counts = counts - np.bincount(self.windows.take(held).values, minlength=len(counts))
@@ -132,17 +146,22 @@ class Corpus:
 def read_corpus(
     sources: Sequence[Source], windower: Windower, encoding: str | None, val: list[str], test: list[str]
 ) -> Corpus:
-    """Without `val`, some texts are held out. No copy of a held-out text is trained on."""
+    """Without `val`, some documents are held out. No copy of a held-out text is trained on."""
     entries = [_tokenized(source, windower, encoding) for source in sources]
+    documents: list[int] = []
     if not val:
         sample = Sample()
         for entry in entries:
             stored = Ragged.named(entry.arrays, "sample")
-            sample.add(stored.text(row) for row in range(len(stored)))
+            sample.add(entry.arrays["sampled_documents"].tolist(), map(stored.text, range(len(stored))))
         texts = sum(entry.facts["texts"] for entry in entries) if len(sample.texts) == MOST_HELD_OUT else None
         val = sample.texts[: max(1, int(_HELD_OUT_SHARE * (texts or len(sample.texts))))]
-    held_keys = [key_of(text) for text in (*val, *test)]
-    parts = [Part(entry, source.weight, held_keys) for entry, source in zip(entries, sources, strict=True)]
+        documents = sample.documents[: len(val)]
+        windows = sum(len(_places_of(documents, entry.arrays["documents"])) for entry in entries)
+        if windows > sum(len(entry.arrays["keys"]) for entry in entries) / 2:  # as where all is one book
+            documents = []
+    held = [key_of(text) for text in (*val, *test)], documents
+    parts = [Part(entry, source.weight, *held) for entry, source in zip(entries, sources, strict=True)]
     if not any(part.size for part in parts):
         raise InputError(
             f"{listing(source.name for source in sources)}: no text is left to train on beside those that "

@@ -17,7 +17,7 @@ from torch import nn
 from stoker.engine.public import Device
 from stoker.recipes.distill.loss import Objective
 from stoker.recipes.distill.model import Student
-from stoker.recipes.distill.predict import Embedder, in_passes
+from stoker.recipes.distill.predict import Embedder, batches_of
 from stoker.recipes.distill.probe import Probe, centred, spearman, tf_idf
 from stoker.recipes.distill.relations import relation_loss
 from stoker.recipes.distill.vocabulary import Vocabulary
@@ -94,7 +94,7 @@ class Comparison:
     @torch.no_grad()
     def _relation_losses(self, students: Mapping[str, Student]) -> dict[str, float]:
         totals = dict.fromkeys(["teacher", *students], 0.0)
-        for tokens in in_passes(self.held_out.windows, self.device):
+        for tokens in batches_of(self.held_out.windows, self.device):
             theirs = self.objective.teacher_view(tokens)
             for name, view in ({"teacher": theirs} | {n: one(tokens) for n, one in students.items()}).items():
                 sides = view.projections, theirs.projections

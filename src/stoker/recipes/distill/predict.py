@@ -1,7 +1,6 @@
 """A distilled encoder in use."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +10,26 @@ import transformers
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from stoker.engine.public import Device, Runtime
-from stoker.errors import InputError, StokerError
+from stoker.engine.public import Device
+from stoker.errors import InputError, Say, StokerError
+from stoker.inputs.chunks import in_chunks
 from stoker.inputs.tables import cell_text
 from stoker.nn.inference import fix_weights
-from stoker.nn.packing import Tokens
+from stoker.nn.packing import Tokens, in_passes
 from stoker.nn.unpadded import token_states
 from stoker.recipes.distill.config import Evaluating, Predicting
 from stoker.recipes.distill.reading import Reader
 from stoker.recipes.distill.sources import Source
-from stoker.recipes.distill.windows import Ids, Windower, in_chunks
+from stoker.recipes.distill.windows import Ids, Windower
+from stoker.recipes.outputs import written
+from stoker.recipes.stored import predicting_on, rebuilt
 from stoker.runs.model_folder import ModelFolder
 
-_TOKENS_A_PASS = 2048
 _MOST_ROWS_SCORED = 20_000
 
 
-def in_passes(windows: Sequence[Ids], device: Device) -> Iterator[Tokens]:
-    starts = np.cumsum([0, *map(len, windows[:-1])]) // _TOKENS_A_PASS
-    for rows in np.split(np.arange(len(windows)), np.flatnonzero(np.diff(starts)) + 1):
+def batches_of(windows: Sequence[Ids], device: Device) -> Iterator[Tokens]:
+    for rows in in_passes([len(window) for window in windows]):
         yield Tokens.of([windows[row] for row in rows], device.where)
 
 
@@ -51,10 +51,10 @@ class Embedder:
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise InputError("Pass a list of texts, even of one.")
         vectors = [torch.empty(0, self.network.config.hidden_size)]
-        for chunk in in_chunks(map(cell_text, texts)):
+        for chunk in in_chunks(map(cell_text, texts), characters=len):
             by_text = self.windower.windows(chunk)
             windows = [window for own in by_text for window in own]
-            passes = in_passes(windows, self._device)
+            passes = batches_of(windows, self._device)
             means = torch.cat([tokens.means(token_states(self.network, tokens)).cpu() for tokens in passes])
             owners = torch.repeat_interleave(torch.tensor([len(own) for own in by_text]))
             lengths = torch.tensor([len(window) for window in windows], dtype=torch.float32)
@@ -71,31 +71,27 @@ class Embedder:
 
 def load(folder: ModelFolder, device: str) -> Embedder:
     setup = transformers.AlbertConfig.from_json_file(folder.path / "config.json")
-    with torch.random.fork_rng(devices=[]):
-        network = transformers.AlbertModel(setup)
-    network.load_state_dict(dict(folder.weights()))
+    network = rebuilt(folder, lambda: transformers.AlbertModel(setup))
     windower = Windower(
         Tokenizer.from_file(str(folder.path / "tokenizer.json")), setup.max_position_embeddings
     )
-    return Embedder(network, windower, Device.of(Runtime(device=device, precision="fp32")))
+    return Embedder(network, windower, predicting_on(device))
 
 
 def predict_file(
-    embedder: Embedder, path: Path, out: Path | None, options: Predicting, say: Callable[[str], None]
-) -> Iterator[str]:
+    embedder: Embedder, path: Path, out: Path | None, options: Predicting, say: Say
+) -> Iterator[str | bytes]:
     """The lines of the output, in the input's order and in bounded memory."""
     reader = Reader(Source(path, field=options.field), options.encoding)
-    for chunk in in_chunks(" ".join(texts) for texts in reader.rows()):
-        for vector in embedder.embed(chunk):
-            # NumPy's shortest spelling gives the fp32 values back exactly, in half the characters.
-            yield json.dumps({"embedding": [float(number) for number in vector.astype(str)]})
+    chunks = in_chunks(map(" ".join, reader.rows()), characters=len)
+    vectors = (vector for chunk in chunks for vector in embedder.embed(chunk))
+    # NumPy's shortest spelling gives the fp32 values back exactly, in half the characters.
+    yield from written(({"embedding": [*map(float, vector.astype(str))]} for vector in vectors), out)
     for note in reader.notes():
         say(note)
 
 
-def evaluate_file(
-    embedder: Embedder, path: Path, options: Evaluating, say: Callable[[str], None]
-) -> dict[str, Any]:
+def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The frozen model's score on a probe, in the shape of a run's summary."""
     from stoker.recipes.distill.probe import read_probe, tf_idf  # scikit-learn takes a second to import
 

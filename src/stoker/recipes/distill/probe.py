@@ -5,7 +5,6 @@ import math
 import random
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import normalize
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, Say, listing
 from stoker.inputs.tables import Table, open_table
 from stoker.recipes.verdicts import relation
 
 Floats = NDArray[np.float64]
 
 _TEXTS = (("text1", "text2"), ("sentence1", "sentence2"), ("text",), ("sentence",))
+# The logistic regression keeps about 25 numbers for each of them and each label.
+_MOST_NGRAMS = 100_000
 _FOLDS = 5
 _LEAST_ROWS = 10
 _RESAMPLES = 1000
@@ -89,12 +90,11 @@ def spearman(first: NDArray[Any], second: NDArray[Any]) -> float:
 
 def tf_idf(texts: list[str]) -> Any:
     """Fitted, on character n-grams, which serve any language."""
-    return TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 4), sublinear_tf=True).fit(texts)
+    settings = {"ngram_range": (1, 4), "sublinear_tf": True, "max_features": _MOST_NGRAMS}
+    return TfidfVectorizer(analyzer="char_wb", **settings).fit(texts)
 
 
-def read_probe(
-    path: Path, label: str | None, encoding: str | None, most: int, say: Callable[[str], None]
-) -> Probe:
+def read_probe(path: Path, label: str | None, encoding: str | None, most: int, say: Say) -> Probe:
     """Of a table with more than `most` rows, a seeded sample."""
     wanted = [*itertools.chain.from_iterable(_TEXTS), *([label] if label else ["label", "score"])]
     with open_table(path, wanted, encoding) as table:

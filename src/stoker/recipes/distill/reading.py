@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,16 +10,12 @@ from typing import Any
 
 from stoker.errors import InputError, listing, suggest
 from stoker.inputs.grids import column_key
-from stoker.inputs.records import json_records, parquet_records
+from stoker.inputs.sniffing import Sniffed, sniff
 from stoker.inputs.tables import cell_text, read_table
-from stoker.inputs.text import find_encoding, read_lines
-from stoker.inputs.unpacking import TABLE_SUFFIXES, PlainFile, content_key, files_in
+from stoker.inputs.unpacking import TABLE_SUFFIXES, content_key, files_in
 from stoker.recipes.distill.sources import Source
 
 SUFFIXES = TABLE_SUFFIXES | {".md", ".text"}
-_JSON = (".json", ".jsonl", ".ndjson")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_DELIMITED = (".csv", ".tsv", ".tab")
 _USUAL_FIELD = "text"
 # So that a misspelt field is refused without reading all of a large file.
 _ROWS_TO_FIND_A_FIELD = 10_000
@@ -52,8 +47,16 @@ class Reader:
         return notes if len(notes) <= 10 else [*notes[:9], f"and {len(notes) - 9:,} more notes of that kind"]
 
     def texts(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(self.documents())
+
+    def documents(self) -> Iterator[list[str]]:
+        """As `rows`, up to the cap."""
+        left = self._source.cap
         with contextlib.closing(self.rows()) as rows:
-            yield from itertools.islice(itertools.chain.from_iterable(rows), self._source.cap)
+            for texts in rows:
+                yield texts[:left]
+                if left is not None and (left := left - len(texts)) <= 0:
+                    return
 
     def rows(self) -> Generator[list[str], None, None]:
         """The texts of each line or record."""
@@ -61,33 +64,24 @@ class Reader:
         if source.path is None:
             yield from self._picked(_dataset_records(source), source.name, "row")
             return
-        for file in files_in(source.path, SUFFIXES):
+        for file in files_in(source.path, SUFFIXES, self._notes.append):
             files += 1
-            yield from self._of_file(file)
+            yield from self._of_file(sniff(file, self._encoding))
         if not files:
             raise InputError(f"{source.name} holds no file that ends in {listing(sorted(SUFFIXES), 20)}.")
         if self._found and (missing := [field for field in self._fields if field not in self._found]):
             self._notes.append(f"{source.name}: no row has the field {listing(missing)}")
 
-    def _of_file(self, file: PlainFile) -> Iterator[list[str]]:
-        name, head = file.name, file.head(4)
-        if head == b"PAR1":
-            return self._picked(parquet_records(file.path, name), name, "row")
-        if head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            return self._of_table(file)
-        encoding, guessed = find_encoding(file.path, name, self._encoding)
-        lines = functools.partial(read_lines, file.path, name, encoding)
-        start = list(itertools.islice((line for line in lines() if line.strip()), 3))
-        if not start:
+    def _of_file(self, found: Sniffed) -> Iterator[list[str]]:
+        name = found.file.name
+        if found.is_blank():
             return iter(())
-        is_json = file.suffix in _JSON or bool(_JSON_START.match("".join(start)))
-        if not is_json and (file.suffix in _DELIMITED or self._is_header(start[0])):
-            return self._of_table(file)
-        if guessed:
-            self._notes.append(f"{name} is not UTF-8; read as {encoding} (--encoding overrides)")
-        if is_json:
-            return self._picked(json_records(lines(), name), name, "line")
-        return self._of_lines(lines(), name)
+        if not found.has_records and found.is_table_with(self._fields):
+            return self._of_table(found)
+        self._notes += found.notes()
+        if found.has_records:
+            return self._picked(found.records(), name, found.unit)
+        return self._of_lines(found.lines(), name)
 
     def _of_lines(self, lines: Iterable[str], name: str) -> Iterator[list[str]]:
         for number, line in enumerate(lines, 1):
@@ -97,13 +91,8 @@ class Reader:
             else:
                 self._oddities[name, "empty lines were left out"] += 1
 
-    def _is_header(self, line: str) -> bool:
-        """Spreadsheets save tables as .txt too, and a pipe has no name."""
-        cells = {column_key(cell.strip().strip('"')) for cell in re.split(r"[\t,;|]", line[:1000])}
-        return not cells.isdisjoint(map(_key, self._fields))
-
-    def _of_table(self, file: PlainFile) -> Iterator[list[str]]:
-        table = read_table(file, self._fields, self._encoding)
+    def _of_table(self, found: Sniffed) -> Iterator[list[str]]:
+        table = read_table(found, self._fields)
         records = ((row.line, dict(zip(table.columns, row.cells, strict=True))) for row in table.rows)
         try:
             yield from self._picked(records, table.name, table.unit)

@@ -17,7 +17,9 @@ class Source:
     dataset: str | None = None
     """A Hugging Face data set, by name or folder."""
     subset: str | None = None
+    """Of the data set."""
     split: str = "train"
+    """Of the data set."""
     field: str | tuple[str, ...] = ()
     """The columns or nested fields that hold text."""
     cap: int | None = None

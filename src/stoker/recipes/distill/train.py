@@ -20,7 +20,7 @@ from stoker.recipes.distill.data import Noise, Rows, read_corpus, sample_of
 from stoker.recipes.distill.finish import Comparison, HeldOut
 from stoker.recipes.distill.loss import Objective
 from stoker.recipes.distill.model import Student
-from stoker.recipes.distill.predict import in_passes
+from stoker.recipes.distill.predict import batches_of
 from stoker.recipes.distill.probe import read_probe
 from stoker.recipes.distill.sources import sources_of
 from stoker.recipes.distill.teacher import Teacher, load_teacher
@@ -124,7 +124,7 @@ def _choose_targets(student: Student, objective: Objective, rows: Rows, noise: N
         return
     windows = [noise(window) for window in rows.drawn(_TOKENS_AN_AXIS * student.axes.shape[1])]
     with device.autocast():
-        passes = [(objective.teacher_view(t).states, student(t).states) for t in in_passes(windows, device)]
+        passes = [(objective.teacher_view(t).states, student(t).states) for t in batches_of(windows, device)]
     student.choose_targets(*(torch.cat(states) for states in zip(*passes, strict=True)))
 
 

@@ -34,9 +34,10 @@ class Vocabulary:
         self.ordinary = np.flatnonzero(~np.isin(self.teacher_ids, special))
         """The student's ids but those of its special tokens."""
         model = setup["model"]
-        self.unknown: int | None = (
+        unknown = (
             model.get("unk_id") if model["type"] == "Unigram" else model["vocab"].get(model.get("unk_token"))
         )
+        self.unknown = renumbered.get(unknown)
 
     def __len__(self) -> int:
         return len(self.teacher_ids)

@@ -1,18 +1,18 @@
 """From texts of any length to windows of tokens."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.inputs.chunks import in_chunks
+
 Ids = NDArray[np.int32]
 
-# The tokenizer takes a hundred times a text's size in memory, so it gets only so much at once.
 _PASSAGE_CHARACTERS = 10_000
-_CHUNK_CHARACTERS = 200_000
-_CHUNK_TEXTS = 2048
 _LAST_SPACE = re.compile(r".*\s", re.DOTALL)
 
 
@@ -26,18 +26,6 @@ def passages(text: str) -> Iterator[str]:
         yield text[start:end]
         start = end
     yield text[start:]
-
-
-def in_chunks(texts: Iterable[str]) -> Iterator[list[str]]:
-    chunk, characters = [], 0
-    for text in texts:
-        chunk.append(text)
-        characters += len(text)
-        if characters >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_TEXTS:
-            yield chunk
-            chunk, characters = [], 0
-    if chunk:
-        yield chunk
 
 
 class Windower:
@@ -68,6 +56,7 @@ class Windower:
     def windows(self, texts: Sequence[str]) -> list[list[Ids]]:
         """Those of each text. A text without a token has one, of the special tokens alone."""
         parts = [list(passages(text)) for text in texts]
-        tokenized = (ids for chunk in in_chunks(p for own in parts for p in own) for ids in self.ids(chunk))
+        chunks = in_chunks(itertools.chain.from_iterable(parts), characters=len)
+        tokenized = (ids for chunk in chunks for ids in self.ids(chunk))
         cut = ([window for _ in own for window in self.cut(next(tokenized))] for own in parts)
         return [windows or [self.framed([] if self.room < self.max_tokens else [0])] for windows in cut]

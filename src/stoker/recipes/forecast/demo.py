@@ -9,6 +9,7 @@ from arch.data import nasdaq, sp500
 from stoker.runs.files import write_text
 
 ABOUT = "ten-day return distributions of the S&P 500 and NASDAQ indices, from the data in the arch package"
+TRY = "predict {run} {file}"
 
 
 def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:

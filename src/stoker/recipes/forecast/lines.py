@@ -8,7 +8,7 @@ from stoker.recipes.forecast.config import Predicting
 from stoker.recipes.forecast.features import Floats
 from stoker.recipes.forecast.model import LEVELS, RISK_LEVELS
 from stoker.recipes.forecast.outlook import Outlook, sampled_risk
-from stoker.recipes.forecast.outputs import Line
+from stoker.recipes.outputs import Line
 
 _KEYS = [str(level) for level in LEVELS]
 _RISKS = len(RISK_LEVELS)

@@ -1,36 +1,33 @@
 """A trained `forecast` model in use."""
 
 import dataclasses
+import io
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas
-import torch
 
-from stoker.decoding import decode
-from stoker.engine.public import Device, Runtime
-from stoker.errors import InputError, listing, suggest, warn
+from stoker.errors import InputError, Say, listing, suggest, warn
 from stoker.inputs.tables import Row, Table, cell_text
-from stoker.recipes.forecast import lines, outputs, plots, scoring
+from stoker.recipes.forecast import lines, plots, scoring
 from stoker.recipes.forecast.config import Evaluating, Format, Predicting
 from stoker.recipes.forecast.data import History, Rows
 from stoker.recipes.forecast.features import LEAST_HISTORY, Floats
 from stoker.recipes.forecast.model import Forecaster
 from stoker.recipes.forecast.outlook import outlook_at
-from stoker.recipes.forecast.outputs import Line
 from stoker.recipes.forecast.panel import doubts
 from stoker.recipes.forecast.reading import Reader
-from stoker.runs.files import read_json, write_json
+from stoker.recipes.outputs import Line, written
+from stoker.recipes.stored import predicting_on, read_setup, rebuilt
 from stoker.runs.model_folder import ModelFolder
 
-_SETUP = "forecast.json"
+_CHARTS = (".png", ".svg", ".pdf")
 _MOST_DRAWN = 200_000_000
 _WINDOWS_A_PASS = 2048
-Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -166,21 +163,14 @@ def _shares(history: History, origins: Rows, options: Predicting) -> Floats | No
     return shares
 
 
-def save_setup(folder: Path, setup: Setup) -> None:
-    write_json(folder / _SETUP, dataclasses.asdict(setup))
-
-
 def load_model(folder: ModelFolder) -> tuple[Forecaster, Setup]:
-    setup = decode(Setup, read_json(folder.path / _SETUP), _SETUP)
-    with torch.random.fork_rng(devices=[]):
-        model = Forecaster(setup.horizon, setup.width, setup.layers, setup.copula)
-    model.load_state_dict(dict(folder.weights()))
-    return model, setup
+    setup = read_setup(folder, Setup)
+    return rebuilt(folder, lambda: Forecaster(setup.horizon, setup.width, setup.layers, setup.copula)), setup
 
 
 def load(folder: ModelFolder, device: str) -> Predictor:
     model, setup = load_model(folder)
-    return Predictor(model.to(Device.of(Runtime(device=device)).where).eval(), setup)
+    return Predictor(model.to(predicting_on(device).where).eval(), setup)
 
 
 def predict_file(
@@ -188,7 +178,7 @@ def predict_file(
 ) -> Iterator[str | bytes]:
     """The output's lines, or its bytes, by origin, asset and step."""
     found = predictor._lines(path, options, say)
-    if out is not None and out.suffix.lower() in outputs.CHARTS:
+    if out is not None and out.suffix.lower() in _CHARTS:
         if options.since or options.paths:
             raise InputError(
                 "A fan chart shows the distributions at the last row. Leave out --since and --paths."
@@ -196,8 +186,9 @@ def predict_file(
         drawn = list(found)
         if len(drawn) > plots.MOST_FANS * predictor._setup.horizon:
             say(f"The chart shows the first {plots.MOST_FANS} assets")
-        found = iter(drawn)
-    return outputs.written(found, out)
+        plots.fans(drawn).savefig(image := io.BytesIO(), format=out.suffix.lower()[1:])
+        return iter([image.getvalue()])
+    return written(found, out)
 
 
 def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:

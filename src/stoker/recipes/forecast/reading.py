@@ -4,17 +4,18 @@ import itertools
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, Say, listing
 from stoker.inputs.dates import is_date, read_dates
 from stoker.inputs.grids import HEADER_WITHIN_LINES
 from stoker.inputs.numbers import NumberReader, is_gap, is_number
+from stoker.inputs.sniffing import sniff
 from stoker.inputs.tables import Row, Table, read_rows
 from stoker.inputs.unpacking import TABLE_SUFFIXES, files_in
 from stoker.recipes.forecast import layout as layouts
@@ -47,7 +48,7 @@ class Series:
 class Reader:
     """Gathers series from tables, and says how it read them."""
 
-    def __init__(self, form: Format, say: Callable[[str], None], encoding: str | None = None) -> None:
+    def __init__(self, form: Format, say: Say, encoding: str | None = None) -> None:
         self._form, self._say, self._encoding = form, say, encoding
         self._cells = 0
 
@@ -64,11 +65,8 @@ class Reader:
     def _read_path(self, path: Path) -> list[Series]:
         found: list[Series] = []
         notes: dict[str, list[str]] = defaultdict(list)
-        for file in files_in(path, TABLE_SUFFIXES):
-            about = PurePath(file.name).name.lower().startswith(("readme", "license", "licence"))
-            if about and file.name != str(path):
-                continue
-            table, own = read_rows(file, layouts.find_table, self._encoding), list[str]()
+        for file in files_in(path, TABLE_SUFFIXES, self._say):
+            table, own = read_rows(sniff(file, self._encoding), layouts.find_table), list[str]()
             found += self._series(table, own.append)
             for note in own:
                 notes[note.removeprefix(table.name)].append(table.name)
@@ -85,7 +83,7 @@ class Reader:
                     )
         return found
 
-    def _series(self, table: Table, say: Callable[[str], None]) -> Iterator[Series]:
+    def _series(self, table: Table, say: Say) -> Iterator[Series]:
         layout, rows = self._open(table)
         places = [place for place in (*layout.series, layout.date, layout.asset) if place is not None]
         table.columns = [layout.titles[place] or str(place + 1) for place in places]

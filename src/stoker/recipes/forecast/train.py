@@ -20,9 +20,10 @@ from stoker.recipes.forecast.data import History, Rows, Splits, split, thinned
 from stoker.recipes.forecast.model import LEVELS, Forecaster
 from stoker.recipes.forecast.outlook import marginals_at, outlook_at
 from stoker.recipes.forecast.panel import doubts
-from stoker.recipes.forecast.predict import Setup, save_setup
+from stoker.recipes.forecast.predict import Setup
 from stoker.recipes.forecast.reading import Reader
 from stoker.recipes.forecast.student import log_density
+from stoker.recipes.stored import write_setup
 from stoker.report.pictures import Chart, Pictures
 
 _BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 512, 5, 200, 4000
@@ -60,7 +61,7 @@ def train(config: Config, launch: Launch) -> Result:
         budget = dataclasses.replace(budget, spent=budget.spent + closing)
 
     def finish(model: Forecaster, folder: Path) -> dict[str, Any]:
-        save_setup(folder, setup)
+        write_setup(folder, "forecast", setup)
         summary = scoring.report(model, history, splits.origins[final], final)
         fans = _last_fans(model, history, splits.origins[final][-1:])
         return summary | {"pictures": Pictures([*plots.calibration(**summary["calibration"]), *fans])}

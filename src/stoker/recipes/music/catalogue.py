@@ -25,6 +25,7 @@ def _plain(name: str) -> str:
 class Catalogue:
     def __init__(self, path: Path | None, encoding: str | None) -> None:
         self._listed: dict[str, Listing] = {}
+        self.notes: list[str] = []
         if path is None:
             return
         with open_table(path, ["song", "style", "split"], encoding) as table:
@@ -40,6 +41,7 @@ class Catalogue:
                         f'{table.place(row)}: there is no split "{split}". {suggest(split, _SPLITS)}'
                     )
                 self._listed[_plain(row.cells[song])] = Listing(style, _SPLITS.get(split.lower(), ""))
+            self.notes = table.notes()
 
     def find(self, name: str) -> Listing | None:
         """By the longest end of the file's path that the table has."""

@@ -44,7 +44,7 @@ class Config(TrainConfig):
     label_smoothing: float = 0.02
     """Of the decoder's targets."""
     epochs: tuple[float, float, float, float] = (0.5, 12, 2, 20)
-    """Of infilling (0 skips it), autoencoder, VAE and Mamba. Under --steps or --budget, their proportions."""
+    """Of infilling (0 skips it), autoencoder, VAE and Mamba. Under --steps or --budget, their weights."""
     batch_size: int = 192
     """Phrases a step."""
 
@@ -110,7 +110,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "width": 416,
         "layers": 4,
         "prior_width": 384,
-        "prior_layers": 6,
+        "prior_layers": 5,
         "sigma_reparam": True,
         "restarts": True,
         "optimizer": "adamw",

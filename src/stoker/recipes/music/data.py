@@ -23,7 +23,7 @@ from stoker.recipes.music.keys import Key, find_key
 from stoker.recipes.music.midi import SUFFIXES, parse_song, reading_notes
 from stoker.recipes.music.parser import Malformed, Parser
 from stoker.recipes.music.phrases import Phrase, slots_of
-from stoker.recipes.music.song import POSITION, Ints, Meter, Song, Track, transposed
+from stoker.recipes.music.song import PITCH, POSITION, VELOCITY, Ints, Meter, Song, Track, transposed
 from stoker.runs.files import digest_of
 
 _MOST_NAMED = 20
@@ -119,7 +119,7 @@ def read_songs(path: Path) -> Entry:
 def _write(writer: Writer, path: Path) -> dict[str, Any]:
     counts, skipped, names = Counter[str](), list[str](), list[str]()
     with contextlib.closing(Parser()) as parser:
-        for file in files_in(path, SUFFIXES):
+        for file in files_in(path, SUFFIXES, skipped.append, skip_broken=True):
             try:
                 _add(writer, Piece.of(parse_song(file, parser, counts)), len(names))
                 names.append(file.name)
@@ -140,14 +140,20 @@ def _add(writer: Writer, piece: Piece, number: int) -> None:
     writer.add_ragged("frames", Ragged.of_texts([frame]))
     writer.add_ragged("notes", Ragged(notes, np.array([0, len(notes)])))
     writer.add("digests", np.array([key_of(frame + xxhash.xxh3_64_hexdigest(notes.tobytes()))]))
-    # Copies of a song stay in one split, also in another key, tempo or loudness.
-    writer.add("tunes", np.array([key_of(str([phrase.key() for phrase in phrases]))]))
+    writer.add("tunes", np.array([_tune(song)]))
     events = np.concatenate([phrase.notes for phrase in phrases]).astype(np.int16)
     writer.add_ragged("events", Ragged(events, np.cumsum([0, *(len(phrase.notes) for phrase in phrases)])))
     slots = np.unique(piece.song.notes[:, :POSITION], axis=0)
     writer.add(
         "phrases", np.column_stack([[(number, p.key(), p.ticks, p.instrument) for p in phrases], slots])
     )
+
+
+def _tune(song: Song) -> int:
+    """The same for a song's copies, also in another key, octave, tempo or loudness."""
+    notes = song.notes[:, :VELOCITY].copy()
+    notes[song.pitched, PITCH] -= notes[song.pitched, PITCH].min(initial=127)
+    return key_of(xxhash.xxh3_128_hexdigest(notes.tobytes()))
 
 
 def whole(entry: Entry) -> Split:
@@ -158,6 +164,7 @@ def whole(entry: Entry) -> Split:
 def prepare(data: Path, config: Config) -> tuple[dict[str, Split], list[str]]:
     """The splits "train", "val" and perhaps "test", and notes on how they were read."""
     catalogue, splits, notes = Catalogue(config.songs, config.encoding), dict[str, Split](), list[str]()
+    notes += catalogue.notes
     for name, path in config.split_paths(data).items():
         entry = read_songs(path)
         found = [catalogue.find(file) for file in entry.facts["names"]]
@@ -179,6 +186,12 @@ def prepare(data: Path, config: Config) -> tuple[dict[str, Split], list[str]]:
         raise InputError(
             f"{data} has too few songs to train on some and hold out others. Add songs, or pass --val."
         )
+    tunes = {name: split.arrays["tunes"][split.songs] for name, split in splits.items()}
+    for name in sorted(tunes.keys() - {"train"}):
+        if copies := np.isin(tunes[name], tunes["train"]).sum():
+            notes.append(
+                f"warning: {copies:,} {name} songs also occur in training, which flatters the scores"
+            )
     sizes = (f"{len(splits[name]):,} {name}" for name in ("train", "val", "test") if name in splits)
     return splits, [*notes, f"Songs: {', '.join(sizes)}"]
 

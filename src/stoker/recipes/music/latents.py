@@ -75,6 +75,14 @@ def fit_scale(model: Composer, train: Split) -> None:
     model.spread.copy_((means - means.mean(dim=0)).square().mean().sqrt().clamp(min=1e-6))
 
 
+def _parts(slots: int) -> int:
+    return -(-slots // LONGEST_STRETCH)
+
+
+def count_stretches(songs: Split) -> int:
+    return sum(_parts(len(piece.song.meters) * len(piece.song.tracks) + 1) for piece in songs)
+
+
 def stretches(model: Composer, songs: Split) -> Stretches:
     repertoire, weights = model.setup.repertoire, xxhash.xxh3_64()
     for tensor in (*model.encoder.state_dict().values(), model.centre, model.spread):
@@ -98,6 +106,6 @@ def stretches(model: Composer, songs: Split) -> Stretches:
     bounds = [
         (song, part[0], part[-1] + 1)
         for song, count in enumerate(arrays["songs"][:, 1].tolist())
-        for part in np.array_split(np.arange(count), -(-count // LONGEST_STRETCH))
+        for part in np.array_split(np.arange(count), _parts(count))
     ]
     return Stretches(arrays, np.array(bounds), songs)

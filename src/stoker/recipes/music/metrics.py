@@ -14,6 +14,7 @@ Floats = NDArray[np.float64]
 
 DISTRIBUTIONS = ("pitch_class", "interval", "rhythm", "density")
 COPIED_BARS = 8
+_MOST_SILENT_BARS = 2
 _RECENT_BARS = 8
 
 
@@ -95,14 +96,15 @@ def describe(songs: Sequence[Song], real: Sequence[Song]) -> dict[str, float | N
 
 
 def passages(songs: Iterable[Song]) -> set[int]:
-    """Every eight sounding bars in a row of a pitched track, by onsets and intervals."""
+    """Every eight bars in a row of a pitched track, by onsets and intervals. Two of them may be silent."""
     found = set()
     for song in songs:
         slots = slots_of(song)
         for track in (number for number, track in enumerate(song.tracks) if not track.drums):
             bars = [phrase.notes[:, :2] for phrase in slots[track :: len(song.tracks)]]
             for window in (bars[start : start + COPIED_BARS] for start in range(len(bars) - COPIED_BARS + 1)):
-                if all(map(len, window)):
-                    events = np.concatenate(window) - [0, window[0][0, 1]]
+                if sum(not len(bar) for bar in window) <= _MOST_SILENT_BARS:
+                    events = np.concatenate(window)
+                    events = events - [0, events[0, 1]]
                     found.add(key_of(f"{[len(bar) for bar in window]}{events.tobytes().hex()}"))
     return found

@@ -50,13 +50,18 @@ def read_song(path: Path, counts: Counter[str]) -> Song:
     """The one song in `path`."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name one MIDI file.")
+    song = None
     with contextlib.closing(Parser()) as parser:
-        for file in files_in(path, SUFFIXES):
+        for file in files_in(path, SUFFIXES, lambda note: None):
+            if song is not None:
+                raise InputError(f"{path} holds several MIDI files. Unpack it, and name one.")
             try:
-                return parse_song(file, parser, counts)
+                song = parse_song(file, parser, counts)
             except Malformed as error:
                 raise InputError(f"{file.name} cannot be used, as {error}.") from None
-    raise InputError(f"{path} holds no MIDI file.")
+    if song is None:
+        raise InputError(f"{path} holds no MIDI file.")
+    return song
 
 
 def parse_song(file: PlainFile, parser: Parser, counts: Counter[str]) -> Song:

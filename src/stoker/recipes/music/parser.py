@@ -8,6 +8,7 @@ import io
 import subprocess
 import sys
 import threading
+import time
 from typing import IO, Any
 
 import numpy as np
@@ -34,7 +35,8 @@ def _receive(stream: IO[bytes]) -> bytes:
 
 
 class Parser:
-    command = (sys.executable, "-m", __name__)
+    # -P, or a random.py in the user's folder would be imported in place of Python's.
+    command = (sys.executable, "-P", __file__)
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -46,6 +48,7 @@ class Parser:
             self._process = subprocess.Popen(self.command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         process = self._process
         assert process.stdin is not None and process.stdout is not None
+        deadline = time.monotonic() + _LONGEST_SECONDS
         timer = threading.Timer(_LONGEST_SECONDS, process.kill)
         timer.start()
         try:
@@ -53,7 +56,8 @@ class Parser:
             parsed = dict(np.load(io.BytesIO(_receive(process.stdout))))
         except (OSError, EOFError):
             self.close()
-            raise Malformed("it crashes the MIDI parser") from None
+            slow = f"it takes over {_LONGEST_SECONDS} seconds to parse"
+            raise Malformed(slow if time.monotonic() >= deadline else "it crashes the MIDI parser") from None
         finally:
             timer.cancel()
         if "error" in parsed:

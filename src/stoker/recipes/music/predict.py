@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.decoding import decode
-from stoker.engine.public import Device, Runtime
 from stoker.engine.settings import require_within
-from stoker.errors import InputError, suggest, warn
+from stoker.errors import InputError, Say, suggest, warn
 from stoker.nn.inference import fix_weights
 from stoker.recipes.config import Reading
 from stoker.recipes.music.assessment import assess
@@ -31,10 +29,8 @@ from stoker.recipes.music.pictures import require_picture
 from stoker.recipes.music.sequences import Template
 from stoker.recipes.music.song import LONGEST_BAR, Meter, Song, transposed
 from stoker.recipes.music.vae import LATENT
-from stoker.runs.files import read_json, write_json
+from stoker.recipes.stored import predicting_on, read_setup, rebuilt
 from stoker.runs.model_folder import ModelFolder
-
-_SETUP = "music.json"
 
 Source = Song | str | os.PathLike[str]
 
@@ -133,7 +129,7 @@ class Predictor:
         return self.decode(Encoded(path, sounding[(shares[:, 0, 0] > 0.5).astype(int)], frame, encoded.key))
 
 
-def _song(source: Source, say: Callable[[str], None] | None = None) -> Song:
+def _song(source: Source, say: Say | None = None) -> Song:
     if isinstance(source, Song):
         return source
     song = read_song(Path(source), counts := Counter[str]())
@@ -149,15 +145,9 @@ def _parse_meter(text: str) -> Meter:
     return meter
 
 
-def save_setup(folder: Path, setup: Setup) -> None:
-    write_json(folder / _SETUP, dataclasses.asdict(setup))
-
-
 def load(folder: ModelFolder, device: str) -> Predictor:
-    with torch.random.fork_rng(devices=[]):
-        model = Composer(decode(Setup, read_json(folder.path / _SETUP), _SETUP))
-    model.load_state_dict(dict(folder.weights()))
-    fix_weights(model.to(Device.of(Runtime(device=device, precision="fp32")).where).eval())
+    model = rebuilt(folder, lambda: Composer(read_setup(folder, Setup)))
+    fix_weights(model.to(predicting_on(device).where).eval())
     return Predictor(model)
 
 
@@ -167,7 +157,7 @@ def generate_file(predictor: Predictor, options: Generating, picture: Path | Non
 
 
 def predict_file(
-    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Callable[[str], None]
+    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Say
 ) -> Iterator[bytes]:
     """The reconstruction of one song, or an interpolation within it."""
     if out is None:
@@ -184,9 +174,7 @@ def _output(song: Song, picture: Path | None) -> bytes:
     return midi_bytes(song)
 
 
-def evaluate_file(
-    predictor: Predictor, path: Path, options: Reading, say: Callable[[str], None]
-) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Reading, say: Say) -> dict[str, Any]:
     """The model's scores on the songs of a file, a folder or an archive."""
     entry = read_songs(path)
     for note in entry.facts["notes"]:

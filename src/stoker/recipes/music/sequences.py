@@ -23,6 +23,7 @@ COUNTDOWN = 8
 STYLE, LEFT = 0, 1
 """The columns of a slot's labels in which 0 means unknown."""
 _DENSITY_BARS = 8
+_BEAT_VALUES = 6
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Repertoire:
             LONGEST_BAR // 3 + 1,
             8,
             33,
+            _BEAT_VALUES,
         ]
 
 
@@ -88,6 +90,8 @@ def conditions(
         np.array([meter.ticks // 3 for meter in frame.meters])[real],
         bars % 8,
         np.minimum(bars // 4, 32),
+        # With the bar's length, this tells 3/4 from 6/8.
+        np.array([min(meter.denominator.bit_length(), _BEAT_VALUES) - 1 for meter in frame.meters])[real],
     )
     numbers = np.broadcast_arrays(np.log2(template.tempo / 100), 4 * densities[real] - 2)
     return np.column_stack(labels), np.column_stack(numbers).astype(np.float32)

@@ -16,12 +16,12 @@ from stoker.recipes.config import Launch
 from stoker.recipes.music.assessment import COMPARED_BARS, assess
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.data import Split, prepare
-from stoker.recipes.music.latents import fit_scale, repertoire_of, stretches
+from stoker.recipes.music.latents import count_stretches, fit_scale, repertoire_of, stretches
 from stoker.recipes.music.losses import KL_WEIGHT, Reconstruction, infilling_loss, prior_loss
 from stoker.recipes.music.model import Composer, Setup
 from stoker.recipes.music.phrases import Phrase, augment, collate
-from stoker.recipes.music.predict import save_setup
 from stoker.recipes.music.sequences import Slots, collate_slots, forget_labels
+from stoker.recipes.stored import write_setup
 
 _VALIDATION_PHRASES = 2000
 _SONGS_A_STEP = 4
@@ -130,10 +130,10 @@ def _prior_stage(splits: Mapping[str, Split], config: Config) -> Stage:
         optim=_optim(config, config.prior_lr),
         trains="prior",
         select="loss",
-        **_length(config, 3, len(splits["train"]) / _SONGS_A_STEP),
+        **_length(config, 3, count_stretches(splits["train"]) / _SONGS_A_STEP),
     )
 
 
 def _finish(model: Composer, folder: Path, splits: Mapping[str, Split], final: str) -> dict[str, Any]:
-    save_setup(folder, model.setup)
+    write_setup(folder, "music", model.setup)
     return assess(model, splits[final], final, splits["train"])

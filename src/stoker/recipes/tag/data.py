@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import xxhash
 
 from stoker.errors import InputError, listing
 from stoker.inputs.cache import Entry, Ragged, Writer, streamed
+from stoker.inputs.chunks import in_chunks
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.tag.config import Config
 from stoker.recipes.tag.documents import Document, Span
@@ -22,7 +23,6 @@ from stoker.recipes.tag.windows import Encoded, Ints, Windower, article_key
 
 MOST_LABELS = 1000
 _MOST_HELD_OUT = 2000
-_CHARACTERS_AT_ONCE = 200_000
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,6 @@ class Corpus:
     splits: dict[str, Split]
     labels: list[str]
     notes: list[str]
-
-
-def in_chunks(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    chunk, size = [], 0
-    for document in documents:
-        chunk.append(document)
-        size += 100 + len(document.text) + 4 * len(document.ids or ())
-        if size >= _CHARACTERS_AT_ONCE:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 def read_corpus(data: Path, config: Config) -> Corpus:
@@ -101,7 +89,7 @@ def _split(entry: Entry, chosen: Ints) -> Split:
 def _parsed(path: Path, config: Config) -> Entry:
     def write(writer: Writer) -> dict[str, Any]:
         reader, labels = Reader(True, config.encoding, config.label_names), Counter[str]()
-        for chunk in in_chunks(document for document, _ in reader.read(path)):
+        for chunk in in_chunks((document for document, _ in reader.read(path)), characters=Document.size):
             writer.add_ragged("documents", Ragged.of_texts(json.dumps(vars(d), default=str) for d in chunk))
             writer.add("articles", np.array([article_key(d) for d in chunk]))
             writer.add("texts", np.array([article_key(dataclasses.replace(d, article=None)) for d in chunk]))
@@ -145,7 +133,7 @@ def encode_split(split: Split, windower: Windower) -> tuple[Encoded, int]:
 
     def write(writer: Writer) -> dict[str, Any]:
         start = ragged_spans = 0
-        for chunk in in_chunks(split):
+        for chunk in in_chunks(split, characters=Document.size):
             encoded, texts = windower.encode(chunk, start)
             encoded.write(writer)
             start += sum(len(text) + 1 for text in texts)

@@ -35,6 +35,10 @@ class Document:
     is_article: bool = False
     """No span crosses from one of its paragraphs to the next."""
 
+    def size(self) -> int:
+        """About its characters, and some for being there at all."""
+        return 100 + len(self.text) + 4 * len(self.ids or ())
+
 
 def spans_of_tags(tags: Sequence[str], words: Sequence[tuple[int, int]]) -> list[Span]:
     """Reads BIO, IOB1, BIOES and BILOU. A tag with no such prefix is inside its label."""

@@ -1,11 +1,9 @@
 """A trained `tag` model in use."""
 
 import bisect
-import dataclasses
-import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,28 +11,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.decoding import decode as decode_settings
-from stoker.engine.public import Device, Runtime
-from stoker.errors import InputError, StokerError, listing
+from stoker.engine.public import Device
+from stoker.errors import InputError, Say, StokerError, listing
+from stoker.inputs.chunks import in_chunks
 from stoker.inputs.html import read_html
 from stoker.inputs.markdown import read_markdown
 from stoker.nn.encoders import rebuild_pretrained
 from stoker.nn.inference import fix_weights
+from stoker.nn.packing import in_passes
 from stoker.recipes.config import Reading
+from stoker.recipes.outputs import written
+from stoker.recipes.stored import predicting_on, read_setup, rebuilt, write_setup
 from stoker.recipes.tag import metrics, views
 from stoker.recipes.tag.config import Config, Predicting
-from stoker.recipes.tag.data import encode_split, in_chunks, read_corpus_file
+from stoker.recipes.tag.data import encode_split, read_corpus_file
 from stoker.recipes.tag.decoding import Floats, confidence, decode, in_characters
 from stoker.recipes.tag.documents import Document, from_record
 from stoker.recipes.tag.model import Tagger, Windows, collate
 from stoker.recipes.tag.reading import Article, Reader, as_document
 from stoker.recipes.tag.windows import Encoded, overlapping
-from stoker.runs.files import read_json, write_json
 from stoker.runs.model_folder import ModelFolder
 
-_SETUP = "tag.json"
 _ENCODER = "encoder"
-_TOKENS_A_PASS = 2048
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,7 @@ def log_probabilities(model: Tagger, data: Encoded, device: Device) -> Floats:
     """[word, tag]"""
     fix_weights(model.to(device.where).eval())
     scores, rows = np.empty((len(data.words), model.head.out_features), np.float32), Windows(data)
-    passes = np.flatnonzero(np.diff(data.windows.starts[:-1] // _TOKENS_A_PASS, prepend=-1))
-    for indices in np.split(np.arange(len(rows)), passes)[1:]:
+    for indices in in_passes(np.diff(data.windows.starts)):
         batch = collate([rows[index] for index in indices])
         scores[batch.words.numpy()] = model(device.place(batch)).log_softmax(dim=1).cpu().numpy()
     if np.isnan(scores).any():
@@ -113,7 +110,7 @@ class Predictor:
                 articles.append(article)
                 yield document
 
-        for chunk in in_chunks(documents()):
+        for chunk in in_chunks(documents(), characters=Document.size):
             data, texts = self._windower.encode(chunk)
             scores = log_probabilities(self._model, data, self._device)
             linked = overlapping(data.words, data.spans) >= 0
@@ -153,31 +150,28 @@ def _with_sources(answer: dict[str, Any], article: Article) -> dict[str, Any]:
 
 
 def save_setup(folder: Path, model: Tagger, setup: Setup) -> None:
-    write_json(folder / _SETUP, dataclasses.asdict(setup))
+    write_setup(folder, "tag", setup)
     model.encoder.save_setup(folder / _ENCODER)
 
 
 def load_model(folder: ModelFolder) -> tuple[Tagger, Setup]:
-    setup = decode_settings(Setup, read_json(folder.path / _SETUP), _SETUP)
-    with torch.random.fork_rng(devices=[]):
-        model = Tagger(rebuild_pretrained(folder.path / _ENCODER), setup.labels)
-    model.load_state_dict(dict(folder.weights()))
-    return model, setup
+    setup = read_setup(folder, Setup)
+    return rebuilt(folder, lambda: Tagger(rebuild_pretrained(folder.path / _ENCODER), setup.labels)), setup
 
 
 def load(folder: ModelFolder, device: str) -> Predictor:
-    return Predictor(*load_model(folder), Device.of(Runtime(device=device, precision="fp32")))
+    return Predictor(*load_model(folder), predicting_on(device))
 
 
 def predict_file(
-    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Callable[[str], None]
-) -> Iterator[str]:
+    predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Say
+) -> Iterator[str | bytes]:
     """The lines of the output, in the input's order and in bounded memory."""
     reader = Reader(False, options.encoding, predictor._setup.label_names)
     answers = predictor._answers(reader.read(path), options)
     view = options.view or ("html" if out is not None and out.suffix.lower() in (".html", ".htm") else "json")
     if view == "json":
-        yield from (json.dumps(answer, default=str) for answer in answers)
+        yield from written(answers, out)
     else:
         yield from (
             views.as_html(answers) if view == "html" else views.for_terminal(answers, to_file=out is not None)
@@ -186,9 +180,7 @@ def predict_file(
         say(note)
 
 
-def evaluate_file(
-    predictor: Predictor, path: Path, options: Reading, say: Callable[[str], None]
-) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Reading, say: Say) -> dict[str, Any]:
     """The model's scores on labelled texts, in the shape of a run's summary."""
     setup = predictor._setup
     split, facts = read_corpus_file(

@@ -13,14 +13,14 @@ from stoker.inputs import records
 from stoker.inputs.html import read_html
 from stoker.inputs.markdown import read_markdown
 from stoker.inputs.prose import BREAK, Prose
+from stoker.inputs.sniffing import Sniffed, sniff
 from stoker.inputs.tables import read_table
-from stoker.inputs.text import find_encoding, read_lines, read_text
+from stoker.inputs.text import read_text
 from stoker.inputs.unpacking import PlainFile, files_in
 from stoker.recipes.tag.documents import LINK, Document, Span, from_record, from_tokens, is_tag
 
 MARKDOWN = {".md", ".markdown", ".mdown", ".mkd", ".mdx", ".qmd", ".rmd"}
 HTML = {".html", ".htm", ".xhtml"}
-_RECORDS = {".jsonl", ".ndjson", ".json", ".parquet"}
 _CONLL = {".conll", ".conll03", ".bio", ".iob", ".iob2"}
 SUFFIXES = MARKDOWN | HTML | _CONLL | {".jsonl", ".ndjson", ".parquet"}
 """What is read of a folder or an archive. A lone file may have any name."""
@@ -51,18 +51,20 @@ class Reader:
     encoding: str | None = None
     label_names: Sequence[str] = ()
     oddities: Counter[str] = field(default_factory=Counter)
+    told: list[str] = field(default_factory=list)
 
     def notes(self, path: Path) -> list[str]:
-        return [f"{path}: {count:,} {what}" for what, count in self.oddities.items() if count]
+        return [*self.told, *(f"{path}: {count:,} {what}" for what, count in self.oddities.items() if count)]
 
     def read(self, path: Path) -> Iterator[tuple[Document, Article | None]]:
         found = False
-        for file in files_in(path, SUFFIXES if self.labelled else SUFFIXES | {".txt"}):
+        suffixes = SUFFIXES if self.labelled else SUFFIXES | {".txt"}
+        for file in files_in(path, suffixes, self.told.append, readmes=True):
             found = True
             if file.suffix in MARKDOWN | HTML:
                 yield from self._article(file)
             else:
-                yield from ((document, None) for document in self._rows(file))
+                yield from ((document, None) for document in self._rows(sniff(file, self.encoding)))
         if not found:
             raise InputError(f"{path} holds no Markdown, HTML, JSON Lines, Parquet or CoNLL file.")
 
@@ -78,7 +80,10 @@ class Reader:
 
     def _article(self, file: PlainFile) -> Iterator[tuple[Document, Article | None]]:
         source = self._text(file)
-        prose = (read_markdown if file.suffix in MARKDOWN else read_html)(source)
+        try:
+            prose = (read_markdown if file.suffix in MARKDOWN else read_html)(source)
+        except InputError as error:
+            raise InputError(f"{file.name}, {error}") from None
         if not self.labelled:
             yield as_document(file.name, article := Article(source, prose)), article
             return
@@ -90,41 +95,32 @@ class Reader:
         if text:
             yield Document(file.name, file.name, text, links, is_article=True), None
 
-    def _rows(self, file: PlainFile) -> Iterator[Document]:
-        if file.head(4) == b"PAR1":
-            yield from self._records(records.parquet_records(file.path, file.name), f"{file.name}, row")
-            return
-        if not self.labelled and file.suffix in (".csv", ".xlsx"):
-            yield from self._table(file)
-            return
-        encoding, guessed = find_encoding(file.path, file.name, self.encoding)
-        lines = read_lines(file.path, file.name, encoding)
-        head = list(itertools.islice(lines, 200))
-        filled = [line for line in head if line.strip()]
-        if file.suffix in _RECORDS or re.match(r'\s*(\[\s*)?\{\s*"', "".join(filled[:3])):
-            rows = self._records(
-                records.json_records(itertools.chain(head, lines), file.name), f"{file.name}, line"
-            )
-        elif file.suffix in _CONLL or _looks_like_conll(filled):
-            numbered = all(re.match(r"\d+\s+\S+\s+\S|# ", line) for line in filled)
-            rows = _conll(itertools.chain(head, lines), file.name, self.labelled, token_column=int(numbered))
-        elif file.suffix == ".tsv" and not self.labelled:
-            rows = self._table(file)
+    def _rows(self, found: Sniffed) -> Iterator[Document]:
+        file = found.file
+        filled = [line for line in found.start.split("\n")[:200] if line.strip()]
+        if found.has_records:
+            rows = self._records(found.records(), f"{file.name}, {found.unit}")
+        elif file.suffix in _CONLL or (file.suffix != ".csv" and _looks_like_conll(filled)):
+            numbered = all(re.match(r"\d+\s+\S+\s+\S|# ", line) for line in filled[:-1] or filled)
+            rows = _conll(found.lines(), file.name, self.labelled, token_column=int(numbered))
         elif self.labelled:
             raise InputError(
                 f"{file.name} is not Markdown (.md), HTML (.html), JSON Lines, Parquet, or CoNLL with a "
                 "token and its BIO tag on each line. Save it as one of them."
             )
+        elif found.is_table_with(["text"]):
+            return self._table(found)
         else:
-            rows, guessed = iter([Document(file.name, file.name, self._text(file), [])]), False
-        self._note_guess(encoding if guessed else None)
-        yield from rows
+            return iter([Document(file.name, file.name, self._text(file), [])])
+        self._note_guess(found.encoding if found.guessed else None)
+        return rows
 
-    def _table(self, file: PlainFile) -> Iterator[Document]:
-        table = read_table(file, ["text"], self.encoding)
+    def _table(self, found: Sniffed) -> Iterator[Document]:
+        table = read_table(found, ["text"])
         text, id_ = table.require("text"), table.find("id")
         for number, row in enumerate(table.rows, 1):
             yield Document(number if id_ is None else row.cells[id_], table.place(row), row.cells[text], [])
+        self.told += table.notes()
 
     def _records(self, found: Iterable[records.Record], where: str) -> Iterator[Document]:
         for number, (line, record) in enumerate(found, 1):

@@ -1,0 +1,81 @@
+"""A file's kind, by its content first. A pipe has no name, and a spreadsheet saves tables as .txt."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from stoker.errors import InputError
+from stoker.inputs import records
+from stoker.inputs.grids import DELIMITERS, column_key
+from stoker.inputs.text import LONGEST_LINE, find_encoding, guess_note, read_lines
+from stoker.inputs.unpacking import PlainFile
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_START_CHARACTERS = 1 << 16
+_ROWS_THAT_SHOW_A_TABLE = 20
+
+
+@dataclass(frozen=True)
+class Sniffed:
+    file: PlainFile
+    kind: Literal["parquet", "workbook", "json", "text"]
+    encoding: str = "utf-8"
+    guessed: bool = False
+    start: str = ""
+    """Of a file of text, from its first character that is no space."""
+
+    @property
+    def unit(self) -> str:
+        return "line" if self.kind in ("json", "text") else "row"
+
+    @property
+    def has_records(self) -> bool:
+        return self.kind in ("json", "parquet")
+
+    def notes(self) -> list[str]:
+        return [guess_note(self.file.name, self.encoding)] if self.guessed else []
+
+    def lines(self) -> Iterator[str]:
+        is_array = self.kind == "json" and self.start.startswith("[")  # json.dump writes it on one line
+        longest = records.LARGEST_JSON_DOCUMENT if is_array else LONGEST_LINE
+        return read_lines(self.file.path, self.file.name, self.encoding, longest)
+
+    def records(self) -> Iterator[records.Record]:
+        if self.kind == "parquet":
+            return records.parquet_records(self.file.path, self.file.name)
+        return records.json_records(self.lines(), self.file.name)
+
+    def is_blank(self) -> bool:
+        return self.unit == "line" and not self.start and not any(line.strip() for line in self.lines())
+
+    def is_table_with(self, columns: Collection[str]) -> bool:
+        """Prose may begin "Images, text, and sound". In a table, rows have as many cells as the header."""
+        if self.kind == "workbook" or self.file.suffix in (".csv", ".tsv", ".tab"):
+            return True
+        keys, lines = set(map(column_key, columns)), self.start.split("\n")
+        for delimiter in DELIMITERS:
+            quote = None if delimiter == "\t" else '"'
+            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quotechar=quote)
+            header, *body = [*itertools.islice(filter(None, rows), _ROWS_THAT_SHOW_A_TABLE)] or [[]]
+            if not keys.isdisjoint(column_key(cell.strip('" ')) for cell in header):
+                return len(header) == 1 or 2 * sum(len(row) == len(header) for row in body) >= len(body)
+        return False
+
+
+def sniff(file: PlainFile, encoding: str | None) -> Sniffed:
+    head = file.head(4)
+    if head == b"\xd0\xcf\x11\xe0":
+        raise InputError(
+            f"{file.name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
+        )
+    if head in (b"PAR1", b"PK\x03\x04"):
+        return Sniffed(file, "parquet" if head == b"PAR1" else "workbook")
+    found, guessed = find_encoding(file.path, file.name, encoding)
+    with file.path.open(encoding=found, errors="replace") as text:
+        start = text.read(_START_CHARACTERS).lstrip("\ufeff").lstrip()
+    is_json = file.suffix in _JSON_SUFFIXES or _JSON_START.match(start)
+    return Sniffed(file, "json" if is_json else "text", found, guessed, start)
