@@ -118,7 +118,10 @@ def test_an_array_on_one_line_may_be_longer_than_a_line_and_has_its_own_limit(tm
     monkeypatch.setattr("stoker.inputs.records.LARGEST_JSON_DOCUMENT", 500)
     for indent in (None, 1):
         (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
-        with pytest.raises(InputError, match="one object a line"), open_table(tmp_path / "a.json", ["text"]):
+        with (
+            pytest.raises(InputError, match=r"line 1: .* one object a line"),
+            open_table(tmp_path / "a.json", ["text"]),
+        ):
             pass
 
 

@@ -9,6 +9,7 @@ import unicodedata
 import zipfile
 
 import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 from stoker import InputError
 from stoker.inputs.numbers import NumberReader, parse_number
+from stoker.inputs.records import parquet_records
 from stoker.inputs.tables import cell_text, open_table
 
 HEADER = ["text", "label"]
@@ -84,6 +86,8 @@ FORMS = {
     "quick.csv.bz2": bz2.compress(CLEAN.encode(), 1),
     "a.csv.xz": lzma.compress(CLEAN.encode()),
     "a.zip": zipped({"data/a.csv": CLEAN, "__MACOSX/data/._a.csv": "\0", "README.txt": "hello"}),
+    "b.zip": zipped({"a.csv": CLEAN, "Readme (1).txt": "hello", "LICENSE CC BY 4.0.txt": "free"}),
+    "c.zip": zipped({"metadata.json": json.dumps(RECORDS)}),
     "a.tar.gz": tarred("../../a.csv", CLEAN.encode()),
 }
 
@@ -127,11 +131,50 @@ def test_one_column_keeps_a_missing_text_and_a_text_that_holds_its_name(tmp_path
     assert read(tmp_path / "a.csv", ["question"]) == [["first"], ["Question, can I pay"]]
 
 
+@given(
+    texts=st.lists(st.text("ab ,.\n", min_size=1).map("x{}y".format), min_size=1, max_size=4),
+    delimiter=st.sampled_from(",;\t|"),
+    index=st.booleans(),
+)
+def test_a_table_saved_as_txt_is_not_taken_for_lines_of_text(tmp_path_factory, texts, delimiter, index):
+    path = tmp_path_factory.mktemp("table") / "a.txt"
+    pandas.DataFrame({"text": texts, "label": "a"}).to_csv(path, sep=delimiter, index=index)
+    assert read(path, ["text"], lines_as="text") == [[text] for text in texts]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["Customers can call, text, or write"], ["You can call, text, or write.", "Al, Bo, and Cy answer."]],
+)
+def test_prose_that_names_a_column_stays_prose(tmp_path, lines):
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert read(tmp_path / "a.txt", ["text"], lines_as="text") == [[line] for line in lines]
+
+
+def test_a_pointer_in_place_of_a_parquet_file_is_not_read_as_text(tmp_path):
+    (tmp_path / "a.parquet").write_text("version 1\noid sha256:00\nsize 12\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        read(tmp_path / "a.parquet")
+
+
 def test_a_parquet_struct_that_is_null_at_first_is_read(tmp_path):
     pyarrow.parquet.write_table(
         pyarrow.Table.from_pylist([{"a": None}, {"a": {"b": 1}}]), tmp_path / "a.parquet"
     )
     assert read(tmp_path / "a.parquet", ["a.b"]) == [[""], ["1"]]
+
+
+def test_numbered_classes_get_the_names_that_a_data_set_stored(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    mood = datasets.ClassLabel(names=["sad", "glad"])
+    features = {"mood": mood, "tags": datasets.Sequence(mood), "bare": datasets.ClassLabel(num_classes=2)}
+    rows = {"mood": [1, -1], "tags": [[0, 1], []], "bare": [1, 0]}
+    datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet(tmp_path / "a.parquet")
+    assert [record for _, record in parquet_records(tmp_path / "a.parquet", "a")] == [
+        {"mood": "glad", "tags": ["sad", "glad"], "bare": 1},
+        {"mood": None, "tags": [], "bare": 0},
+    ]
+    assert read(tmp_path / "a.parquet", ["mood"]) == [["glad"], [""]]
 
 
 def test_tab_separated_texts_may_begin_with_a_quote(tmp_path):

@@ -39,6 +39,7 @@ def test_linked_folders_are_read_once_and_a_readme_only_if_asked_for(folder, tmp
         (tmp_path / "elsewhere" / name).write_text(name)
     for link, target in {"linked": "../elsewhere", "again": "sub", "sub/up": "..", "top": ".."}.items():
         (folder / link).symlink_to(target)
+    (folder / "twice").symlink_to("../elsewhere")
     (tmp_path / "elsewhere" / "loop").symlink_to(".")
 
     def read(**options):

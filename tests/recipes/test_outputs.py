@@ -1,4 +1,5 @@
 import io
+import json
 
 import pandas
 import pytest
@@ -34,3 +35,11 @@ def test_parquet_keeps_texts_and_types(tmp_path):
 def test_no_workbook_is_faked(tmp_path):
     with pytest.raises(InputError, match="no workbooks"):
         list(written(LINES, tmp_path / "a.xlsx"))
+
+
+def test_rows_own_choices_stay_in_one_cell_and_a_huge_id_is_kept(tmp_path):
+    lines = [{"id": 2**63 + row, "probabilities": {f"a{row}": 0.5, f"b{row}": 0.5}} for row in range(200)]
+    frame = pandas.read_parquet(io.BytesIO(b"".join(written(lines, tmp_path / "a.parquet"))))
+    assert [
+        {name: json.loads(cell) for name, cell in row.items()} for row in frame.to_dict("records")
+    ] == lines

@@ -16,7 +16,7 @@ from stoker.recipes import load, recipe_module
 from stoker.recipes.config import Reading
 from stoker.recipes.music.config import Generating
 from stoker.report.scores import format_scores
-from stoker.runs.files import Damaged, read_json, replacing, to_json
+from stoker.runs.files import Damaged, read_json, replacing, to_json, writing
 from stoker.shipping.hub import located
 
 
@@ -126,6 +126,7 @@ def _output(path: Path | None) -> Iterator[TextIO]:
                 partial = stack.enter_context(replacing(path.resolve()))
             else:
                 partial = path
+                stack.enter_context(writing(path))
             file = stack.enter_context(partial.open("w", encoding="utf-8", newline="\n"))
         except OSError as error:
             raise InputError(f"{path} cannot be written ({error.strerror}). Choose another --out.") from error

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,8 @@ def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
         size += len(line)
     if size > LARGEST_JSON_DOCUMENT:
         raise InputError(
-            f"{name}: past {LARGEST_JSON_DOCUMENT:,} characters, JSON must have one object a line."
+            f"{name}, line {number}: this is no whole JSON object. "
+            f"Past {LARGEST_JSON_DOCUMENT:,} characters, a file must have one object a line."
         )
     text, at, decoder = "".join(parts), 0, json.JSONDecoder()
     in_array = text.lstrip().startswith("[")
@@ -97,4 +98,28 @@ def parquet_records(path: Path, name: str) -> Iterator[Record]:
     with open_parquet(path, name) as file:
         columns = [column for column in file.schema_arrow.names if not column.startswith("__index_level")]
         batches = file.iter_batches(batch_size=4096, columns=columns)
-        yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
+        classes = _class_names(file.schema_arrow.metadata or {})
+        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+            yield (
+                number,
+                record | {key: _named(record[key], classes[key]) for key in classes if key in record},
+            )
+
+
+def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str | None]]:
+    """Hugging Face data sets store classes as numbers, with -1 for none, and their names in the schema."""
+    found: dict[str, dict[int, str | None]] = {}
+    with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        for column, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
+            inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
+                names = list(map(str, inner["names"]))
+                if names != list(map(str, range(len(names)))):  # what it writes when given no names
+                    found[column] = {-1: None, **dict(enumerate(names))}
+    return found
+
+
+def _named(value: Any, names: Mapping[int, str | None]) -> Any:
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    return names.get(value, value) if isinstance(value, int) else value

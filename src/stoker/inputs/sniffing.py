@@ -53,16 +53,19 @@ class Sniffed:
         return self.unit == "line" and not self.start and not any(line.strip() for line in self.lines())
 
     def is_table_with(self, columns: Collection[str]) -> bool:
-        """Prose may begin "Images, text, and sound". In a table, rows have as many cells as the header."""
         if self.kind == "workbook" or self.file.suffix in (".csv", ".tsv", ".tab"):
             return True
         keys, lines = set(map(column_key, columns)), self.start.split("\n")
         for delimiter in DELIMITERS:
-            quote = None if delimiter == "\t" else '"'
-            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quotechar=quote)
+            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             header, *body = [*itertools.islice(filter(None, rows), _ROWS_THAT_SHOW_A_TABLE)] or [[]]
-            if not keys.isdisjoint(column_key(cell.strip('" ')) for cell in header):
-                return len(header) == 1 or 2 * sum(len(row) == len(header) for row in body) >= len(body)
+            if keys.isdisjoint(column_key(cell.strip('" ')) for cell in header):
+                continue
+            if delimiter == "\t" or f"{delimiter} " not in lines[0]:
+                return True
+            # Prose may begin "Images, text, and sound". A table's rows have as many cells as its header.
+            fitting = sum(len(row) == len(header) for row in body)
+            return 2 * fitting >= len(body) > 0 and not header[-1].rstrip().endswith((".", "!", "?", ":"))
         return False
 
 
@@ -74,6 +77,10 @@ def sniff(file: PlainFile, encoding: str | None) -> Sniffed:
         )
     if head in (b"PAR1", b"PK\x03\x04"):
         return Sniffed(file, "parquet" if head == b"PAR1" else "workbook")
+    if file.suffix == ".parquet":
+        raise InputError(
+            f"{file.name} is not Parquet. Copy it again; in a cloned data set, run git lfs pull first."
+        )
     found, guessed = find_encoding(file.path, file.name, encoding)
     with file.path.open(encoding=found, errors="replace") as text:
         start = text.read(_START_CHARACTERS).lstrip("\ufeff").lstrip()

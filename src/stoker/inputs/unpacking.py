@@ -33,7 +33,10 @@ _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.
 _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
 _PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 # What describes a collection, and is no part of it.
-_ABOUT = re.compile(r"(?i)(readme|licen[cs]e)([._-][\w.-]+)?\.(md|txt|text)|(dataset_infos?|metadata)\.json")
+_ABOUT = re.compile(
+    r"(?i)(readme([\W_].*)?|licen[cs]e([._-][\w.-]+)?|(?-i:LICEN[CS]E .*))\.(md|txt|text)"
+    r"|readme\.xlsx|(dataset_infos?|metadata)\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,14 @@ def suffix_of(name: str) -> str:
 def unpacked(path: Path) -> Iterator[PlainFile]:
     """The one table in `path`, where "-" is standard input."""
     if path.is_dir():
-        tables = sorted(file.name for file in path.iterdir() if _is_table(file.name))
+        tables = sorted(
+            file.name for file in path.iterdir() if _is_table(file.name) and not _is_about(file.name)
+        )
         raise InputError(f"{path} is a folder. Name one file{': ' + listing(tables) if tables else ''}.")
 
     def only_table(names: list[str]) -> list[str]:
         tables = [name for name in names if _is_table(name)]
+        tables = [name for name in tables if not _is_about(name)] or tables
         if len(tables) != 1:
             found = f"{len(tables)} tables ({listing(tables)})" if tables else "no table"
             raise InputError(f"{path} holds {found}. Unpack it, and name the file to use.")
@@ -114,18 +120,18 @@ def content_key(path: Path, suffixes: Collection[str] = ()) -> str:
 
 
 def _walk(folder: Path) -> list[str]:
-    names, seen = [], set()
+    names, seen = [], set[Path]()
     for root, folders, files in os.walk(folder, followlinks=True):
-        seen.add(os.path.realpath(root))
-        inner = (Path(root, name) for name in sorted(folders) if not _is_hidden(name))
-        # A link that leads back, or to a folder that is read anyway, would give files twice.
-        folders[:] = [
-            path.name
-            for path in inner
-            if not _is_run(path)
-            and os.path.realpath(path) not in seen
-            and not (path.is_symlink() and _is_nested(path.resolve(), folder.resolve()))
-        ]
+        inner = [Path(root, name) for name in sorted(folders) if not _is_hidden(name)]
+        folders.clear()
+        for path in inner:
+            # A link that leads back, or to a folder that is read anyway, would give files twice.
+            again = path.resolve() in seen or (
+                path.is_symlink() and _is_nested(path.resolve(), folder.resolve())
+            )
+            if not again and not _is_run(path):
+                seen.add(path.resolve())
+                folders.append(path.name)
         names += [Path(root, name).relative_to(folder).as_posix() for name in files]
     return names
 
@@ -148,7 +154,7 @@ def _is_about(name: str) -> bool:
 
 
 def _is_table(name: str) -> bool:
-    return suffix_of(name) in TABLE_SUFFIXES and not _is_about(name) and not _is_hidden(name)
+    return suffix_of(name) in TABLE_SUFFIXES and not _is_hidden(name)
 
 
 def _plain_files(

@@ -1,6 +1,7 @@
 """The settings that all recipes share."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -147,3 +148,18 @@ class Reading:
 
     encoding: str | None = None
     """Of a file that is not UTF-8, such as cp1252. By default it is detected."""
+
+
+def named_numbers(flag: str, given: Sequence[str], form: str, above: float = -math.inf) -> dict[str, float]:
+    """NAME=NUMBER pairs, apart or joined by commas. `form` says how to write one."""
+    numbers: dict[str, float] = {}
+    for pair in (pair for text in given for pair in text.split(",")):
+        name, _, spelt = (part.strip() for part in pair.rpartition("="))
+        try:
+            number = float(spelt)
+        except ValueError:
+            number = math.nan
+        if not name or name in numbers or not above < number < math.inf:
+            raise InputError(f'{flag}: write "{pair}" as {form}.')
+        numbers[name] = number
+    return numbers

@@ -7,18 +7,20 @@ import json
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from stoker.errors import InputError
 from stoker.inputs.chunks import in_chunks
+from stoker.runs.files import writing
 
 Line = dict[str, Any]
 Columns = dict[str, set[type]]
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _ROWS_A_GROUP = 10_000
+_MOST_EMPTY_CELLS = 200
 # A spreadsheet would run such a text, unless it is a plain number.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")
 
@@ -32,24 +34,42 @@ def written(lines: Iterable[Line], out: Path | None) -> Iterator[str | bytes]:
         yield from (json.dumps(line, default=str) for line in lines)
         return
     # The rows wait on disk, as the last may bring a new column.
-    with tempfile.TemporaryFile("w+") as spool:
-        columns: Columns = defaultdict(set)
-        for row in map(_flat, lines):
-            for name, value in row.items():
-                columns[name].add(type(value))
-            print(json.dumps(row, default=str), file=spool)
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile("w+") as spool:
+        columns = _columns(_spooled(lines, spool))
         spool.seek(0)
-        rows = map(json.loads, spool)
+        rows = (_flat(line, whole=columns) for line in map(json.loads, spool))
         yield from (
             _parquet(rows, columns) if suffix == ".parquet" else _csv(rows, columns, _DELIMITERS[suffix])
         )
 
 
-def _flat(line: Line, prefix: str = "") -> Line:
+def _spooled(lines: Iterable[Line], spool: IO[str]) -> Iterator[Line]:
+    for line in lines:
+        print(json.dumps(line, default=str), file=spool)
+        yield line
+
+
+def _columns(lines: Iterable[Line]) -> Columns:
+    """With the types in each. An object whose keys vary by row, as rows' own choices do, stays one."""
+    found: dict[str, Columns] = defaultdict(lambda: defaultdict(set))
+    widest: dict[str, int] = defaultdict(int)
+    for key, value in (item for line in lines for item in line.items()):
+        cells = _flat({key: value})
+        widest[key] = max(widest[key], len(cells))
+        for name, cell in cells.items():
+            found[key][name].add(str if isinstance(cell, int) and abs(cell) >> 63 else type(cell))
+    columns: Columns = {}
+    for key, own in found.items():
+        columns |= own if len(own) <= widest[key] + _MOST_EMPTY_CELLS else {key: {dict}}
+    return columns
+
+
+def _flat(line: Line, prefix: str = "", whole: Collection[str] = ()) -> Line:
     """Inner keys become columns such as cumulative_var_0.01."""
     flat = {}
     for key, value in line.items():
-        flat.update(_flat(value, f"{prefix}{key}_") if isinstance(value, dict) else {prefix + key: value})
+        opens = isinstance(value, dict) and key not in whole
+        flat.update(_flat(value, f"{prefix}{key}_") if opens else {prefix + key: value})
     return flat
 
 

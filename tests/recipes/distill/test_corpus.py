@@ -232,3 +232,11 @@ def test_noise_swaps_its_share_and_spares_the_special_tokens():
     noisy = np.array([noise(window) for _ in range(1000)])
     assert (noisy != window).mean(axis=0) == pytest.approx([0, 0.25, 0.25, 0.25, 0.25, 0], abs=0.04)
     assert set(noisy.ravel()) == {0, 2, 5, 7, 8}
+
+
+def test_a_few_books_lose_only_the_held_out_texts(tmp_path, labelled, tokenizer_of):
+    texts = list(labelled)[:300]
+    books = json_lines([{"pages": texts[start::3]} for start in range(3)])
+    source = Source(write(tmp_path / "a.jsonl", books), field="pages")
+    corpus, _, _ = rows_of([source], tokenizer_of("wordpiece"), max_tokens=64)
+    assert corpus.notes[-1] == "Windows: 285 train, 15 held out"

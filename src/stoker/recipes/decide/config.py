@@ -102,7 +102,7 @@ class Config(TaskConfig, TrainConfig):
     lr: float = 2e-3
     """The peak rate of all but a pretrained encoder."""
     encoder_lr: float | None = None
-    """The peak rate of a pretrained encoder. By default 1e-4 at width 384, and less for wider ones."""
+    """The peak rate of a pretrained encoder. By default 1e-4 at width 384; the wider, the less."""
     patience: int | None = None
     """Stop a stage after this many evaluations without a gain."""
 

@@ -190,7 +190,7 @@ def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, s
             epochs[name] *= 1.5 if reads and fine_tuned else 3  # a limit: more would only fit the noise
     rates = {}
     if encoder is not None and fine_tuned:
-        usual = 1e-4 * min(1, 384 / encoder.width) ** 1.5
+        usual = 1e-4 * min(2, 384 / encoder.width) ** 1.5
         rates["encoder"] = rates["core"] = usual if config.encoder_lr is None else config.encoder_lr
     batch_size = config.batch_size or (32 if tuned else _batch_size(tasks))
     frozen = {"words"} if tuned else {"words", "encoder"}

@@ -21,6 +21,7 @@ from stoker.runs.files import digest_of
 # Every evaluation runs the teacher, so these are few.
 MOST_HELD_OUT = 256
 _HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT_SHARE = 0.15
 _BLOCK = 1 << 20
 
 
@@ -158,7 +159,8 @@ def read_corpus(
         val = sample.texts[: max(1, int(_HELD_OUT_SHARE * (texts or len(sample.texts))))]
         documents = sample.documents[: len(val)]
         windows = sum(len(_places_of(documents, entry.arrays["documents"])) for entry in entries)
-        if windows > sum(len(entry.arrays["keys"]) for entry in entries) / 2:  # as where all is one book
+        # A few books would take a large part of the corpus with them.
+        if windows > _MOST_HELD_OUT_SHARE * sum(len(entry.arrays["keys"]) for entry in entries):
             documents = []
     held = [key_of(text) for text in (*val, *test)], documents
     parts = [Part(entry, source.weight, *held) for entry, source in zip(entries, sources, strict=True)]
@@ -170,7 +172,11 @@ def read_corpus(
     fingerprints = [
         (e.facts["fingerprint"], source.weight) for e, source in zip(entries, sources, strict=True)
     ]
-    return Corpus(parts, val, digest_of(fingerprints), [note for e in entries for note in e.facts["notes"]])
+    kept, windows = sum(part.size for part in parts), sum(len(part.windows) for part in parts)
+    notes = [note for entry in entries for note in entry.facts["notes"]]
+    return Corpus(
+        parts, val, digest_of(fingerprints), [*notes, f"Windows: {kept:,} train, {windows - kept:,} held out"]
+    )
 
 
 class Rows:

@@ -1,13 +1,12 @@
 """The settings of `forecast`."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError
-from stoker.recipes.config import Reading, TrainConfig
+from stoker.recipes.config import Reading, TrainConfig, named_numbers
 
 LONGEST_HORIZON = 64
 MOST_SAMPLES = 1_000_000
@@ -100,17 +99,7 @@ class Predicting(Format, Reading):
         """None for equal."""
         if self.weights == ("equal",):
             return None
-        weights = {}
-        for pair in (pair for text in self.weights for pair in text.split(",")):
-            asset, _, number = pair.strip().rpartition("=")
-            try:
-                weight = float(number)
-            except ValueError:
-                weight = math.nan
-            if not asset or asset in weights or not math.isfinite(weight):
-                raise InputError(f'--weights: write "{pair}" as ASSET=SHARE, each asset once; or pass equal.')
-            weights[asset] = weight
-        return weights
+        return named_numbers("--weights", self.weights, "ASSET=SHARE, each asset once; or pass equal")
 
 
 PRESETS: dict[str, dict[str, Any]] = {}

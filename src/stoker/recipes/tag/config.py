@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError
-from stoker.recipes.config import Reading, TrainConfig
+from stoker.recipes.config import Reading, TrainConfig, named_numbers
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,8 @@ class Config(TrainConfig):
         """None for auto."""
         if self.class_weights == ("auto",):
             return None
-        weights = {}
-        for pair in (pair for text in self.class_weights for pair in text.split(",")):
-            label, _, number = pair.rpartition("=")
-            if not label or not number.replace(".", "", 1).isdecimal() or not float(number):
-                raise InputError(f'--class-weights: write "{pair}" as LABEL=WEIGHT, above 0; or pass auto.')
-            weights[label] = float(number)
-        return weights
+        form = "LABEL=WEIGHT, above 0 and each label once; or pass auto"
+        return named_numbers("--class-weights", self.class_weights, form, above=0)
 
     def defining(self) -> dict[str, Any]:
         return {name: value for name, value in super().defining().items() if name != "epochs"}
