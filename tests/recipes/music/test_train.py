@@ -216,3 +216,20 @@ def test_the_report_has_piano_rolls_and_a_replay_names_songs(run, songs):
     assert len(Page(run).paths("notes")) == 3 * 2  # a real song and two new ones, of two tracks each
     places = replayed(run, summary(run)["stages"][-1]["steps"])
     assert all(re.fullmatch(rf"{songs}/\w+/\d+\.mid, from bar 1", place) for place in places)
+
+
+def test_the_demo_learns_from_the_chorales_of_music21_and_its_hint_works(tmp_path, monkeypatch):
+    demo = pytest.importorskip("stoker.recipes.music.demo", reason="needs the chorales extra")
+    write_demo = demo.write_demo
+
+    def shortened(folder):
+        data, settings, example = write_demo(folder)
+        return data, settings | {"steps": 8}, example
+
+    monkeypatch.setattr(demo, "write_demo", shortened)
+    monkeypatch.setattr(demo, "_CHORALES", 5)
+    monkeypatch.chdir(tmp_path)
+    done = command("demo", "music", "--precision", "fp32")
+    assert "random latents" in done.out
+    command(*done.err.split("Try it: stoker ")[1].split())
+    assert len(read(tmp_path / "longer.mid").meters) > 8
