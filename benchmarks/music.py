@@ -30,7 +30,7 @@ def generation_seconds(run: Path) -> float:
 
 def main() -> None:
     for job, data, folder in chosen_jobs(__doc__, ["pop", "mse"]):
-        flags: list[object] = ["--budget", "36m"]
+        flags: list[object] = ["--budget", "40m"]
         if job == "mse":
             first = folder.parent / "pop" / "run"
             steps = read_summary(first)["stages"][-1]["steps"]
