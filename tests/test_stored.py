@@ -57,9 +57,12 @@ def test_a_stored_run_of_a_users_own_model_resumes_to_the_same_end(stored):
 
 @pytest.mark.parametrize("recipe", ["decide", "tag"])
 def test_a_stored_run_of_a_recipe_resumes(stored, recipe):
-    command("resume", stored / f"{recipe}-paused")
-    assert events(stored / f"{recipe}-paused", "resume")
-    assert summary(stored / f"{recipe}-paused")["status"] == "finished"
+    run = stored / f"{recipe}-paused"
+    plan = json.loads((run / "run.json").read_text())["plan"]
+    command("resume", run)
+    assert events(run, "resume")
+    assert summary(run)["status"] == "finished"
+    assert json.loads((run / "run.json").read_text())["plan"] == plan  # whatever the default rates are now
 
 
 @pytest.mark.parametrize("recipe", ["decide", "records", "tag", "forecast", "distill"])
@@ -87,3 +90,14 @@ def test_a_newer_format_is_refused(stored):
     (stored / "own-paused" / "run.json").write_text(json.dumps(record | {"format": 999}))
     with pytest.raises(stoker.InputError, match="Upgrade Stoker"):
         own_script(stored / "own-paused")
+
+
+def test_a_run_that_learnt_nothing_takes_the_rate_that_is_asked_for_now(stored):
+    run = stored / "decide-paused"
+    shutil.rmtree(run / "checkpoints")
+    (run / "metrics.jsonl").unlink()
+    (run / "summary.json").unlink()
+    flags = ["--label", "label", "--encoder", stored / "encoder", "--steps", 20, "--encoder-lr", 3e-5]
+    command("train", "decide", stored / "decide.jsonl", *flags, "--out", run)
+    plan = json.loads((run / "run.json").read_text())["plan"]
+    assert plan["stages"]["main"]["optim"]["rates"]["encoder"] == 3e-5

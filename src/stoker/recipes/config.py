@@ -1,6 +1,7 @@
 """The settings that all recipes share."""
 
 import dataclasses
+import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.settings import Budget, Runtime, require_count
+from stoker.engine.settings import Budget, Optim, Runtime, require_count
 from stoker.errors import InputError, Say
 from stoker.runs.events import Event
-from stoker.runs.files import Damaged, read_json
+from stoker.runs.files import Damaged, read_json, to_json
 from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -136,10 +137,26 @@ class Launch:
         recorded = dataclasses.replace(
             recipe, config={**self.defining(config), **recipe.config}, command=self.command
         )
+        stages = self._as_begun(recorded, stages)
         given: dict[str, Any] = {"runtime": self.runtime, "extend": self.extend, "on_event": self.on_event}
         return fit(
             model, stages, self.out, seed=config.seed, budget=budget, init=init, recipe=recorded, **given
         )
+
+    def _as_begun(self, recipe: "Recipe", stages: "Sequence[Stage]") -> "Sequence[Stage]":
+        """With the run's own optimisers: this version may derive other rates from the same settings."""
+        asked = json.loads(to_json({"recipe": recipe.name, "config": recipe.config, "data": recipe.data}))
+        try:
+            record = read_json(RunFolder(self.out).record)
+            optims = [record["plan"]["stages"][stage.name]["optim"] for stage in stages]
+        except (Damaged, KeyError):
+            return stages
+        if any(record.get(part) != value for part, value in asked.items()):
+            return stages
+        return [
+            dataclasses.replace(stage, optim=Optim(**optim | {"betas": tuple(optim["betas"])}))
+            for stage, optim in zip(stages, optims, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
