@@ -55,7 +55,7 @@ def test_a_stored_run_of_a_users_own_model_resumes_to_the_same_end(stored):
     assert largest_difference(own_script(stored / "own-finished"), stored / "own-finished") == 0
 
 
-@pytest.mark.parametrize("recipe", ["decide", "tag"])
+@pytest.mark.parametrize("recipe", ["decide", "tag", "forecast", "distill"])
 def test_a_stored_run_of_a_recipe_resumes(stored, recipe):
     run = stored / f"{recipe}-paused"
     plan = json.loads((run / "run.json").read_text())["plan"]

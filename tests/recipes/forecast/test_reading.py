@@ -141,3 +141,15 @@ def test_a_row_of_units_under_the_header_names_no_asset(tmp_path):
     (tmp_path / "a.csv").write_text(f"Date,gold,oil\n-,USD/oz,USD/bbl\n{rows}")
     panel = read(tmp_path / "a.csv")
     assert (panel.assets, len(panel.times)) == (["gold", "oil"], 5)
+
+
+def test_the_fingerprint_follows_the_values_and_not_the_processors_logarithm(tmp_path, monkeypatch):
+    def fingerprint(frame):
+        frame.to_csv(tmp_path / "prices.csv")
+        return read(tmp_path / "prices.csv").fingerprint
+
+    clean, log = fingerprint(PRICES), np.log
+    monkeypatch.setattr(np, "log", lambda values: np.nextafter(log(values), np.inf))
+    assert fingerprint(PRICES) == fingerprint(PRICES[::-1]) == clean
+    assert fingerprint(PRICES.replace(PRICES.iloc[7, 1], 99.0)) != clean
+    assert fingerprint(PRICES.shift(7, freq="D")) != clean

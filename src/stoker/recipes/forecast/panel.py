@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from stoker.errors import InputError, listing
@@ -29,17 +28,12 @@ class Panel:
     """[row, asset]: percent log returns from the row before; NaN where either price is missing."""
     quoted: Flags
     """[row, asset]: whether the file has a value."""
+    fingerprint: str = ""
+    """Of the values as the files give them: their logarithms differ in the last bit between processors."""
 
     @property
     def dated(self) -> bool:
         return self.times.dtype.kind == "M"
-
-    @property
-    def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64(repr(self.assets).encode())
-        for values in (self.times.astype(np.int64), np.nan_to_num(self.returns, nan=np.inf)):
-            digest.update(values.tobytes())
-        return digest.hexdigest()
 
     def label(self, row: int) -> str | int:
         """The row's ISO date, or its number."""

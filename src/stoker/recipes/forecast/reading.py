@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from stoker.errors import InputError, Say, listing
@@ -209,7 +210,7 @@ class Reader:
             returns[new] = (levels if self._form.returns else levels - before(levels))[new]
             quoted[new] = ~np.isnan(levels[new])
             starts.append(int(new.stop))
-        panel = Panel(name, times, list(assets), returns, quoted)
+        panel = Panel(name, times, list(assets), returns, quoted, _fingerprint(parts))
         self._check(panel)
         return panel, starts[:-1]
 
@@ -248,6 +249,16 @@ class Reader:
             self._say(
                 f"{panel.name}: {gaps.sum():,} values of {assets} are missing, and their returns masked"
             )
+
+
+def _fingerprint(parts: list[list[Series]]) -> str:
+    digest = xxhash.xxh3_64()
+    for number, part in enumerate(parts):
+        for series in part:
+            order = np.argsort(series.times)
+            digest.update(repr((number, series.asset, series.in_percent, len(order))).encode())
+            digest.update(series.times[order].astype(np.int64).tobytes() + series.values[order].tobytes())
+    return digest.hexdigest()
 
 
 def _is_remark(date: str, values: list[str]) -> bool:
