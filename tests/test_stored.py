@@ -101,3 +101,12 @@ def test_a_run_that_learnt_nothing_takes_the_rate_that_is_asked_for_now(stored):
     command("train", "decide", stored / "decide.jsonl", *flags, "--out", run)
     plan = json.loads((run / "run.json").read_text())["plan"]
     assert plan["stages"]["main"]["optim"]["rates"]["encoder"] == 3e-5
+
+
+def test_a_recipes_run_of_a_newer_format_is_refused_whatever_its_optimiser_holds(stored):
+    run = stored / "decide-paused"
+    record = json.loads((run / "run.json").read_text())
+    record["plan"]["stages"]["main"]["optim"]["unheard_of"] = 1
+    (run / "run.json").write_text(json.dumps(record | {"format": 999}))
+    flags = ["--label", "label", "--encoder", stored / "encoder", "--steps", 20, "--out", run]
+    assert "Upgrade Stoker" in command("train", "decide", stored / "decide.jsonl", *flags, code=2).err

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.engine.settings import Budget, Optim, Runtime, require_count
 from stoker.errors import InputError, Say
 from stoker.runs.events import Event
-from stoker.runs.files import Damaged, read_json, to_json
+from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -103,16 +103,6 @@ class Launch:
         begun = not self.from_the_start and CheckpointStore(RunFolder(self.out).checkpoints).names()
         return None if config.init is None or begun else read_weights(config.init)
 
-    def defining(self, config: TrainConfig) -> dict[str, Any]:
-        """As `config.defining`, less the settings that are newer than the run and at their defaults."""
-        folder, settings = RunFolder(self.out), config.defining()
-        try:
-            recorded = read_json(folder.record)["config"]
-        except (Damaged, KeyError):
-            return settings
-        defaults = {field.name: field.default for field in dataclasses.fields(config)}
-        return {k: v for k, v in settings.items() if k in recorded or k not in defaults or v != defaults[k]}
-
     def budget(self, config: TrainConfig, closing_rows: int) -> Budget | None:
         if config.steps is None and config.budget is None:
             return None
@@ -134,29 +124,41 @@ class Launch:
         """The recipe's own settings, if it has any, join those of `config`."""
         from stoker.engine.public import fit
 
+        record = RunFolder(self.out).read_record()
         recorded = dataclasses.replace(
-            recipe, config={**self.defining(config), **recipe.config}, command=self.command
+            recipe, config={**_defining(config, record), **recipe.config}, command=self.command
         )
-        stages = self._as_begun(recorded, stages)
+        stages = _as_begun(stages, recorded, record)
         given: dict[str, Any] = {"runtime": self.runtime, "extend": self.extend, "on_event": self.on_event}
         return fit(
             model, stages, self.out, seed=config.seed, budget=budget, init=init, recipe=recorded, **given
         )
 
-    def _as_begun(self, recipe: "Recipe", stages: "Sequence[Stage]") -> "Sequence[Stage]":
-        """With the run's own optimisers: this version may derive other rates from the same settings."""
-        asked = json.loads(to_json({"recipe": recipe.name, "config": recipe.config, "data": recipe.data}))
-        try:
-            record = read_json(RunFolder(self.out).record)
-            optims = [record["plan"]["stages"][stage.name]["optim"] for stage in stages]
-        except (Damaged, KeyError):
-            return stages
-        if any(record.get(part) != value for part, value in asked.items()):
-            return stages
-        return [
-            dataclasses.replace(stage, optim=Optim(**optim | {"betas": tuple(optim["betas"])}))
-            for stage, optim in zip(stages, optims, strict=True)
-        ]
+
+def _defining(config: TrainConfig, record: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As `config.defining`, less the settings that are newer than the run and at their defaults."""
+    settings = config.defining()
+    if record is None or "config" not in record:
+        return settings
+    known, defaults = record["config"], {field.name: field.default for field in dataclasses.fields(config)}
+    return {k: v for k, v in settings.items() if k in known or k not in defaults or v != defaults[k]}
+
+
+def _as_begun(
+    stages: "Sequence[Stage]", recipe: "Recipe", record: Mapping[str, Any] | None
+) -> "Sequence[Stage]":
+    """With the run's own optimisers: this version may derive other rates from the same settings."""
+    asked = json.loads(to_json({"recipe": recipe.name, "config": recipe.config, "data": recipe.data}))
+    if record is None or any(record.get(part) != value for part, value in asked.items()):
+        return stages
+    try:
+        optims = [record["plan"]["stages"][stage.name]["optim"] for stage in stages]
+    except KeyError:
+        return stages
+    return [
+        dataclasses.replace(stage, optim=Optim(**optim | {"betas": tuple(optim["betas"])}))
+        for stage, optim in zip(stages, optims, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
