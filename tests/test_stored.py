@@ -15,6 +15,7 @@ from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 FORMATS = sorted((Path(__file__).parent / "stored").glob("format-*"))
+RECIPE_RUNS = ["decide", "table", "tag", "forecast", "distill", "music"]
 
 
 @pytest.fixture(params=FORMATS, ids=lambda path: path.name)
@@ -55,14 +56,27 @@ def test_a_stored_run_of_a_users_own_model_resumes_to_the_same_end(stored):
     assert largest_difference(own_script(stored / "own-finished"), stored / "own-finished") == 0
 
 
-@pytest.mark.parametrize("recipe", ["decide", "tag", "forecast", "distill"])
-def test_a_stored_run_of_a_recipe_resumes(stored, recipe):
+@pytest.mark.parametrize("recipe", RECIPE_RUNS)
+def test_a_stored_run_of_a_recipe_resumes_with_the_rows_that_it_began_with(stored, recipe):
     run = stored / f"{recipe}-paused"
     plan = json.loads((run / "run.json").read_text())["plan"]
+    if recipe in ("table", "music"):  # its record is then of today's format
+        command("resume", run, "--stop-after", "1steps", code=75)
     command("resume", run)
     assert events(run, "resume")
     assert summary(run)["status"] == "finished"
     assert json.loads((run / "run.json").read_text())["plan"] == plan  # whatever the default rates are now
+
+
+@pytest.mark.parametrize("recipe", RECIPE_RUNS)
+def test_a_stored_finished_run_opens_and_is_left_as_it_is(stored, recipe):
+    run = stored / f"{recipe}-finished"
+    kept = {path: path.read_bytes() for path in [*(run / "model").glob("*.*"), run / "summary.json"]}
+    assert "finished" in command("status", run).out
+    command("resume", run)
+    command("report", run)
+    assert stoker.load(run) is not None
+    assert {path: path.read_bytes() for path in kept} == kept
 
 
 @pytest.mark.parametrize("recipe", ["decide", "records", "tag", "forecast", "distill"])
@@ -71,7 +85,8 @@ def test_a_stored_model_predicts_what_it_did(stored, recipe):
         return json.loads(text, parse_float=lambda number: pytest.approx(float(number), abs=1e-4))
 
     found = command("predict", stored / f"{recipe}-model", stored / f"{recipe}.jsonl").lines[:3]
-    assert found == rounded((stored / f"{recipe}-predictions.json").read_text())
+    expected = rounded((stored / f"{recipe}-predictions.json").read_text())
+    assert [{key: line[key] for key in was} for line, was in zip(found, expected, strict=True)] == expected
 
 
 def test_a_stored_music_model_encodes_as_it_did_and_generates(stored):

@@ -157,7 +157,7 @@ def _carry_out(run: Run, stages: list[Stage], init: Init | None, recipe: Recipe 
         if not run.folder.report.exists():
             product.leave_report(run)
         return
-    run.ranks.on_first(lambda: opening.prepare_folder(run, found))
+    run.ranks.on_first(lambda: opening.prepare_folder(run, found, recipe))
     try:
         with run.logging():
             _train_and_deliver(run, stages, found, resumed, init, recipe)

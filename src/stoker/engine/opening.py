@@ -58,6 +58,7 @@ def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> 
     earlier = before["plan"] if before and state else {}
     record = {
         "format": FORMAT,
+        "began_in_format": run.folder.began_in_format(),
         "recipe": recipe and recipe.name,
         "config": dict(recipe.config) if recipe else {},
         "data": dict(recipe.data) if recipe else {},
@@ -107,12 +108,14 @@ def state_of(checkpoint: Checkpoint) -> RunState:
     return decode(RunState, checkpoint.manifest["state"], str(checkpoint.path))
 
 
-def prepare_folder(run: Run, opening: Opening) -> None:
+def prepare_folder(run: Run, opening: Opening, recipe: Recipe | None) -> None:
     """On the first rank, once there is work to do."""
     if opening.choice.name is None:
         run.folder.log.unlink(missing_ok=True)
     discard_after(run.store, opening.choice)
     write_json(run.folder.record, opening.record)
+    if recipe and recipe.prepare:
+        recipe.prepare(run.folder.path)
     run.folder.summary.unlink(missing_ok=True)
 
 

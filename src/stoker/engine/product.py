@@ -37,6 +37,8 @@ class Recipe:
     joins the weights in model/, and what it returns joins the summary."""
     keeps: str = ""
     """The sub-module whose weights model/ holds, under their own names. By default the whole model."""
+    prepare: Callable[[Path], None] | None = None
+    """`prepare(run_folder)` runs on the first rank whenever the run starts or resumes, to add files to it."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from stoker.engine.public import Recipe, Result, Stage
+    from stoker.recipes.lineage import Generation, Lineage
 
 ENCODERS = ("encoder", "teacher")
 """The settings that name either a folder or a model on the hub."""
@@ -36,6 +37,8 @@ class TrainConfig:
     """A time to finish in, such as 10m. The steps are planned to fit it."""
     init: Path | None = None
     """A run or model folder whose weights this run starts from."""
+    new_data: bool = False
+    """The model of --init trained on none of these rows, so any of them may be held out."""
     encoding: str | None = None
     """Of files that are not UTF-8, such as cp1252. By default it is detected."""
 
@@ -69,7 +72,7 @@ class TrainConfig:
         return {
             k: v
             for k, v in settings.items()
-            if k not in ("val", "test", "steps", "budget", "init", "encoding")
+            if k not in ("val", "test", "steps", "budget", "init", "new_data", "encoding")
         }
 
 
@@ -103,6 +106,25 @@ class Launch:
         begun = not self.from_the_start and CheckpointStore(RunFolder(self.out).checkpoints).names()
         return None if config.init is None or begun else read_weights(config.init)
 
+    @property
+    def began_in_format(self) -> int:
+        """A run goes on with the rows that it began with, so one of format 1 keeps that format's split."""
+        return RunFolder(self.out).began_in_format()
+
+    def ancestors(self, config: TrainConfig) -> "Lineage":
+        """What the model of --init trained on. A run that has begun has its own record of that."""
+        from stoker.recipes.lineage import Lineage, lineage_of
+
+        folder = RunFolder(self.out)
+        if folder.has_begun() and folder.trained_rows.exists():
+            return Lineage(lineage_of(self.out).generations[:-1])
+        if config.init is None:
+            return Lineage()
+        known = lineage_of(config.init).generations
+        if config.new_data:  # it settles only what is not known
+            return Lineage(tuple(g for g in known if any(len(own.keys) for own in g.values())))
+        return Lineage(known)
+
     def budget(self, config: TrainConfig, closing_rows: int) -> Budget | None:
         if config.steps is None and config.budget is None:
             return None
@@ -120,10 +142,17 @@ class Launch:
         config: TrainConfig,
         budget: Budget | None,
         init: Callable[[Any], None] | None = None,
+        trained: "Generation | None" = None,
     ) -> "Result":
-        """The recipe's own settings, if it has any, join those of `config`."""
-        from stoker.engine.public import fit
+        """The recipe's own settings, if it has any, join those of `config`.
 
+        `trained` has the keys of the training rows, which no later run and no evaluation will score.
+        """
+        from stoker.engine.public import fit
+        from stoker.recipes.lineage import Lineage
+
+        if trained is not None:
+            recipe = _recording(recipe, Lineage((*self.ancestors(config).generations, trained)))
         record = RunFolder(self.out).read_record()
         recorded = dataclasses.replace(
             recipe, config={**_defining(config, record), **recipe.config}, command=self.command
@@ -133,6 +162,14 @@ class Launch:
         return fit(
             model, stages, self.out, seed=config.seed, budget=budget, init=init, recipe=recorded, **given
         )
+
+
+def _recording(recipe: "Recipe", lineage: "Lineage") -> "Recipe":
+    def finish(model: Any, folder: Path) -> Mapping[str, Any]:
+        lineage.write_for_model(folder)
+        return recipe.finish(model, folder) if recipe.finish else {}
+
+    return dataclasses.replace(recipe, finish=finish, prepare=lambda run: lineage.write(RunFolder(run)))
 
 
 def _defining(config: TrainConfig, record: Mapping[str, Any] | None) -> dict[str, Any]:

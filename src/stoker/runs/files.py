@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from stoker.errors import InputError, StokerError
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Damaged(StokerError):

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stoker.errors import InputError, StokerError
-from stoker.runs.files import Damaged, check_format, read_json, writing
+from stoker.runs.files import FORMAT, Damaged, check_format, read_json, writing
 
 # A killed run's workers share its lock, and take a moment to notice that they are orphans.
 _LOCK_WAIT_SECONDS = 2.0
@@ -24,6 +24,7 @@ class RunFolder:
         self.checkpoints = self._root / "checkpoints"
         self.model = self._root / "model"
         self.summary = self._root / "summary.json"
+        self.trained_rows = self._root / "trained_rows.safetensors"
         self.pictures = self._root / ".pictures.json"
         self.report = self._root / "report.html"
         self._lock = self._root / ".lock"
@@ -52,6 +53,15 @@ class RunFolder:
             return read_json(self.summary)
         except Damaged:
             return None  # it is derived from the checkpoint, and is written again
+
+    def has_begun(self) -> bool:
+        finished = (self.read_summary() or {}).get("status") == "finished"
+        return finished or any(self.checkpoints.glob("[0-9]*"))
+
+    def began_in_format(self) -> int:
+        """A run keeps the rules that it began under, such as how its rows were split."""
+        record = self.read_record()
+        return int(record.get("began_in_format", record["format"])) if record and self.has_begun() else FORMAT
 
     def refuse_foreign_files(self) -> None:
         """Before a first start: nothing that Stoker would overwrite may be here."""
