@@ -41,6 +41,8 @@ class TrainConfig:
     """The model of --init trained on none of these rows, so any of them may be held out."""
     encoding: str | None = None
     """Of files that are not UTF-8, such as cp1252. By default it is detected."""
+    sheet: str | None = None
+    """The sheet to read, of a workbook that has several tables."""
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
@@ -72,7 +74,7 @@ class TrainConfig:
         return {
             k: v
             for k, v in settings.items()
-            if k not in ("val", "test", "steps", "budget", "init", "new_data", "encoding")
+            if k not in ("val", "test", "steps", "budget", "init", "new_data", "encoding", "sheet")
         }
 
 
@@ -204,6 +206,8 @@ class Reading:
 
     encoding: str | None = None
     """Of a file that is not UTF-8, such as cp1252. By default it is detected."""
+    sheet: str | None = None
+    """The sheet to read, of a workbook that has several tables."""
 
 
 def named_numbers(flag: str, given: Sequence[str], form: str, above: float = -math.inf) -> dict[str, float]:
