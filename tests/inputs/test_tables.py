@@ -159,7 +159,7 @@ def test_a_pointer_in_place_of_a_parquet_file_is_not_read_as_text(tmp_path):
 
 def test_a_parquet_struct_that_is_null_at_first_is_read(tmp_path):
     pyarrow.parquet.write_table(
-        pyarrow.Table.from_pylist([{"a": None}, {"a": {"b": 1}}]), tmp_path / "a.parquet"
+        pyarrow.Table.from_pylist([{"a": None, "n": 1}, {"a": {"b": 1}}]), tmp_path / "a.parquet"
     )
     assert read(tmp_path / "a.parquet", ["a.b"]) == [[""], ["1"]]
 
@@ -275,3 +275,15 @@ def test_the_decimal_mark_is_settled_by_evidence_or_asked_for(tmp_path, text, de
             reader.read(rows[0], 0)
     else:
         assert reader.read(rows[0], 0) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "text,label\na,1\n\n,\ntext,label\nb,2\n\n,\n"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n\n{}\n \n{"text": "b", "label": 2}\n\n'),
+    ],
+)
+def test_blank_rows_between_rows_can_be_kept_so_that_no_answer_shifts(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read(tmp_path / name, keep_blank=True) == [["a", "1"], *[["", ""]] * 3, ["b", "2"]]

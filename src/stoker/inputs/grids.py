@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, listing, suggest
 from stoker.inputs.records import open_parquet
 from stoker.inputs.text import LONGEST_LINE
 
@@ -110,8 +110,8 @@ def _quoted_rows(lines: Iterable[str], delimiter: str, name: str, number: int) -
         ) from None
 
 
-def workbook(path: Path, name: str, find: Finder) -> Iterator[Line]:
-    """The rows, from the header on, of the one sheet that fits best."""
+def workbook(path: Path, name: str, find: Finder, named: str | None) -> Iterator[Line]:
+    """The rows, from the header on, of the `named` sheet or else the one that fits best."""
     import openpyxl
 
     with path.open("rb") as file, warnings.catch_warnings():
@@ -119,7 +119,10 @@ def workbook(path: Path, name: str, find: Finder) -> Iterator[Line]:
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             found = {}
-            for sheet in book.worksheets:
+            sheets = [s for s in book.worksheets if named is None or column_key(s.title) == column_key(named)]
+            if not sheets and len(book.worksheets) > 1:
+                raise InputError(f'{name} has no sheet "{named}". {suggest(str(named), book.sheetnames)}')
+            for sheet in sheets or book.worksheets:
                 sheet.reset_dimensions()  # some programs record them wrongly
                 head = [list(row) for row in itertools.islice(sheet.values, HEADER_WITHIN_LINES)]
                 fit, place = find(head)
@@ -127,9 +130,7 @@ def workbook(path: Path, name: str, find: Finder) -> Iterator[Line]:
             best = max(fit for fit, _ in found.values())
             titles = [title for title, (fit, _) in found.items() if fit == best]
             if len(titles) > 1 and best[0]:
-                raise InputError(
-                    f"{name}: the sheets {listing(titles)} all fit. Save the one to use on its own."
-                )
+                raise InputError(f"{name}: the sheets {listing(titles)} all fit. Pass --sheet NAME.")
             rows = enumerate(map(list, book[titles[0]].values), 1)
             yield from itertools.islice(rows, found[titles[0]][1], None)
         except InputError:

@@ -16,11 +16,10 @@ Record = tuple[int, dict[str, Any]]
 LARGEST_JSON_DOCUMENT = 1 << 28
 
 
-def json_records(lines: Iterator[str], name: str) -> Iterator[Record]:
+def json_records(lines: Iterator[str], name: str, keep_blank: bool = False) -> Iterator[Record]:
     """One object a line; failing that, objects that span lines, bare or in one array."""
-    number = 0
-    for line in lines:
-        number += 1
+    last = 0
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
@@ -30,7 +29,8 @@ def json_records(lines: Iterator[str], name: str) -> Iterator[Record]:
         if not isinstance(record, dict):
             yield from _spanning(itertools.chain([line], lines), name, number)
             return
-        yield number, _shallow(record, line, f"{name}, line {number}")
+        yield from ((blank, {}) for blank in range(last + 1, number) if keep_blank)
+        yield (last := number), _shallow(record, line, f"{name}, line {number}")
 
 
 def _shallow(record: dict[str, Any], source: str, place: str) -> dict[str, Any]:

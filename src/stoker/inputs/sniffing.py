@@ -27,6 +27,8 @@ class Sniffed:
     guessed: bool = False
     start: str = ""
     """Of a file of text, from its first character that is no space."""
+    sheet: str | None = None
+    """Of a workbook, the one that the user named."""
 
     @property
     def unit(self) -> str:
@@ -44,10 +46,10 @@ class Sniffed:
         longest = records.LARGEST_JSON_DOCUMENT if is_array else LONGEST_LINE
         return read_lines(self.file.path, self.file.name, self.encoding, longest)
 
-    def records(self) -> Iterator[records.Record]:
+    def records(self, keep_blank: bool = False) -> Iterator[records.Record]:
         if self.kind == "parquet":
             return records.parquet_records(self.file.path, self.file.name)
-        return records.json_records(self.lines(), self.file.name)
+        return records.json_records(self.lines(), self.file.name, keep_blank)
 
     def is_blank(self) -> bool:
         return self.unit == "line" and not self.start and not any(line.strip() for line in self.lines())
@@ -69,14 +71,14 @@ class Sniffed:
         return False
 
 
-def sniff(file: PlainFile, encoding: str | None) -> Sniffed:
+def sniff(file: PlainFile, encoding: str | None, sheet: str | None = None) -> Sniffed:
     head = file.head(4)
     if head == b"\xd0\xcf\x11\xe0":
         raise InputError(
             f"{file.name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
         )
     if head in (b"PAR1", b"PK\x03\x04"):
-        return Sniffed(file, "parquet" if head == b"PAR1" else "workbook")
+        return Sniffed(file, "parquet" if head == b"PAR1" else "workbook", sheet=sheet)
     if file.suffix == ".parquet":
         raise InputError(
             f"{file.name} is not Parquet. Copy it again; in a cloned data set, run git lfs pull first."

@@ -87,28 +87,40 @@ def cell_text(value: object) -> str:
 
 @contextlib.contextmanager
 def open_table(
-    path: Path, wanted: Collection[str], encoding: str | None = None, lines_as: str | None = None
+    path: Path,
+    wanted: Collection[str],
+    encoding: str | None = None,
+    lines_as: str | None = None,
+    *,
+    sheet: str | None = None,
+    keep_blank: bool = False,
 ) -> Iterator[Table]:
     """Open a table whose header is known by the `wanted` column names.
 
-    With `lines_as`, a .txt file or a pipe without such a header is one column of that name.
+    With `lines_as`, a .txt file or a pipe without such a header is one column of that name. With
+    `keep_blank`, whatever stands between two rows and is no row comes as a row of gaps, so none is shifted.
     """
     with unpacked(path) as plain:
-        yield read_table(sniff(plain, encoding), wanted, lines_as)
+        yield read_table(sniff(plain, encoding, sheet), wanted, lines_as, keep_blank=keep_blank)
 
 
-def read_table(found: Sniffed, wanted: Collection[str], lines_as: str | None = None) -> Table:
+def read_table(
+    found: Sniffed, wanted: Collection[str], lines_as: str | None = None, *, keep_blank: bool = False
+) -> Table:
     name, find = _require_content(found), functools.partial(grids.find_header, wanted=wanted)
     if found.has_records:
-        table = from_records(name, found.records, found.unit, wanted)
+        read = functools.partial(found.records, keep_blank)
+        table = from_records(name, read, found.unit, wanted, keep_blank=keep_blank)
     elif found.kind == "workbook":
-        table = _from_grid(name, grids.workbook(found.file.path, name, find), None, "row")
+        table = _from_grid(
+            name, grids.workbook(found.file.path, name, find, found.sheet), None, "row", keep_blank
+        )
     elif lines_as is not None and found.file.suffix in (".txt", "") and not found.is_table_with(wanted):
         lines = ((number, [line]) for number, line in enumerate(found.lines(), 1))
-        table = _from_grid(name, itertools.chain([(0, [lines_as])], lines), None, "line")
+        table = _from_grid(name, itertools.chain([(0, [lines_as])], lines), None, "line", keep_blank)
     else:
         delimiter, grid = grids.delimited(found.lines, name, find)
-        table = _from_grid(name, grid, delimiter, "line")
+        table = _from_grid(name, grid, delimiter, "line", keep_blank)
     table.guessed_encoding = found.encoding if found.guessed else None
     return table
 
@@ -123,7 +135,7 @@ def read_rows(found: Sniffed, find: grids.Finder) -> Table:
     if found.kind == "parquet":
         grid = grids.parquet(path, name)
     elif found.kind == "workbook":
-        grid = grids.workbook(path, name, find)
+        grid = grids.workbook(path, name, find, found.sheet)
     elif found.kind == "json":
         named = from_records(name, found.records, "line")
         grid = itertools.chain([(0, named.columns)], ((row.line, row.cells) for row in named.rows))
@@ -140,7 +152,7 @@ def _require_content(found: Sniffed) -> str:
     return found.file.name
 
 
-def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str) -> Table:
+def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str, keep_blank: bool) -> Table:
     number, cells = next(grid, (0, []))
     header = [" ".join(cell_text(cell).split()) for cell in cells]
     # A column with no name is a data frame's index, or a spreadsheet's margin.
@@ -154,16 +166,18 @@ def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str
     oddities = +Counter({"stand above the header, and were left out": number - 1})
 
     def rows() -> Iterator[Row]:
-        empty = 0
+        empty: list[int] = []
         for line, values in grid:
             cells = [cell_text(value) for value in values]
             # In a file of one column, "" is how a missing text is written.
             if not any(cells) and not (delimiter is not None and len(header) == 1 and values == [""]):
-                empty += 1
+                empty.append(line)
                 continue
-            if empty:
-                oddities["are empty, and were left out"] += empty
-                empty = 0
+            if keep_blank:
+                yield from (Row(blank, [""] * len(kept)) for blank in empty)
+            elif empty:
+                oddities["are empty, and were left out"] += len(empty)
+            empty.clear()
             if delimiter is not None and any(cells[kept[-1] + 1 :]):
                 raise InputError(
                     f"{name}, line {line}: {len(cells)} cells, but the header has {kept[-1] + 1}. "
@@ -171,6 +185,7 @@ def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str
                 )
             if cells == header and len(kept) > 1:
                 oddities["repeat the header, and were left out"] += 1
+                empty += [line] * keep_blank
                 continue
             if len(cells) <= kept[-1]:
                 if delimiter is not None:
@@ -186,6 +201,8 @@ def from_records(
     read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]],
     unit: str,
     wanted: Collection[str] = (),
+    *,
+    keep_blank: bool = True,
 ) -> Table:
     """A table of mappings, which `read` gives anew on each call. A row need not have every field."""
     whole = {column_key(column) for column in wanted}
@@ -200,9 +217,14 @@ def from_records(
     def rows() -> Iterator[Row]:
         for line, record in read():
             cells = {key_of(column): value for column, value in _flat(record, whole).items()}
-            yield Row(line, [cell_text(cells.get(key)) for key in columns])
+            row = Row(line, [cell_text(cells.get(key)) for key in columns])
+            if keep_blank or any(row.cells):
+                yield row
+            else:
+                oddities["are empty, and were left out"] += 1
 
-    return Table(name, list(columns.values()), rows(), unit=unit)
+    oddities = Counter[str]()
+    return Table(name, list(columns.values()), rows(), unit=unit, oddities=oddities)
 
 
 def _flat(record: Mapping[str, Any], whole: Collection[str]) -> dict[str, Any]:
