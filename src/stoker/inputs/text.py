@@ -1,82 +1,47 @@
 """From a file's bytes to lines of text."""
 
 import codecs
-import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from stoker.errors import InputError
 
 LONGEST_LINE = 1 << 24
 LARGEST_TEXT_BYTES = 1 << 24
-_SAMPLE_BYTES = 1 << 20
-# What spreadsheets and Windows editors write.
-_ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp932", "cp949", "big5", "gb18030"]
-_ENCODINGS += ["cp1250", "cp1252", "cp1254", "cp1257", "cp1258"]
-_OTHER_ALPHABETS = ["cp874", "cp1251", "cp1253", "cp1255", "cp1256"]
+_SAMPLE_BYTES = LARGEST_TEXT_BYTES
+# What chardet gives to a BOM, to valid UTF-8 and to a page's own charset. A few accents fit many code pages.
+_SURE = 0.8
 
 
 def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, bool]:
-    """The file's encoding, and whether that is a guess."""
-    if given is not None:
-        try:
-            b"a".decode(given, "ignore")
-        except LookupError:
-            raise InputError(f'There is no encoding "{given}". Try utf-8, cp1252 or utf-16.') from None
-    sample = _sample_unless_utf8(path)
-    if sample is None:
-        return "utf-8", False
-    if given is not None and not sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return given, False
-    if (guess := _guess(sample)) is None:
-        raise InputError(f"{name} is not text in a known encoding. Save it as UTF-8, or pass --encoding.")
-    return guess, not guess.startswith("utf")
+    """The file's encoding, and whether to tell the user of it. Unless it is sure or given, it is UTF-8."""
+    try:
+        b"a".decode(given or "utf-8", "ignore")
+    except LookupError:
+        raise InputError(f'There is no encoding "{given}" to read {name} in. Try cp1252 or utf-16.') from None
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    # Plain ASCII can pass for the two that are excluded.
+    found = chardet.detect(
+        sample, max_bytes=_SAMPLE_BYTES, prefer_superset=True, exclude_encodings=("utf-7", "hz")
+    )
+    sure = codecs.lookup(found["encoding"]).name if found["encoding"] and found["confidence"] >= _SURE else ""
+    if sure.startswith("utf"):
+        return sure.removesuffix("-sig"), False
+    is_other = sure and not given and not sample.decode(sure, "ignore").isascii()
+    return (sure, True) if is_other else (given or "utf-8", False)
 
 
 def guess_note(name: str, encoding: str) -> str:
     return f"{name} is not UTF-8; read as {encoding} (--encoding overrides)"
 
 
-def _guess(sample: bytes) -> str | None:
-    import chardet
-
-    if b"\0" not in sample:  # plain lines would only drown the evidence
-        sample = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    # A word in another alphabet is a run of high bytes. Lone ones are accents.
-    candidates = _ENCODINGS + _OTHER_ALPHABETS * bool(re.search(rb"[\x80-\xff]{3}", sample))
-    found = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=candidates, empty_input_encoding="cp1252"
-    )
-    fits = {codecs.lookup(name).name: one["confidence"] for one in found if (name := one["encoding"])}
-    # A few accents fit many code pages about as well, and the Western one is by far the most common.
-    return max(fits, key=lambda name: fits[name] * (1.3 if name == "cp1252" else 1), default=None)
-
-
-def _sample_unless_utf8(path: Path) -> bytes | None:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    with path.open("rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-        if head.count(0) > len(head) // 8 or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            # UTF-16, which has to end on a whole character.
-            return head if len(head) < _SAMPLE_BYTES else head[: max(head.rfind(b"\n"), 4) // 4 * 4]
-        if head.startswith(codecs.BOM_UTF8):
-            return None
-        file.seek(0)
-        while block := file.read(_SAMPLE_BYTES) + file.readline(LONGEST_LINE):
-            try:
-                decoder.decode(block, final=not file.peek(1))
-            except UnicodeDecodeError:
-                # Real UTF-8 with a damaged spot is an error at that line, not another encoding.
-                text = block.decode("utf-8", "replace")
-                beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-                return None if text.count("\ufffd") < beyond_ascii / 4 else block
-    return None
-
-
 def read_text(path: Path, name: str, given: str | None) -> tuple[str, str | None]:
-    """A whole file with its own line ends and no BOM, and its encoding if that is a guess."""
+    """A whole file with its own line ends and no BOM, and its encoding if the user should know it."""
     if path.stat().st_size > LARGEST_TEXT_BYTES:
         raise InputError(
             f"{name} is larger than the limit of {LARGEST_TEXT_BYTES >> 20} MiB. Cut it in parts."
@@ -90,9 +55,10 @@ def read_text(path: Path, name: str, given: str | None) -> tuple[str, str | None
 
 
 def _not_text(name: str, line: int, encoding: str) -> InputError:
-    # --encoding is only for files that are not UTF-8 on the whole.
-    other_way = "save the file again" if encoding == "utf-8" else "pass --encoding"
-    return InputError(f"{name}, line {line}: this is not {encoding} text. Mend the line, or {other_way}.")
+    return InputError(
+        f"{name}, line {line}: this is not {encoding} text. Save the file as UTF-8, or name its code page "
+        "with --encoding, such as cp1252 (Western), cp1250 (Central European) or cp1251 (Cyrillic)."
+    )
 
 
 def read_lines(path: Path, name: str, encoding: str, longest: int = LONGEST_LINE) -> Iterator[str]:
@@ -120,6 +86,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads("".join(read_lines(path, str(path), encoding)))
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}).") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Write each setting as key = value.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f'{path} is not valid TOML: {error}. Write each setting as key = 1 or key = "text".'
