@@ -49,14 +49,15 @@ VALUES = st.recursive(
 @given(DAYS, st.sampled_from([(order, form) for order in FORMS for form in FORMS[order]]))
 def test_dates_are_read_back_in_any_spelling(days, spelling):
     order, form = spelling
-    assert read_dates([day.strftime(form) for day in days], str, order).tolist() == days
+    local, _ = read_dates([day.strftime(form) for day in days], str, order)
+    assert local.astype("datetime64[s]").astype("datetime64[D]").tolist() == days
 
 
 @given(st.lists(st.text("0123456789-/.: +TZmarpjun", max_size=24), min_size=1, max_size=3))
 def test_anything_is_a_date_or_is_refused_with_its_place(cells):
     assert is_date(cells[0]) in (True, False)
     try:
-        assert len(read_dates(cells, lambda index: f"line {index}")) == len(cells)
+        assert len(read_dates(cells, lambda index: f"line {index}")[0]) == len(cells)
     except InputError as error:
         assert str(error).startswith("line ")
 

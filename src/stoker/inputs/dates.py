@@ -2,143 +2,142 @@
 
 import contextlib
 import datetime
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
 import numpy as np
+from dateutil import parser
 from numpy.typing import NDArray
 
 from stoker.errors import InputError
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
+Seconds = NDArray[np.int64]
 
-_MONTHS = "january february march april may june july august september october november december".split()
-_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?\s+")
-_CLOCK = re.compile(
-    r"(?:t|,?\s+)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)?\s*(?P<half>[ap]\.?m\.?)?"
-    r"\s*(?:z|utc|gmt|[ecmp][sd]t|ces?t)?(?P<offset>[-+]\d\d:?(?:\d\d)?)?$"
+DAY_SECONDS = 86_400
+CLOCK = re.compile(
+    r"(?:(?<=\d)t|,?\s+|^)(\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:\s*[ap]\.?m\.?)?)"
+    r"\s*(?:z|utc|gmt|[a-z]{1,2}[sd]t|cet)?\s*([-+]\d\d:?(?:\d\d)?)?(?: \(.*\))?"
 )
-_PARTS = re.compile(
-    r"(\d+|[a-z]{3,9})(?:st|nd|rd|th)?(?:[-/.,\s年月日년월일]+|$|(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d))"
-)
-_EPOCH, _EXCEL_EPOCH = datetime.datetime(1970, 1, 1), datetime.datetime(1899, 12, 30)
-_DAY_SECONDS = 86_400
+_MONTH_ALONE = re.compile(r"(?P<a>\d{4}) (?:m )?(?P<b>\d\d?|[a-z]{3,9})|(?P<c>\d\d?|[a-z]{3,9}) (?P<d>\d{4})")
+_SHORT_MONTH = re.compile(r"([a-z]{3,9})\W*(\d\d)")
+_QUARTER = re.compile(r"(\d{4}) q ([1-4])|(?:q ([1-4])|([1-4]) q) (\d{4}|\d\d)")
+_EPOCH, _EXCEL_DAYS, _LAST_SECOND = datetime.datetime(1970, 1, 1), 25_569, 253_402_300_799
 
-_Moment = tuple[int, int]
-"""Seconds since 1970 by the local clock, and how far that clock is ahead of UTC."""
+
+def instant_of(cell: str) -> datetime.datetime | None:
+    """The date that a cell spells, with its time, in UTC if it has an offset. None if it spells none.
+
+    Of bare numbers, only those like 20210304 are dates. Where one cell leaves it open, the day comes first.
+    """
+    if len(cell) > 64 or (re.fullmatch(r"[-+]?\d*[.,]?\d*", cell) and not re.fullmatch(r"\d{8}", cell)):
+        return None
+    moment = next(filter(None, (_parse(cell, order) for order in get_args(DateOrder))), None)
+    return moment and _EPOCH + datetime.timedelta(seconds=min(moment[0] - moment[1], _LAST_SECOND))
 
 
 def is_date(cell: str) -> bool:
-    """Whether the cell is a date by its looks. Of bare numbers, only those like 20210304 are."""
-    if len(cell) > 48 or (re.fullmatch(r"[-+]?\d*[.,]?\d*", cell) and not re.fullmatch(r"\d{8}", cell)):
-        return False
-    return any(_parse(cell, order) for order in get_args(DateOrder))
+    return instant_of(cell) is not None
 
 
 def read_dates(
-    cells: Sequence[str], place: Callable[[int], str], order: DateOrder | None = None, exact: bool = False
-) -> NDArray[np.datetime64]:
-    """Days, if no day has two times and not `exact`; else seconds, in UTC where the cells give their offset.
+    cells: Sequence[str], place: Callable[[int], str], order: DateOrder | None = None
+) -> tuple[Seconds, Seconds]:
+    """Seconds since 1970 by each cell's own clock, and how far that clock is ahead of UTC.
 
     `place` names where the cell with a given index stands, for errors.
     """
-    distinct = list(dict.fromkeys(cells))
-    numbers = {cell: number for number, cell in enumerate(distinct)}
-    indices = np.array([numbers[cell] for cell in cells], np.int64)
-    local, offsets = np.array(_settle(distinct, indices, lambda c: place(cells.index(c)), order)).T
-    if not exact and len(np.unique(local // _DAY_SECONDS)) == len(np.unique(local)):
-        return (local // _DAY_SECONDS).astype("datetime64[D]")[indices]
-    return (local - offsets).astype("datetime64[s]")[indices]
+    numbers: dict[str, int] = {}
+    indices = np.array([numbers.setdefault(cell, len(numbers)) for cell in cells], np.int64)
+    distinct, readings = list(numbers), dict[str, list[tuple[int, int]]]()
 
+    def fault(at: int, cause: str) -> InputError:
+        return InputError(f'{place(cells.index(distinct[at]))}: "{distinct[at][:40]}" {cause}.')
 
-def _settle(
-    distinct: list[str], indices: NDArray[np.int64], place: Callable[[str], str], given: DateOrder | None
-) -> list[_Moment]:
-    readings: dict[str, list[_Moment]] = {}
-    for order in [given] if given else get_args(DateOrder):
-        readings[order] = []
+    year_first = all(cell[:4].isdigit() for cell in distinct)
+    for one in [order] if order else ["ymd"] if year_first else get_args(DateOrder):
+        readings[one] = []
         for cell in distinct:
-            if (moment := _parse(cell, order)) is None:
+            if (moment := _parse(cell, one)) is None:
                 break
-            readings[order].append(moment)
-    whole = {order: moments for order, moments in readings.items() if len(moments) == len(distinct)}
+            readings[one].append(moment)
+    whole = {one: np.array(moments) for one, moments in readings.items() if len(moments) == len(distinct)}
     if not whole:
-        cell = distinct[max(map(len, readings.values()))]
-        cause = f" in the order {given}" if given else " in the order of those before it"
-        raise InputError(
-            f'{place(cell)}: "{cell[:40]}" is not a date{cause * is_date(cell)}. Write it as 2021-03-04.'
-        )
+        at = max(map(len, readings.values()))
+        cause = f" in the order {order}" if order else " in the order of those before it"
+        raise fault(at, f"is not a date{cause * is_date(distinct[at])}. Write it as 2021-03-04")
+    if not order and _SHORT_MONTH.fullmatch(first := distinct[0].lower()):
+        months = [cell[:3] for cell in distinct]
+        if 2 * sum(map(str.__eq__, months, months[1:])) >= len(months) - 1:
+            raise fault(0, f"could be a day, or 20{first[-2:]}. Add the year, or pass --date-order mdy")
     # The wrong order makes the dates of a sorted file jump to and fro.
-    turns = {order: _turns(np.array(moments)[indices, 0]) for order, moments in whole.items()}
-    best = min(turns, key=lambda order: turns[order])
-    for rival in (order for order in whole if turns[order] <= 4 * turns[best]):
-        for cell, one, other in zip(distinct, whole[best], whole[rival], strict=True):
-            if one != other:
-                raise InputError(
-                    f'{place(cell)}: "{cell}" could be {_in_words(one)} or {_in_words(other)}. '
-                    f"Pass --date-order {best} or {rival}."
-                )
-    return whole[best]
+    steps = {one: np.diff(moments[indices, 0]) for one, moments in whole.items()}
+    turns = {one: min((own > 0).sum(), (own < 0).sum()) for one, own in steps.items()}
+    best = min(turns, key=lambda one: turns[one])
+    for rival in (one for one in whole if turns[one] <= 4 * turns[best]):
+        for at in np.flatnonzero(whole[best][:, 0] != whole[rival][:, 0])[:1]:
+            days = (_EPOCH + datetime.timedelta(seconds=int(whole[one][at, 0])) for one in (best, rival))
+            both = " or ".join(f"{day.day} {day:%B %Y}" for day in days)
+            raise fault(at, f"could be {both}. Pass --date-order {best} or {rival}")
+    return whole[best][indices, 0], whole[best][indices, 1]
 
 
-def _turns(seconds: NDArray[np.int64]) -> int:
-    steps = np.diff(seconds)
-    return int(min((steps > 0).sum(), (steps < 0).sum()))
-
-
-def _in_words(moment: _Moment) -> str:
-    date = _EPOCH + datetime.timedelta(seconds=moment[0])
-    return f"{date.day} {_MONTHS[date.month - 1].title()} {date.year}"
-
-
-def _parse(cell: str, order: str) -> _Moment | None:
-    text = _WEEKDAY.sub("", cell.lower().lstrip("'"))
+def _parse(cell: str, order: str) -> tuple[int, int] | None:
+    text = cell.lower().lstrip("'")
     with contextlib.suppress(ValueError, OverflowError):
         if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's count of days
-            return round((_EXCEL_EPOCH - _EPOCH).total_seconds() + float(text) * _DAY_SECONDS), 0
+            return round((float(text) - _EXCEL_DAYS) * DAY_SECONDS), 0
         # As Unix time in thousandths, these would all fall in the 1970s.
         if compact := re.fullmatch(r"((?:19|20)\d{6})[t _]?(\d\d)(\d\d)(\d\d)?", text):
             text = f"{compact[1]} {compact[2]}:{compact[3]}:{compact[4] or '00'}"
-        if re.fullmatch(r"-?\d{9,19}", text):  # Unix time, in seconds or thousandths of them
-            return next(n for n in (int(text) // 1000**k for k in range(5)) if abs(n) < 5e9), 0
-        clock = _CLOCK.search(text)
-        date = _date(text[: clock.start()] if clock else text, order)
-        seconds, offset = _time(clock) if clock else (0, 0)
-        return int((date - _EPOCH).total_seconds()) + seconds, offset
+        if unix := re.fullmatch(r"(-?\d{9,19})(\.\d+)?", text):  # in seconds, or thousandths of them
+            return next(n for n in (int(unix[1]) // 1000**k for k in range(5)) if abs(n) < 5e9), 0
+        if (clock := CLOCK.search(text)) is None:
+            return _day(text, order), 0
+        seconds, offset = _time(*clock.groups(""))
+        return _day(f"{text[: clock.start()]} {text[clock.end() :]}", order) + seconds, offset
     return None
 
 
-def _date(text: str, order: str) -> datetime.datetime:
-    """Raises ValueError for what is no date."""
-    if compact := re.fullmatch(r"((?:1[89]|2[01])\d\d)(\d\d)(\d\d)?", text):
-        return datetime.datetime(int(compact[1]), int(compact[2]), int(compact[3] or 1))
-    parts = _PARTS.findall(text)
-    if _PARTS.sub("", text) or len(parts) not in (2, 3):
+# dateutil is slow, but even a long file has few different days and times of day.
+@functools.lru_cache(maxsize=1 << 16)
+def _day(text: str, order: str) -> int:
+    """Raises ValueError for what is no date. A month or a quarter stands for its first day."""
+    if re.search(r"[^-/.,'\s\da-z年月日년월일]", text):
         raise ValueError(text)
-    if len(parts) == 2:  # a month, which stands for its first day
-        year, month = sorted(parts, key=lambda part: not (len(part) == 4 and part.isdigit()))
-        parts, order = [year if len(year) == 4 else "", month, "1"], "ymd"
-    elif parts[0].isalpha():
-        order = "mdy"
-    elif len(parts[0]) == 4:
+    text = " ".join(re.findall(r"\d+|[a-z]+", re.sub(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*", "", text)))
+    if re.fullmatch(r"\d{4} w \d\d( \d)?", text):
+        text = datetime.date.fromisoformat(text.replace(" ", "").upper()).isoformat()
+    elif compact := re.fullmatch(r"((?:1[89]|2[01])\d\d)(\d\d)(\d\d)?", text):
+        text = f"{compact[1]} {compact[2]} {compact[3] or 1}"
+    elif month := _MONTH_ALONE.fullmatch(text):
+        text = f"{month['a'] or month['d']} {month['b'] or month['c']} 1"
+    elif month := _SHORT_MONTH.fullmatch(text):
+        text = f"{month[1]} 1 {month[2]}"
+    elif quarter := _QUARTER.fullmatch(text):
+        number, year = int(quarter[2] or quarter[3] or quarter[4]), quarter[1] or quarter[5]
+        text, order = f"{year} {3 * number - 2} 1", "ymd"
+    if len(parts := re.findall(r"\d+", text)) not in (2, 3):
+        raise ValueError(text)
+    if len(parts[0]) == 4:
         order = "ymd"
-    elif parts[1].isalpha() and (order == "mdy" or len(parts[2]) == 4):
+    elif len(parts) == 2 and (len(parts[1]) == 4 or not text[0].isdigit()):
         order = "dmy"
-    year, month, day = (parts[order.index(letter)] for letter in "ymd")
-    if month.isalpha():
-        [month] = [str(number) for number, name in enumerate(_MONTHS, 1) if name.startswith(month)]
-    if len(year) not in (2, 4) or len(day) > 2:
-        raise ValueError(text)
-    century = 0 if len(year) == 4 else 2000 if int(year) < 50 else 1900
-    return datetime.datetime(century + int(year), int(month), int(day))
+    date = parser.parse(text, default=_EPOCH, dayfirst=order == "dmy", yearfirst=order == "ymd")
+    if max(map(len, parts)) < 4:  # dateutil's century depends on today's date
+        date = date.replace(year=1950 + (date.year - 1950) % 100)
+    # dateutil takes the order as a hint, and fills in what is missing. Here every part must be in its place.
+    named = any(map(parser.parserinfo().month, text.split()))
+    for part, letter in zip(parts, order.replace("m", "" if named else "m"), strict=True):
+        if part.zfill(2) != date.strftime("%Y" if (letter, len(part)) == ("y", 4) else f"%{letter}"):
+            raise ValueError(text)
+    return int((date - _EPOCH).total_seconds())
 
 
-def _time(clock: re.Match[str]) -> tuple[int, int]:
-    hour, minute, second = (int(clock[part] or 0) for part in ("hour", "minute", "second"))
-    datetime.time(hour, minute, second)  # raises if there is no such time
-    if clock["half"]:
-        hour = hour % 12 + 12 * clock["half"].startswith("p")
-    offset = (clock["offset"] or "+00").replace(":", "")
-    ahead = int(offset[:3]) * 3600 + int(offset[0] + (offset[3:] or "0")) * 60
-    return hour * 3600 + minute * 60 + second, ahead
+@functools.lru_cache(maxsize=1 << 17)
+def _time(clock: str, offset: str) -> tuple[int, int]:
+    time = parser.parse(f"{clock} {offset}", default=_EPOCH)
+    ahead = time.utcoffset() or datetime.timedelta()
+    return time.hour * 3600 + time.minute * 60 + time.second, int(ahead.total_seconds())

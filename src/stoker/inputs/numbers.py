@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from stoker.errors import InputError
 from stoker.inputs.tables import Row, Table
@@ -13,7 +13,9 @@ Decimal = Literal["point", "comma"]
 
 _GAPS = {"", *"na n/a n.a. nan null none nil missing ? . - -- – — \\n inf -inf infinity -infinity".split()}
 _GAPS |= set("#n/a #div/0! #value! #ref! #name? #num! #null!".split())  # a spreadsheet's errors
-_TRIMMINGS = re.compile(r"^'|[$€£¥₹₩]|\b(?:USD|EUR|GBP|CHF)\b")
+_CODES = "USD EUR GB[PpX] CHF JPY CNY CAD AUD NZD HKD SGD INR KRW BRL MXN ZAR SEK NOK DKK PLN CZK HUF RUB TRY"
+_CURRENCY = "|".join([*_CODES.split(), *r"[A-Z]{0,3}[$¢-¥₠-₿฿] [円元원] kr\.? zł Kč Ft Rs\.? руб\.?".split()])
+_TRIMMINGS = re.compile(rf"^'|(?<![^\W\d])(?:{_CURRENCY})(?![^\W\d])")
 _GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _FORMS = {
     "point": re.compile(r"[-+]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"),
@@ -43,9 +45,7 @@ def parse_number(cell: str, decimal: Decimal) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    return len(cell) < 64 and (
-        parse_number(cell, "point") is not None or parse_number(cell, "comma") is not None
-    )
+    return len(cell) < 64 and any(parse_number(cell, mark) is not None for mark in get_args(Decimal))
 
 
 class NumberReader:
@@ -61,7 +61,8 @@ class NumberReader:
     ) -> None:
         """`expected` is the mark of an earlier file. No guess goes against it."""
         self._table, self._expected = table, expected
-        self._marks = {c: decimal or _evident_mark(row.cells[c] for row in rows) for c in columns}
+        forced = decimal if table.delimiter else None  # elsewhere, a stored number always comes with a point
+        self._marks = {c: forced or _evident_mark(row.cells[c] for row in rows) or decimal for c in columns}
         evident = {mark for mark in self._marks.values() if mark}
         self.usual = evident.pop() if len(evident) == 1 else None
 
@@ -87,10 +88,7 @@ class NumberReader:
         if self.usual is not None:
             return point if self.usual == "point" else comma
         # Semicolons go with decimal commas, and other files with points. Anything else could be either.
-        doubted = table.delimiter is not None and self._expected not in (
-            None,
-            "comma" if "," in cell else "point",
-        )
+        doubted = table.delimiter and self._expected == ("point" if "," in cell else "comma")
         if ("," in cell) == (table.delimiter == ";") and not doubted:
             return comma if "," in cell else point
         raise InputError(
@@ -100,9 +98,7 @@ class NumberReader:
 
 
 def _evident_mark(cells: Iterable[str]) -> Decimal | None:
-    for cell in cells:
-        if "." in cell or "," in cell:
-            point, comma = parse_number(cell, "point"), parse_number(cell, "comma")
-            if (point is None) != (comma is None):
-                return "comma" if point is None else "point"
+    for cell in (cell for cell in cells if "." in cell or "," in cell):
+        if len(marks := [mark for mark in get_args(Decimal) if parse_number(cell, mark) is not None]) == 1:
+            return marks[0]
     return None

@@ -48,7 +48,7 @@ class Panel:
         if len(when) == 4 and when.isdecimal():
             when += "-01-01"
         try:
-            [moment] = read_dates([when], lambda _: flag, "ymd", exact=True)
+            [moment] = np.subtract(*read_dates([when], lambda _: flag, "ymd")).astype("datetime64[s]")
         except InputError:
             raise InputError(f'{flag} takes a date such as 2021-03-04, not "{when}".') from None
         return int(np.searchsorted(self.times.astype("datetime64[s]"), moment))

@@ -183,7 +183,10 @@ class Reader:
         short = min(len(cells[0]), len(cells[-1])) < 5
         if short and all(re.fullmatch(r"\d{1,9}", cell) for cell in cells):  # years, or a count of steps
             return np.array(cells, np.int64)
-        return read_dates(cells, lambda index: table.place(rows[index]), self._form.date_order)
+        local, offsets = read_dates(cells, lambda index: table.place(rows[index]), self._form.date_order)
+        if len(np.unique(local // 86_400)) == len(np.unique(local)):
+            return (local // 86_400).astype("datetime64[D]")
+        return (local - offsets).astype("datetime64[s]")
 
     def _panel(self, name: str, parts: list[list[Series]]) -> tuple[Panel, list[int]]:
         everything = [series for part in parts for series in part]
