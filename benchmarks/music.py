@@ -30,7 +30,8 @@ def generation_seconds(run: Path) -> float:
 
 def main() -> None:
     for job, data, folder in chosen_jobs(__doc__, ["pop", "mse"]):
-        flags: list[object] = ["--budget", "40m"]
+        # As the defaults divide a budget of 40 minutes on two cores with bf16.
+        flags: list[object] = ["--steps", 5400, "--epochs", 0.95, 9.1, 1.52, 4.41]
         if job == "mse":
             first = folder.parent / "pop" / "run"
             steps = read_summary(first)["stages"][-1]["steps"]

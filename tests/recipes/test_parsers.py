@@ -23,7 +23,7 @@ from stoker.recipes.forecast.reading import Reader as PriceReader
 from stoker.recipes.music.catalogue import Catalogue
 from stoker.recipes.music.keys import Key, parse_key
 from stoker.recipes.music.midi import parse_song
-from stoker.recipes.music.parser import Malformed, Parser
+from stoker.recipes.music.midi_file import Malformed
 from stoker.recipes.music.predict import _parse_meter
 from stoker.recipes.music.song import Meter
 from stoker.recipes.tag.config import Config as TagConfig
@@ -107,20 +107,14 @@ def test_a_key_is_read_back(tonic, minor, spell):
     assert parse_key(spell(str(Key(tonic, minor)))) == Key(tonic, minor)
 
 
-@pytest.fixture(scope="module")
-def parser():
-    with contextlib.closing(Parser()) as parser:
-        yield parser
-
-
 @given(st.floats(0, 1), st.binary(min_size=1, max_size=4), st.booleans())
 @settings(max_examples=150)
-def test_a_damaged_song_is_read_or_skipped(folder, parser, place, junk, rest):
+def test_a_damaged_song_is_read_or_skipped(folder, place, junk, rest):
     data = write_tune(folder / "a.mid", 0, 2, bars=2).read_bytes()
     at = int(place * len(data))
     (folder / "a.mid").write_bytes(data[:at] + junk + data[at + len(junk) :] * rest)
     with contextlib.suppress(Malformed, InputError):
-        song = parse_song(PlainFile(folder / "a.mid", "a.mid", ".mid"), parser, Counter())
+        song = parse_song(PlainFile(folder / "a.mid", "a.mid", ".mid"), Counter())
         assert all(position < song.meters[bar].ticks for bar, _, position, *_ in song.notes)
 
 

@@ -1,5 +1,4 @@
 import shutil
-import sys
 from collections import Counter
 
 import miditok
@@ -8,17 +7,15 @@ import pytest
 import symusic
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.commands import write_csv
 from support.songs import write_midi, write_tune
 
 from stoker import InputError
-from stoker.recipes.music.config import Config
-from stoker.recipes.music.data import prepare, read_songs
+from stoker.recipes.music.data import read_songs
 from stoker.recipes.music.keys import Key, find_key, parse_key
-from stoker.recipes.music.midi import midi_bytes, read_song, reading_notes
-from stoker.recipes.music.parser import Parser
+from stoker.recipes.music.midi import read_song, reading_notes
 from stoker.recipes.music.phrases import filled, slots_of
 from stoker.recipes.music.song import QUARTER, Meter, transposed
+from stoker.recipes.music.writing import midi_bytes
 
 
 def read(path):
@@ -79,31 +76,22 @@ def test_loose_playing_gets_a_warning_about_its_bar_lines(tmp_path):
         assert any("bar lines" in note for note in reading_notes(counts)) == warned
 
 
-def test_malformed_files_are_skipped_by_name_even_if_they_crash_the_parser(tmp_path, monkeypatch):
-    crashing = (
-        "import os, stoker.recipes.music.parser as p; sound = p._arrays; "
-        "p._arrays = lambda data: os.kill(os.getpid(), 9) if b'crash' in data else sound(data); p._serve()"
-    )
-    monkeypatch.setattr(Parser, "command", (sys.executable, "-c", crashing))
+def test_malformed_files_are_skipped_by_name(tmp_path):
     sound = write_tune(tmp_path / "z.mid", 0, 4).read_bytes()
-    broken = {"crash": sound + b"crash", "cut": sound[:30], "empty": b"", "text": b"<html>"}
+    broken = {"frames": sound[:12] + b"\xe7" + sound[13:], "cut": sound[:30], "empty": b"", "text": b"<html>"}
     for name, data in broken.items():
         (tmp_path / f"{name}.mid").write_bytes(data)
     (tmp_path / "wrapped.RMI").write_bytes(b"RIFF....RMIDdata...." + sound)
     write_midi(tmp_path / "long.mid", [(0, [(0, 1, 60), (9000, 1, 60)])])
     (tmp_path / "gone.mid").symlink_to("nowhere")
-    facts = read_songs(tmp_path).facts
-    assert any("gone.mid: there is no such file. It is skipped" in note for note in facts["notes"])
-    assert facts["names"] == [str(tmp_path / "wrapped.RMI"), str(tmp_path / "z.mid")]
-    assert all(f"{name}.mid is skipped" in "".join(facts["notes"]) for name in [*broken, "long"])
-    assert "crashes" in facts["notes"][0]
+    songs, notes = read_songs(tmp_path)
+    assert any("gone.mid: there is no such file. It is skipped" in note for note in notes)
+    assert songs.names == [str(tmp_path / "wrapped.RMI"), str(tmp_path / "z.mid")]
+    assert all(f"{name}.mid is skipped" in "".join(notes) for name in [*broken, "long"])
 
 
-def test_the_parser_imports_nothing_of_the_users_folder_and_an_archive_of_songs_is_not_one(
-    tmp_path, monkeypatch
-):
+def test_an_archive_of_songs_is_not_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "threading.py").write_text("raise SystemExit")
     assert len(read(write_tune(tmp_path / "songs" / "a.mid", 0, 2)).meters) == 12
     write_tune(tmp_path / "songs" / "b.mid", 1, 2)
     with pytest.raises(InputError, match="several MIDI files"):
@@ -133,24 +121,3 @@ def test_keys_are_found_and_read_in_any_transposition(tmp_path):
         Key(6),
         Key(11),
     ]
-
-
-def test_songs_are_split_whole_with_their_copies_and_a_table_may_decide(tmp_path):
-    for number in range(20):
-        write_tune(tmp_path / "songs" / "ab"[number % 2] / f"{number:03}.mid", number // 2, 4)
-    splits, _ = prepare(tmp_path / "songs", Config())
-    assert (len(splits["train"]), sorted(splits["val"].styles)) == (18, ["a", "b"])
-    assert np.array_equal(*(piece.song.notes for piece in splits["val"]))
-    song = read(tmp_path / "songs" / "a" / "000.mid")
-    (tmp_path / "copies").mkdir()
-    for up in range(12):
-        transposed(song, up).save(tmp_path / "copies" / f"{up}.mid")
-    notes = prepare(tmp_path / "songs", Config(val=tmp_path / "copies"))[1]
-    assert any("12 val songs also occur in training" in note for note in notes)
-    table = write_csv(
-        tmp_path / "a.csv", ["Song", "Split", "Style"], [[3, "valid", "jig"], ["a/004.mid", "test", ""]]
-    )
-    splits, _ = prepare(tmp_path / "songs", Config(songs=table))
-    assert (splits["val"].styles, splits["test"].styles) == (["jig"], ["a"])
-    with pytest.raises(InputError, match="too few songs"):
-        prepare(tmp_path / "songs" / "a" / "000.mid", Config())

@@ -10,18 +10,22 @@ import torch
 from support.commands import as_program, command, replayed
 from support.pages import Page
 from support.processes import Process
-from support.songs import write_tune
+from support.songs import write_midi, write_tune
 from support.toy import assert_identical, checkpoints, events, summary
 
 import stoker
-from stoker.recipes.music.config import PRESETS
+from stoker.recipes.exporting import export
+from stoker.recipes.lineage import Lineage
+from stoker.recipes.music.config import PRESETS, Config
 from stoker.recipes.music.data import Piece
 from stoker.recipes.music.generation import Request, _Draft, compose
 from stoker.recipes.music.keys import parse_key
 from stoker.recipes.music.midi import read_song
 from stoker.recipes.music.model import Composer
 from stoker.recipes.music.sequences import collate_slots
-from stoker.recipes.music.song import Meter
+from stoker.recipes.music.song import Meter, Track, transposed
+from stoker.recipes.music.splits import prepare
+from stoker.runs.model_folder import open_model
 
 SMALL = [
     "--width",
@@ -63,8 +67,8 @@ def test_four_stages_learn_to_reconstruct_and_beat_random_latents(run):
     assert [stage["name"] for stage in found["stages"]] == ["infilling", "autoencoder", "vae", "prior"]
     assert len(events(run, "train")) == 480
     assert found["metrics"]["duration_f1"] > 0.9
-    assert set(found["tables"]["track"]) == {"part 0", "part 1"}
-    songs = found["tables"]["2 songs"]
+    assert set(found["tables"]["track"]) == {"track 1", "track 2"}
+    songs = found["tables"]["3 songs"]
     assert songs["model"]["frechet"] < songs["random latents"]["frechet"]
 
 
@@ -94,7 +98,7 @@ def test_killed_in_its_last_stage_and_resumed_the_recipe_gives_an_identical_mode
 
 
 def test_generate_follows_its_flags_and_its_seed(run, tmp_path):
-    flags = ["--bars", 9, "--key", "Eb major", "--tempo", 96, "--style", "quick", "--density", 0.9]
+    flags = ["--bars", 9, "--key", "Eb major", "--tempo", 96, "--style", "Quick ", "--density", 0.9]
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         command("generate", run, *flags, "--seed", seed, "--out", tmp_path / f"{name}.mid")
     first, again, other = ((tmp_path / f"{name}.mid").read_bytes() for name in "abc")
@@ -191,8 +195,46 @@ def test_a_new_head_trains_on_a_frozen_vae(run, songs, tmp_path):
     )
     old, new = stoker.read_weights(run), stoker.read_weights(tmp_path)
     assert all(torch.equal(old[name], new[name]) for name in old if name.startswith(("encoder.", "decoder.")))
-    scored = json.loads(command("evaluate", tmp_path, songs / "slow" / "0.mid", "--json").out)
+    scored = json.loads(command("evaluate", tmp_path, songs / "slow" / "0.mid", "--all-rows", "--json").out)
     assert scored["scored_on"]["rows"] == 23
+
+
+def test_evaluate_leaves_out_the_songs_that_the_model_trained_on(run, songs, tmp_path):
+    trained = prepare(songs, Config(), Lineage())[0]["train"]
+    for number in range(2):
+        transposed(trained[number].song, 3).save(tmp_path / f"copy{number}.mid")
+    assert "--all-rows" in command("evaluate", run, tmp_path, code=2).err
+    write_tune(tmp_path / "new.mid", 0, 4, bars=3)
+    done = command("evaluate", run / "model", tmp_path, "--json")
+    assert "2 of 3 songs are left out" in done.err
+    assert json.loads(done.out)["scored_on"]["rows"] == 5
+
+
+def test_the_model_folder_and_the_card_hold_no_name_of_a_track_or_a_song(tmp_path):
+    for number in range(6):
+        song = read(write_tune(tmp_path / "songs" / f"secret {number}" / "secret.mid", 0, 2, bars=2 + number))
+        tracks = [Track("by secret@example.org", 73, False), Track("Bass", 32, False)]
+        dataclasses.replace(song, tracks=tracks, tempos=[(0, 97.531)]).save(
+            tmp_path / "songs" / f"secret {number}" / "secret.mid"
+        )
+    command("train", "music", tmp_path / "songs", *SMALL, "--steps", 4, "--out", run := tmp_path / "run")
+    export(open_model(run), None, tmp_path, "name", pushed=False, say=print)
+    published = b"".join(path.read_bytes() for path in [*(run / "model").iterdir(), tmp_path / "README.md"])
+    assert b"Bass" in published and b"secret" not in published and b"97.531" not in published
+
+
+def test_the_predictor_warns_with_the_notes_that_the_command_prints(run, tmp_path):
+    song = write_midi(tmp_path / "a.mid", [(0, [(0, 30, 60), (1, 1, 62), (2.09, 1, 64)])])
+    printed = command("predict", run, song, "--out", tmp_path / "b.mid").err
+    with pytest.warns(stoker.StokerWarning) as warned:
+        stoker.load(run).predict([song])
+    assert [str(warning.message) for warning in warned] == printed.splitlines()
+    assert len(warned) == 2
+
+
+@pytest.mark.parametrize("flag", ["--width", "--prior-width", "--layers", "--prior-layers"])
+def test_a_huge_size_is_refused(songs, tmp_path, flag):
+    assert "from 1 to" in command("train", "music", songs, flag, 2**40, "--out", tmp_path, code=2).err
 
 
 @pytest.mark.parametrize(
@@ -213,7 +255,7 @@ def test_a_bad_request_is_explained_and_writes_nothing(run, tmp_path, flags, mes
 
 
 def test_the_report_has_piano_rolls_and_a_replay_names_songs(run, songs):
-    assert len(Page(run).paths("notes")) == 3 * 2  # a real song and two new ones, of two tracks each
+    assert len(Page(run).paths("notes")) == 4 * 2  # a real song and three new ones, of two tracks each
     places = replayed(run, summary(run)["stages"][-1]["steps"])
     assert all(re.fullmatch(rf"{songs}/\w+/\d+\.mid, from bar 1", place) for place in places)
 

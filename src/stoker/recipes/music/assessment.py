@@ -38,7 +38,7 @@ def reconstruction(model: Composer, songs: Split, split: str) -> dict[str, Any]:
         decoded = model.decode(means, slots, sounding)
         for slot in np.flatnonzero(sounding):
             track = slot % len(song.tracks)
-            name = song.tracks[track].name or f"track {track + 1}"
+            name = song.tracks[track].part or f"track {track + 1}"
             by_track[name].append(metrics.note_f1(slots[slot].notes, decoded[slot]))
         sums += torch.stack([means, means.square(), divergences(means, log_variances)]).sum(dim=1)
     every = [scores for track in by_track.values() for scores in track]

@@ -1,10 +1,12 @@
-"""Which style and which split each song has: by its sub-folder and by chance, or by the user's table."""
+"""Which style and which split each song has: by its sub-folder, or by the user's table."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from stoker.errors import InputError, suggest
+from stoker.inputs.names import folded
 from stoker.inputs.tables import open_table
 
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
@@ -17,18 +19,23 @@ class Listing:
 
 
 def _plain(name: str) -> str:
-    """Without a suffix, and without the zeros that a spreadsheet drops from 007."""
-    bare = re.sub(r"\.(midi?|kar|rmi)$", "", name.replace("\\", "/").casefold())
-    return re.sub(r"(^|/)0+(?=\d+$)", r"\1", bare)
+    return re.sub(r"\.(midi?|kar|rmi)$", "", folded(name.replace("\\", "/")))
+
+
+def _ends(name: str) -> Iterator[str]:
+    """Of a path, the longest first, and each also without the zeros that a spreadsheet drops from 007."""
+    parts = _plain(name).split("/")
+    for end in ("/".join(parts[start:]) for start in range(len(parts))):
+        yield from (end, re.sub(r"(^|/)0+(?=\d+$)", r"\1", end))
 
 
 class Catalogue:
-    def __init__(self, path: Path | None, encoding: str | None) -> None:
+    def __init__(self, path: Path | None, encoding: str | None, sheet: str | None = None) -> None:
         self._listed: dict[str, Listing] = {}
         self.notes: list[str] = []
         if path is None:
             return
-        with open_table(path, ["song", "style", "split"], encoding) as table:
+        with open_table(path, ["song", "style", "split"], encoding, sheet=sheet) as table:
             song = table.find("file") if table.find("song") is None else None
             song = table.require("song", "It names the MIDI files.") if song is None else song
             columns = [table.find("style"), table.find("split")]
@@ -40,14 +47,18 @@ class Catalogue:
                     raise InputError(
                         f'{table.place(row)}: there is no split "{split}". {suggest(split, _SPLITS)}'
                     )
-                self._listed[_plain(row.cells[song])] = Listing(style, _SPLITS.get(split.lower(), ""))
+                listing = Listing(style, _SPLITS.get(split.lower(), ""))
+                first = self._listed.setdefault(_plain(row.cells[song]), listing)
+                if row.cells[song] and (folded(first.style), first.split) != (folded(style), listing.split):
+                    raise InputError(
+                        f'{table.place(row)}: "{row.cells[song]}" is listed before with another style or '
+                        "split. Keep one of the rows, or tell two files apart by their folders."
+                    )
             self.notes = table.notes()
 
     def find(self, name: str) -> Listing | None:
         """By the longest end of the file's path that the table has."""
-        parts = _plain(name).split("/")
-        ends = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next((self._listed[end] for end in ends if end in self._listed), None)
+        return next((self._listed[end] for end in _ends(name) if end in self._listed), None)
 
 
 def folder_styles(names: list[str]) -> list[str]:

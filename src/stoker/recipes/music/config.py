@@ -11,6 +11,7 @@ from stoker.recipes.config import Reading, TrainConfig
 Head = Literal["flow", "mse"]
 MOST_BARS = 2000
 HEAD_WIDTH = 32
+_WIDEST, _MOST_LAYERS = 2048, 48
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,18 @@ class Config(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("layers", "prior_layers", "batch_size", "width", "prior_width"):
+        require_count("batch_size", self.batch_size)
+        for name in ("layers", "prior_layers", "width", "prior_width"):
             require_count(name, getattr(self, name))
+            require_within(name, getattr(self, name), 1, _WIDEST if "width" in name else _MOST_LAYERS)
         if self.width % HEAD_WIDTH:
             raise InputError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
         for name in ("lr", "prior_lr", "weight_decay"):
             require_within(name, getattr(self, name), 0)
         require_within("label_smoothing", self.label_smoothing, 0, 0.5)
-        if len(self.epochs) != 4 or min(self.epochs[1:]) <= 0 or self.epochs[0] < 0:
+        for epochs in self.epochs:
+            require_within("epochs", epochs, 0, 1e6)
+        if len(self.epochs) != 4 or min(self.epochs[1:]) <= 0:
             raise InputError("--epochs takes four numbers, of which only the first may be 0.")
         if self.freeze_vae and self.init is None:
             raise InputError("--freeze-vae needs --init, the run whose VAE to keep.")
@@ -103,7 +108,11 @@ class Predicting(Reading):
     """Also draw the piano roll, as PNG, SVG or PDF."""
 
 
-Evaluating = Reading
+@dataclass(frozen=True)
+class Evaluating(Reading):
+    all_rows: bool = False
+    """Also score the songs that the model trained on."""
+
 
 PRESETS: dict[str, dict[str, Any]] = {
     "large": {

@@ -1,8 +1,8 @@
-"""From MIDI files to cached songs, split by song."""
+"""From MIDI files to cached songs."""
 
-import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -15,19 +15,19 @@ import xxhash
 
 from stoker.decoding import decode
 from stoker.errors import InputError
-from stoker.inputs.cache import Arrays, Entry, Ragged, Writer, key_of, streamed
+from stoker.inputs.cache import Arrays, Ragged, Writer, key_of, streamed
 from stoker.inputs.unpacking import content_key, files_in
-from stoker.recipes.music.catalogue import Catalogue, Listing, folder_styles
-from stoker.recipes.music.config import Config
+from stoker.recipes.holdout import Keys, Mask
+from stoker.recipes.music.catalogue import folder_styles
 from stoker.recipes.music.keys import Key, find_key
-from stoker.recipes.music.midi import SUFFIXES, parse_song, reading_notes
-from stoker.recipes.music.parser import Malformed, Parser
+from stoker.recipes.music.midi import SUFFIXES, Player, parse_song, reading_notes
+from stoker.recipes.music.midi_file import Malformed
 from stoker.recipes.music.phrases import Phrase, slots_of
-from stoker.recipes.music.song import PITCH, POSITION, VELOCITY, Ints, Meter, Song, Track, transposed
+from stoker.recipes.music.playback import play
+from stoker.recipes.music.song import BAR, PITCH, POSITION, Ints, Meter, Song, Track, transposed
 from stoker.runs.files import digest_of
 
 _MOST_NAMED = 20
-_MOST_HELD_OUT = 200
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,20 @@ class Split:
     def __iter__(self) -> Iterator[Piece]:
         return map(self.__getitem__, range(len(self)))
 
+    def where(self, kept: Mask) -> "Split":
+        styles = list(itertools.compress(self.styles, kept))
+        return dataclasses.replace(self, songs=self.songs[kept], styles=styles)
+
+    @property
+    def tunes(self) -> Keys:
+        """The same for a song and its copies."""
+        return self.arrays["tunes"][self.songs]
+
+    @property
+    def keys(self) -> dict[str, Keys]:
+        """As a lineage takes them."""
+        return {"tune": self.tunes}
+
     @functools.cached_property
     def fingerprint(self) -> str:
         return f"{len(self)} songs, {digest_of([self.arrays['digests'][self.songs].tolist(), self.styles])}"
@@ -111,20 +125,22 @@ class Phrases:
         return float(np.diff(self.arrays["events_starts"])[self.rows].mean())
 
 
-def read_songs(path: Path) -> Entry:
-    """Every usable song in a file, a folder or an archive, with their "names" and "notes" as facts."""
-    return streamed("songs", [str(path), content_key(path, SUFFIXES)], lambda writer: _write(writer, path))
+def read_songs(path: Path, player: Player = play) -> tuple[Split, list[str]]:
+    """Every usable song in a file, a folder or an archive, and notes on how they were read."""
+    key = [str(path), content_key(path, SUFFIXES), player.__name__]
+    entry = streamed("songs", key, lambda writer: _write(writer, path, player))
+    names = entry.facts["names"]
+    return Split(entry.arrays, np.arange(len(names)), folder_styles(names), names), entry.facts["notes"]
 
 
-def _write(writer: Writer, path: Path) -> dict[str, Any]:
+def _write(writer: Writer, path: Path, player: Player) -> dict[str, Any]:
     counts, skipped, names = Counter[str](), list[str](), list[str]()
-    with contextlib.closing(Parser()) as parser:
-        for file in files_in(path, SUFFIXES, skipped.append, skip_broken=True):
-            try:
-                _add(writer, Piece.of(parse_song(file, parser, counts)), len(names))
-                names.append(file.name)
-            except Malformed as error:
-                skipped.append(f"{file.name} is skipped, as {error}")
+    for file in files_in(path, SUFFIXES, skipped.append, skip_broken=True):
+        try:
+            _add(writer, Piece.of(parse_song(file, counts, player)), len(names))
+            names.append(file.name)
+        except Malformed as error:
+            skipped.append(f"{file.name} is skipped, as {error}")
     skipped[_MOST_NAMED:] = [f"{len(skipped) - _MOST_NAMED:,} more files are skipped"] * (
         len(skipped) > _MOST_NAMED
     )
@@ -150,60 +166,12 @@ def _add(writer: Writer, piece: Piece, number: int) -> None:
 
 
 def _tune(song: Song) -> int:
-    """The same for a song's copies, also in another key, octave, tempo or loudness."""
-    notes = song.notes[:, :VELOCITY].copy()
-    notes[song.pitched, PITCH] -= notes[song.pitched, PITCH].min(initial=127)
-    return key_of(xxhash.xxh3_128_hexdigest(notes.tobytes()))
+    """A key of the onsets and intervals alone, of the pitched notes if there are any.
 
-
-def whole(entry: Entry) -> Split:
-    names = entry.facts["names"]
-    return Split(entry.arrays, np.arange(len(names)), folder_styles(names), names)
-
-
-def prepare(data: Path, config: Config) -> tuple[dict[str, Split], list[str]]:
-    """The splits "train", "val" and perhaps "test", and notes on how they were read."""
-    catalogue, splits, notes = Catalogue(config.songs, config.encoding), dict[str, Split](), list[str]()
-    notes += catalogue.notes
-    for name, path in config.split_paths(data).items():
-        entry = read_songs(path)
-        found = [catalogue.find(file) for file in entry.facts["names"]]
-        notes += entry.facts["notes"]
-        if config.songs is not None and name == "train" and None in found:
-            if not any(found):
-                example = Path(entry.facts["names"][0]).name
-                raise InputError(f'{config.songs} names no file of {path}. Write each as "{example}".')
-            notes.append(f"{found.count(None):,} songs are not in {config.songs}")
-        listed, every = [listing or Listing() for listing in found], whole(entry)
-        styles = [listing.style or style for listing, style in zip(listed, every.styles, strict=True)]
-        own = (
-            _assign(entry.arrays["tunes"], listed, config) if name == "train" else np.full(len(listed), name)
-        )
-        for split in np.unique(own).tolist():
-            songs = np.flatnonzero(own == split)
-            splits[split] = Split(entry.arrays, songs, [styles[song] for song in songs], every.names)
-    if not {"train", "val"} <= splits.keys():
-        raise InputError(
-            f"{data} has too few songs to train on some and hold out others. Add songs, or pass --val."
-        )
-    tunes = {name: split.arrays["tunes"][split.songs] for name, split in splits.items()}
-    for name in sorted(tunes.keys() - {"train"}):
-        if copies := np.isin(tunes[name], tunes["train"]).sum():
-            notes.append(
-                f"warning: {copies:,} {name} songs also occur in training, which flatters the scores"
-            )
-    sizes = (f"{len(splits[name]):,} {name}" for name in ("train", "val", "test") if name in splits)
-    return splits, [*notes, f"Songs: {', '.join(sizes)}"]
-
-
-def _assign(tunes: Ints, listed: list[Listing], config: Config) -> Any:
-    """Each song's split. Where neither the table nor --val names validation songs, a tenth is."""
-    own = np.array([listing.split or "train" for listing in listed], dtype="U5")
-    for name, given in (("val", config.val), ("test", config.test)):
-        if given is not None and name in own:
-            raise InputError(f"Both {config.songs} and --{name} name {name} songs. Drop one of them.")
-    if config.val is None and "val" not in own:
-        distinct = np.unique(tunes[own == "train"])  # in the order of their hashes, which is no order at all
-        held = distinct[: min(max(1, len(distinct) // 10), _MOST_HELD_OUT, len(distinct) - 1)]
-        own[(own == "train") & np.isin(tunes, held)] = "val"
-    return own
+    So a copy may differ in key, tempo, note values, bar lines, lead-in, tracks, drums, pedal and loudness.
+    """
+    notes = song.notes[song.pitched] if song.pitched.any() else song.notes
+    events = np.column_stack([song.bar_starts[notes[:, BAR]] + notes[:, POSITION], notes[:, PITCH]])
+    events = np.unique(events - events.min(axis=0), axis=0)
+    events[:, 0] //= max(1, np.gcd.reduce(events[:, 0]))
+    return key_of(xxhash.xxh3_128_hexdigest(events.astype("<i8").tobytes()))

@@ -1,5 +1,6 @@
 """The prior's rows: every song through the frozen VAE, cached, and cut into stretches."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from stoker.recipes.music.phrases import slots_of
 from stoker.recipes.music.sequences import (
     Repertoire,
     Slots,
+    Template,
     bar_densities,
     conditions,
     kinds_of,
@@ -24,6 +26,7 @@ from stoker.recipes.music.song import Ints
 
 LONGEST_STRETCH = 512
 _MOST_TEMPLATES = 256
+_TEMPO_STEP = 4.0
 _PHRASES_FOR_THE_SCALE = 4096
 
 
@@ -34,7 +37,17 @@ def repertoire_of(train: Split) -> Repertoire:
     order = np.random.default_rng(0).permutation(len(train))
     one_of_each = {train.styles[number]: number for number in order}.values()
     chosen = sorted({*order[:_MOST_TEMPLATES], *one_of_each})
-    return Repertoire(bare.styles, bare.densities, [bare.template(train[number]) for number in chosen])
+    return Repertoire(bare.styles, bare.densities, [_rough(bare.template(train[n])) for n in chosen])
+
+
+def _rough(template: Template) -> Template:
+    """The model folder gets published, so it holds nothing that tells which song this was."""
+    return dataclasses.replace(
+        template,
+        tracks=[dataclasses.replace(track, name=track.part) for track in template.tracks],
+        tempo=_TEMPO_STEP * max(1, round(template.tempo / _TEMPO_STEP)),
+        density=round(template.density, 1),
+    )
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,32 @@
-"""Between MIDI and songs on the grid."""
+"""From MIDI files to songs on the grid."""
 
-import contextlib
+import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import symusic
 from numpy.typing import NDArray
 
 from stoker.errors import InputError
 from stoker.inputs.unpacking import PlainFile, files_in
 from stoker.recipes.music.config import MOST_BARS
-from stoker.recipes.music.parser import Malformed, Parsed, Parser
+from stoker.recipes.music.midi_file import Malformed, MidiFile, parse_midi
+from stoker.recipes.music.playback import Performance, play
 from stoker.recipes.music.song import (
     BAR,
-    DURATION,
     DURATIONS,
     LONGEST_BAR,
     MOST_NOTES,
     MOST_TRACKS,
-    PITCH,
-    POSITION,
     QUARTER,
     TRACK,
     USUAL_TEMPO,
     VELOCITIES,
-    VELOCITY,
     Ints,
     Meter,
     Song,
-    Track,
     in_order,
     nearest,
 )
@@ -43,7 +39,8 @@ NOTES, ON_GRID, BARS, ODD_BARS = "notes", "on the grid", "bars", "bars of one be
 # Ticks between onsets, and how far in ticks an onset may stray. The first that fits all of a beat's onsets
 # wins. The finer grids ask for more, as loose playing would fit them by chance.
 _GRIDS = ((6, 0.75), (8, 0.75), (4, 0.25), (3, 0.25))
-_WRITTEN_TICKS = 20
+
+Player = Callable[[MidiFile], Performance]
 
 
 def read_song(path: Path, counts: Counter[str]) -> Song:
@@ -51,48 +48,33 @@ def read_song(path: Path, counts: Counter[str]) -> Song:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name one MIDI file.")
     song = None
-    with contextlib.closing(Parser()) as parser:
-        for file in files_in(path, SUFFIXES, lambda note: None):
-            if song is not None:
-                raise InputError(f"{path} holds several MIDI files. Unpack it, and name one.")
-            try:
-                song = parse_song(file, parser, counts)
-            except Malformed as error:
-                raise InputError(f"{file.name} cannot be used, as {error}.") from None
+    for file in files_in(path, SUFFIXES, lambda note: None):
+        if song is not None:
+            raise InputError(f"{path} holds several MIDI files. Unpack it, and name one.")
+        try:
+            song = parse_song(file, counts)
+        except Malformed as error:
+            raise InputError(f"{file.name} cannot be used, as {error}.") from None
     if song is None:
         raise InputError(f"{path} holds no MIDI file.")
     return song
 
 
-def parse_song(file: PlainFile, parser: Parser, counts: Counter[str]) -> Song:
+def parse_song(file: PlainFile, counts: Counter[str], player: Player = play) -> Song:
     if len(data := file.head(LARGEST_BYTES + 1)) > LARGEST_BYTES:
         raise Malformed(f"it is larger than the limit of {LARGEST_BYTES >> 20} MiB")
-    if (start := data.find(b"MThd", 0, 4096)) < 0:  # RIFF and MacBinary put a header of their own first
-        raise Malformed("it is not a MIDI file")
-    data = data[start:]
-    if data[12:13] >= b"\x80":
-        raise Malformed("its times are in SMPTE frames, which have no bars")
-    parsed = parser.parse(data)
-    if not len(parsed["notes"]):
+    played = player(parse_midi(data))
+    if not len(played.notes):
         raise Malformed("it has no notes")
-    if parsed["ticks_a_quarter"] <= 0:
-        raise Malformed("it has no ticks to a quarter note")
-    return _quantize(parsed, sequential=data[8:10] == b"\0\2", counts=counts)
+    return _quantize(played, counts)
 
 
-def _quantize(parsed: Parsed, sequential: bool, counts: Counter[str]) -> Song:
-    scale, raw = QUARTER / float(parsed["ticks_a_quarter"]), parsed["notes"]
+def _quantize(played: Performance, counts: Counter[str]) -> Song:
+    scale, raw = QUARTER / played.ticks_a_quarter, played.notes
     kept = np.sort(np.argsort(-np.bincount(raw[:, 0]), kind="stable")[:MOST_TRACKS])
     raw = raw[np.isin(raw[:, 0], kept)]
     tracks, onsets, lengths = np.searchsorted(kept, raw[:, 0]), raw[:, 1] * scale, raw[:, 2] * scale
-    for track in (
-        range(1, len(kept)) if sequential else ()
-    ):  # type 2: independent sequences, one after another
-        before = (onsets + lengths)[tracks < track].max()
-        onsets[tracks == track] += np.ceil(before / Meter().ticks) * Meter().ticks
-    if onsets.min() < 0:
-        raise Malformed(f"it is longer than the limit of {MOST_BARS:,} bars")
-    meters = _meters(parsed["meters"], scale, onsets.max() + QUARTER)
+    meters = _meters(played.meters, scale, onsets.max() + QUARTER)
     starts = np.cumsum([0, *(meter.ticks for meter in meters)])
     ticks, units = _snap(onsets, tracks, starts)
     bars = np.searchsorted(starts, ticks, "right") - 1
@@ -116,29 +98,28 @@ def _quantize(parsed: Parsed, sequential: bool, counts: Counter[str]) -> Song:
             ON_GRID: int((np.abs(ticks - onsets) <= _GRIDS[0][1]).sum()),
             BARS: len(meters),
             ODD_BARS: sum(meter.numerator == 1 for meter in meters),
-            f"were dropped with the tracks past the {MOST_TRACKS} busiest": len(parsed["notes"]) - len(raw),
+            f"were dropped with the tracks past the {MOST_TRACKS} busiest": len(played.notes) - len(raw),
             "were dropped as they double another's onset and pitch": len(raw) - len(notes),
             f"were dropped past {MOST_NOTES} in one bar of a track": int((~fitting).sum()),
             f"were cut to {DURATIONS[-1] // QUARTER} quarters": int((durations > DURATIONS[-1]).sum()),
         }
     )
-    names = [
-        "".join(c for c in name if c.isprintable() and c != "\ufffd").strip() for name in parsed["names"]
-    ]
-    own = [Track(names[t][:40], int(parsed["programs"][t]) % 128, bool(parsed["drums"][t])) for t in kept]
+    own = [dataclasses.replace(played.tracks[t], name=_printable(played.tracks[t].name)) for t in kept]
     tempos = {0: USUAL_TEMPO} | {
-        round(time * scale): round(6e7 / micros, 3)
-        for time, micros in parsed["tempos"].tolist()
-        if micros > 0
+        round(time * scale): round(6e7 / micros, 3) for time, micros in played.tempos if micros > 0
     }
     return Song(own, meters, sorted(tempos.items()), notes[fitting])
 
 
-def _meters(changes: Ints, scale: float, end: float) -> list[Meter]:
+def _printable(name: str) -> str:
+    return "".join(c for c in name if c.isprintable() and c != "\ufffd").strip()[:40]
+
+
+def _meters(changes: list[tuple[int, int, int]], scale: float, end: float) -> list[Meter]:
     """One a bar. A change in mid-bar ends that bar early, and a bar past the longest is cut in parts."""
     by_tick = {0: Meter()}
-    for time, numerator, denominator in changes.tolist():
-        if numerator > 0 and denominator > 0:
+    for time, numerator, denominator in changes:
+        if numerator > 0:
             exact, ticks = 32 % denominator == 0, 3 * max(1, round(32 * numerator / denominator))
             by_tick[3 * round(time * scale / 3)] = (
                 Meter(numerator, denominator) if exact else Meter.lasting(ticks)
@@ -155,7 +136,7 @@ def _meters(changes: Ints, scale: float, end: float) -> list[Meter]:
     return meters
 
 
-def _snap(onsets: NDArray[np.float64], tracks: Ints, starts: Ints) -> tuple[Ints, Ints]:
+def _snap(onsets: NDArray[np.floating], tracks: Ints, starts: Ints) -> tuple[Ints, Ints]:
     """Each onset on the grid of its track's beat, and that grid's ticks."""
     early = onsets + _GRIDS[0][1]  # an onset just before a beat belongs to it
     bars = np.searchsorted(starts, early, "right") - 1
@@ -172,7 +153,9 @@ def _snap(onsets: NDArray[np.float64], tracks: Ints, starts: Ints) -> tuple[Ints
 def reading_notes(counts: Counter[str]) -> list[str]:
     """What the user should know about how songs were read."""
     on_grid, odd = counts[ON_GRID] / max(1, counts[NOTES]), counts[ODD_BARS] / max(1, counts[BARS])
-    notes = [f"{on_grid:.0%} of {counts[NOTES]:,} onsets lie on the grid"]
+    moved = counts[NOTES] - counts[ON_GRID]
+    notes = [f"{on_grid:.0%} of {counts[NOTES]:,} onsets lie on the grid, and {moved:,} were moved to it"]
+    notes *= bool(moved)
     notes += [f"{count:,} notes {why}" for why, count in counts.items() if count and why.startswith("were")]
     if on_grid < 0.6 or (odd > 0.5 and counts[BARS] > 8):
         cause = "Few onsets lie on the grid" if on_grid < 0.6 else "Most bars have a single beat"
@@ -181,29 +164,3 @@ def reading_notes(counts: Counter[str]) -> list[str]:
             "Align the files to their beats first."
         )
     return notes
-
-
-def midi_bytes(song: Song) -> bytes:
-    score, starts = symusic.Score(QUARTER * _WRITTEN_TICKS), song.bar_starts * _WRITTEN_TICKS
-    for bar, meter in enumerate(song.meters):
-        if bar == 0 or meter != song.meters[bar - 1]:
-            score.time_signatures.append(
-                symusic.TimeSignature(int(starts[bar]), meter.numerator, meter.denominator)
-            )
-    for tick, tempo in song.tempos:
-        score.tempos.append(symusic.Tempo(tick * _WRITTEN_TICKS, tempo))
-    for number, own in enumerate(song.tracks):
-        notes = song.notes[song.notes[:, TRACK] == number]
-        notes = notes[np.argsort(notes[:, PITCH], kind="stable")]
-        times, lengths = (
-            starts[notes[:, BAR]] + notes[:, POSITION] * _WRITTEN_TICKS,
-            notes[:, DURATION] * _WRITTEN_TICKS,
-        )
-        # MIDI cannot hold a key that is struck again while it is down.
-        again = np.flatnonzero(np.diff(notes[:, PITCH]) == 0)
-        lengths[again] = np.minimum(lengths[again], np.diff(times)[again])
-        track = symusic.Track(own.name, own.program, own.drums)
-        for fields in sorted(zip(times, lengths, notes[:, PITCH], notes[:, VELOCITY], strict=True)):
-            track.notes.append(symusic.Note(*map(int, fields)))
-        score.tracks.append(track)
-    return bytes(score.dumps_midi())

@@ -16,19 +16,20 @@ from numpy.typing import NDArray
 from stoker.engine.settings import require_within
 from stoker.errors import InputError, Say, suggest, warn
 from stoker.nn.inference import fix_weights
-from stoker.recipes.config import Reading
+from stoker.recipes.lineage import lineage_of
 from stoker.recipes.music.assessment import assess
-from stoker.recipes.music.config import MOST_BARS, Generating, Predicting
-from stoker.recipes.music.data import Piece, read_songs, whole
+from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, Predicting
+from stoker.recipes.music.data import Piece, read_songs
 from stoker.recipes.music.generation import Request, compose
 from stoker.recipes.music.keys import Key, parse_key
-from stoker.recipes.music.midi import midi_bytes, read_song, reading_notes
+from stoker.recipes.music.midi import read_song, reading_notes
 from stoker.recipes.music.model import Composer, Setup
 from stoker.recipes.music.phrases import filled, slots_of
 from stoker.recipes.music.pictures import require_picture
 from stoker.recipes.music.sequences import Template
 from stoker.recipes.music.song import LONGEST_BAR, Meter, Song, transposed
 from stoker.recipes.music.vae import LATENT
+from stoker.recipes.music.writing import midi_bytes
 from stoker.recipes.stored import predicting_on, read_setup, rebuilt
 from stoker.runs.model_folder import ModelFolder
 
@@ -49,8 +50,8 @@ class Encoded:
 class Predictor:
     """What `stoker.load` returns for a `music` model. A song is a `Song`, or the path of a MIDI file."""
 
-    def __init__(self, model: Composer) -> None:
-        self._model, self._repertoire = model, model.setup.repertoire
+    def __init__(self, model: Composer, folder: Path) -> None:
+        self._model, self._repertoire, self._folder = model, model.setup.repertoire, folder
 
     @property
     def styles(self) -> list[str]:
@@ -70,15 +71,16 @@ class Predictor:
         )
 
     def _template(self, asked: Generating, prompt: Piece | None) -> Template:
-        if asked.style is not None and asked.style not in self.styles:
+        style = asked.style and self._repertoire.spelt(asked.style)
+        if asked.style is not None and not style:
             way_out = suggest(asked.style, self.styles) if self.styles else "It was trained without styles."
             raise InputError(f'The model has no style "{asked.style}". {way_out}')
-        given: dict[str, Any] = {"tempo": asked.tempo, "density": asked.density, "style": asked.style}
+        given: dict[str, Any] = {"tempo": asked.tempo, "density": asked.density, "style": style}
         given |= {
             "key": asked.key and parse_key(asked.key),
             "meter": asked.meter and _parse_meter(asked.meter),
         }
-        fitting = [t for t in self._repertoire.templates if asked.style in (None, t.style)]
+        fitting = [t for t in self._repertoire.templates if style in (None, t.style)]
         meter = given["meter"] or Counter(t.meter for t in fitting).most_common(1)[0][0]
         fitting = [t for t in fitting if t.meter == meter] or fitting
         drawn = fitting[np.random.default_rng(asked.seed).integers(len(fitting))]
@@ -129,12 +131,12 @@ class Predictor:
         return self.decode(Encoded(path, sounding[(shares[:, 0, 0] > 0.5).astype(int)], frame, encoded.key))
 
 
-def _song(source: Source, say: Say | None = None) -> Song:
+def _song(source: Source, say: Say = warn) -> Song:
     if isinstance(source, Song):
         return source
     song = read_song(Path(source), counts := Counter[str]())
-    for note in reading_notes(counts)[say is None :]:
-        (say or warn)(f"{source}: {note.removeprefix('warning: ')}")
+    for note in reading_notes(counts):
+        say(f"{source}: {note.removeprefix('warning: ')}")
     return song
 
 
@@ -148,7 +150,7 @@ def _parse_meter(text: str) -> Meter:
 def load(folder: ModelFolder, device: str) -> Predictor:
     model = rebuilt(folder, lambda: Composer(read_setup(folder, Setup)))
     fix_weights(model.to(predicting_on(device).where).eval())
-    return Predictor(model)
+    return Predictor(model, folder.path)
 
 
 def generate_file(predictor: Predictor, options: Generating, picture: Path | None) -> bytes:
@@ -174,13 +176,17 @@ def _output(song: Song, picture: Path | None) -> bytes:
     return midi_bytes(song)
 
 
-def evaluate_file(predictor: Predictor, path: Path, options: Reading, say: Say) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The model's scores on the songs of a file, a folder or an archive."""
-    entry = read_songs(path)
-    for note in entry.facts["notes"]:
+    songs, notes = read_songs(path)
+    for note in notes:
         say(note)
-    return {
-        key: value
-        for key, value in assess(predictor._model, whole(entry), str(path)).items()
-        if key != "pictures"
-    }
+    if not options.all_rows and (seen := lineage_of(predictor._folder).trained_on(songs.keys)).any():
+        if seen.all():
+            raise InputError(
+                f"The model trained on every song of {path}. Name others, or pass --all-rows to score these."
+            )
+        say(f"{seen.sum():,} of {len(songs):,} songs are left out, as the model trained on them")
+        songs = songs.where(~seen)
+    scores = assess(predictor._model, songs, str(path))
+    return {key: value for key, value in scores.items() if key != "pictures"}

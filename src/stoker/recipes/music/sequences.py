@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stoker.inputs.names import folded
 from stoker.recipes.music.data import Piece
 from stoker.recipes.music.keys import Key
 from stoker.recipes.music.phrases import DRUMS, Phrase, instruments_of
@@ -52,7 +53,12 @@ class Repertoire:
     def template(self, piece: Piece) -> Template:
         song = piece.song
         density = float(self.density(notes_a_quarter(song)))
-        return Template(song.tracks, song.meter, song.tempo, piece.key, density, piece.style)
+        return Template(song.tracks, song.meter, song.tempo, piece.key, density, self.spelt(piece.style))
+
+    def spelt(self, style: str) -> str:
+        """As the model spells it, or empty if it has no such style."""
+        alike = [own for own in self.styles if folded(own) == folded(style)]
+        return style if style in alike else next(iter(alike), "")
 
     def label_counts(self) -> list[int]:
         return [

@@ -26,12 +26,22 @@ VELOCITIES = np.arange(4, 128, 8)
 BAR, TRACK, POSITION, PITCH, DURATION, VELOCITY = range(6)
 """The columns of a song's notes."""
 
+_PARTS = frozenset(
+    "melody lead bridge vocal vocals voice soprano alto tenor baritone bass harmony chords accompaniment pad "
+    "piano organ guitar strings violin viola cello flute brass synth drums percussion".split()
+)
+
 
 @dataclass(frozen=True)
 class Track:
     name: str
     program: int
     drums: bool
+
+    @property
+    def part(self) -> str:
+        """Its name, if that is only a part's. Others may hold titles, people or addresses."""
+        return self.name if self.name.casefold() in _PARTS else ""
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class Song:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a MIDI file."""
-        from stoker.recipes.music.midi import midi_bytes
+        from stoker.recipes.music.writing import midi_bytes
 
         Path(path).write_bytes(midi_bytes(self))
 

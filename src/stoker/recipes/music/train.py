@@ -13,14 +13,17 @@ from torch import Tensor
 from stoker.engine.public import Optim, Recipe, Result, Stage, Task
 from stoker.errors import InputError
 from stoker.recipes.config import Launch
+from stoker.recipes.lineage import Trained
+from stoker.recipes.music import format1
 from stoker.recipes.music.assessment import COMPARED_BARS, assess
 from stoker.recipes.music.config import Config
-from stoker.recipes.music.data import Split, prepare
+from stoker.recipes.music.data import Split
 from stoker.recipes.music.latents import count_stretches, fit_scale, repertoire_of, stretches
 from stoker.recipes.music.losses import KL_WEIGHT, Reconstruction, infilling_loss, prior_loss
 from stoker.recipes.music.model import Composer, Setup
 from stoker.recipes.music.phrases import Phrase, augment, collate
 from stoker.recipes.music.sequences import Slots, collate_slots, forget_labels
+from stoker.recipes.music.splits import prepare
 from stoker.recipes.stored import write_setup
 
 _VALIDATION_PHRASES = 2000
@@ -31,8 +34,11 @@ _EPOCH_COSTS = (0.4, 1.0, 1.0, 0.25)
 
 
 def train(config: Config, launch: Launch) -> Result:
-    splits, notes = prepare(launch.data, config)
     stored = launch.first_weights(config)
+    if launch.began_in_format == 1:
+        splits, notes = format1.prepare(launch.data, config)
+    else:
+        splits, notes = prepare(launch.data, config, launch.ancestors(config))
     for note in notes:
         launch.say(note)
     torch.manual_seed(config.seed)
@@ -46,7 +52,9 @@ def train(config: Config, launch: Launch) -> Result:
     stages = [*([] if config.freeze_vae else _vae_stages(splits, config)), _prior_stage(splits, config)]
     # Scoring a song, and writing one like it, costs about as much as validating this many.
     budget = launch.budget(config, closing_rows=len(splits[final]) * COMPARED_BARS // 8)
-    return launch.fit(Recipe("music", data=fingerprints, finish=finish), model, stages, config, budget)
+    recipe = Recipe("music", data=fingerprints, finish=finish)
+    trained = {kind: Trained(keys) for kind, keys in splits["train"].keys.items()}
+    return launch.fit(recipe, model, stages, config, budget, trained=trained)
 
 
 def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config) -> None:
