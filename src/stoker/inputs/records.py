@@ -1,109 +1,139 @@
-"""Files whose rows name their own fields: JSON Lines, JSON arrays and Parquet."""
+"""Tables whose rows name their own fields: JSON, Parquet and data frames."""
 
 import contextlib
+import io
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError
+from stoker.inputs.grids import Line, column_key, require_names
 from stoker.inputs.literals import DEEPEST, is_too_deep
-from stoker.inputs.unpacking import MOST_EXPANSION, allowed_bytes
+from stoker.inputs.unpacking import allowed_bytes, too_expansive
 
 Record = tuple[int, dict[str, Any]]
 
 LARGEST_JSON_DOCUMENT = 1 << 28
+_BETWEEN_ROWS = re.compile(r"[\s,]*(?:\]\s*\[?\s*)*")
 
 
 def json_records(lines: Iterator[str], name: str, keep_blank: bool = False) -> Iterator[Record]:
-    """One object a line; failing that, objects that span lines, bare or in one array."""
+    """One object a line; failing that, objects that span lines, bare or in an array. A string is a "text"."""
     last = 0
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            record = json.loads(line) if line.lstrip().startswith("{") else None
+            value = json.loads(line) if line.lstrip()[0] in '{"' else None
         except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
+            value = None
+        if value is None:
             yield from _spanning(itertools.chain([line], lines), name, number)
             return
         yield from ((blank, {}) for blank in range(last + 1, number) if keep_blank)
-        yield (last := number), _shallow(record, line, f"{name}, line {number}")
+        yield (last := number), _as_record(value, line, f"{name}, line {number}")
 
 
-def _shallow(record: dict[str, Any], source: str, place: str) -> dict[str, Any]:
-    if is_too_deep(record, source):
-        raise _too_deep(place)
-    return record
-
-
-def _too_deep(place: str) -> InputError:
-    return InputError(f"{place}: this JSON is nested too deeply. The limit is {DEEPEST} levels.")
+def _as_record(value: Any, source: str, place: str) -> dict[str, Any]:
+    if value is RecursionError or is_too_deep(value, source):
+        raise InputError(f"{place}: this JSON is nested too deeply. The limit is {DEEPEST} levels.")
+    if not isinstance(value, dict | str):
+        raise InputError(f'{place}: a row must be an object, such as {{"text": "..."}}.')
+    return {"text": value} if isinstance(value, str) else value
 
 
 def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
-    parts, size = [], 0
-    while size <= LARGEST_JSON_DOCUMENT and (line := next(lines, None)) is not None:
-        parts.append(line)
-        size += len(line)
-    if size > LARGEST_JSON_DOCUMENT:
+    document = io.StringIO()
+    if any(document.write(line) and document.tell() > LARGEST_JSON_DOCUMENT for line in lines):
         raise InputError(
             f"{name}, line {number}: this is no whole JSON object. "
             f"Past {LARGEST_JSON_DOCUMENT:,} characters, a file must have one object a line."
         )
-    text, at, decoder = "".join(parts), 0, json.JSONDecoder()
-    in_array = text.lstrip().startswith("[")
-    while at < len(text):
-        if text[at] in " \t\n," or (in_array and text[at] in "[]"):
-            number += text[at] == "\n"
-            at += 1
-            continue
+    text = document.getvalue()
+    start, end, decoder = 0, text.find("[") + 1 if text.lstrip()[0] == "[" else 0, json.JSONDecoder()
+    while (between := _BETWEEN_ROWS.match(text, end)) and between.end() < len(text):
+        number, start = number + text.count("\n", start, between.end()), between.end()
+        place = f"{name}, line {number}"
         try:
-            record, end = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, start)
         except RecursionError:
-            raise _too_deep(f"{name}, line {number}") from None
+            value = RecursionError
         except ValueError as error:
-            cause = getattr(error, "msg", error)
             raise InputError(
-                f"{name}, line {number}: this is not valid JSON ({cause}). Mend the row."
+                f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). Mend the row."
             ) from None
-        if not isinstance(record, dict):
-            raise InputError(f'{name}, line {number}: a row must be an object, such as {{"text": "..."}}.')
-        yield number, _shallow(record, text[at:end], f"{name}, line {number}")
-        number += text.count("\n", at, end)
-        at = end
+        yield number, _as_record(value, text[start:end], place)
 
 
-@contextlib.contextmanager
-def open_parquet(path: Path, name: str) -> Iterator[Any]:
-    import pyarrow
+def rows_within(found: Iterator[Record], wanted: Collection[str]) -> list[dict[str, Any]]:
+    """Of a file that is one object: the rows in its one list of objects, or those of its columns."""
+    if not (whole := next(found, (0, {}))[1]) or next(found, None):
+        return []
+    lists = [
+        v for v in whole.values() if isinstance(v, list) and v and all(isinstance(row, dict) for row in v)
+    ]
+    if len(lists) == 1 and set(map(column_key, wanted)).isdisjoint(map(column_key, whole)):
+        return lists[0]
+    columns = [[*v.values()] if isinstance(v, dict) and "".join(v).isdecimal() else v for v in whole.values()]
+    if all(isinstance(v, list) and len(v) == len(columns[0]) and list not in map(type, v) for v in columns):
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return []
+
+
+def records_of(rows: Any) -> Any:
+    """A mapping for each row of a pandas, polars or Arrow table. Anything else stays as it is."""
+    if not hasattr(rows, "columns"):
+        return rows
+    if hasattr(rows, "iloc"):
+        rows = rows.reset_index([level for level in rows.index.names if level and level not in rows.columns])
+        names = list(rows.columns)
+        columns = [c.to_numpy(na_value=math.nan) if c.dtype.kind == "f" else c for _, c in rows.items()]
+    else:
+        import pyarrow
+
+        names, columns = (table := pyarrow.table(rows)).column_names, list(map(_values, table.columns))
+    require_names(names, "the data frame")
+    return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def _values(column: Any) -> list[Any]:
+    # Through its text, so that a 32-bit 0.1 stays 0.1.
+    return (column.cast("string").cast("float64") if column.type == "float32" else column).to_pylist()
+
+
+def parquet(path: Path, name: str) -> Iterator[Line]:
+    """The column names and then the rows, with a data frame's unnamed index under an empty name."""
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             if sum(group.total_byte_size for group in groups) > allowed_bytes(path):
-                raise InputError(
-                    f"{name} expands more than {MOST_EXPANSION:,} times. "
-                    "Save it without compression if you trust it."
-                )
-            yield file
-    except (pyarrow.ArrowException, OSError) as error:
+                raise too_expansive(name)
+            require_names(
+                names := [c * (not c.startswith("__index_level")) for c in file.schema_arrow.names], name
+            )
+            yield 0, names
+            classes = _class_names(file.schema_arrow.metadata or {})
+            batches = (
+                [
+                    _named(_values(c), classes[n]) if n in classes else _values(c)
+                    for n, c in zip(names, batch, strict=True)
+                ]
+                for batch in file.iter_batches(1024)
+            )
+            yield from enumerate((list(row) for batch in batches for row in zip(*batch, strict=True)), 1)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{name} cannot be read as Parquet ({error}). Copy or save it again.") from error
 
 
 def parquet_records(path: Path, name: str) -> Iterator[Record]:
-    with open_parquet(path, name) as file:
-        columns = [column for column in file.schema_arrow.names if not column.startswith("__index_level")]
-        batches = file.iter_batches(batch_size=4096, columns=columns)
-        classes = _class_names(file.schema_arrow.metadata or {})
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-            yield (
-                number,
-                record | {key: _named(record[key], classes[key]) for key in classes if key in record},
-            )
+    _, names = next(rows := parquet(path, name))
+    return ((n, {key: value for key, value in zip(names, row, strict=True) if key}) for n, row in rows)
 
 
 def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str | None]]:

@@ -5,20 +5,25 @@ import datetime
 import functools
 import itertools
 import json
-import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stoker.errors import InputError, listing, suggest
-from stoker.inputs import grids
-from stoker.inputs.grids import Line, column_key
+import numpy as np
+
+from stoker.errors import InputError, suggest
+from stoker.inputs import grids, records
+from stoker.inputs.grids import column_key
 from stoker.inputs.sniffing import Sniffed, sniff
-from stoker.inputs.text import guess_note
 from stoker.inputs.unpacking import unpacked
+
+# A spreadsheet's errors, also in German, French, Spanish, Italian and Portuguese, and a database's null.
+_GAPS = {"#N/A N/A", "\\N", *"#N/A #DIV/0! #VALUE! #REF! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR!".split()}
+_GAPS |= {*"#NV #WERT! #BEZUG! #ZAHL! #VALEUR! #NOM? #N/D #¡VALOR! #¡REF! #¡DIV/0! #VALORE! #VALOR!".split()}
+_EMPTY = "are empty, and were left out"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,54 +40,53 @@ class Table:
     """Read as they are asked for, once."""
     delimiter: str | None = None
     unit: str = "line"
-    guessed_encoding: str | None = None
+    remarks: list[str] = field(default_factory=list)
     oddities: Counter[str] = field(default_factory=Counter)
     """How many rows so far were dropped or padded, by the reason."""
 
     def place(self, row: Row) -> str:
         return f"{self.name}, {self.unit} {row.line}"
 
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {spell(name): at for spell in (column_key, str) for at, name in enumerate(self.columns)}
+
     def find(self, column: str) -> int | None:
-        keys = [column_key(name) for name in self.columns]
-        if column in self.columns:
-            return self.columns.index(column)
-        return keys.index(column_key(column)) if column_key(column) in keys else None
+        return self._places.get(column, self._places.get(column_key(column)))
 
     def require(self, column: str, advice: str = "") -> int:
         if (place := self.find(column)) is None:
-            raise InputError(
-                f'{self.name} has no column "{column}". {suggest(column, self.columns)} {advice}'.strip()
-            )
+            known = suggest(column, self.columns)
+            raise InputError(f'{self.name} has no column "{column}". {known} {advice}'.strip())
         return place
 
     def notes(self) -> list[str]:
         """What the user should know about how the file was read."""
-        notes = [f"{self.name}: {count:,} rows {reason}" for reason, count in self.oddities.items()]
-        if self.guessed_encoding:
-            notes.append(guess_note(self.name, self.guessed_encoding))
-        return notes
+        return [
+            f"{self.name}: {n:,} rows {reason}" for reason, n in self.oddities.items() if n
+        ] + self.remarks
 
 
 def cell_text(value: object) -> str:
-    """A value as a CSV file would spell it. Text stays as it is, so "NA" and "007" survive."""
+    """A value as a CSV file would spell it, and "" for a gap. Text stays text, so "NA" and "007" survive."""
     if isinstance(value, str):
         text = value.strip().replace("\r\n", "\n").replace("\xa0", " ")
-        return (
+        text = (
             text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="replace").decode())
         )
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if value is None or (isinstance(value, float) and math.isnan(value)) or str(value) in ("<NA>", "NaT"):
+        return "" if text in _GAPS else text
+    if isinstance(value, np.floating | np.datetime64):  # else 0.1 gains digits, and a time becomes a number
+        value = float(str(value)) if isinstance(value, np.floating) else value.astype("datetime64[us]")
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool | list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=lambda x: getattr(x, "tolist", x.__str__)())
+    if value is None or (text := str(value)) in ("nan", "NaN", "<NA>", "NaT"):
         return ""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    if isinstance(value, bool | list | tuple | dict):
-        return json.dumps(
-            value, ensure_ascii=False, default=lambda item: getattr(item, "tolist", item.__str__)()
-        )
-    return cell_text(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    if isinstance(value, datetime.datetime):
+        return text.removesuffix(" 00:00:00")
+    return cell_text(value.decode(errors="replace") if isinstance(value, bytes) else text)
 
 
 @contextlib.contextmanager
@@ -107,22 +111,19 @@ def open_table(
 def read_table(
     found: Sniffed, wanted: Collection[str], lines_as: str | None = None, *, keep_blank: bool = False
 ) -> Table:
-    name, find = _require_content(found), functools.partial(grids.find_header, wanted=wanted)
+    name, suffix = found.file.name, found.file.suffix
     if found.has_records:
-        read = functools.partial(found.records, keep_blank)
-        table = from_records(name, read, found.unit, wanted, keep_blank=keep_blank)
-    elif found.kind == "workbook":
-        table = _from_grid(
-            name, grids.workbook(found.file.path, name, find, found.sheet), None, "row", keep_blank
+        whole = suffix == ".json" and found.start[:1] == "{" and records.rows_within(found.records(), wanted)
+        read = (lambda: enumerate(whole, 1)) if whole else lambda: found.records(keep_blank)
+        table = from_records(name, read, "row" if whole else found.unit, wanted, keep_blank=keep_blank)
+        table.remarks = found.notes()
+        return table
+    if lines_as is not None and suffix in (".txt", "") and found.start and not found.is_table_with(wanted):
+        lines = (
+            Row(n, [cell_text(line)]) for n, line in enumerate(itertools.chain([lines_as], found.lines()))
         )
-    elif lines_as is not None and found.file.suffix in (".txt", "") and not found.is_table_with(wanted):
-        lines = ((number, [line]) for number, line in enumerate(found.lines(), 1))
-        table = _from_grid(name, itertools.chain([(0, [lines_as])], lines), None, "line", keep_blank)
-    else:
-        delimiter, grid = grids.delimited(found.lines, name, find)
-        table = _from_grid(name, grid, delimiter, "line", keep_blank)
-    table.guessed_encoding = found.encoding if found.guessed else None
-    return table
+        return _under_header(Table(name, [], lines, remarks=found.notes()), wanted, keep_blank)
+    return _under_header(read_rows(found, lambda rows: grids.find_header(rows, wanted)), wanted, keep_blank)
 
 
 def read_rows(found: Sniffed, find: grids.Finder) -> Table:
@@ -130,12 +131,14 @@ def read_rows(found: Sniffed, find: grids.Finder) -> Table:
 
     The rows begin where `find` says and include the header. No column has a name yet.
     """
-    name, path = _require_content(found), found.file.path
-    table = Table(name, [], iter(()), None, found.unit, found.encoding if found.guessed else None)
+    name, path = found.file.name, found.file.path
+    if found.is_blank():
+        raise InputError(f"{name} is empty.")
+    table = Table(name, [], iter(()), None, found.unit, found.notes())
     if found.kind == "parquet":
-        grid = grids.parquet(path, name)
+        grid = records.parquet(path, name)
     elif found.kind == "workbook":
-        grid = grids.workbook(path, name, find, found.sheet)
+        grid = grids.workbook(path, name, find, found.sheet, table.remarks.append)
     elif found.kind == "json":
         named = from_records(name, found.records, "line")
         grid = itertools.chain([(0, named.columns)], ((row.line, row.cells) for row in named.rows))
@@ -145,55 +148,44 @@ def read_rows(found: Sniffed, find: grids.Finder) -> Table:
     return table
 
 
-def _require_content(found: Sniffed) -> str:
-    """The file's name."""
-    if found.is_blank():
-        raise InputError(f"{found.file.name} is empty.")
-    return found.file.name
+def _under_header(table: Table, wanted: Collection[str], keep_blank: bool) -> Table:
+    """Names the columns by the first row, and leaves the rows of data."""
+    top, delimiter = next(table.rows, Row(0, [])), table.delimiter
+    grids.require_names(header := [" ".join(cell.split()) for cell in top.cells], table.place(top))
+    head = list(itertools.islice(table.rows, grids.HEADER_WITHIN_LINES))
+    shape = grids.Shape(header, [row.cells for row in head], wanted, delimiter is not None)
+    if not shape.columns:
+        raise InputError(f"{table.name} is empty.")
+    table.oddities["stand above the header, and were left out"] = max(0, top.line - 1)
+    width = max(shape.columns) + 1
 
-
-def _from_grid(name: str, grid: Iterator[Line], delimiter: str | None, unit: str, keep_blank: bool) -> Table:
-    number, cells = next(grid, (0, []))
-    header = [" ".join(cell_text(cell).split()) for cell in cells]
-    # A column with no name is a data frame's index, or a spreadsheet's margin.
-    kept = [place for place, column in enumerate(header) if column]
-    if not kept:
-        raise InputError(f"{name} is empty.")
-    if twice := [column for column, count in Counter(filter(None, header)).items() if count > 1]:
-        raise InputError(
-            f"{name}, {unit} {number}: more than one column is called {listing(twice)}. Rename one."
-        )
-    oddities = +Counter({"stand above the header, and were left out": number - 1})
-
-    def rows() -> Iterator[Row]:
-        empty: list[int] = []
-        for line, values in grid:
-            cells = [cell_text(value) for value in values]
+    def rows(source: Iterable[Row]) -> Iterator[Row]:
+        skipped: list[int] = []
+        for row, after in itertools.pairwise(itertools.chain(source, [Row(0, [])])):
             # In a file of one column, "" is how a missing text is written.
-            if not any(cells) and not (delimiter is not None and len(header) == 1 and values == [""]):
-                empty.append(line)
+            if not any(row.cells) and not (delimiter and len(header) == len(row.cells) == 1):
+                skipped.append(row.line)
                 continue
-            if keep_blank:
-                yield from (Row(blank, [""] * len(kept)) for blank in empty)
-            elif empty:
-                oddities["are empty, and were left out"] += len(empty)
-            empty.clear()
-            if delimiter is not None and any(cells[kept[-1] + 1 :]):
+            if reason := shape.why_no_data(row.cells, bool(skipped), not any(after.cells), table.place(row)):
+                table.oddities[f"{reason}, and were left out"] += 1
+                skipped += [row.line] * keep_blank
+                continue
+            if delimiter and any(row.cells[width:]):
                 raise InputError(
-                    f"{name}, line {line}: {len(cells)} cells, but the header has {kept[-1] + 1}. "
-                    f"Put quotes around a text that holds {delimiter!r}."
+                    f"{table.place(row)}: {len(row.cells)} cells, but the header has {width}. "
+                    f"Put quotes around a text that holds {delimiter!r}, or name every column."
                 )
-            if cells == header and len(kept) > 1:
-                oddities["repeat the header, and were left out"] += 1
-                empty += [line] * keep_blank
-                continue
-            if len(cells) <= kept[-1]:
-                if delimiter is not None:
-                    oddities["end early; their last cells count as empty"] += 1
-                cells += [""] * (len(header) - len(cells))
-            yield Row(line, [cells[place] for place in kept])
+            yield from (Row(line, [""] * len(shape.columns)) for line in skipped if keep_blank)
+            table.oddities[_EMPTY] += len(skipped) * (not keep_blank)
+            table.oddities["end early; their last cells count as empty"] += (
+                bool(delimiter) and len(row.cells) < width
+            )
+            table.oddities["have a remark beside the table, which was not read"] += any(row.cells[width:])
+            cells, skipped = row.cells + [""] * (width - len(row.cells)), []
+            yield Row(row.line, [cells[place] for place in shape.columns])
 
-    return Table(name, [header[place] for place in kept], rows(), delimiter, unit, oddities=oddities)
+    table.columns, table.rows = list(shape.columns.values()), rows(itertools.chain(head, table.rows))
+    return table
 
 
 def from_records(
@@ -204,35 +196,38 @@ def from_records(
     *,
     keep_blank: bool = True,
 ) -> Table:
-    """A table of mappings, which `read` gives anew on each call. A row need not have every field."""
-    whole = {column_key(column) for column in wanted}
-    columns: dict[str, str] = {}
-    key_of = functools.lru_cache(maxsize=4096)(column_key)
-    for _, record in read():
-        for column in _flat(record, whole):
-            columns.setdefault(key_of(column), column.strip())
+    """A table of mappings, which `read` gives anew on each call. A row need not have every field.
+
+    Of a data frame, `records.records_of` gives the mappings.
+    """
+    whole, key_of = set(map(column_key, wanted)), functools.cache(column_key)
+
+    def flat(record: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+        for key, value in record.items():
+            if isinstance(value, dict) and key_of(f"{path}{key}") not in whole:
+                yield from flat(value, f"{path}{key}.")
+            else:
+                yield f"{path}{key}", value
+
+    # "Age" in one row and "age" in another are one column, unless some row fills both.
+    spellings, apart = dict[str, str](), set[str]()
+    for line, record in read():
+        keys = {column: key_of(column) for column, _ in flat(record)}
+        spellings |= keys
+        if len(set(keys.values())) < len(keys):
+            filled = Counter(keys[column] for column, value in flat(record) if cell_text(value))
+            apart |= {key for key, count in filled.items() if count > 1}
+        grids.require_width(len(spellings), f"{name}, {unit} {line}")
+    names: dict[str, str] = {}
+    columns = {c: names.setdefault(c if key in apart else key, c.strip()) for c, key in spellings.items()}
     if not columns:
         raise InputError(f"{name} is empty.")
 
     def rows() -> Iterator[Row]:
         for line, record in read():
-            cells = {key_of(column): value for column, value in _flat(record, whole).items()}
-            row = Row(line, [cell_text(cells.get(key)) for key in columns])
-            if keep_blank or any(row.cells):
-                yield row
-            else:
-                oddities["are empty, and were left out"] += 1
+            cells = {columns[column]: text for column, value in flat(record) if (text := cell_text(value))}
+            table.oddities[_EMPTY] += not (cells or keep_blank)
+            if cells or keep_blank:
+                yield Row(line, [cells.get(column, "") for column in names.values()])
 
-    oddities = Counter[str]()
-    return Table(name, list(columns.values()), rows(), unit=unit, oddities=oddities)
-
-
-def _flat(record: Mapping[str, Any], whole: Collection[str]) -> dict[str, Any]:
-    """The fields of an inner object become columns such as "customer.age", unless it is wanted `whole`."""
-    flat = {}
-    for key, value in record.items():
-        if isinstance(value, dict) and column_key(key) not in whole:
-            flat.update({f"{key}.{inner}": item for inner, item in value.items()})
-        else:
-            flat[str(key)] = value
-    return flat
+    return (table := Table(name, list(names.values()), rows(), unit=unit))

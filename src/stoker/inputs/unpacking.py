@@ -177,6 +177,12 @@ def _unreadable(name: str, error: Exception) -> str:
     return f"{name} cannot be read ({getattr(error, 'strerror', None) or error}). Copy or save it again."
 
 
+def too_expansive(name: str) -> InputError:
+    return InputError(
+        f"{name} expands more than {MOST_EXPANSION:,} times. If you trust it, save it uncompressed."
+    )
+
+
 def allowed_bytes(packed: Path) -> int:
     """The most that a file may unpack to."""
     return max(_ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed.stat().st_size)
@@ -254,7 +260,4 @@ class _Unpacker:
     def _spend(self, size: int) -> None:
         self.allowed_bytes -= size
         if self.allowed_bytes < 0:
-            raise InputError(
-                f"{self.source} expands more than {MOST_EXPANSION:,} times. "
-                "Unpack it yourself if you trust it."
-            )
+            raise too_expansive(self.source)
