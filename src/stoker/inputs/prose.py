@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 BREAK = "\n\n"
 
@@ -33,15 +34,13 @@ _HEADINGS = {f"h{level}" for level in range(1, 7)}
 _CELLS = {"td", "th"}
 
 
-@dataclass(frozen=True)
-class _Inline:
+class _Inline(NamedTuple):
     """An element such as emphasis: the text in it, and its source with the delimiters."""
 
     start: int
     end: int
     source_start: int
     source_end: int
-    is_code: bool
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ class Prose:
     links: list[tuple[int, int]]
     _pieces: list[tuple[int, int, int, int]]
     """Runs of text without a space: start, end, and the same in the source."""
-    _inlines: list[_Inline]
+    _edges: list[tuple[int, _Inline]]
+    """In order, the first and the last character of each inline element."""
 
     def source_range(self, start: int, end: int) -> tuple[int, int]:
         """What to wrap in the source to link `text[start:end]`."""
@@ -61,13 +61,9 @@ class Prose:
         )
         source_start = first[2] + (start - first[0]) * _is_verbatim(first)
         source_end = last[3] - (last[1] - end) * _is_verbatim(last)
-        paragraph_end = self.text.find(BREAK, end) % (len(self.text) + 1)
-        low, high = (
-            bisect.bisect(self._inlines, at, key=lambda one: one.end) for at in (start, paragraph_end)
-        )
-        for inline in self._inlines[low:high]:
-            # A link may stand inside emphasis, but it cannot cross its edge, nor stand inside code.
-            if inline.start < end and (inline.is_code or not inline.start <= start < end <= inline.end):
+        low, high = (bisect.bisect_left(self._edges, (at,)) for at in (start, end))
+        for _, inline in self._edges[low:high]:
+            if not inline.start <= start < end <= inline.end:  # a link may stand inside, but not cross
                 source_start = min(source_start, inline.source_start)
                 source_end = max(source_end, inline.source_end)
         return source_start, source_end
@@ -104,7 +100,7 @@ class ProseBuilder:
     _links: list[tuple[int, int]] = field(default_factory=list)
     _last_link: int | None = None
     _pieces: list[tuple[int, int, int, int]] = field(default_factory=list)
-    _inlines: list[_Inline] = field(default_factory=list)
+    _edges: list[tuple[int, _Inline]] = field(default_factory=list)
 
     def open(self, tag: str, attributes: Mapping[str, str | None], at: int) -> None:
         if tag == "p" or tag in _HEADINGS:
@@ -156,11 +152,12 @@ class ProseBuilder:
             if element.tag == "table":
                 self._tables.pop()
             if element.tag == tag:
-                if tag not in _BLOCKS and element.first_piece < len(self._pieces):
-                    start = self._pieces[element.first_piece][0]
-                    self._inlines.append(
-                        _Inline(start, self._length, element.source_start, end, tag == "code")
-                    )
+                first, source = element.first_piece, (element.source_start, end)
+                if tag == "code":  # no link may stand inside it, so each of its pieces stands for all of it
+                    self._pieces[first:] = [(*piece[:2], *source) for piece in self._pieces[first:]]
+                elif tag not in _BLOCKS and first < len(self._pieces):
+                    inline = _Inline(self._pieces[first][0], self._length, *source)
+                    self._edges += [(inline.start, inline), (inline.end - 1, inline)]
                 return
 
     def add(self, text: str, at: int, end: int | None = None) -> None:
@@ -188,7 +185,7 @@ class ProseBuilder:
         self._gap, self._last_link = "", element.link
 
     def finish(self) -> Prose:
-        return Prose("".join(self._parts), self._links, self._pieces, self._inlines)
+        return Prose("".join(self._parts), self._links, self._pieces, sorted(self._edges))
 
 
 def _is_not_prose(tag: str, attributes: Mapping[str, str | None]) -> bool:
