@@ -1,10 +1,12 @@
 import gzip
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 from stoker.errors import InputError
-from stoker.inputs.unpacking import content_key, files_in
+from stoker.inputs.unpacking import content_key, files_in, unpacked
 
 
 @pytest.fixture
@@ -69,3 +71,31 @@ def test_a_folders_key_follows_the_files_that_are_read(folder):
     assert content_key(folder, {".md"}) == before
     (folder / "sub" / "a.MD").write_text("another")
     assert content_key(folder, {".md"}) != before
+
+
+def test_a_name_that_is_not_utf8_is_read_and_can_be_written(folder):
+    (folder / os.fsdecode(b"caf\xe9.md")).write_text("text")
+    names = [file.name for file in files_in(folder, {".md"}, str.encode)]
+    assert f"{folder}/caf\\xe9.md" in "".join(names).encode().decode()
+
+
+@pytest.mark.parametrize(
+    "name", ["loop.md", "loop.md/a.md", "x" * 300, "x/" * 3000, "."], ids=lambda n: n[:12]
+)
+def test_a_loop_of_links_and_an_overlong_path_are_plain_errors(folder, name):
+    (folder / "loop.md").symlink_to("loop.md")
+    assert content_key(folder / name, {".md"})
+    with pytest.raises(InputError, match="cannot be read"):
+        list(files_in(folder / name, {".md"}, print))
+    with pytest.raises(InputError, match=r"cannot be read|is a folder"), unpacked(folder / name):
+        pass
+
+
+def test_a_sub_folder_that_cannot_be_listed_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(20):
+        Path("x" * 250).mkdir()
+        os.chdir("x" * 250)
+    Path("a.md").write_text("out of reach")
+    with pytest.raises(InputError, match="cannot be read"):
+        list(files_in(tmp_path, {".md"}, print))

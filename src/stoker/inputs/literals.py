@@ -21,10 +21,8 @@ def is_too_deep(value: Any, source: str) -> bool:
 
 def structured(cell: str) -> Any:
     """The list or the mapping that the cell spells; else None."""
-    if not cell.startswith(("[", "{")):
-        return None
     try:
-        value = json.loads(cell)
+        value = json.loads(cell) if cell.startswith(("[", "{")) else None
     except (ValueError, RecursionError):
         value = _printed(cell) if len(cell) <= _LONGEST_PRINTED else None
     return None if value is None or is_too_deep(value, cell) else value

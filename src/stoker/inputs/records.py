@@ -10,10 +10,12 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
+
 from stoker.errors import InputError
 from stoker.inputs.grids import Line, column_key, require_names
 from stoker.inputs.literals import DEEPEST, is_too_deep
-from stoker.inputs.unpacking import allowed_bytes, too_expansive
+from stoker.inputs.unpacking import require_unpackable
 
 Record = tuple[int, dict[str, Any]]
 
@@ -25,108 +27,89 @@ def json_records(lines: Iterator[str], name: str, keep_blank: bool = False) -> I
     """One object a line; failing that, objects that span lines, bare or in an array. A string is a "text"."""
     last = 0
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
         try:
-            value = json.loads(line) if line.lstrip()[0] in '{"' else None
+            value = json.loads(line) if line.lstrip().startswith(("{", '"')) else None
         except (ValueError, RecursionError):
             value = None
-        if value is None:
+        if value is not None:
+            yield from ((blank, {}) for blank in range(last + 1, number) if keep_blank)
+            yield (last := number), _as_record(value, line, f"{name}, line {number}")
+        elif line.strip():
             yield from _spanning(itertools.chain([line], lines), name, number)
-            return
-        yield from ((blank, {}) for blank in range(last + 1, number) if keep_blank)
-        yield (last := number), _as_record(value, line, f"{name}, line {number}")
 
 
 def _as_record(value: Any, source: str, place: str) -> dict[str, Any]:
-    if value is RecursionError or is_too_deep(value, source):
+    if isinstance(value, RecursionError) or is_too_deep(value, source):
         raise InputError(f"{place}: this JSON is nested too deeply. The limit is {DEEPEST} levels.")
+    if isinstance(value, ValueError):
+        raise InputError(f"{place}: this is not valid JSON ({getattr(value, 'msg', value)}). Mend the row.")
     if not isinstance(value, dict | str):
         raise InputError(f'{place}: a row must be an object, such as {{"text": "..."}}.')
     return {"text": value} if isinstance(value, str) else value
 
 
 def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
-    document = io.StringIO()
-    if any(document.write(line) and document.tell() > LARGEST_JSON_DOCUMENT for line in lines):
-        raise InputError(
-            f"{name}, line {number}: this is no whole JSON object. "
-            f"Past {LARGEST_JSON_DOCUMENT:,} characters, a file must have one object a line."
-        )
-    text = document.getvalue()
-    start, end, decoder = 0, text.find("[") + 1 if text.lstrip()[0] == "[" else 0, json.JSONDecoder()
+    document, most = io.StringIO(), LARGEST_JSON_DOCUMENT
+    if any(document.write(line) and document.tell() > most for line in lines):
+        raise InputError(f"{name}, line {number}: past {most:,} characters, JSON needs one object a line.")
+    text, decoder = document.getvalue(), json.JSONDecoder()
+    start, end = 0, text.find("[") + 1 if text.lstrip().startswith("[") else 0
     while (between := _BETWEEN_ROWS.match(text, end)) and between.end() < len(text):
         number, start = number + text.count("\n", start, between.end()), between.end()
-        place = f"{name}, line {number}"
         try:
             value, end = decoder.raw_decode(text, start)
-        except RecursionError:
-            value = RecursionError
-        except ValueError as error:
-            raise InputError(
-                f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). Mend the row."
-            ) from None
-        yield number, _as_record(value, text[start:end], place)
+        except (ValueError, RecursionError) as error:
+            value = error
+        yield number, _as_record(value, text[start:end], f"{name}, line {number}")
 
 
 def rows_within(found: Iterator[Record], wanted: Collection[str]) -> list[dict[str, Any]]:
     """Of a file that is one object: the rows in its one list of objects, or those of its columns."""
     if not (whole := next(found, (0, {}))[1]) or next(found, None):
         return []
-    lists = [
-        v for v in whole.values() if isinstance(v, list) and v and all(isinstance(row, dict) for row in v)
-    ]
+    lists = [rows for rows in whole.values() if isinstance(rows, list) and set(map(type, rows)) == {dict}]
     if len(lists) == 1 and set(map(column_key, wanted)).isdisjoint(map(column_key, whole)):
         return lists[0]
     columns = [[*v.values()] if isinstance(v, dict) and "".join(v).isdecimal() else v for v in whole.values()]
-    if all(isinstance(v, list) and len(v) == len(columns[0]) and list not in map(type, v) for v in columns):
-        return [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
-    return []
+    even = all(
+        isinstance(v, list) and len(v) == len(columns[0]) and list not in map(type, v) for v in columns
+    )
+    return _by_row(whole, columns) if even else []
+
+
+def _by_row(names: Collection[Any], columns: list[Any]) -> list[dict[str, Any]]:
+    return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
 
 def records_of(rows: Any) -> Any:
     """A mapping for each row of a pandas, polars or Arrow table. Anything else stays as it is."""
     if not hasattr(rows, "columns"):
         return rows
-    if hasattr(rows, "iloc"):
-        rows = rows.reset_index([level for level in rows.index.names if level and level not in rows.columns])
-        names = list(rows.columns)
-        columns = [c.to_numpy(na_value=math.nan) if c.dtype.kind == "f" else c for _, c in rows.items()]
-    else:
-        import pyarrow
-
-        names, columns = (table := pyarrow.table(rows)).column_names, list(map(_values, table.columns))
-    require_names(names, "the data frame")
-    return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    require_names(list(getattr(rows, "column_names", rows.columns)), "the data frame")
+    if not hasattr(rows, "iloc"):
+        return _by_row((table := pyarrow.table(rows)).column_names, [_values(c) for c in table.columns])
+    rows = rows.reset_index([level for level in rows.index.names if level and level not in rows.columns])
+    columns = [c.to_numpy(na_value=math.nan) if c.dtype.kind == "f" else c for _, c in rows.items()]
+    return _by_row(list(rows.columns), columns)
 
 
-def _values(column: Any) -> list[Any]:
+def _values(column: Any, classes: Mapping[int, str | None] | None = None) -> list[Any]:
     # Through its text, so that a 32-bit 0.1 stays 0.1.
-    return (column.cast("string").cast("float64") if column.type == "float32" else column).to_pylist()
+    values = (column.cast("string").cast("float64") if column.type == "float32" else column).to_pylist()
+    return _named(values, classes) if classes else values
 
 
 def parquet(path: Path, name: str) -> Iterator[Line]:
     """The column names and then the rows, with a data frame's unnamed index under an empty name."""
-    import pyarrow.parquet
-
     try:
         with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if sum(group.total_byte_size for group in groups) > allowed_bytes(path):
-                raise too_expansive(name)
-            require_names(
-                names := [c * (not c.startswith("__index_level")) for c in file.schema_arrow.names], name
-            )
-            yield 0, names
-            classes = _class_names(file.schema_arrow.metadata or {})
-            batches = (
-                [
-                    _named(_values(c), classes[n]) if n in classes else _values(c)
-                    for n, c in zip(names, batch, strict=True)
-                ]
-                for batch in file.iter_batches(1024)
-            )
-            yield from enumerate((list(row) for batch in batches for row in zip(*batch, strict=True)), 1)
+            require_unpackable(path, name, sum(group.total_byte_size for group in groups))
+            names = [column * (not column.startswith("__index_level")) for column in file.schema_arrow.names]
+            require_names(names, name)
+            classes = [*map(_class_names(file.schema_arrow.metadata or {}).get, names)]
+            batches = (zip(*map(_values, batch, classes), strict=True) for batch in file.iter_batches(1024))
+            yield from enumerate(map(list, itertools.chain([names], itertools.chain.from_iterable(batches))))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{name} cannot be read as Parquet ({error}). Copy or save it again.") from error
 
@@ -142,10 +125,9 @@ def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str | N
     with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
         for column, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
             inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            if isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
-                names = list(map(str, inner["names"]))
-                if names != list(map(str, range(len(names)))):  # what it writes when given no names
-                    found[column] = {-1: None, **dict(enumerate(names))}
+            names = inner["names"] if isinstance(inner, dict) and inner.get("_type") == "ClassLabel" else []
+            if any(str(name) != str(n) for n, name in enumerate(names)):  # given no names, it writes numbers
+                found[column] = {-1: None, **dict(enumerate(map(str, names)))}
     return found
 
 

@@ -1,7 +1,6 @@
 """A file's kind, by its content first. A pipe has no name, and a spreadsheet saves tables as .txt."""
 
 import csv
-import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -13,10 +12,7 @@ from stoker.inputs.grids import DELIMITERS, column_key
 from stoker.inputs.text import LONGEST_LINE, find_encoding, guess_note, read_lines
 from stoker.inputs.unpacking import PlainFile
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_START_CHARACTERS = 1 << 16
-_ROWS_THAT_SHOW_A_TABLE = 20
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,6 @@ class Sniffed:
     start: str = ""
     """Of a file of text, from its first character that is no space."""
     sheet: str | None = None
-    """Of a workbook, the one that the user named."""
 
     @property
     def unit(self) -> str:
@@ -42,8 +37,8 @@ class Sniffed:
         return [guess_note(self.file.name, self.encoding)] if self.guessed else []
 
     def lines(self) -> Iterator[str]:
-        is_array = self.kind == "json" and self.start.startswith("[")  # json.dump writes it on one line
-        longest = records.LARGEST_JSON_DOCUMENT if is_array else LONGEST_LINE
+        whole = self.kind == "json" and (self.start[:1] == "[" or self.file.suffix == ".json")  # on one line
+        longest = records.LARGEST_JSON_DOCUMENT if whole else LONGEST_LINE
         return read_lines(self.file.path, self.file.name, self.encoding, longest)
 
     def records(self, keep_blank: bool = False) -> Iterator[records.Record]:
@@ -55,36 +50,30 @@ class Sniffed:
         return self.unit == "line" and not self.start and not any(line.strip() for line in self.lines())
 
     def is_table_with(self, columns: Collection[str]) -> bool:
+        """Whether its first line names one of the `columns`, or its first lines have equally many tabs."""
         if self.kind == "workbook" or self.file.suffix in (".csv", ".tsv", ".tab"):
             return True
-        keys, lines = set(map(column_key, columns)), self.start.split("\n")
+        lines = [*filter(None, self.start.split("\n"))][:20] or [""]
         for delimiter in DELIMITERS:
-            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            header, *body = [*itertools.islice(filter(None, rows), _ROWS_THAT_SHOW_A_TABLE)] or [[]]
-            if keys.isdisjoint(column_key(cell.strip('" ')) for cell in header):
-                continue
-            if delimiter == "\t" or f"{delimiter} " not in lines[0]:
+            header, *body = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            even = 2 * sum(len(row) == len(header) for row in body) >= len(body) > 0
+            if {column_key(cell.strip('" ')) for cell in header} & set(map(column_key, columns)):
+                is_prose = delimiter != "\t" and f"{delimiter} " in lines[0]  # "Images, text, and sound"
+                return not is_prose or (even and not lines[0].rstrip().endswith((".", "!", "?", ":")))
+            if delimiter == "\t" and even and any(header[1:]):
                 return True
-            # Prose may begin "Images, text, and sound". A table's rows have as many cells as its header.
-            fitting = sum(len(row) == len(header) for row in body)
-            return 2 * fitting >= len(body) > 0 and not header[-1].rstrip().endswith((".", "!", "?", ":"))
         return False
 
 
 def sniff(file: PlainFile, encoding: str | None, sheet: str | None = None) -> Sniffed:
-    head = file.head(4)
-    if head == b"\xd0\xcf\x11\xe0":
-        raise InputError(
-            f"{file.name} is an old or a locked Excel file. Save it as xlsx or CSV, with no password."
-        )
+    if (head := file.head(4)) == b"\xd0\xcf\x11\xe0":
+        raise InputError(f"{file.name} is an old or locked Excel file. Save it as xlsx, with no password.")
     if head in (b"PAR1", b"PK\x03\x04"):
         return Sniffed(file, "parquet" if head == b"PAR1" else "workbook", sheet=sheet)
     if file.suffix == ".parquet":
-        raise InputError(
-            f"{file.name} is not Parquet. Copy it again; in a cloned data set, run git lfs pull first."
-        )
+        raise InputError(f"{file.name} is not Parquet. Copy it again; in a cloned data set, git lfs pull.")
     found, guessed = find_encoding(file.path, file.name, encoding)
     with file.path.open(encoding=found, errors="replace") as text:
-        start = text.read(_START_CHARACTERS).lstrip("\ufeff").lstrip()
-    is_json = file.suffix in _JSON_SUFFIXES or _JSON_START.match(start)
+        start = text.read(1 << 16).lstrip("\ufeff").lstrip()
+    is_json = file.suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(start)
     return Sniffed(file, "json" if is_json else "text", found, guessed, start)

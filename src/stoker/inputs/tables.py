@@ -1,7 +1,6 @@
 """The one table reader. However a table was saved, its cells come out as the same text."""
 
 import contextlib
-import datetime
 import functools
 import itertools
 import json
@@ -20,10 +19,12 @@ from stoker.inputs.grids import column_key
 from stoker.inputs.sniffing import Sniffed, sniff
 from stoker.inputs.unpacking import unpacked
 
+Records = Callable[[], Iterator[tuple[int, Mapping[str, Any]]]]
+"""Gives the rows and their numbers anew on each call."""
+
 # A spreadsheet's errors, also in German, French, Spanish, Italian and Portuguese, and a database's null.
 _GAPS = {"#N/A N/A", "\\N", *"#N/A #DIV/0! #VALUE! #REF! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR!".split()}
 _GAPS |= {*"#NV #WERT! #BEZUG! #ZAHL! #VALEUR! #NOM? #N/D #¡VALOR! #¡REF! #¡DIV/0! #VALORE! #VALOR!".split()}
-_EMPTY = "are empty, and were left out"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,31 +63,29 @@ class Table:
 
     def notes(self) -> list[str]:
         """What the user should know about how the file was read."""
-        return [
-            f"{self.name}: {n:,} rows {reason}" for reason, n in self.oddities.items() if n
-        ] + self.remarks
+        return [*(f"{self.name}: {n:,} rows {why}" for why, n in self.oddities.items() if n), *self.remarks]
 
 
 def cell_text(value: object) -> str:
     """A value as a CSV file would spell it, and "" for a gap. Text stays text, so "NA" and "007" survive."""
     if isinstance(value, str):
         text = value.strip().replace("\r\n", "\n").replace("\xa0", " ")
-        text = (
-            text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="replace").decode())
-        )
+        if not text.isascii():
+            text = unicodedata.normalize("NFC", text.encode(errors="replace").decode())
         return "" if text in _GAPS else text
     if isinstance(value, np.floating | np.datetime64):  # else 0.1 gains digits, and a time becomes a number
         value = float(str(value)) if isinstance(value, np.floating) else value.astype("datetime64[us]")
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, bool | list | tuple | dict):
         return json.dumps(value, ensure_ascii=False, default=lambda x: getattr(x, "tolist", x.__str__)())
-    if value is None or (text := str(value)) in ("nan", "NaN", "<NA>", "NaT"):
+    text = (
+        value.decode(errors="replace") if isinstance(value, bytes) else str(value).removesuffix(" 00:00:00")
+    )
+    if value is None or text in ("nan", "NaN", "<NA>", "NaT"):
         return ""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
-    if isinstance(value, datetime.datetime):
-        return text.removesuffix(" 00:00:00")
-    return cell_text(value.decode(errors="replace") if isinstance(value, bytes) else text)
+    return cell_text(text)
 
 
 @contextlib.contextmanager
@@ -119,18 +118,15 @@ def read_table(
         table.remarks = found.notes()
         return table
     if lines_as is not None and suffix in (".txt", "") and found.start and not found.is_table_with(wanted):
-        lines = (
-            Row(n, [cell_text(line)]) for n, line in enumerate(itertools.chain([lines_as], found.lines()))
-        )
-        return _under_header(Table(name, [], lines, remarks=found.notes()), wanted, keep_blank)
-    return _under_header(read_rows(found, lambda rows: grids.find_header(rows, wanted)), wanted, keep_blank)
+        lines = enumerate(itertools.chain([lines_as], found.lines()))
+        table = Table(name, [], (Row(n, [cell_text(line)]) for n, line in lines), remarks=found.notes())
+    else:
+        table = read_rows(found, lambda rows: grids.find_header(rows, wanted))
+    return _under_header(table, wanted, keep_blank)
 
 
 def read_rows(found: Sniffed, find: grids.Finder) -> Table:
-    """For a table whose header may be missing, or have several rows or unnamed columns.
-
-    The rows begin where `find` says and include the header. No column has a name yet.
-    """
+    """The rows from where `find` says, any header among them. No column has a name yet."""
     name, path = found.file.name, found.file.path
     if found.is_blank():
         raise InputError(f"{name} is empty.")
@@ -150,75 +146,60 @@ def read_rows(found: Sniffed, find: grids.Finder) -> Table:
 
 def _under_header(table: Table, wanted: Collection[str], keep_blank: bool) -> Table:
     """Names the columns by the first row, and leaves the rows of data."""
-    top, delimiter = next(table.rows, Row(0, [])), table.delimiter
+    top, delimiter, counts = next(table.rows, Row(0, [])), table.delimiter, table.oddities
     grids.require_names(header := [" ".join(cell.split()) for cell in top.cells], table.place(top))
     head = list(itertools.islice(table.rows, grids.HEADER_WITHIN_LINES))
     shape = grids.Shape(header, [row.cells for row in head], wanted, delimiter is not None)
     if not shape.columns:
         raise InputError(f"{table.name} is empty.")
-    table.oddities["stand above the header, and were left out"] = max(0, top.line - 1)
-    width = max(shape.columns) + 1
+    counts["stand above the header, and were left out"] = max(0, top.line - 1)
+    width, blank = max(shape.columns) + 1, [""] * len(shape.columns)
 
     def rows(source: Iterable[Row]) -> Iterator[Row]:
         skipped: list[int] = []
         for row, after in itertools.pairwise(itertools.chain(source, [Row(0, [])])):
+            cells, place = row.cells, table.place(row)
             # In a file of one column, "" is how a missing text is written.
-            if not any(row.cells) and not (delimiter and len(header) == len(row.cells) == 1):
+            if not any(cells) and not (delimiter and len(header) == len(cells) == 1):
                 skipped.append(row.line)
-                continue
-            if reason := shape.why_no_data(row.cells, bool(skipped), not any(after.cells), table.place(row)):
-                table.oddities[f"{reason}, and were left out"] += 1
+            elif blank[1:] and (why := shape.why_no_data(cells, bool(skipped), not any(after.cells), place)):
+                counts[f"{why}, and were left out"] += 1
                 skipped += [row.line] * keep_blank
-                continue
-            if delimiter and any(row.cells[width:]):
-                raise InputError(
-                    f"{table.place(row)}: {len(row.cells)} cells, but the header has {width}. "
-                    f"Put quotes around a text that holds {delimiter!r}, or name every column."
-                )
-            yield from (Row(line, [""] * len(shape.columns)) for line in skipped if keep_blank)
-            table.oddities[_EMPTY] += len(skipped) * (not keep_blank)
-            table.oddities["end early; their last cells count as empty"] += (
-                bool(delimiter) and len(row.cells) < width
-            )
-            table.oddities["have a remark beside the table, which was not read"] += any(row.cells[width:])
-            cells, skipped = row.cells + [""] * (width - len(row.cells)), []
-            yield Row(row.line, [cells[place] for place in shape.columns])
+            elif delimiter and any(cells[width:]):
+                way_out = f"Name every column, and put quotes around a text that holds {delimiter!r}."
+                raise InputError(f"{place}: {len(cells)} cells, but the header has {width}. {way_out}")
+            else:
+                yield from (Row(line, [*blank]) for line in skipped if keep_blank)
+                counts["are empty, and were left out"] += len(skipped) * (not keep_blank)
+                counts["end early; their last cells count as empty"] += bool(delimiter and len(cells) < width)
+                counts["have a remark beside the table, which was not read"] += any(cells[width:])
+                cells, skipped = cells + [""] * (width - len(cells)), []
+                yield Row(row.line, [cells[at] for at in shape.columns])
 
     table.columns, table.rows = list(shape.columns.values()), rows(itertools.chain(head, table.rows))
     return table
 
 
 def from_records(
-    name: str,
-    read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]],
-    unit: str,
-    wanted: Collection[str] = (),
-    *,
-    keep_blank: bool = True,
+    name: str, read: Records, unit: str, wanted: Collection[str] = (), *, keep_blank: bool = True
 ) -> Table:
-    """A table of mappings, which `read` gives anew on each call. A row need not have every field.
-
-    Of a data frame, `records.records_of` gives the mappings.
-    """
+    """A table of mappings, such as `records.records_of` makes of a frame. A row need not have every field."""
     whole, key_of = set(map(column_key, wanted)), functools.cache(column_key)
 
     def flat(record: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in record.items():
-            if isinstance(value, dict) and key_of(f"{path}{key}") not in whole:
-                yield from flat(value, f"{path}{key}.")
-            else:
-                yield f"{path}{key}", value
+            is_branch = isinstance(value, dict) and key_of(f"{path}{key}") not in whole
+            yield from flat(value, f"{path}{key}.") if is_branch else [(f"{path}{key}", value)]
 
     # "Age" in one row and "age" in another are one column, unless some row fills both.
-    spellings, apart = dict[str, str](), set[str]()
+    spellings, apart, names = dict[str, str](), set[str](), dict[str, str]()
     for line, record in read():
-        keys = {column: key_of(column) for column, _ in flat(record)}
-        spellings |= keys
+        spellings |= (keys := {column: key_of(column) for column, _ in flat(record)})
         if len(set(keys.values())) < len(keys):
             filled = Counter(keys[column] for column, value in flat(record) if cell_text(value))
             apart |= {key for key, count in filled.items() if count > 1}
-        grids.require_width(len(spellings), f"{name}, {unit} {line}")
-    names: dict[str, str] = {}
+        if len(spellings) > grids.MOST_COLUMNS:
+            grids.require_names(spellings.keys(), f"{name}, {unit} {line}")
     columns = {c: names.setdefault(c if key in apart else key, c.strip()) for c, key in spellings.items()}
     if not columns:
         raise InputError(f"{name} is empty.")
@@ -226,7 +207,7 @@ def from_records(
     def rows() -> Iterator[Row]:
         for line, record in read():
             cells = {columns[column]: text for column, value in flat(record) if (text := cell_text(value))}
-            table.oddities[_EMPTY] += not (cells or keep_blank)
+            table.oddities["are empty, and were left out"] += not (cells or keep_blank)
             if cells or keep_blank:
                 yield Row(line, [cells.get(column, "") for column in names.values()])
 

@@ -1,10 +1,8 @@
-"""From what the user names (a file, a folder, an archive, a pipe) to plain files.
-
-A member of an archive is copied under a name of ours, so nothing can land outside the scratch folder.
-"""
+"""From what the user names (a file, a folder, an archive, a pipe) to plain files."""
 
 import bz2
 import contextlib
+import errno
 import gzip
 import lzma
 import os
@@ -15,7 +13,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -25,17 +23,13 @@ from stoker.errors import InputError, Say, listing
 from stoker.runs.files import checksum, digest_of
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx"}
-MOST_EXPANSION = 1000
-_ALWAYS_ALLOWED_BYTES = 1 << 26
-_MOST_LAYERS = 3
-_SPELL_SECONDS = 0.1
+_MOST_EXPANSION, _ALWAYS_ALLOWED_BYTES, _MOST_LAYERS = 1000, 1 << 26, 3
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
-_PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
-# What describes a collection, and is no part of it.
-_ABOUT = re.compile(
-    r"(?i)(readme([\W_].*)?|licen[cs]e([._-][\w.-]+)?|(?-i:LICEN[CS]E .*))\.(md|txt|text)"
-    r"|readme\.xlsx|(dataset_infos?|metadata)\.json"
+_HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)|~\$|(__MACOSX|node_modules|lost\+found)(/|$))")
+_ABOUT = re.compile(  # what describes a collection, and is no part of it
+    r"(?i)(^|/)((readme([^a-z\d/][^/]*)?|licen[cs]e([._-][\w.-]+)?|(?-i:LICEN[CS]E [^/]*))\.(md|txt|text)"
+    r"|readme\.xlsx|(dataset_infos?|metadata)\.json)$"
 )
 
 
@@ -53,26 +47,23 @@ class PlainFile:
 
 
 def suffix_of(name: str) -> str:
-    return PurePosixPath(_PACKED.sub("", name)).suffix.lower()
+    return PurePosixPath(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
 
 
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[PlainFile]:
     """The one table in `path`, where "-" is standard input."""
-    if path.is_dir():
-        tables = sorted(
-            file.name for file in path.iterdir() if _is_table(file.name) and not _is_about(file.name)
-        )
-        raise InputError(f"{path} is a folder. Name one file{': ' + listing(tables) if tables else ''}.")
 
     def only_table(names: list[str]) -> list[str]:
-        tables = [name for name in names if _is_table(name)]
-        tables = [name for name in tables if not _is_about(name)] or tables
-        if len(tables) != 1:
-            found = f"{len(tables)} tables ({listing(tables)})" if tables else "no table"
-            raise InputError(f"{path} holds {found}. Unpack it, and name the file to use.")
-        return tables
+        tables = [name for name in names if suffix_of(name) in TABLE_SUFFIXES and not _HIDDEN.search(name)]
+        if len(tables := [name for name in tables if not _ABOUT.search(name)] or tables) == 1 and not folder:
+            return tables
+        cause = "is a folder. Name" if folder else f"holds {len(tables)} tables. Unpack it, and name"
+        raise InputError(f"{path} {cause} one file{': ' * bool(tables)}{listing(sorted(tables))}.")
 
+    with _explained(str(path)):
+        if folder := path.is_dir():
+            only_table([file.name for file in path.iterdir()])
     with contextlib.closing(_plain_files(path, only_table)) as files:
         yield next(files)
 
@@ -86,178 +77,120 @@ def files_in(
     """
 
     def wanted(names: list[str]) -> list[str]:
-        shown = sorted(name for name in names if not _is_hidden(name))
-        taken = [name for name in shown if suffix_of(name) in suffixes and (readmes or not _is_about(name))]
+        shown = sorted(name for name in names if not _HIDDEN.search(name))
+        taken = [n for n in shown if suffix_of(n) in suffixes and (readmes or not _ABOUT.search(n))]
         if others := sorted({*shown} - {*taken}):
-            one_of_each_kind = sorted({suffix_of(name): name for name in reversed(others)}.values())
-            say(f"{path}: {len(others):,} other files are not read, such as {listing(one_of_each_kind)}")
+            samples = listing(sorted({suffix_of(name): name for name in reversed(others)}.values()))
+            say(_as_text(f"{path}: {len(others):,} other files are not read, such as {samples}"))
         return taken
 
-    skip = say if skip_broken else None
-    if not path.is_dir():
-        yield from _plain_files(path, wanted, skip)
-        return
-    for name in wanted(_walk(path)):
-        try:
-            yield from _plain_files(path / name, wanted, skip)
-        except InputError as error:
-            if skip is None:
-                raise
-            skip(f"{error} It is skipped.")
+    return _plain_files(path, wanted, say if skip_broken else None)
 
 
 def content_key(path: Path, suffixes: Collection[str] = ()) -> str:
     """Changes whenever reading `path` could give something else. A pipe's is new each time."""
-    try:
+    with contextlib.suppress(OSError):  # reading says why
         if path.is_dir():
             names = sorted(name for name in _walk(path) if suffix_of(name) in suffixes)
             return digest_of([str(path), [(name, checksum(path / name)) for name in names]])
         if path.is_file():
             return digest_of([str(path), checksum(path)])
-    except OSError:
-        pass  # reading says why
     return os.urandom(8).hex()
 
 
-def _walk(folder: Path) -> list[str]:
-    names, seen = [], set[Path]()
-    for root, folders, files in os.walk(folder, followlinks=True):
-        inner = [Path(root, name) for name in sorted(folders) if not _is_hidden(name)]
-        folders.clear()
-        for path in inner:
+def require_unpackable(packed: Path, name: str, size: int) -> None:
+    if size > max(_ALWAYS_ALLOWED_BYTES, _MOST_EXPANSION * packed.stat().st_size):
+        raise InputError(f"{name} expands more than {_MOST_EXPANSION:,} times. Unpack it if you trust it.")
+
+
+def _walk(top: Path) -> Iterator[str]:
+    waiting, seen, real_top = [top], set[Path](), top.resolve()
+    while waiting:
+        entries = [path for path in sorted(waiting.pop(0).iterdir()) if not _HIDDEN.search(path.name)]
+        yield from (path.relative_to(top).as_posix() for path in entries if not path.is_dir())
+        for path in filter(Path.is_dir, entries):
             # A link that leads back, or to a folder that is read anyway, would give files twice.
-            again = path.resolve() in seen or (
-                path.is_symlink() and _is_nested(path.resolve(), folder.resolve())
-            )
-            if not again and not _is_run(path):
-                seen.add(path.resolve())
-                folders.append(path.name)
-        names += [Path(root, name).relative_to(folder).as_posix() for name in files]
-    return names
+            nested = real_top.is_relative_to(real := path.resolve()) or real.is_relative_to(real_top)
+            is_run = (path / "run.json").exists() and (path / "metrics.jsonl").exists()
+            if not (real in seen or (nested and path.is_symlink()) or is_run):
+                seen.add(real)
+                waiting.append(path)
 
 
-def _is_nested(one: Path, other: Path) -> bool:
-    return one.is_relative_to(other) or other.is_relative_to(one)
+def _as_text(name: str) -> str:
+    """A file's name need not be UTF-8, and what is written about it must be."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / "run.json").exists() and (folder / "metrics.jsonl").exists()
-
-
-def _is_hidden(name: str) -> bool:
-    parts = [part for part in PurePosixPath(name).parts if part != ".."]
-    return any(part.startswith((".", "~$")) or part in ("__MACOSX", "node_modules") for part in parts)
-
-
-def _is_about(name: str) -> bool:
-    return bool(_ABOUT.fullmatch(PurePosixPath(name).name))
-
-
-def _is_table(name: str) -> bool:
-    return suffix_of(name) in TABLE_SUFFIXES and not _is_hidden(name)
+@contextlib.contextmanager
+def _explained(name: str, skip: Say | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, *_BROKEN) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise  # no fault of the file
+        cause = f" cannot be read ({getattr(error, 'strerror', None) or error}). Copy or save it again."
+        cause = ": there is no such file." if isinstance(error, FileNotFoundError) else cause
+        message = _as_text(str(error) if isinstance(error, InputError) else name + cause)
+        if skip is None:
+            raise InputError(message) from error
+        skip(f"{message} It is skipped.")
 
 
 def _plain_files(
     source: Path, choose: Callable[[list[str]], list[str]], skip: Say | None = None
 ) -> Generator[PlainFile, None, None]:
-    name = "standard input" if str(source) == "-" else str(source)
-    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        try:
-            path = source if source.is_file() else _spool(source, Path(scratch) / "piped")
-            yield from _Unpacker(name, Path(scratch), choose, skip, allowed_bytes(path)).open(
-                path, name, layer=0
-            )
-        except FileNotFoundError:
-            raise InputError(f"{name}: there is no such file.") from None
-        except _BROKEN as error:
-            raise InputError(_unreadable(name, error)) from error
+    """A member of an archive is copied under a name of ours, so none can land outside the scratch folder."""
+    name, size = "standard input" if str(source) == "-" else str(source), 0
 
-
-def _unreadable(name: str, error: Exception) -> str:
-    return f"{name} cannot be read ({getattr(error, 'strerror', None) or error}). Copy or save it again."
-
-
-def too_expansive(name: str) -> InputError:
-    return InputError(
-        f"{name} expands more than {MOST_EXPANSION:,} times. If you trust it, save it uncompressed."
-    )
-
-
-def allowed_bytes(packed: Path) -> int:
-    """The most that a file may unpack to."""
-    return max(_ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed.stat().st_size)
-
-
-def _spool(source: Path, copy: Path) -> Path:
-    with sys.stdin.buffer if str(source) == "-" else source.open("rb") as pipe, copy.open("wb") as file:
-        while chunk := _next_bytes(pipe):
-            file.write(chunk)
-    return copy
-
-
-def _next_bytes(pipe: Any) -> bytes:
-    """It waits in spells. A signal that comes just before a read, or to another thread, does not end it."""
-    with contextlib.suppress(OSError, ValueError):  # not every system can wait on every stream
-        while not select.select([pipe], [], [], _SPELL_SECONDS)[0]:
-            pass
-    return pipe.read1()
-
-
-@dataclass
-class _Unpacker:
-    source: str
-    scratch: Path
-    choose: Callable[[list[str]], list[str]]
-    skip: Say | None
-    """Learns of an archive's broken member, which otherwise ends the reading."""
-    allowed_bytes: int
-    """What is left of the limit, over all members and layers."""
-
-    def open(self, path: Path, name: str, layer: int) -> Iterator[PlainFile]:
-        plain = PlainFile(path, name, suffix_of(name))
+    def unpack(path: Path, within: str, layer: int) -> Iterator[PlainFile]:
+        nonlocal size
+        plain = PlainFile(path, _as_text(within), suffix_of(within))
         with contextlib.ExitStack() as stack:
-            if (members := self._members(plain, stack)) is None:
+            members = _members(plain, stack)
+            if members is None or "[Content_Types].xml" in members:  # a workbook's own reader unpacks it
+                require_unpackable(outer, name, size := size + sum(n for n, _ in (members or {}).values()))
                 yield plain
                 return
             if layer == _MOST_LAYERS:
-                raise InputError(f"{self.source} is packed more than {layer} times over. Unpack it first.")
-            for inner_name, opened in members:
-                try:
-                    yield from self.open(self._copy(opened, layer), inner_name, layer + 1)
-                except _BROKEN as error:
-                    if self.skip is None or inner_name == name:
-                        raise
-                    self.skip(f"{_unreadable(inner_name, error)} It is skipped.")
+                raise InputError(f"{name} is packed more than {layer} times over. Unpack it first.")
+            for member in [""] if "" in members else choose([*members]):
+                with _explained(inner := f"{within}/{member}".rstrip("/"), skip if member else None):
+                    with members[member][1]() as stream, Path(scratch, str(layer)).open("wb") as copy:
+                        while block := stream.read(1 << 20):
+                            require_unpackable(outer, name, size := size + copy.write(block))
+                    yield from unpack(Path(copy.name), inner, layer + 1)
 
-    def _copy(self, opened: Callable[[], Any], layer: int) -> Path:
-        copy = self.scratch / str(layer)
-        with opened() as stream, copy.open("wb") as file:
-            while block := stream.read(1 << 20):
-                self._spend(file.write(block))
-        return copy
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch, _explained(name):
+        if source.is_dir():
+            for member in choose([*_walk(source)]):
+                with _explained(name, skip):
+                    yield from _plain_files(source / member, choose, skip)
+        else:
+            outer = source if source.is_file() else _spool(source, Path(scratch, "piped"))
+            yield from unpack(outer, name, 0)
 
-    def _members(self, file: PlainFile, stack: contextlib.ExitStack) -> Iterable[tuple[str, Any]] | None:
-        head = file.head(512)
-        for magic, decompress in _DECOMPRESSORS.items():
-            if re.match(magic, head):
-                return [(file.name, partial(decompress, file.path, "rb"))]
-        if head.startswith(b"PK\x03\x04"):
-            zipped = stack.enter_context(zipfile.ZipFile(file.path))
-            if "[Content_Types].xml" in zipped.namelist():  # a workbook, which its own reader unpacks
-                self._spend(sum(entry.file_size for entry in zipped.infolist()))
-                return None
-            names = [entry.filename for entry in zipped.infolist() if not entry.is_dir()]
-            return ((f"{file.name}/{name}", partial(zipped.open, name)) for name in self.choose(names))
-        if head[257:263] in (b"ustar\0", b"ustar "):
-            tar = stack.enter_context(tarfile.TarFile(file.path))
-            entries = {entry.name.removeprefix("./"): entry for entry in tar if entry.isfile()}
-            return (
-                (f"{file.name}/{name}", partial(tar.extractfile, entries[name]))
-                for name in self.choose([*entries])
-            )
-        return None
 
-    def _spend(self, size: int) -> None:
-        self.allowed_bytes -= size
-        if self.allowed_bytes < 0:
-            raise too_expansive(self.source)
+def _members(file: PlainFile, stack: contextlib.ExitStack) -> dict[str, tuple[int, Any]] | None:
+    """Each one's stated size, and what opens it. A compressed file has one member, with no name."""
+    head = file.head(512)
+    if decompress := next((opens for magic, opens in _DECOMPRESSORS.items() if re.match(magic, head)), None):
+        return {"": (0, partial(decompress, file.path, "rb"))}
+    if head.startswith(b"PK\x03\x04"):
+        zipped = stack.enter_context(zipfile.ZipFile(file.path))
+        return {m.filename: (m.file_size, partial(zipped.open, m)) for m in zipped.filelist if not m.is_dir()}
+    if head[257:263] in (b"ustar\0", b"ustar "):
+        tar = stack.enter_context(tarfile.TarFile(file.path))
+        return {m.name.removeprefix("./"): (m.size, partial(tar.extractfile, m)) for m in tar if m.isfile()}
+    return None
+
+
+def _spool(source: Path, copy: Path) -> Path:
+    """It waits in spells, as a signal that comes just before a read, or to another thread, ends no read."""
+    with sys.stdin.buffer if str(source) == "-" else source.open("rb") as pipe, copy.open("wb") as file:
+        while True:
+            with contextlib.suppress(OSError, ValueError):  # not every system can wait on every stream
+                if not select.select([pipe], [], [], 0.1)[0]:
+                    continue
+            if not file.write(pipe.read1()):  # type: ignore[union-attr]
+                return copy
