@@ -14,12 +14,15 @@ from support.commands import write_csv
 from tokenizers import Tokenizer, models
 
 from stoker.errors import InputError
-from stoker.recipes.distill import windows
-from stoker.recipes.distill.data import Noise, Rows, read_corpus
+from stoker.inputs.cache import key_of
+from stoker.recipes.distill import data, splits
+from stoker.recipes.distill.config import Config
+from stoker.recipes.distill.data import Noise, Rows
 from stoker.recipes.distill.reading import Reader
 from stoker.recipes.distill.sources import Source, sources_of
 from stoker.recipes.distill.vocabulary import Vocabulary
 from stoker.recipes.distill.windows import Windower, passages
+from stoker.recipes.lineage import Lineage
 
 TEXTS = ['"Quoted", at the start', "바다 near café", "{not json", "007"]
 every_kind = pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
@@ -46,6 +49,8 @@ def test_every_form_gives_the_same_texts(tmp_path):
     write_csv(tmp_path / "table.csv", ["id", "TEXT"], enumerate(TEXTS))
     write(tmp_path / "exported.txt", "text\tid\n" + "".join(f"{text}\t1\n" for text in TEXTS))
     write(tmp_path / "rows.jsonl", json_lines(records))
+    write(tmp_path / "strings.json", json.dumps(TEXTS))
+    write(tmp_path / "wrapped.json", json.dumps({"version": 1, "data": records}))
     write(tmp_path / "array.json", json.dumps(records, indent=1))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "rows.parquet")
     files = list(tmp_path.iterdir())
@@ -61,13 +66,27 @@ def test_prose_that_begins_like_a_header_is_no_table(tmp_path):
     assert read(write(tmp_path / "a.txt", "\n".join(lines))) == lines
 
 
+@pytest.mark.parametrize("mark", "\t,;")
+def test_a_table_that_is_named_txt_is_not_read_as_lines(tmp_path, mark):
+    rows = [["id", "document", "label"], *([str(n), f"oak {n}", "1"] for n in range(5))]
+    path = write(tmp_path / "a.txt", "\n".join(map(mark.join, rows)))
+    with pytest.raises(InputError, match=r"document.*--field"):
+        read(path)
+    assert read(path, "document") == [f"oak {n}" for n in range(5)]
+
+
+@pytest.mark.parametrize("line", ["\tAn indented line", "Yes, it is", "It costs 1,000 euros", "바다,나무."])
+def test_lines_with_the_same_marks_are_no_table(tmp_path, line):
+    assert read(write(tmp_path / "a.txt", f"{line}\n" * 5)) == [line.strip()] * 5
+
+
 def test_nested_fields_give_each_text_and_rows_without_one_are_counted(tmp_path):
     turns = [{"who": "a", "text": "hello"}, {"who": "b", "text": None}, {"who": "a", "text": "bye"}]
     rows = [{"turns": []}, {"title": "first", "turns": turns}, {"turns": [], "about": {"tags": ["x", "y"]}}]
     path = write(tmp_path / "talks.jsonl", json_lines(rows))
     reader = Reader(Source(path, field=("title", "turns[].text", "about.tags[]", "nowhere")), None)
     assert list(reader.rows()) == [[], ["first", "hello", "bye"], ["x", "y"]]
-    assert reader.notes() == [f"{path}: no row has the field nowhere", f"{path}: 1 rows have no text"]
+    assert reader.notes() == [f"{path}: 1 rows have no text"]
     with pytest.raises(InputError, match=r'line 2: "turns" holds an object.*turns.text'):
         read(path, "turns")
     with pytest.raises(InputError, match=r'no column or field "text".*title, turns\[\].who, turns\[\].text'):
@@ -126,20 +145,31 @@ def test_a_bad_listing_is_explained(tmp_path, monkeypatch, listing, message):
 @given(st.lists(st.sampled_from(["oak", "ship", "바다", "zebra", "the"]), min_size=1, max_size=90))
 def test_windows_hold_every_token_of_a_long_text_once(tokenizer_of, words):
     windower = Windower(tokenizer := tokenizer_of("wordpiece"), max_tokens=10)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(windows, "_PASSAGE_CHARACTERS", 100)
-        [cut] = windower.windows([text := " ".join(words)])
-        assert "".join(passages("바" * 250)) == "바" * 250
+    [cut] = windower.windows([text := " ".join(words)])
     assert all(len(window) <= 10 and (window[0], window[-1]) == (0, 2) for window in cut)
     assert [token for window in cut for token in window[1:-1]] == tokenizer.encode(text).ids[1:-1]
 
 
-def rows_of(sources, tokenizer, size=None, test=(), max_tokens=16):
+@pytest.mark.parametrize(
+    ("text", "lengths"),
+    [("a" * 10_000, [10_000]), ("바" * 25_000, [10_000, 10_000, 5000]), ("word\n" * 3000, [9999, 5001])],
+    ids=["short", "unspaced", "spaced"],
+)
+def test_a_very_long_text_is_cut_between_words_if_it_has_any(text, lengths):
+    assert [len(part) for part in passages(text)] == lengths and "".join(passages(text)) == text
+
+
+def prepared(sources, windower, ancestors=None, given=None, **settings):
+    named = {"train": sources} | {name: [Source(path)] for name, path in (given or {}).items()}
+    return splits.prepare(named, windower, Config(**settings), ancestors or Lineage(), lambda note: None)
+
+
+def rows_of(sources, tokenizer, size=None, max_tokens=16, **options):
     windower = Windower(tokenizer, max_tokens)
-    corpus = read_corpus(sources, windower, None, [], list(test))
+    corpus = (found := prepared(sources, windower, **options)).corpus
     vocabulary = Vocabulary(tokenizer, corpus.counts, size)
     rows = Rows(corpus, vocabulary, windower)
-    return corpus, vocabulary, [rows[row] for row in range(len(rows))]
+    return found, vocabulary, [rows[row] for row in range(len(rows))]
 
 
 def test_held_out_texts_and_their_copies_are_not_trained_on_and_weights_repeat_the_rest(
@@ -148,9 +178,10 @@ def test_held_out_texts_and_their_copies_are_not_trained_on_and_weights_repeat_t
     texts = list(labelled)
     first, second = (write(tmp_path / f"{n}.txt", "\n".join(t)) for n, t in enumerate([texts, texts[:100]]))
     sources = [Source(first), Source(second, weight=2.5)]
-    corpus, vocabulary, rows = rows_of(sources, tokenizer_of("wordpiece"), test=texts[:3])
+    test = write(tmp_path / "test.txt", "\n".join(texts[:3]))
+    corpus, vocabulary, rows = rows_of(sources, tokenizer_of("wordpiece"), given={"test": test})
     seen = Counter(vocabulary.tokenizer.decode(row.tolist()) for row in rows)
-    assert len(corpus.val) == 25
+    assert set(corpus.val) == {text for text in texts[3:] if key_of(text) < 0.05 * 2**63}
     assert seen.keys() == set(texts[3:]) - set(corpus.val)
     repeated = [seen[text] for text in texts[:100] if text in seen]
     assert (min(repeated), sum(repeated)) == (3, len(repeated) + round(2.5 * len(repeated)))
@@ -164,7 +195,7 @@ def test_the_corpus_is_tokenised_once_and_in_bounded_memory(tmp_path, labelled, 
     def peak_bytes(lines):
         path = write(tmp_path / f"{lines}.txt", "".join(f"{number} {line}\n" for number in range(lines)))
         tracemalloc.start()
-        read_corpus([Source(path)], windower, None, [], [])
+        prepared([Source(path)], windower)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak
@@ -172,7 +203,7 @@ def test_the_corpus_is_tokenised_once_and_in_bounded_memory(tmp_path, labelled, 
     monkeypatch.setattr("stoker.inputs.text._SAMPLE_BYTES", 1 << 12)
     assert peak_bytes(2000) < 1.3 * peak_bytes(500)
     monkeypatch.setattr(Windower, "ids", lambda *_: pytest.fail("tokenised again"))
-    assert len(read_corpus([Source(tmp_path / "500.txt")], windower, None, [], []).val) == 25
+    assert 12 < len(prepared([Source(tmp_path / "500.txt")], windower).val) < 50
 
 
 @every_kind
@@ -223,7 +254,7 @@ def test_a_conversation_is_held_out_whole_unless_it_is_all(tmp_path, labelled, t
     source = Source(write(tmp_path / "a.jsonl", json_lines(rows)), field="turns")
     corpus, _, windows = rows_of([source], tokenizer_of("wordpiece"), max_tokens=64)
     whole = [row for row in rows if {*row["turns"]}.isdisjoint(corpus.val)]
-    assert len(windows) == (4 * len(whole) or 3) and len(whole) >= talks - 2
+    assert len(windows) == (4 * len(whole) or 3) and len(whole) >= talks - 3
 
 
 def test_noise_swaps_its_share_and_spares_the_special_tokens():
@@ -239,4 +270,71 @@ def test_a_few_books_lose_only_the_held_out_texts(tmp_path, labelled, tokenizer_
     books = json_lines([{"pages": texts[start::3]} for start in range(3)])
     source = Source(write(tmp_path / "a.jsonl", books), field="pages")
     corpus, _, _ = rows_of([source], tokenizer_of("wordpiece"), max_tokens=64)
-    assert corpus.notes[-1] == "Windows: 285 train, 15 held out"
+    assert corpus.corpus.parts[0].size == 300 - len(corpus.val) > 270
+
+
+@pytest.fixture
+def split(tmp_path, tokenizer_of):
+    """Of a list of texts: the splits, the texts that are trained on, and the lineage that the run leaves."""
+    tokenizer = tokenizer_of("wordpiece")
+
+    def of(texts, ancestors=None, probe=None, new_data=False, **given):
+        paths = {name: write(tmp_path / f"{name}.txt", "\n".join(own)) for name, own in given.items()}
+        probe = probe and write_csv(tmp_path / "probe.csv", ["text", "label"], probe)
+        sources = [Source(write(tmp_path / "corpus.txt", "\n".join(texts)))]
+        found, vocabulary, rows = rows_of(
+            sources, tokenizer, None, 64, ancestors=ancestors, given=paths, probe=probe, new_data=new_data
+        )
+        lineage = Lineage(({splits.KIND: found.corpus.trained()},))
+        return found, {vocabulary.tokenizer.decode(row.tolist()) for row in rows}, lineage
+
+    return of
+
+
+def test_no_text_of_val_or_test_is_trained_on_even_if_it_is_not_scored(split, labelled, monkeypatch):
+    monkeypatch.setattr(splits, "MOST_SCORED", 30)
+    texts = list(labelled)
+    found, trained, _ = split(texts, val=texts[50:150], test=texts[:100])
+    assert trained == set(texts[150:]) and len(found.val) == 30 and set(found.val) <= set(texts[100:150])
+    with pytest.raises(InputError, match=r"All texts of .*val.txt are in --test"):
+        split(texts, val=texts[:5], test=texts[:9])
+
+
+@pytest.mark.parametrize("listed", [1000, 100], ids=["all listed", "too large to list"])
+def test_no_text_is_scored_that_an_ancestor_trained_on(split, labelled, monkeypatch, listed):
+    monkeypatch.setattr(data, "_MOST_LISTED", listed)
+    monkeypatch.setattr(data, "_BLOCK", 64)
+    texts = list(labelled)
+    _, trained, lineage = split(texts[:250], val=texts[250:260])
+    assert len(lineage.generations[0][splits.KIND].keys) <= min(250, 1.3 * listed)
+    drawn, given = (
+        split(texts, lineage, probe=labelled.items())[0],
+        split(texts[:9], lineage, val=texts[9:300], test=texts[9:20] + texts[300:]),
+    )
+    assert trained.isdisjoint([*drawn.val, *drawn.probe.texts, *given[0].val, *given[0].test])
+    with pytest.raises(InputError, match="--init may have trained on 250"):
+        split(texts[:250], lineage)
+
+
+def test_an_ancestor_without_a_record_needs_val_or_new_data(split, labelled):
+    texts, unknown = list(labelled), Lineage(({},))
+    with pytest.raises(InputError, match="--new-data"):
+        split(texts, unknown)
+    assert len(split(texts[9:], unknown, val=texts[:9])[0].val) == 9
+    assert split(texts, unknown, new_data=True)[0].val == split(texts)[0].val
+
+
+def test_no_text_of_the_probe_is_trained_on_and_half_of_the_corpus_is_left(split, labelled):
+    rows = list(labelled.items())
+    found, trained, _ = split(list(labelled), probe=rows[:100])
+    assert len(found.probe.texts) == 100 and trained == set(list(labelled)[100:]) - set(found.val)
+    found, trained, _ = split(list(labelled), probe=rows)
+    assert trained.isdisjoint(found.probe.texts) and min(len(trained), len(found.probe.texts)) > 180
+
+
+def test_a_field_that_no_row_has_is_refused(tmp_path, tokenizer_of):
+    source = Source(
+        write(tmp_path / "a.jsonl", '{"title": "oak"}\n{"title": "ship"}'), field=("title", "bdy")
+    )
+    with pytest.raises(InputError, match='has the field "bdy"'):
+        rows_of([source], tokenizer_of("wordpiece"))

@@ -5,12 +5,13 @@ from sklearn.metrics.pairwise import paired_cosine_distances
 from support.commands import write_csv
 
 from stoker.errors import InputError
-from stoker.recipes.distill.probe import Probe, read_probe
+from stoker.recipes.distill.config import Evaluating
+from stoker.recipes.distill.probe import Probe, read_probe, tf_idf
 
 
 def read(path, label=None, most=1000):
     notes = []
-    return read_probe(path, label, None, most, notes.append), "\n".join(notes)
+    return read_probe(path, Evaluating(label=label), most, notes.append), "\n".join(notes)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
@@ -38,7 +39,7 @@ def test_what_is_left_out_of_a_probe_is_counted(tmp_path):
     rows = [(f"text {n}", "NA" if n < 50 else "007") for n in range(100)] + [("rare", "x"), ("", "NA")]
     path = write_csv(tmp_path / "probe.csv", ["Sentence", "Topic"], rows)
     probe, notes = read(path, "topic")
-    assert list(zip(probe.texts, probe.answers, strict=True)) == rows[:100]
+    assert dict(zip(probe.texts, probe.answers, strict=True)) == {text: a.lower() for text, a in rows[:100]}
     assert "1 rows lack a text" in notes and "1 rows of labels with under 5 rows" in notes
     probe, notes = read(path, "topic", most=40)
     assert "40 of the 101 rows" in notes and 12 < sum(probe.answers == "007") < 28
@@ -49,7 +50,24 @@ def test_pairs_may_have_decimal_commas(tmp_path):
         "text1;text2;score\n" + "".join(f"a{n};b{n};{n},5\n" for n in range(10))
     )
     probe, _ = read(tmp_path / "pairs.csv")
-    assert (probe.texts[9:11], probe.answers.tolist()) == (["a9", "b0"], [n + 0.5 for n in range(10)])
+    assert dict(zip(probe.rows, probe.answers, strict=True)) == {
+        (f"a{n}", f"b{n}"): n + 0.5 for n in range(10)
+    }
+
+
+def test_copies_of_a_text_do_not_teach_its_label_whatever_the_order_of_the_rows(tmp_path):
+    chance = np.random.default_rng(0)
+    rows = [("".join(chance.choice(list("abcdefgh"), 12)), n % 2) for n in range(100)]
+    rows += [(text.upper(), label) for text, label in rows] * 4
+    probe, notes = read(write_csv(tmp_path / "a.csv", ["text", "label"], rows))
+    assert probe.score(probe.outcomes(tf_idf(probe.texts).transform(probe.texts))) < 0.65
+    assert "100 of the 500 rows" in notes
+    assert read(write_csv(tmp_path / "b.csv", ["text", "label"], rows[::-1]))[0].texts == probe.texts
+
+
+def test_labels_that_differ_in_case_or_a_final_zero_are_one(tmp_path):
+    rows = [(f"text {n}", ("Yes", "yes ", "1", "1.0")[n % 4]) for n in range(20)]
+    assert len(set(read(write_csv(tmp_path / "a.csv", ["text", "label"], rows))[0].answers)) == 2
 
 
 @pytest.mark.parametrize(
@@ -57,7 +75,7 @@ def test_pairs_may_have_decimal_commas(tmp_path):
     [
         ("text,topic\na,b\n", 'no column "label".*--label'),
         ("review,label\na,b\n", "a probe needs text and label"),
-        ("text,label\n" + "a,b\n" * 20, "two labels with 5 rows each"),
+        ("text,label\n" + "a,b\n" * 20, "two labels with 5 texts each"),
         ("text1,text2,score\na,b,1\nc,d,high\n", 'line 3: "high" is not a number'),
     ],
 )

@@ -2,8 +2,11 @@ import json
 import re
 import shutil
 import signal
+import unicodedata
+from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import transformers
@@ -103,7 +106,8 @@ def test_plain_transformers_loads_the_student_and_gives_the_same_embeddings(argu
     mask = batch["attention_mask"][..., None]
     with torch.no_grad():
         expected = (network(**batch).last_hidden_state * mask).sum(dim=1) / mask.sum(dim=1)
-    found = [row["embedding"] for row in stoker.load(tmp_path).predict(texts)]
+    with pytest.warns(stoker.StokerWarning):
+        found = [row["embedding"] for row in stoker.load(tmp_path).predict(texts)]
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
@@ -113,17 +117,67 @@ def test_predict_keeps_the_order_and_reads_all_of_a_long_text(run, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     lines = command("predict", run, tmp_path / "rows.jsonl", "--field", "body").lines
     found, model = np.array([line["embedding"] for line in lines]), stoker.load(run)
-    np.testing.assert_allclose(found[:3], model.embed([halves[0], "", halves[1]]), atol=1e-5)
+    with pytest.warns(stoker.StokerWarning, match="1 rows have no text"):
+        np.testing.assert_allclose(found[:3], model.embed([halves[0], None, halves[1]]), atol=1e-5)
     np.testing.assert_allclose(found[3], (found[0] + found[2]) / 2, atol=1e-5)
     assert model.predict([]) == []
     with pytest.raises(stoker.InputError, match="a list of texts"):
         model.predict("oak")
+    with pytest.raises(stoker.InputError, match="one column"):
+        model.predict(pandas.DataFrame({"text": ["oak"]}))
 
 
-def test_decide_fine_tunes_the_student(run, files, tmp_path):
+def test_predict_answers_every_row_and_says_which(run, tmp_path):
+    (tmp_path / "a.txt").write_text("oak\n\nship\n")
+    (tmp_path / "b.csv").write_text("id,text\n1,oak\n,\n3,ship\n")
+    (tmp_path / "c.jsonl").write_text('{"text": "oak"}\n\n{"text": "ship"}\n')
+    (tmp_path / "d.json").write_text('["oak", "", "ship"]')
+    (tmp_path / "e.json").write_text('{"data": [{"text": "oak"}, {}, {"text": "ship"}]}')
+    with pandas.ExcelWriter(tmp_path / "f.xlsx") as book:
+        for sheet, texts in (("old", ["moss"]), ("new", ["oak", "", "ship"])):
+            pandas.DataFrame({"text": texts}).to_excel(book, sheet_name=sheet, index=False)
+    files, alone = sorted(tmp_path.iterdir()), command("predict", run, tmp_path / "a.txt").lines
+    assert [[*line.items()][:-1] for line in alone] == [[("row", 1)], [("row", 2)], [("row", 3)]]
+    lines = command("predict", run, tmp_path, "--sheet", "new").lines
+    assert [(line["row"], line["file"]) for line in lines] == [(n, str(f)) for f in files for n in (1, 2, 3)]
+    expected = [line["embedding"] for line in alone] * len(files)
+    np.testing.assert_allclose([line["embedding"] for line in lines], expected, atol=1e-5)
+
+
+def test_evaluate_leaves_out_the_texts_that_the_model_trained_on(run, labelled, tmp_path):
+    def scored(rows, *flags, code=0):
+        table = write_csv(tmp_path / "a.csv", ["text", "label"], rows)
+        return command("evaluate", run, table, "--json", *flags, code=code)
+
+    rows, held = list(labelled.items()), summary(run)["scored_on"]["rows"]
+    assert json.loads(scored(rows).out)["scored_on"]["rows"] == len(rows) - 300 + held
+    assert "--all-rows" in scored(rows[:40], code=2).err
+    assert json.loads(scored(rows[:40], "--all-rows").out)["scored_on"]["rows"] == 40
+
+
+@pytest.mark.parametrize("form", ["onnx", "hf"])
+def test_an_export_used_as_its_card_says_gives_predicts_answer_and_holds_no_text(
+    run, labelled, form, tmp_path, monkeypatch
+):
+    command("export", run, "--to", form, "--out", tmp_path / "out")
+    monkeypatch.chdir(tmp_path / "out")
+    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], card := {})
+    texts = ["", " ".join(list(labelled)[:9]), " ".join(labelled), unicodedata.normalize("NFD", "바다 oak")]
+    own = stoker.load(run).vectors([*texts[:3], "바다 oak"])
+    np.testing.assert_allclose(np.vstack([card["embed"](text) for text in texts]), own, atol=1e-4)
+    if form == "onnx":
+        ids = card["tokenizer"].encode(texts[1]).ids
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            card["session"].run(None, {"input_ids": [ids], "attention_mask": [[1] * len(ids)]})
+    published = b"".join(path.read_bytes() for path in [*Path().iterdir(), *(run / "model").iterdir()])
+    assert not any(text.encode() in published for text in labelled)
+
+
+def test_decide_fine_tunes_the_student(run, files, labelled, tmp_path):
+    val = write_csv(tmp_path / "val.csv", ["text", "label"], list(labelled.items())[:100])
     flags = "--encoder", run / "model", "--no-lexical", "--steps", 30, "--precision", "fp32"
-    command("train", "decide", files / "probe.csv", "--val", files / "probe.csv", *flags, "--out", tmp_path)
-    assert summary(tmp_path)["metrics"]["accuracy"] > 0.85
+    command("train", "decide", files / "probe.csv", "--val", val, *flags, "--out", tmp_path / "run")
+    assert summary(tmp_path / "run")["metrics"]["accuracy"] > 0.85
 
 
 def test_the_korean_preset_sets_what_it_says(arguments, teacher_of, tmp_path):
@@ -170,6 +224,7 @@ def test_an_unfit_teacher_is_refused_before_the_corpus_is_read(teacher_of, token
         (short, [], "Its tokenizer is not its own"),
         (teacher_of("bert"), ["--relation-heads", 32], "--relation-heads one of 48, 24"),
         (teacher_of("bert"), ["--width", 90], "--width 90 cannot be split into --relation-heads 48"),
+        (teacher_of("bert"), ["--width", 48 * 10**9], "from 1 to 6144"),
         (teacher_of("bert"), ["--teacher-layer", 4], "layers 1 to 3"),
         (teacher_of("klue"), ["--max-tokens", 129], "--max-tokens 128"),
         (teacher_of("bert"), [], "broken.jsonl, line 1"),

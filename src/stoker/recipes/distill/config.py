@@ -8,6 +8,8 @@ from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError
 from stoker.recipes.config import Reading, TrainConfig
 
+_LARGEST = {"width": 6144, "embedding_width": 6144, "ffn_width": 4 * 6144, "layers": 48}
+
 
 @dataclass(frozen=True)
 class Config(TrainConfig):
@@ -60,6 +62,8 @@ class Config(TrainConfig):
         )
         for name in sizes.split():
             require_count(name, getattr(self, name))
+        for name, most in _LARGEST.items():
+            require_within(name, getattr(self, name) or 1, 1, most)
         for name in ("hidden_weight", "lr", "warmup"):
             require_within(name, getattr(self, name), 0)
         require_within("noise", self.noise, 0, 1)
@@ -71,7 +75,7 @@ class Config(TrainConfig):
                 )
 
     def defining(self) -> dict[str, Any]:
-        """The probe only scores the result, so a resume may change it."""
+        """A resume may change the probe, as long as the same texts are left to train on."""
         return {name: value for name, value in super().defining().items() if name not in ("probe", "label")}
 
 
@@ -85,6 +89,8 @@ class Predicting(Reading):
 class Evaluating(Reading):
     label: str | None = None
     """The column of answers. By default label, or score for pairs."""
+    all_rows: bool = False
+    """Also score the rows with a text that the model trained on."""
 
 
 _MINILM_V2 = {"hidden_weight": 0.0, "svd": False, "noise": 0.0, "optimizer": "adamw"}

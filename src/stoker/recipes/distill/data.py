@@ -1,7 +1,7 @@
-"""The corpus: tokenised once into the cache, with a sample of its texts held out."""
+"""The corpus: tokenised once into the cache, and its windows less those that are held out."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,67 +9,29 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from stoker.errors import InputError, Say, listing
+from stoker.errors import InputError, listing
 from stoker.inputs.cache import Entry, Ragged, Writer, key_of, streamed
 from stoker.inputs.chunks import in_chunks
 from stoker.recipes.distill.reading import Reader
 from stoker.recipes.distill.sources import Source
 from stoker.recipes.distill.vocabulary import Vocabulary
 from stoker.recipes.distill.windows import Ids, Windower, passages
+from stoker.recipes.holdout import Keys, quantile_of
+from stoker.recipes.lineage import Trained
 from stoker.runs.files import digest_of
 
-# Every evaluation runs the teacher, so these are few.
-MOST_HELD_OUT = 256
-_HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT_SHARE = 0.15
-_BLOCK = 1 << 20
+NO_KEYS: Keys = np.empty(0, np.int64)
+_BLOCK = 1 << 18
+# The run's record of its training texts is kept in memory, so of more windows it has only a share.
+_MOST_LISTED = 1 << 21
 
 
-class Sample:
-    """The distinct texts with the lowest keys: a random draw that depends on neither order nor repeats.
-
-    A document's key comes first, so that its passages or turns are drawn together.
-    """
-
-    def __init__(self) -> None:
-        self._texts: dict[tuple[int, int], str] = {}
-
-    def add(self, documents: Iterable[int], texts: Iterable[str]) -> None:
-        self._texts.update(((key, key_of(text)), text) for key, text in zip(documents, texts, strict=True))
-        self._texts = dict(sorted(self._texts.items())[:MOST_HELD_OUT])
-
-    @property
-    def documents(self) -> list[int]:
-        return [document for document, _ in self._texts]
-
-    @property
-    def texts(self) -> list[str]:
-        return list(self._texts.values())
-
-
-def sample_of(sources: Sequence[Source], encoding: str | None, say: Say) -> list[str]:
-    """The texts of --val or --test that are scored."""
-    sample, count = Sample(), 0
-    for source in sources:
-        reader = Reader(source, encoding)
-        for chunk in in_chunks((part for text in reader.texts() for part in passages(text)), characters=len):
-            sample.add(map(key_of, chunk), chunk)
-            count += len(chunk)
-        for note in reader.notes():
-            say(note)
-    names = listing(source.name for source in sources)
-    if not count:
-        raise InputError(f"{names} holds no text.")
-    if count > len(sample.texts):
-        say(f"{names}: {len(sample.texts):,} of the {count:,} texts are scored")
-    return sample.texts
-
-
-def _tokenized(source: Source, windower: Windower, encoding: str | None) -> Entry:
+def tokenized(source: Source, windower: Windower, encoding: str | None) -> Entry:
+    """Each array has a row for each window. Only a text's first window has the text."""
     reader, tokenizer = Reader(source, encoding), windower.tokenizer
 
     def write(writer: Writer) -> dict[str, Any]:
-        sample, digest, texts, long = Sample(), xxhash.xxh3_64(), 0, 0
+        digest, texts, long = xxhash.xxh3_64(), 0, 0
         counts = np.zeros(max(tokenizer.get_vocab().values()) + 1, np.int64)
         placed = (
             (part, document, reader.place)
@@ -87,36 +49,42 @@ def _tokenized(source: Source, windower: Windower, encoding: str | None) -> Entr
             writer.add("keys", keys.repeat(each))
             writer.add_ragged("places", Ragged.of_texts(places).take(np.arange(len(chunk)).repeat(each)))
             writer.add("documents", np.array(documents, np.int64).repeat(each))
-            sample.add(itertools.compress(documents, each), itertools.compress(chunk, each))
+            firsts = (text * (n == 0) for text, count in zip(chunk, each, strict=True) for n in range(count))
+            writer.add_ragged("texts", Ragged.of_texts(firsts))
             digest.update(keys.data)
             counts += np.bincount(windows.values, minlength=len(counts))
             texts, long = texts + sum(n > 0 for n in each), long + sum(n > 1 for n in each)
         if not texts:
             raise InputError(f"{source.name} holds no text.")
         writer.add("counts", counts)
-        writer.add_ragged("sample", Ragged.of_texts(sample.texts))
-        writer.add("sampled_documents", np.array(sample.documents, np.int64))
         told = f"{source.name}: {texts:,} texts, {writer.length('windows'):,} tokens"
         told += f"; {long:,} long texts are read in several windows" if long else ""
-        return {"texts": texts, "fingerprint": digest.hexdigest(), "notes": [*reader.notes(), told]}
+        facts = {"texts": texts, "fingerprint": digest.hexdigest(), "fields": sorted(reader.found)}
+        return facts | {"notes": [*reader.notes(), told]}
 
     return streamed("corpus", [reader.cache_key(), digest_of(tokenizer.to_str()), windower.max_tokens], write)
 
 
-def _places_of(wanted: Sequence[int], keys: NDArray[np.int64]) -> NDArray[np.int64]:
-    among, blocks = np.array(wanted, np.int64), range(0, len(keys), _BLOCK)
-    return np.concatenate([at + np.flatnonzero(np.isin(keys[at : at + _BLOCK], among)) for at in blocks])
+def blocks(entry: Entry) -> Iterator[tuple[int, Keys, Keys]]:
+    """A few of its windows at a time: the first one's place, and their texts' and documents' keys."""
+    keys, documents = entry.arrays["keys"], entry.arrays["documents"]
+    for at in range(0, len(keys), _BLOCK):
+        yield at, keys[at : at + _BLOCK], documents[at : at + _BLOCK]
+
+
+def places_of(entry: Entry, texts: Keys, documents: Keys = NO_KEYS) -> NDArray[np.int64]:
+    """Of the windows of these texts and documents."""
+    found = (at + np.flatnonzero(np.isin(t, texts) | np.isin(d, documents)) for at, t, d in blocks(entry))
+    return np.concatenate(list(found))
 
 
 class Part:
-    """One source's windows, less those that are held out."""
+    """One source's windows, less those that are `held` out."""
 
-    def __init__(
-        self, entry: Entry, weight: float, held_keys: Sequence[int], held_documents: Sequence[int]
-    ) -> None:
+    def __init__(self, entry: Entry, weight: float, held: NDArray[np.int64]) -> None:
+        self._entry, self.held = entry, held
         self.windows, keys = Ragged.named(entry.arrays, "windows"), entry.arrays["keys"]
         self.places = Ragged.named(entry.arrays, "places")
-        held = np.union1d(_places_of(held_keys, keys), _places_of(held_documents, entry.arrays["documents"]))
         self._kept_before = held - np.arange(len(held))
         counts = entry.arrays["counts"]
         self.counts = counts - np.bincount(self.windows.take(held).values, minlength=len(counts))
@@ -130,53 +98,46 @@ class Part:
         row = turn % self.size if whole else np.random.randint(self.size)
         return row + int(np.searchsorted(self._kept_before, row, side="right"))
 
+    def keys(self, below: float) -> Iterator[Keys]:
+        """Of the training texts, up to that quantile."""
+        for at, keys, _ in blocks(self._entry):
+            kept = np.delete(keys, self.held[(self.held >= at) & (self.held < at + len(keys))] - at)
+            yield kept[quantile_of(kept) <= below]
+
 
 @dataclass(frozen=True)
 class Corpus:
     parts: list[Part]
-    val: list[str]
     fingerprint: str
-    notes: list[str]
+
+    @classmethod
+    def of(
+        cls, sources: Sequence[Source], entries: Sequence[Entry], texts: Keys, documents: Keys
+    ) -> "Corpus":
+        """Without those texts, wherever they occur, and without those documents."""
+        weighted = [(entry, source.weight) for entry, source in zip(entries, sources, strict=True)]
+        parts = [Part(entry, weight, places_of(entry, texts, documents)) for entry, weight in weighted]
+        if not any(part.size for part in parts):
+            raise InputError(
+                f"{listing(source.name for source in sources)}: no text is left to train on beside those "
+                "that are held out, or are in --val or --test. A line or a row is one text; give more."
+            )
+        return cls(parts, digest_of([(entry.facts["fingerprint"], weight) for entry, weight in weighted]))
+
+    def sizes(self) -> str:
+        kept, held = sum(part.size for part in self.parts), sum(len(part.held) for part in self.parts)
+        return f"Windows: {kept:,} train, {held:,} held out"
+
+    def trained(self) -> Trained:
+        below = min(1.0, _MOST_LISTED / sum(part.size for part in self.parts))
+        keys = np.concatenate([keys for part in self.parts for keys in part.keys(below)])
+        keys.sort()
+        return Trained(keys, below)
 
     @property
     def counts(self) -> NDArray[np.int64]:
         """Of each of the teacher's tokens in the training windows."""
         return np.sum([part.counts for part in self.parts], axis=0)
-
-
-def read_corpus(
-    sources: Sequence[Source], windower: Windower, encoding: str | None, val: list[str], test: list[str]
-) -> Corpus:
-    """Without `val`, some documents are held out. No copy of a held-out text is trained on."""
-    entries = [_tokenized(source, windower, encoding) for source in sources]
-    documents: list[int] = []
-    if not val:
-        sample = Sample()
-        for entry in entries:
-            stored = Ragged.named(entry.arrays, "sample")
-            sample.add(entry.arrays["sampled_documents"].tolist(), map(stored.text, range(len(stored))))
-        texts = sum(entry.facts["texts"] for entry in entries) if len(sample.texts) == MOST_HELD_OUT else None
-        val = sample.texts[: max(1, int(_HELD_OUT_SHARE * (texts or len(sample.texts))))]
-        documents = sample.documents[: len(val)]
-        windows = sum(len(_places_of(documents, entry.arrays["documents"])) for entry in entries)
-        # A few books would take a large part of the corpus with them.
-        if windows > _MOST_HELD_OUT_SHARE * sum(len(entry.arrays["keys"]) for entry in entries):
-            documents = []
-    held = [key_of(text) for text in (*val, *test)], documents
-    parts = [Part(entry, source.weight, *held) for entry, source in zip(entries, sources, strict=True)]
-    if not any(part.size for part in parts):
-        raise InputError(
-            f"{listing(source.name for source in sources)}: no text is left to train on beside those that "
-            "are held out. A line or a row is one text; give more of them."
-        )
-    fingerprints = [
-        (e.facts["fingerprint"], source.weight) for e, source in zip(entries, sources, strict=True)
-    ]
-    kept, windows = sum(part.size for part in parts), sum(len(part.windows) for part in parts)
-    notes = [note for entry in entries for note in entry.facts["notes"]]
-    return Corpus(
-        parts, val, digest_of(fingerprints), [*notes, f"Windows: {kept:,} train, {windows - kept:,} held out"]
-    )
 
 
 class Rows:

@@ -58,7 +58,9 @@ class Comparison:
         networks = {"teacher": teacher.network} | {name: one.albert for name, one in students.items()}
         windowers = dict.fromkeys(students, self.windower)
         windowers["teacher"] = Windower(teacher.tokenizer, self.windower.max_tokens)
-        encoders = {n: Embedder(network, windowers[n], self.device).embed for n, network in networks.items()}
+        encoders = {
+            n: Embedder(network, windowers[n], self.device).vectors for n, network in networks.items()
+        }
         # Only so much of each text, as the teacher would take long over whole articles.
         texts = [text[: 4 * self.windower.max_tokens] for text in self.held_out.texts]
         terms = tf_idf(probe.texts if probe else texts)

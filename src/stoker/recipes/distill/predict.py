@@ -1,6 +1,8 @@
 """A distilled encoder in use."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,18 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from stoker.engine.public import Device
-from stoker.errors import InputError, Say, StokerError
+from stoker.errors import InputError, Say, StokerError, warn
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.tables import cell_text
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import Tokens, in_passes
 from stoker.nn.unpadded import token_states
 from stoker.recipes.distill.config import Evaluating, Predicting
-from stoker.recipes.distill.reading import Reader
+from stoker.recipes.distill.reading import NO_TEXT, Reader, require_fields
 from stoker.recipes.distill.sources import Source
 from stoker.recipes.distill.windows import Ids, Windower
-from stoker.recipes.outputs import written
+from stoker.recipes.lineage import lineage_of
+from stoker.recipes.outputs import Line, written
 from stoker.recipes.stored import predicting_on, rebuilt
 from stoker.runs.model_folder import ModelFolder
 
@@ -36,7 +39,8 @@ def batches_of(windows: Sequence[Ids], device: Device) -> Iterator[Tokens]:
 class Embedder:
     """What `stoker.load` returns for a `distill` model."""
 
-    def __init__(self, network: Any, windower: Windower, device: Device) -> None:
+    def __init__(self, network: Any, windower: Windower, device: Device, folder: Path | None = None) -> None:
+        self.folder = folder
         self.network, self.windower, self._device = network.to(device.where).eval(), windower, device
         fix_weights(network)
 
@@ -44,14 +48,22 @@ class Embedder:
         """One {"embedding"} a text."""
         return [{"embedding": vector} for vector in self.embed(texts).tolist()]
 
-    @torch.no_grad()
     def embed(self, texts: Iterable[str]) -> NDArray[np.float32]:
-        """[text, width]: the mean of each text's last states, over all its windows."""
-        texts = texts if isinstance(texts, str) else list(texts)
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            raise InputError("Pass a list of texts, even of one.")
+        """[text, width]: the mean of each text's last states, over all its windows. None is empty."""
+        whole = isinstance(texts, str | bytes | Mapping) or hasattr(texts, "columns")
+        texts = [] if whole else list(texts)
+        if whole or any(isinstance(text, Mapping | list | tuple) for text in texts):
+            raise InputError("Pass a list of texts, even of one, or one column of a data frame.")
+        cells = list(map(cell_text, texts))
+        if empty := cells.count(""):
+            warn(f"{empty:,} {NO_TEXT}")
+        return self.vectors(cells)
+
+    @torch.no_grad()
+    def vectors(self, texts: Iterable[str]) -> NDArray[np.float32]:
+        """As `embed`, of texts that a reader gave."""
         vectors = [torch.empty(0, self.network.config.hidden_size)]
-        for chunk in in_chunks(map(cell_text, texts), characters=len):
+        for chunk in in_chunks(texts, characters=len):
             by_text = self.windower.windows(chunk)
             windows = [window for own in by_text for window in own]
             passes = batches_of(windows, self._device)
@@ -75,28 +87,45 @@ def load(folder: ModelFolder, device: str) -> Embedder:
     windower = Windower(
         Tokenizer.from_file(str(folder.path / "tokenizer.json")), setup.max_position_embeddings
     )
-    return Embedder(network, windower, predicting_on(device))
+    return Embedder(network, windower, predicting_on(device), folder.path)
 
 
 def predict_file(
     embedder: Embedder, path: Path, out: Path | None, options: Predicting, say: Say
 ) -> Iterator[str | bytes]:
-    """The lines of the output, in the input's order and in bounded memory."""
-    reader = Reader(Source(path, field=options.field), options.encoding)
-    chunks = in_chunks(map(" ".join, reader.rows()), characters=len)
-    vectors = (vector for chunk in chunks for vector in embedder.embed(chunk))
-    # NumPy's shortest spelling gives the fp32 values back exactly, in half the characters.
-    yield from written(({"embedding": [*map(float, vector.astype(str))]} for vector in vectors), out)
+    """A line for each row of the input, in its order and in bounded memory."""
+    reader = Reader(Source(path, field=options.field, sheet=options.sheet), options.encoding, keep_blank=True)
+
+    def lines() -> Iterator[Line]:
+        for chunk in in_chunks(_placed(reader, path), characters=lambda row: len(row[1])):
+            places, texts = zip(*chunk, strict=True)
+            for place, vector in zip(places, embedder.vectors(texts), strict=True):
+                # NumPy's shortest spelling gives the fp32 values back exactly, in half the characters.
+                yield place | {"embedding": [*map(float, vector.astype(str))]}
+        require_fields(options.field, reader.found, str(path))
+
+    yield from written(lines(), out)
     for note in reader.notes():
         say(note)
+
+
+def _placed(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
+    """Each row's text, with its number in its file, and that file's name if it is in a folder or archive."""
+    for file, rows in itertools.groupby(reader.rows(), lambda _: reader.file):
+        within = {"file": file} if file != str(path) and str(path) != "-" else {}
+        for number, texts in enumerate(rows, 1):
+            yield {"row": number} | within, " ".join(texts)
 
 
 def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The frozen model's score on a probe, in the shape of a run's summary."""
     from stoker.recipes.distill.probe import read_probe, tf_idf  # scikit-learn takes a second to import
+    from stoker.recipes.distill.splits import rows_trained_on
 
-    probe = read_probe(path, options.label, options.encoding, _MOST_ROWS_SCORED, say)
-    model = probe.outcomes(embedder.embed(probe.texts))
+    assert embedder.folder is not None
+    seen = None if options.all_rows else functools.partial(rows_trained_on, lineage_of(embedder.folder))
+    probe = read_probe(path, options, _MOST_ROWS_SCORED, say, seen, "Pass --all-rows to score them too.")
+    model = probe.outcomes(embedder.vectors(probe.texts))
     baseline = probe.outcomes(tf_idf(probe.texts).transform(probe.texts))
     return {
         "scored_on": {

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-import random
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,17 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import normalize
 
 from stoker.errors import InputError, Say, listing
+from stoker.inputs.cache import key_of
+from stoker.inputs.chunks import in_chunks
+from stoker.inputs.names import folded
 from stoker.inputs.tables import Table, open_table
+from stoker.recipes.distill.config import Config, Evaluating
+from stoker.recipes.holdout import Mask
 from stoker.recipes.verdicts import relation
 
 Floats = NDArray[np.float64]
+Texts = tuple[str, ...]
+"""Of one row: its text, or its pair."""
 
 _TEXTS = (("text1", "text2"), ("sentence1", "sentence2"), ("text",), ("sentence",))
 # The logistic regression keeps about 25 numbers for each of them and each label.
@@ -30,6 +37,7 @@ _MOST_NGRAMS = 100_000
 _FOLDS = 5
 _LEAST_ROWS = 10
 _RESAMPLES = 1000
+_GAPS, _TRAINED = "lack a text or an answer", "have a text that was trained on"
 
 
 @dataclass(frozen=True)
@@ -46,8 +54,12 @@ class Probe:
     def metric(self) -> str:
         return "probe_spearman" if self.paired else "probe_accuracy"
 
+    @property
+    def rows(self) -> list[Texts]:
+        return [tuple(self.texts[row :: len(self.answers)]) for row in range(len(self.answers))]
+
     def outcomes(self, vectors: Any) -> Floats:
-        """Each pair's cosine; or whether a linear model of other rows gets each row's label right."""
+        """Each pair's cosine; or whether a linear model of other texts gets each text's label right."""
         if self.paired:
             first, second = normalize(vectors[: len(self.answers)]), normalize(vectors[len(self.answers) :])
             products = first.multiply(second) if sparse.issparse(vectors) else first * second
@@ -94,48 +106,75 @@ def tf_idf(texts: list[str]) -> Any:
     return TfidfVectorizer(analyzer="char_wb", **settings).fit(texts)
 
 
-def read_probe(path: Path, label: str | None, encoding: str | None, most: int, say: Say) -> Probe:
-    """Of a table with more than `most` rows, a seeded sample."""
+def read_probe(
+    path: Path,
+    options: Config | Evaluating,
+    most: int,
+    say: Say,
+    trained_on: Callable[[list[Texts]], Mask] | None = None,
+    way_out: str = "",
+) -> Probe:
+    """Less the rows that are `trained_on`; and of more than `most`, a sample by their content.
+
+    A labelled text counts once, under its commonest label, as the linear model would learn it from a copy.
+    """
+    label, counts = options.label, Counter[str]()
     wanted = [*itertools.chain.from_iterable(_TEXTS), *([label] if label else ["label", "score"])]
-    with open_table(path, wanted, encoding) as table:
+    answers: dict[int, Counter[Any]] = defaultdict(Counter)
+    spellings: dict[int, Texts] = {}
+    with open_table(path, wanted, options.encoding, sheet=options.sheet) as table:
         columns = _columns(table, label)
-        paired, generator = len(columns) == 3, random.Random(0)
-        rows: list[list[Any]] = []
-        whole = gaps = 0
-        for row in table.rows:
-            cells: list[Any] = [row.cells[column] for column in columns]
-            if not all(cells):
-                gaps += 1
-                continue
-            if paired:
-                cells[-1] = _similarity(cells[-1], table.place(row))
-            whole += 1
-            if len(rows) < most:
-                rows.append(cells)
-            elif (place := generator.randrange(whole)) < most:
-                rows[place] = cells
+        for chunk in in_chunks(_whole_rows(table, columns, counts)):
+            seen = trained_on([texts for texts, _ in chunk]) if trained_on else np.zeros(len(chunk), bool)
+            counts.update({_TRAINED: int(seen.sum()), "rows": int((~seen).sum())})
+            for texts, answer in itertools.compress(chunk, ~seen):
+                answers[key := key_of("\n".join(" ".join(folded(t).split()) for t in texts))][answer] += 1
+                spellings[key] = min(texts, spellings.get(key, texts))
+            for key in sorted(answers)[most:]:
+                del answers[key], spellings[key]
+    paired = len(columns) == 3
+    kept = {key: sorted(own.elements()) if paired else [_commonest(own)] for key, own in answers.items()}
+    rows = [(spellings[key], answer) for key in sorted(kept) for answer in kept[key]][:most]
     for note in table.notes():
         say(note)
-    if gaps:
-        say(f"{table.name}: {gaps:,} rows lack a text or an answer, and were left out")
-    if whole > most:
-        say(f"{table.name}: {most:,} of the {whole:,} rows are scored")
-    counts = Counter(cells[-1] for cells in rows)
-    usable = rows if paired else [cells for cells in rows if counts[cells[-1]] >= _FOLDS]
-    if len(usable) < _LEAST_ROWS or len({cells[-1] for cells in usable}) < 2:
+    for why in (_GAPS, _TRAINED):
+        if counts[why]:
+            say(f"{table.name}: {counts[why]:,} rows {why}, and were left out")
+    if len(rows) < counts["rows"]:
+        why = "" if paired else ", each text once"
+        say(f"{table.name}: {len(rows):,} of the {counts['rows']:,} rows are scored{why}")
+    advice = f'Add rows, or name another column of answers than "{table.columns[columns[-1]]}" with --label.'
+    if counts[_TRAINED]:
+        advice = f"{counts[_TRAINED]:,} rows {_TRAINED}. {way_out}"
+    return probe_of(rows, paired, table.name, advice, say)
+
+
+def _whole_rows(table: Table, columns: list[int], counts: Counter[str]) -> Iterator[tuple[Texts, Any]]:
+    for row in table.rows:
+        *texts, answer = cells = [row.cells[column] for column in columns]
+        if all(cells):
+            yield tuple(texts), _similarity(answer, table.place(row)) if len(texts) == 2 else folded(answer)
+        else:
+            counts[_GAPS] += 1
+
+
+def _commonest(labels: Counter[str]) -> str:
+    return max(sorted(labels), key=labels.__getitem__)
+
+
+def probe_of(rows: list[tuple[Texts, Any]], paired: bool, name: str, advice: str, say: Say) -> Probe:
+    """Less the labels that are too rare for every fold to have them."""
+    counts = Counter(answer for _, answer in rows)
+    usable = [(texts, answer) for texts, answer in rows if paired or counts[answer] >= _FOLDS]
+    if len(usable) < _LEAST_ROWS or len({answer for _, answer in usable}) < 2:
         needs = (
-            f"{_LEAST_ROWS} pairs whose scores differ" if paired else f"two labels with {_FOLDS} rows each"
+            f"{_LEAST_ROWS} pairs whose scores differ" if paired else f"two labels with {_FOLDS} texts each"
         )
-        raise InputError(
-            f'{table.name}: a probe needs {needs}, and the column "{table.columns[columns[-1]]}" has fewer. '
-            "Add rows, or name the column of answers with --label."
-        )
+        raise InputError(f"{name}: a probe needs {needs}, and this has fewer. {advice}")
     if len(usable) < len(rows):
-        say(
-            f"{table.name}: {len(rows) - len(usable):,} rows of labels with under {_FOLDS} rows were left out"
-        )
-    *texts, answers = zip(*usable, strict=True)
-    return Probe(list(itertools.chain.from_iterable(texts)), np.array(answers))
+        say(f"{name}: {len(rows) - len(usable):,} rows of labels with under {_FOLDS} rows were left out")
+    texts, answers = zip(*usable, strict=True)
+    return Probe(list(itertools.chain.from_iterable(zip(*texts, strict=True))), np.array(answers))
 
 
 def _columns(table: Table, label: str | None) -> list[int]:

@@ -1,22 +1,28 @@
 """From a source to its texts, one at a time: lines, table columns, nested fields and data sets."""
 
 import contextlib
+import csv
 import functools
 import itertools
+import re
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError, listing, suggest
 from stoker.inputs.grids import column_key
+from stoker.inputs.records import rows_within
 from stoker.inputs.sniffing import Sniffed, sniff
 from stoker.inputs.tables import cell_text, read_table
 from stoker.inputs.unpacking import TABLE_SUFFIXES, content_key, files_in
 from stoker.recipes.distill.sources import Source
 
 SUFFIXES = TABLE_SUFFIXES | {".md", ".text"}
+NO_TEXT = "rows have no text"
 _USUAL_FIELD = "text"
+_ROWS_THAT_SHOW_COLUMNS = 20
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w-]+){0,2})?(?<!\.)")
 # So that a misspelt field is refused without reading all of a large file.
 _ROWS_TO_FIND_A_FIELD = 10_000
 
@@ -25,21 +31,25 @@ _key = functools.lru_cache(maxsize=4096)(column_key)
 
 
 class Reader:
-    def __init__(self, source: Source, encoding: str | None) -> None:
-        self._source, self._encoding = source, encoding
+    def __init__(self, source: Source, encoding: str | None, keep_blank: bool = False) -> None:
+        """With `keep_blank`, an empty line or row is a row too."""
+        self._source, self._encoding, self._keep_blank = source, encoding, keep_blank
         self._fields = source.fields or (_USUAL_FIELD,)
-        self._found: set[str] = set()
+        self.found: set[str] = set()
+        """The fields that a row has had."""
         self._oddities: Counter[tuple[str, str]] = Counter()
         self._notes: list[str] = []
         self.place = source.name
         """Of the text that was given last."""
+        self.file = source.name
+        """Of the row that was given last."""
 
     def cache_key(self) -> object:
         """Changes whenever `texts` could give something else. A data set on the hub counts by its name."""
         source, place = self._source, Path(self._source.name)
         local = source.path is not None or place.is_absolute()
         content = content_key(place, SUFFIXES | {".arrow"}) if local else source.dataset
-        return [content, source.subset, source.split, source.fields, source.cap, self._encoding]
+        return [content, source.subset, source.split, source.fields, source.sheet, source.cap, self._encoding]
 
     def notes(self) -> list[str]:
         """What the user should know about the reading so far."""
@@ -65,22 +75,24 @@ class Reader:
             yield from self._picked(_dataset_records(source), source.name, "row")
             return
         for file in files_in(source.path, SUFFIXES, self._notes.append):
-            files += 1
-            yield from self._of_file(sniff(file, self._encoding))
+            files, self.file = files + 1, file.name
+            yield from self._of_file(sniff(file, self._encoding, source.sheet))
         if not files:
             raise InputError(f"{source.name} holds no file that ends in {listing(sorted(SUFFIXES), 20)}.")
-        if self._found and (missing := [field for field in self._fields if field not in self._found]):
-            self._notes.append(f"{source.name}: no row has the field {listing(missing)}")
 
     def _of_file(self, found: Sniffed) -> Iterator[list[str]]:
         name = found.file.name
         if found.is_blank():
-            return iter(())
-        if not found.has_records and found.is_table_with(self._fields):
+            return self._of_lines(found.lines(), name) if self._keep_blank else iter(())
+        if not found.has_records and (found.is_table_with(self._fields) or _has_columns(found.start)):
             return self._of_table(found)
         self._notes += found.notes()
+        if found.file.suffix == ".json" and found.start[:1] == "{":  # such as {"data": [...]}
+            outer = [field.replace("[]", "").partition(".")[0] for field in self._fields]
+            if rows := rows_within(found.records(), [*outer, *self._fields]):
+                return self._picked(enumerate(rows, 1), name, "row")
         if found.has_records:
-            return self._picked(found.records(), name, found.unit)
+            return self._picked(found.records(self._keep_blank), name, found.unit)
         return self._of_lines(found.lines(), name)
 
     def _of_lines(self, lines: Iterable[str], name: str) -> Iterator[list[str]]:
@@ -89,10 +101,11 @@ class Reader:
                 self.place = f"{name}, line {number}"
                 yield [text]
             else:
-                self._oddities[name, "empty lines were left out"] += 1
+                self._oddities[name, NO_TEXT] += 1
+                yield from [[]] * self._keep_blank
 
     def _of_table(self, found: Sniffed) -> Iterator[list[str]]:
-        table = read_table(found, self._fields)
+        table = read_table(found, self._fields, keep_blank=self._keep_blank)
         records = ((row.line, dict(zip(table.columns, row.cells, strict=True))) for row in table.rows)
         try:
             yield from self._picked(records, table.name, table.unit)
@@ -110,19 +123,36 @@ class Reader:
                 if (waiting := waiting + 1) == _ROWS_TO_FIND_A_FIELD:
                     break
                 continue
-            self._found.update(field for field, _ in found)
+            self.found.update(field for field, _ in found)
             self.place = f"{name}, {unit} {number}"
             texts = [_text(value, field, self.place) for field, value in found]
             if empty := waiting + (not any(texts)):
-                self._oddities[name, "rows have no text"] += empty
+                self._oddities[name, NO_TEXT] += empty
             yield from ([] for _ in range(waiting))
             yield [text for text in texts if text]
             waiting = 0
         if waiting:
             raise InputError(
                 f'{name} has no column or field "{self._fields[0]}". {suggest(self._fields[0], offered)} '
-                "Name the one that holds the text with --field."
+                "Name the one that holds the text with --field. A table needs a header."
             )
+
+
+def require_fields(fields: Iterable[str], found: Collection[str], name: str) -> None:
+    """Files may differ in their fields, but one that all lack is misspelt. Plain lines have none."""
+    if found and (missing := [field for field in fields if field not in found]):
+        raise InputError(f'No row of {name} has the field "{missing[0]}". Correct or drop that --field.')
+
+
+def _has_columns(start: str) -> bool:
+    """Whether the first line is a row of names, and the next lines have as many cells."""
+    lines = [line for line in start.splitlines() if line.strip()][:_ROWS_THAT_SHOW_COLUMNS] or [""]
+    return any(
+        min(len(header), len(body)) > 1
+        and all(map(_COLUMN_NAME.fullmatch, header))
+        and sum(len(row) == len(header) for row in body) >= 0.8 * len(body)
+        for header, *body in (csv.reader(lines, delimiter=mark) for mark in ",;|")
+    )
 
 
 def _text(value: object, field: str, place: str) -> str:

@@ -22,6 +22,8 @@ class Source:
     """Of the data set."""
     field: str | tuple[str, ...] = ()
     """The columns or nested fields that hold text."""
+    sheet: str | None = None
+    """Of a workbook."""
     cap: int | None = None
     """Only this many texts are read, the first."""
     weight: float = 1.0
@@ -41,19 +43,23 @@ class _Listing:
     source: tuple[Source, ...] = ()
 
 
-def sources_of(path: Path, fields: tuple[str, ...]) -> list[Source]:
-    """`fields` are for the sources that name none."""
+def sources_of(path: Path, fields: tuple[str, ...], sheet: str | None = None) -> list[Source]:
+    """`fields` and `sheet` are for the sources that name none."""
     if path.suffix.lower() != ".toml":
         if str(path) != "-" and not path.exists():
             raise InputError(
                 f"{path}: there is no such file or folder. "
                 'A Hugging Face data set goes into a TOML file, as [[source]] and dataset = "NAME".'
             )
-        return [Source(path, field=fields)]
+        return [Source(path, field=fields, sheet=sheet)]
     if not (listed := decode(_Listing, read_toml(path), str(path)).source):
         raise InputError(f'{path} lists no source. Write [[source]] and under it path = "FILE".')
     return [
-        _located(dataclasses.replace(source, field=source.fields or fields), path, number)
+        _located(
+            dataclasses.replace(source, field=source.fields or fields, sheet=source.sheet or sheet),
+            path,
+            number,
+        )
         for number, source in enumerate(listed, 1)
     ]
 

@@ -15,21 +15,20 @@ from stoker.errors import InputError
 from stoker.nn.inference import fix_weights, release_weights
 from stoker.nn.packing import Tokens
 from stoker.recipes.config import Launch
+from stoker.recipes.distill import format1
 from stoker.recipes.distill.config import Config
-from stoker.recipes.distill.data import Noise, Rows, read_corpus, sample_of
+from stoker.recipes.distill.data import Noise, Rows
 from stoker.recipes.distill.finish import Comparison, HeldOut
 from stoker.recipes.distill.loss import Objective
 from stoker.recipes.distill.model import Student
 from stoker.recipes.distill.predict import batches_of
-from stoker.recipes.distill.probe import read_probe
 from stoker.recipes.distill.sources import sources_of
+from stoker.recipes.distill.splits import KIND, prepare
 from stoker.recipes.distill.teacher import Teacher, load_teacher
 from stoker.recipes.distill.vocabulary import Vocabulary
 from stoker.recipes.distill.windows import Windower
-from stoker.runs.files import digest_of
 from stoker.runs.model_folder import open_model
 
-_MOST_PROBE_ROWS = 2000
 _TOKENS_A_STEP = 1024
 _LEAST_STEPS = 2000
 # The teacher's principal axes are found from this many tokens for each of the student's dimensions.
@@ -38,33 +37,28 @@ _TOKENS_AN_AXIS = 100
 
 def train(config: Config, launch: Launch) -> Result:
     device = Device.of(launch.runtime)
-    sources = {name: sources_of(path, config.field) for name, path in config.split_paths(launch.data).items()}
-    probe = None
-    if config.probe is not None:
-        probe = read_probe(config.probe, config.label, config.encoding, _MOST_PROBE_ROWS, launch.say)
+    paths, stored = config.split_paths(launch.data), launch.first_weights(config)
+    sources = {name: sources_of(path, config.field, config.sheet) for name, path in paths.items()}
     teacher = load_teacher(config)
-    given = {
-        name: sample_of(sources[name], config.encoding, launch.say) for name in sources if name != "train"
-    }
     cutter = Windower(teacher.tokenizer, config.max_tokens)
-    corpus = read_corpus(
-        sources["train"], cutter, config.encoding, given.get("val", []), given.get("test", [])
-    )
-    for note in corpus.notes:
-        launch.say(note)
+    if launch.began_in_format == 1:
+        splits = format1.prepare(sources, cutter, config, launch.say)
+    else:
+        splits = prepare(sources, cutter, config, launch.ancestors(config), launch.say)
+    corpus, probe = splits.corpus, splits.probe
+    launch.say(corpus.sizes())
     vocabulary = Vocabulary(teacher.tokenizer, corpus.counts, config.vocabulary)
     windower, rows = Windower(vocabulary.tokenizer, config.max_tokens), Rows(corpus, vocabulary, cutter)
-    val = HeldOut.of("held-out", corpus.val, windower)
-    final = HeldOut.of("test", given["test"], windower) if "test" in given else val
+    val = HeldOut.of("held-out", splits.val, windower)
+    final = HeldOut.of("test", splits.test, windower) if splits.test else val
 
     undistilled = functools.partial(_new_student, config, vocabulary, teacher)
     student = undistilled()
-    if launch.first_weights(config) is not None:
+    if stored is not None:
         _take_over(student, vocabulary, config)
     count = sum(parameter.numel() for parameter in student.parameters())
     launch.say(f"The student has {count:,} parameters and {len(vocabulary):,} tokens")
-    fingerprints = {"train": corpus.fingerprint, "teacher": teacher.fingerprint()}
-    fingerprints |= {name: digest_of(texts) for name, texts in given.items()}
+    fingerprints = {"train": corpus.fingerprint, "teacher": teacher.fingerprint(), **splits.fingerprints}
     teacher_ids = torch.from_numpy(vocabulary.teacher_ids).to(device.where)
     objective = Objective(teacher, teacher_ids, config.relation_heads, config.hidden_weight)
     noise = Noise(config.noise, vocabulary.ordinary, (len(windower.before), len(windower.after)))
@@ -91,9 +85,8 @@ def train(config: Config, launch: Launch) -> Result:
     closing_rows = 2 * len(final.texts) + int(probe_tokens / np.mean(list(map(len, val.windows))))
     start = functools.partial(_choose_targets, objective=objective, rows=rows, noise=noise, device=device)
     recipe = Recipe("distill", data=fingerprints, finish=finish, keeps="albert")
-    return launch.fit(
-        recipe, student, [_stage(task, rows, config)], config, launch.budget(config, closing_rows), start
-    )
+    stages, budget = [_stage(task, rows, config)], launch.budget(config, closing_rows)
+    return launch.fit(recipe, student, stages, config, budget, start, trained={KIND: corpus.trained()})
 
 
 def _new_student(config: Config, vocabulary: Vocabulary, teacher: Teacher) -> Student:

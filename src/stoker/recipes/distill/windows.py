@@ -12,20 +12,12 @@ from stoker.inputs.chunks import in_chunks
 
 Ids = NDArray[np.int32]
 
-_PASSAGE_CHARACTERS = 10_000
-_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
+PASSAGE = re.compile(r"(?s).{1,10000}\Z|.{5000,9999}(?=\s)|.{10000}")
 
 
 def passages(text: str) -> Iterator[str]:
     """The text; or if it is very long, its parts, cut between words where it has spaces."""
-    start = 0
-    while len(text) - start > _PASSAGE_CHARACTERS:
-        limit = start + _PASSAGE_CHARACTERS
-        space = _LAST_SPACE.match(text, start + _PASSAGE_CHARACTERS // 2, limit)
-        end = space.end() - 1 if space else limit
-        yield text[start:end]
-        start = end
-    yield text[start:]
+    return (found[0] for found in PASSAGE.finditer(text))
 
 
 class Windower:
