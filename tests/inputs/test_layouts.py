@@ -47,6 +47,9 @@ LAYOUTS = {
     "subtotals": [HEADER, *ROWS[:5], ["billing Total", "", "12.5"], *ROWS[5:], [], ["Grand Total", "", "50"]],
     "totals under the text": [HEADER, *ROWS, ["", "Sum", "50", "245"]],
     "totals in every column": [HEADER, *ROWS, ["Total", "10", "50", "245"]],
+    "totals in words": [HEADER, *ROWS, ["Total (10 tickets)", "", "EUR 50", ""]],
+    "two rows of totals": [HEADER, *ROWS, ["Total", "10", "50", "245"], ["Average", "1", "5", "24"]],
+    "joined files": [HEADER, *ROWS[:5], [name.title() for name in HEADER], *ROWS[5:]],
     "pages": [HEADER, *ROWS[:5], [], HEADER, *ROWS[5:]],
     "units": [HEADER, ["", "", "EUR", "years"], *ROWS],
     "questions": [HEADER, ["Which team?", "What is wrong?", "How much?", "How old are you?"], *ROWS],
@@ -80,6 +83,17 @@ def test_data_that_resembles_a_total_or_a_header_is_kept(tmp_path, rows):
     assert read(as_csv(tmp_path, rows)) == rows
 
 
+def test_prediction_gets_the_rows_that_pandas_reads(tmp_path):
+    path = as_csv(tmp_path, [HEADER, *ROWS, [], ["new", "text", "unknown", "n/a"], ["Total", "", "50", ""]])
+    frame = pandas.read_csv(path, dtype=str, keep_default_na=False, skip_blank_lines=False)
+    assert read(path, ["text"], keep_blank=True)[1:] == frame.to_numpy().tolist()
+
+
+def test_a_row_of_types_is_told_by_one_column_of_numbers_and_one_of_categories(tmp_path):
+    rows = [row[:3] for row in ROWS * 3]
+    assert read(as_csv(tmp_path, [HEADER[:3], ["string", "string", "float"], *rows])) == [HEADER[:3], *rows]
+
+
 def test_r_writes_no_name_over_its_row_numbers(tmp_path):
     rows = [HEADER, *([str(n), *row] for n, row in enumerate(ROWS, 1))]
     assert read(as_csv(tmp_path, rows)) == [HEADER, *ROWS]
@@ -96,6 +110,8 @@ def test_a_column_without_a_name_is_read_under_the_name_that_pandas_gives_it(tmp
     ("rows", "message"),
     [
         ([HEADER, *ROWS, [], ["label", "count"], ["billing", "5"]], "line 13: another table begins"),
+        ([HEADER, *ROWS * 3, [], ["team", "", "mean", "oldest"]], "line 33: another table begins"),
+        ([["label", "n"], ["billing", "5"], [], ["text", "label"], ["a", "b"]], "line 4: another table"),
         ([HEADER, *ROWS, HEADER[::-1], ROWS[0][::-1]], "line 12: another table begins"),
         ([*ROWS[3:], HEADER, *ROWS[:3]], 'no column "label"'),
         ([["label", *map(str, range(MOST_COLUMNS))], ["a"]], "the limit is 20,000"),

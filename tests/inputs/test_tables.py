@@ -151,6 +151,12 @@ def test_prose_that_names_a_column_stays_prose(tmp_path, lines):
     assert read(tmp_path / "a.txt", ["text"], lines_as="text") == [[line] for line in lines]
 
 
+def test_a_txt_file_with_tabs_in_every_line_is_a_table_whatever_its_header(tmp_path):
+    (tmp_path / "a.txt").write_text("id\tdocument\n1\tone\n2\ttwo\n")
+    with pytest.raises(InputError, match='no column "text"'):
+        read(tmp_path / "a.txt", ["text"], lines_as="text")
+
+
 def test_a_pointer_in_place_of_a_parquet_file_is_not_read_as_text(tmp_path):
     (tmp_path / "a.parquet").write_text("version 1\noid sha256:00\nsize 12\n")
     with pytest.raises(InputError, match="git lfs pull"):

@@ -20,14 +20,14 @@ Line = tuple[int, list[Any]]
 Finder = Callable[[list[list[Any]]], tuple[tuple[int, bool], int]]
 """From a file's first rows to how much they look like the table that is wanted, and where it begins."""
 
-HEADER_WITHIN_LINES = 100
-MOST_COLUMNS = 20_000
-DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
+HEADER_WITHIN_LINES, MOST_COLUMNS = 100, 20_000
+DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 _reader = functools.partial(csv.reader, skipinitialspace=True)
-_FIGURE = re.compile(r"\W{0,4}\d")  # how a number or a date begins
-_TOTAL = re.compile(r"(?i)(?:grand |(\S+ ){0,2})((sub|sous-)?total[es]?|sum|summe|average|gesamt|合計)\W*")
-_SURVEY_HEADER = re.compile(r'Open-Ended Response$|\{"ImportId"')  # of SurveyMonkey and Qualtrics
+_FIGURE = re.compile(r"(?:[A-Z]{3} )?\W{0,4}\d")  # how a number, an amount or a date begins
+_TOTALS = "(?:sub|sous-)?total[es]?|sum|summe|average|gesamt|итого|合計|合计|합계"
+_TOTAL = re.compile(rf"(?i)(?:grand )?({_TOTALS})\W*|(?:\S+ ){{1,2}}total|total(?: \S+){{1,3}}")
+# In a row joined by tabs: a ruled line, and the second header of SurveyMonkey and of Qualtrics.
+_UNDER_HEADER = re.compile(r'^(?=.*---)[-+:|\t]+$|(^|\t)(Open-Ended Response(\t|$)|\{"ImportId")')
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="(\w+:\w+)"')
 _UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
@@ -63,47 +63,53 @@ def find_header(rows: list[list[Any]], wanted: Collection[str]) -> tuple[tuple[i
 
 
 class Shape:
-    """What the first rows under a header show of a table: its columns, and which rows are no data."""
+    """What the first run of rows under a header shows: a table's columns, and which rows are no data."""
 
-    def __init__(self, header: list[str], head: list[list[str]], wanted: Collection[str], is_text: bool):
-        head = [cells[: MOST_COLUMNS + 1] for cells in head if any(cells)]
+    def __init__(self, header: list[str], rows: list[list[str]], wanted: Collection[str], is_text: bool):
+        head = [row[:MOST_COLUMNS] for row in next((g for has, g in itertools.groupby(rows, any) if has), ())]
         numbers = {row[0] for row in head if len(row) == len(header) + 1 and row[0].isdecimal() and row[-1]}
         if len(numbers) == len(head) > 2 and len(header) > 1:  # R writes no name over its row numbers
             header = ["", *header]
         body = [cells for cells in head if not _TOTAL.fullmatch(next(filter(None, cells), ""))]
-        self._names, self._wanted = [*filter(None, header)], set(map(column_key, wanted))
-        self.columns, self._always_filled, later = dict[int, str](), [], []
+        self.columns, self._always_filled, self._values = dict[int, str](), [], []
         for at, (name, *cells) in enumerate(itertools.zip_longest(header, *body, fillvalue="")):
             # Before the first name stands an index; after the last, remarks or what a stray comma cut off.
             mostly = 2 * cells.count("") < len(cells) and not is_text
             if name or (self.columns and any(cells) and (mostly or any(header[at:]))):
                 self.columns[at] = name or f"Unnamed: {at}"
             self._always_filled += [at] * all(cells)
-            later.append(set(cells[2:]) if len(cells) > 6 else {""})
-        self._name_set, self._has_total = set(self._names), False
-        self._lower_headers = [cells for cells in head[:2] if _is_lower_header(cells, later)]
+            values = set(cells[2:]) if len(cells) > 6 else {""}
+            self._values.append((values, all(map(_FIGURE.match, values)), 5 * len(values) < len(cells)))
+        self._names = [name.lower() for name in header if name]
+        self._wanted, self._has_total = set(map(column_key, wanted)), False
+        self._lower_headers = [cells for cells in head[:2] if self._describes(cells)]
 
-    def why_no_data(self, cells: list[str], after_gap: bool, before_gap: bool, place: str) -> str | None:
-        first, *rest = filter(None, cells)
-        if [first, *rest] == self._names or cells in self._lower_headers:
-            return "repeat, continue or underline the header"
-        if rest and ({first, *rest} <= self._name_set or (after_gap and column_key(first) in self._wanted)):
+    def _describes(self, cells: list[str]) -> bool:
+        """Units or a survey's questions: words over numbers, and no value that a row of data has."""
+        pairs = [(cell, *column) for cell, column in zip(cells, self._values, strict=False) if cell]
+        words = {cell for cell, _, is_numeric, _ in pairs if is_numeric}
+        odd = words | {cell for cell, values, _, are_few in pairs if are_few and all(values)}
+        is_new = not any(map(_FIGURE.match, words)) and not any(cell in values for cell, values, *_ in pairs)
+        return bool((words and len(odd) > 1 and is_new) or _UNDER_HEADER.search("\t".join(cells)))
+
+    def is_header(self, cells: list[str], after_gap: bool, place: str) -> bool:
+        """Whether a row repeats or continues the header. That of another table is an error."""
+        filled = [cell.lower() for cell in cells if cell]
+        is_own = filled == self._names or cells in self._lower_headers
+        other = after_gap and (self._wanted & set(map(column_key, filled)) or self._describes(cells))
+        if not is_own and len(filled) > 1 and (other or all(cell in self._names for cell in filled)):
             raise InputError(f"{place}: another table begins here. Save each table on its own.")
-        if (total := _TOTAL.fullmatch(first)) and all(map(_FIGURE.match, rest)):
-            is_last = rest and before_gap and not total[1] and not self._has_total
-            if is_last or not all(any(cells[at : at + 1]) for at in self._always_filled):
-                return "hold totals"
-            self._has_total = True
-        return None
+        return is_own
 
-
-def _is_lower_header(cells: list[str], later: list[set[str]]) -> bool:
-    """Units or a survey's questions: different words over columns of numbers, and no value of a later row."""
-    pairs = [(cell, column) for cell, column in zip(cells, later, strict=False) if cell]
-    words = {cell for cell, column in pairs if all(map(_FIGURE.match, column))}
-    is_new = not any(map(_FIGURE.match, words)) and not any(cell in column for cell, column in pairs)
-    is_rule = "---" in cells[0] and not "".join(cells).strip("-+:|")
-    return (len(words) > 1 and is_new) or is_rule or any(map(_SURVEY_HEADER.match, cells))
+    def is_total(self, cells: list[str], after: list[str]) -> bool:
+        """It lacks what every row of data has; or it ends the table, and no row of data began so."""
+        (first, *rest), following = filter(None, cells), next(filter(None, after), "")
+        if not (total := _TOTAL.fullmatch(first)) or not all(map(_FIGURE.match, rest)):
+            return False
+        ends = not following or (following != first and _TOTAL.fullmatch(following))
+        lacks = not all(any(cells[at : at + 1]) for at in self._always_filled)
+        self._has_total |= not (lacks or (rest and total[1] and ends))
+        return lacks or not self._has_total
 
 
 def delimited(lines: Callable[[], Iterator[str]], name: str, find: Finder) -> tuple[str, Iterator[Line]]:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import itertools
 import json
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -65,8 +64,7 @@ def _spanning(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
 
 def rows_within(found: Iterator[Record], wanted: Collection[str]) -> list[dict[str, Any]]:
     """Of a file that is one object: the rows in its one list of objects, or those of its columns."""
-    if not (whole := next(found, (0, {}))[1]) or next(found, None):
-        return []
+    whole = first[0][1] if len(first := list(itertools.islice(found, 2))) == 1 else {}
     lists = [rows for rows in whole.values() if isinstance(rows, list) and set(map(type, rows)) == {dict}]
     if len(lists) == 1 and set(map(column_key, wanted)).isdisjoint(map(column_key, whole)):
         return lists[0]
@@ -89,7 +87,7 @@ def records_of(rows: Any) -> Any:
     if not hasattr(rows, "iloc"):
         return _by_row((table := pyarrow.table(rows)).column_names, [_values(c) for c in table.columns])
     rows = rows.reset_index([level for level in rows.index.names if level and level not in rows.columns])
-    columns = [c.to_numpy(na_value=math.nan) if c.dtype.kind == "f" else c for _, c in rows.items()]
+    columns = [c.to_numpy(na_value=float("nan")) if c.dtype.kind == "f" else c for _, c in rows.items()]
     return _by_row(list(rows.columns), columns)
 
 

@@ -78,14 +78,11 @@ def cell_text(value: object) -> str:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, bool | list | tuple | dict):
         return json.dumps(value, ensure_ascii=False, default=lambda x: getattr(x, "tolist", x.__str__)())
-    text = (
-        value.decode(errors="replace") if isinstance(value, bytes) else str(value).removesuffix(" 00:00:00")
-    )
-    if value is None or text in ("nan", "NaN", "<NA>", "NaT"):
+    if value is None or (text := str(value).removesuffix(" 00:00:00")) in ("nan", "NaN", "<NA>", "NaT"):
         return ""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
-    return cell_text(text)
+    return cell_text(value.decode(errors="replace") if isinstance(value, bytes) else text)
 
 
 @contextlib.contextmanager
@@ -101,7 +98,7 @@ def open_table(
     """Open a table whose header is known by the `wanted` column names.
 
     With `lines_as`, a .txt file or a pipe without such a header is one column of that name. With
-    `keep_blank`, whatever stands between two rows and is no row comes as a row of gaps, so none is shifted.
+    `keep_blank`, no row is left out, so that none is shifted: empty ones and headers come as rows of gaps.
     """
     with unpacked(path) as plain:
         yield read_table(sniff(plain, encoding, sheet), wanted, lines_as, keep_blank=keep_blank)
@@ -127,14 +124,13 @@ def read_table(
 
 def read_rows(found: Sniffed, find: grids.Finder) -> Table:
     """The rows from where `find` says, any header among them. No column has a name yet."""
-    name, path = found.file.name, found.file.path
     if found.is_blank():
-        raise InputError(f"{name} is empty.")
-    table = Table(name, [], iter(()), None, found.unit, found.notes())
+        raise InputError(f"{found.file.name} is empty.")
+    table = Table(name := found.file.name, [], iter(()), None, found.unit, found.notes())
     if found.kind == "parquet":
-        grid = records.parquet(path, name)
+        grid = records.parquet(found.file.path, name)
     elif found.kind == "workbook":
-        grid = grids.workbook(path, name, find, found.sheet, table.remarks.append)
+        grid = grids.workbook(found.file.path, name, find, found.sheet, table.remarks.append)
     elif found.kind == "json":
         named = from_records(name, found.records, "line")
         grid = itertools.chain([(0, named.columns)], ((row.line, row.cells) for row in named.rows))
@@ -154,17 +150,20 @@ def _under_header(table: Table, wanted: Collection[str], keep_blank: bool) -> Ta
         raise InputError(f"{table.name} is empty.")
     counts["stand above the header, and were left out"] = max(0, top.line - 1)
     width, blank = max(shape.columns) + 1, [""] * len(shape.columns)
+    gaps = set(range(min(shape.columns), width)) - shape.columns.keys()
 
     def rows(source: Iterable[Row]) -> Iterator[Row]:
         skipped: list[int] = []
         for row, after in itertools.pairwise(itertools.chain(source, [Row(0, [])])):
-            cells, place = row.cells, table.place(row)
+            cells, place, after_gap = row.cells, table.place(row), bool(skipped) and not keep_blank
             # In a file of one column, "" is how a missing text is written.
             if not any(cells) and not (delimiter and len(header) == len(cells) == 1):
                 skipped.append(row.line)
-            elif blank[1:] and (why := shape.why_no_data(cells, bool(skipped), not any(after.cells), place)):
-                counts[f"{why}, and were left out"] += 1
+            elif len(blank) > 1 and shape.is_header(cells, after_gap, place):
+                counts["repeat or continue the header, and were left out"] += 1
                 skipped += [row.line] * keep_blank
+            elif len(blank) > 1 and not keep_blank and shape.is_total(cells, after.cells):
+                counts["hold totals, and were left out"] += 1
             elif delimiter and any(cells[width:]):
                 way_out = f"Name every column, and put quotes around a text that holds {delimiter!r}."
                 raise InputError(f"{place}: {len(cells)} cells, but the header has {width}. {way_out}")
@@ -172,8 +171,8 @@ def _under_header(table: Table, wanted: Collection[str], keep_blank: bool) -> Ta
                 yield from (Row(line, [*blank]) for line in skipped if keep_blank)
                 counts["are empty, and were left out"] += len(skipped) * (not keep_blank)
                 counts["end early; their last cells count as empty"] += bool(delimiter and len(cells) < width)
-                counts["have a remark beside the table, which was not read"] += any(cells[width:])
                 cells, skipped = cells + [""] * (width - len(cells)), []
+                counts["have a remark that is not read"] += any(cells[width:] + [cells[at] for at in gaps])
                 yield Row(row.line, [cells[at] for at in shape.columns])
 
     table.columns, table.rows = list(shape.columns.values()), rows(itertools.chain(head, table.rows))

@@ -71,10 +71,7 @@ def unpacked(path: Path) -> Iterator[PlainFile]:
 def files_in(
     path: Path, suffixes: Collection[str], say: Say, *, readmes: bool = False, skip_broken: bool = False
 ) -> Iterator[PlainFile]:
-    """A lone file, or those with `suffixes` in a folder or an archive, by name. Each lasts until the next.
-
-    `say` learns which files are left out. With `skip_broken`, so is one of many that cannot be read.
-    """
+    """A lone file, or those with `suffixes` in a folder or an archive, by name. Each lasts until the next."""
 
     def wanted(names: list[str]) -> list[str]:
         shown = sorted(name for name in names if not _HIDDEN.search(name))
@@ -84,7 +81,7 @@ def files_in(
             say(_as_text(f"{path}: {len(others):,} other files are not read, such as {samples}"))
         return taken
 
-    return _plain_files(path, wanted, say if skip_broken else None)
+    return _plain_files(path, wanted, skip=say if skip_broken else None)
 
 
 def content_key(path: Path, suffixes: Collection[str] = ()) -> str:
@@ -148,7 +145,7 @@ def _plain_files(
         plain = PlainFile(path, _as_text(within), suffix_of(within))
         with contextlib.ExitStack() as stack:
             members = _members(plain, stack)
-            if members is None or "[Content_Types].xml" in members:  # a workbook's own reader unpacks it
+            if members is None or members.keys() & {"[Content_Types].xml", "content.xml"}:  # a workbook
                 require_unpackable(outer, name, size := size + sum(n for n, _ in (members or {}).values()))
                 yield plain
                 return
@@ -174,8 +171,8 @@ def _plain_files(
 def _members(file: PlainFile, stack: contextlib.ExitStack) -> dict[str, tuple[int, Any]] | None:
     """Each one's stated size, and what opens it. A compressed file has one member, with no name."""
     head = file.head(512)
-    if decompress := next((opens for magic, opens in _DECOMPRESSORS.items() if re.match(magic, head)), None):
-        return {"": (0, partial(decompress, file.path, "rb"))}
+    for magic in (magic for magic in _DECOMPRESSORS if re.match(magic, head)):
+        return {"": (0, partial(_DECOMPRESSORS[magic], file.path, "rb"))}
     if head.startswith(b"PK\x03\x04"):
         zipped = stack.enter_context(zipfile.ZipFile(file.path))
         return {m.filename: (m.file_size, partial(zipped.open, m)) for m in zipped.filelist if not m.is_dir()}
