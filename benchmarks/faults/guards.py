@@ -54,16 +54,16 @@ def outcome(table: list[list[str]], lr: float, poisoned: float, guard: Guard | N
     ]
     task = Task(rows[1000:], loss, rows[:1000], collate=collate, score=accuracy)
     optim = Optim(lr=lr, warmup=0.5, rates={"1": 1e-2})
-    events = []
     with tempfile.TemporaryDirectory() as run:
         try:
             stage = Stage("main", task, STEPS, BATCH_SIZE, optim, guard=guard, eval_every=STEPS)
-            [result] = stoker.fit(model, [stage], run, on_event=events.append).stages
-        except stoker.StokerError:
-            return "fails, keeping its last good weights"
+            [result] = stoker.fit(model, [stage], run).stages
+        except stoker.StokerError as error:
+            return (
+                "fails, as diverged" if "diverged" in str(error) else "fails, keeping its last good weights"
+            )
     notes = {
         "NaN weights": not model[1].weight.isfinite().all(),
-        "a warning": any("climbed back" in event.get("message", "") for event in events),
         f"{result.skipped} steps skipped": result.skipped,
         f"{result.rollbacks} rollback{'s' * (result.rollbacks > 1)}": result.rollbacks,
     }

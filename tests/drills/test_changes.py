@@ -69,7 +69,7 @@ def test_one_changed_value_in_rows_in_memory_is_noticed(tmp_path, wrap):
         stoker.fit(nn.Linear(2, 1), [Stage("main", Task(wrap(x), first_of), 1)], tmp_path)
 
 
-@pytest.mark.parametrize("select", [None, Select("loss", mode="max")])
+@pytest.mark.parametrize("select", [None, Select("loss", mode="max", from_start=False)])
 def test_a_finished_run_lengthened_on_purpose_goes_on_from_its_last_step(tmp_path, select):
     toy = TOY.but(optim=Optim(lr=0.02, schedule="constant", warmup=3), select=select)
     toy.fit(tmp_path / "run")
@@ -106,7 +106,7 @@ def test_changed_rows_are_refused_unless_they_are_said_to_be_mended(tmp_path, de
 
 def test_what_an_error_advises_is_not_refused_as_a_change(tmp_path):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        fit_rows(tmp_path, torch.zeros(9, 3), select="val_loss")
+        fit_rows(tmp_path, torch.zeros(9, 3))
     with pytest.raises(InputError, match='Did you mean "loss"'):
         fit_rows(tmp_path, torch.zeros(9, 2), select="val_loss")
     fit_rows(tmp_path, torch.zeros(9, 2), select="loss")

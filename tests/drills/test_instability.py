@@ -83,14 +83,6 @@ def test_a_short_spike_and_four_bad_steps_need_no_rollback(tmp_path):
     assert events(tmp_path, "rollback") == []
 
 
-@pytest.mark.parametrize(("last", "warnings"), [(4.0, 1), (1.5, 0)])
-def test_a_loss_that_slowly_climbs_back_is_warned_of(tmp_path, last, warnings):
-    path = iter(torch.cat([torch.linspace(4, 1, 100), torch.linspace(1, last, 300), torch.full([100], last)]))
-    task = Task(torch.ones(1, 1), lambda model, batch: Mean(model(batch).sum() * 0 + next(path), 1))
-    stoker.fit(nn.Linear(1, 1), [Stage("main", task, 500)], tmp_path, runtime=Runtime("cpu", "fp32"))
-    assert ["climbed back" in event["message"] for event in events(tmp_path, "warning")] == [True] * warnings
-
-
 def test_a_rollback_undoes_the_damage_of_one_finite_outlier(tmp_path):
     torch.manual_seed(0)
     x = torch.randn(1600, 4)

@@ -66,7 +66,7 @@ def test_a_run_resumes_on_another_number_of_ranks(tmp_path, shard, first, second
 def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tmp_path, shard, place):
     toy = Toy(steps=(12, 4), select=Select("loss")).but(shard=shard)
     two_ranks(toy.but(signal_at=(place, 6, signal.SIGTERM), signalled_rank=1), tmp_path / "run", expected=143)
-    assert summary(tmp_path / "run")["steps"] == (6 if place == "train" else 4)
+    assert summary(tmp_path / "run")["steps"] == (6 if place == "train" else 0)
     two_ranks(toy, tmp_path / "run")
     two_ranks(toy, tmp_path / "straight")
     assert_identical(tmp_path / "run", tmp_path / "straight")

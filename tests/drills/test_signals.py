@@ -22,7 +22,7 @@ def straight(tmp_path_factory):
 
 
 @pytest.mark.parametrize("number", SIGNALS)
-@pytest.mark.parametrize(("place", "steps"), [("train", 6), ("eval", 4), ("derive", 12)])
+@pytest.mark.parametrize(("place", "steps"), [("train", 6), ("eval", 0), ("derive", 12)])
 def test_a_signal_finishes_the_step_saves_and_loses_nothing(tmp_path, straight, number, place, steps):
     process = Process(TOY.but(signal_at=(place, 6, number)).fit, tmp_path)
     assert process.wait() == 128 + number, process.output

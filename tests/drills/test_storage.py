@@ -60,7 +60,7 @@ def test_with_no_whole_checkpoint_the_run_fails_and_never_starts_afresh(paused, 
 
 
 def test_a_damaged_best_checkpoint_is_not_delivered(tmp_path):
-    toy = Toy(select=Select("loss", mode="max"), eval_every=4).but(checkpoint_every=1)
+    toy = Toy(select=Select("loss", mode="max", from_start=False), eval_every=4).but(checkpoint_every=1)
     with pytest.raises(stoker.Stopped):
         toy.but(stop_after="11 steps").fit(tmp_path / "run")
     flip_a_bit(
@@ -69,6 +69,37 @@ def test_a_damaged_best_checkpoint_is_not_delivered(tmp_path):
     with pytest.warns(StokerWarning, match="does not match its checksum"):
         model = toy.fit(tmp_path / "run")
     assert_identical(model, toy.fit(tmp_path / "straight"))
+
+
+def test_a_model_outlives_the_log_and_the_checkpoints_of_its_run(tmp_path, straight):
+    run = shutil.copytree(straight, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints")
+    for name in ("metrics.jsonl", "summary.json"):
+        (run / name).unlink()
+    before = contents(run)
+    with pytest.raises(stoker.StokerError, match="another folder"):
+        Toy(salt=3).fit(run)
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("name", ["model/encoder/config.json", "report.html", "model"])
+def test_a_new_run_refuses_a_folder_with_a_users_file_where_it_would_write(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(stoker.InputError, match="Choose another folder"):
+        Toy().fit(tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_users_file_that_came_into_the_model_folder_during_the_run_is_kept(tmp_path):
+    recipe = stoker.Recipe("mine", finish=lambda model, folder: (folder / "card.md").write_text("new") and {})
+    with pytest.raises(stoker.Stopped):
+        Toy().but(stop_after="1 step").fit(tmp_path, recipe=recipe)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "card.md").write_text("mine")
+    with pytest.warns(StokerWarning, match="card.md.yours"):
+        Toy().fit(tmp_path, recipe=recipe)
+    assert [path.read_text() for path in sorted((tmp_path / "model").glob("card*"))] == ["new", "mine"]
 
 
 def test_a_damaged_model_folder_is_refused(tmp_path, straight):

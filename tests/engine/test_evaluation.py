@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -35,13 +36,15 @@ def scripted(scores, select):
 @pytest.mark.parametrize(
     ("scores", "select", "steps", "kept"),
     [
-        ([0, 5, 3, 4, 6], Select("error"), 4, 2),
+        ([9, 5, 3, 4, 6], Select("error"), 4, 2),
         ([0, 5, 3, 4, 6], Select("error", mode="max"), 4, 4),
-        ([0, 5, 3, 4, 6], Select("error", from_start=True), 4, 0),
-        ([0, 5, 3, 4, 3, 1, 0], Select("error", patience=2), 4, 2),
-        ([0, 5, 4.9, 4.8, 1, 0], Select("error", patience=2, min_gain=0.5), 3, 3),
-        ([0, 5, 4.7, 4.4, 4.1, 1], Select("error", patience=2, min_gain=0.5), 5, 5),
-        ([0, math.nan, 3, math.nan, 4], Select("error"), 4, 2),
+        ([0, 5, 3, 4, 6], Select("error"), 4, 0),
+        ([0, 5, 3, 4, 6], Select("error", from_start=False), 4, 2),
+        ([1, 5, 4, 3, 0], Select("error", patience=2), 4, 4),
+        ([9, 5, 3, 4, 3, 1, 0], Select("error", patience=2), 4, 2),
+        ([9, 5, 4.9, 4.8, 1, 0], Select("error", patience=2, min_gain=0.5), 3, 3),
+        ([9, 5, 4.7, 4.4, 4.1, 1], Select("error", patience=2, min_gain=0.5), 5, 5),
+        ([9, math.nan, 3, math.nan, 4], Select("error"), 4, 2),
     ],
 )
 @pytest.mark.parametrize("stop_after", [None, "1 step"])
@@ -59,6 +62,23 @@ def test_the_best_weights_come_out_and_patience_survives_restarts(
     assert len(events(tmp_path, "train")) == steps
     assert result.stages[0].stopped_early == (steps < len(scores) - 1)
     assert_identical(tmp_path, model)
+
+
+def test_an_added_stage_that_makes_things_worse_leaves_the_model_as_it_was(tmp_path):
+    first = scripted([9, 5, 1], "error")
+    worse = dataclasses.replace(scripted([9, 5, 1, 7, 8], "error"), name="worse", steps=2)
+    stoker.fit(walker(), [first], tmp_path, runtime=Runtime("cpu", "fp32"))
+    with pytest.warns(stoker.StokerWarning, match="never beat"):
+        result = stoker.fit(walker(), [first, worse], tmp_path, runtime=Runtime("cpu", "fp32"), extend=True)
+    assert (result.metrics["error"], stoker.read_weights(tmp_path / "model")["weight"].item()) == (1, 2)
+
+
+@pytest.mark.parametrize(("select", "step"), [("error", 2), (None, 4)])
+def test_the_weights_of_a_paused_run_are_the_selected_ones(tmp_path, select, step):
+    runtime = Runtime("cpu", "fp32", stop_after="4 steps")
+    with pytest.raises(stoker.Stopped):
+        stoker.fit(walker(), [scripted([9, 5, 3, 4, 6, 7], select)], tmp_path, runtime=runtime)
+    assert stoker.read_weights(tmp_path)["weight"].item() == step
 
 
 @pytest.mark.parametrize("limits", [{}, {"micro_batch": 1}, {"micro_tokens": 12, "workers": 2}])

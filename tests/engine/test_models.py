@@ -52,9 +52,7 @@ def test_a_kernel_that_cannot_repeat_is_warned_of_and_runs_in_evaluation_too(tmp
     def loss(model, batch):
         return Mean(F.max_unpool1d(*F.max_pool1d(model(batch), 2, return_indices=True), 2).sum(), len(batch))
 
-    stage = Stage(
-        "main", Task(torch.randn(4, 1, 2), loss, torch.randn(4, 1, 2)), 2, select=Select(from_start=True)
-    )
+    stage = Stage("main", Task(torch.randn(4, 1, 2), loss, torch.randn(4, 1, 2)), 2, select=Select())
     assert stoker.fit(nn.Linear(2, 2), [stage], tmp_path, runtime=FP32).stages[0].steps == 2
     assert "may not be exact" in events(tmp_path, "warning")[0]["message"]
 

@@ -1,11 +1,15 @@
 import copy
+import functools
 import itertools
 
 import pytest
 import torch
+from support.processes import on_ranks
+from support.toy import assert_identical, checkpoints
 from torch import nn
 
-from stoker import Optim
+import stoker
+from stoker import Mean, Optim, Runtime, Stage, Task
 from stoker.engine.optimizer import Optimizer, _orthogonalize
 from stoker.engine.parameters import roles
 
@@ -108,3 +112,35 @@ def test_the_longest_matching_name_sets_the_rate():
     model = nn.ModuleDict({"a": nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), "ab": nn.Linear(1, 1)})
     found = roles(model, Optim(lr=1, rates={"a.1": 3, "a": 2}))
     assert [found[f"{name}.weight"].lr for name in ("ab", "a.0", "a.1")] == [1, 2, 3]
+
+
+def fit_small_updates(out, dtype, kind, **runtime):
+    """Each update is far below what bf16 resolves at 1."""
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)).to(dtype)
+    for parameter in model.parameters():
+        nn.init.ones_(parameter)
+    task = Task([0.0] * 2, lambda model, batch: Mean(sum(p.sum() for p in model.parameters()), 1))
+    optim = Optim(lr=3e-4, kind=kind, schedule="constant", clip=None)
+    stoker.fit(model, [Stage("main", task, 100, optim=optim)], out, runtime=Runtime("cpu", "fp32", **runtime))
+    return model
+
+
+@pytest.mark.parametrize("kind", ["adamw", "sgd", "muon"])
+def test_bf16_weights_move_as_fp32_ones_do_and_resume_exactly(tmp_path, kind):
+    exact = fit_small_updates(tmp_path / "fp32", torch.float32, kind)
+    rounded = fit_small_updates(tmp_path / "bf16", torch.bfloat16, kind)
+    assert rounded[0].weight.max() < 1
+    assert_identical(rounded, exact.bfloat16())
+    with pytest.raises(stoker.Stopped):
+        fit_small_updates(tmp_path / "paused", torch.bfloat16, kind, stop_after="37 steps")
+    assert_identical(fit_small_updates(tmp_path / "paused", torch.bfloat16, kind), rounded)
+    last = [checkpoints(tmp_path / run)[-2] / "optimizer.safetensors" for run in ("paused", "bf16")]
+    assert last[0].read_bytes() == last[1].read_bytes()
+
+
+def test_sharded_bf16_weights_move_too(tmp_path):
+    codes, output = on_ranks(
+        2, functools.partial(fit_small_updates, shard=True), tmp_path / "two", torch.bfloat16, "muon"
+    )
+    assert codes == [0, 0], output
+    assert_identical(tmp_path / "two", fit_small_updates(tmp_path / "one", torch.bfloat16, "muon"))

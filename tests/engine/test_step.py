@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import stoker
-from stoker import InputError, Mean, Optim, Runtime, Stage, StokerError, StokerWarning, Task
+from stoker import InputError, Mean, Optim, Runtime, Stage, StokerError, Task
 
 PLAIN_SGD = Optim(lr=0.5, kind="sgd", momentum=0, weight_decay=0, clip=None, schedule="constant", warmup=0)
 EXACT = Toy(steps=(1,), batch_size=23, dropout=0, buffers=False, noisy=False, optim=PLAIN_SGD)
@@ -77,12 +77,6 @@ def test_a_task_that_refuses_splitting_gets_its_batch_whole(tmp_path):
     task = Task([(torch.ones(1),)] * 8, lambda m, b: sizes.append(len(b[0])) or squares(m, b), split=False)
     stoker.fit(nn.Linear(1, 1), [Stage("main", task, 2, 8)], tmp_path, runtime=Runtime(micro_batch=2))
     assert sizes == [8, 8]
-
-
-def test_splitting_a_batch_under_batchnorm_is_warned_of(tmp_path):
-    stage = Stage("main", line_task(squares), 1, 8)
-    with pytest.warns(StokerWarning, match="BatchNorm"):
-        stoker.fit(nn.BatchNorm1d(1), [stage], tmp_path, runtime=Runtime(micro_batch=4))
 
 
 @pytest.mark.parametrize(

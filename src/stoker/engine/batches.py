@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stoker.engine.plan import BatchPlan, Indices
 from stoker.engine.seeds import derive, seed_all
-from stoker.engine.splitting import Limits, split_by_length, split_evenly, split_packed
+from stoker.engine.splitting import Limits, split_by_length, split_coupled, split_evenly, split_packed
 from stoker.engine.task import Rows, Task
 from stoker.engine.workers import NO_ROW, RowMarker, Workers
 from stoker.errors import StokerError, listing
@@ -74,14 +74,18 @@ class Assembler:
     seed: int
     rank: int
     ranks: int
+    coupled: bool = False
+    """BatchNorm trains, so a batch is cut no finer than the limits ask, and never down to one row."""
 
     def __call__(self, job: TrainJob | ValJob, marker: RowMarker) -> Share:
         if isinstance(job, TrainJob):
             draw = self.plan.at(job.step)
             name, indices, seed = draw.task, draw.rows, derive(self.seed, job.step)
-            places = np.arange(self.rank, len(indices), self.ranks)
+            # Every rank takes all of a batch that may not be cut. Its sums then grow alike, and cancel.
+            whole = self.tasks[name].split is False or (self.coupled and len(indices) < 2 * self.ranks)
+            places = np.arange(len(indices)) if whole else np.arange(self.rank, len(indices), self.ranks)
         else:
-            name, seed = job.task, derive(self.seed, "val", job.task, job.start)
+            name, seed, whole = job.task, derive(self.seed, "val", job.task, job.start), False
             indices = np.arange(job.start, job.stop) if job.start < job.stop else np.arange(1)
             places = np.arange(job.stop - job.start)
         stand_in = len(places) == 0
@@ -90,10 +94,10 @@ class Assembler:
         task = self.tasks[name]
         source = task.rows if isinstance(job, TrainJob) else task.val
         assert source is not None
-        part = _Part(name, task, source, indices[places], places.tolist(), seed, job)
+        part = _Part(name, task, source, indices[places], places.tolist(), seed, job, self.coupled)
         tensors = _plain_tensors(source, part.indices) if part.untouched else None
         micro_batches, tokens = part.gather(*tensors) if tensors else part.fetch(marker)
-        return Share(micro_batches, 0 if stand_in else tokens, stand_in)
+        return Share(micro_batches, 0 if stand_in or (whole and self.rank) else tokens, stand_in)
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,7 @@ class _Part:
     """Each row's position in the whole batch, which seeds it whatever the ranks and micro-batches."""
     seed: int
     job: TrainJob | ValJob
+    coupled: bool
 
     @property
     def augments(self) -> bool:
@@ -145,8 +150,10 @@ class _Part:
         return [self._micro_batch(self._collate(rows, group), group) for group in groups], sum(lengths)
 
     def _groups(self, lengths: list[int] | None) -> list[list[int]]:
-        if not self.task.split:
+        if not self.task.splits_into_micro_batches:
             return [list(range(len(self.indices)))]
+        if self.coupled and isinstance(self.job, TrainJob):
+            return split_coupled(len(self.indices), lengths, self.job.limits)
         if lengths is None:
             return split_evenly(len(self.indices), self.job.limits.rows)
         return (split_packed if self.task.packed else split_by_length)(lengths, self.job.limits)
@@ -216,7 +223,9 @@ class Batches:
         self._next = None
         task, rank, ranks = self.assembler.tasks[name], self.assembler.rank, self.assembler.ranks
         assert task.val is not None
-        size = self._batch_size * (_VAL_BATCHES_A_CHUNK if task.length and task.split else 1)
+        size = self._batch_size * (
+            _VAL_BATCHES_A_CHUNK if task.length and task.splits_into_micro_batches else 1
+        )
         rows = len(task.val)
         starts = (first + rank * size for first in range(0, rows, size * ranks))
         return self._workers.map(ValJob(name, min(at, rows), min(at + size, rows), limits) for at in starts)

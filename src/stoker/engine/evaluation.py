@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stoker.engine.batches import Share
 from stoker.engine.devices import is_out_of_memory
-from stoker.engine.parameters import set_train_mode
+from stoker.engine.modes import set_train_mode
 from stoker.engine.ranks import losing_peers
 from stoker.engine.replica import require_mean
 from stoker.engine.seeds import seed_all
@@ -63,7 +63,11 @@ def _within_memory(
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if limits.rows == 1 or stepper.ranks.count > 1 or not stepper.tasks[name].split:
+            if (
+                limits.rows == 1
+                or stepper.ranks.count > 1
+                or not stepper.tasks[name].splits_into_micro_batches
+            ):
                 raise StokerError(
                     "Out of memory in validation. Resume with a smaller micro_batch."
                 ) from error

@@ -11,8 +11,10 @@ from torch import nn
 
 from stoker.engine import opening, product, seeds
 from stoker.engine.allocator import reusing_memory
+from stoker.engine.code_changes import check_code, check_code_by_validation
 from stoker.engine.devices import Device, kernels
 from stoker.engine.identity import Allowed
+from stoker.engine.modes import keeping_users_modes
 from stoker.engine.opening import Init
 from stoker.engine.parameters import check_stage
 from stoker.engine.product import Recipe, Result
@@ -60,6 +62,7 @@ def fit(
     init: Init | None = None,
     extend: bool = False,
     mended_rows: bool = False,
+    changed_code: bool = False,
     on_event: Callable[[Event], None] | None = None,
     recipe: Recipe | None = None,
 ) -> Result:
@@ -75,6 +78,8 @@ def fit(
             that sets the model's weights. A resumed run ignores it.
         extend: allow more steps, a larger budget or further stages than the run was started with.
         mended_rows: go on although the content of the rows, but not their number, has changed.
+        changed_code: go on, or return a finished run's result, although the model or the loss now gives
+            other numbers for a batch that the run has recorded.
         on_event: called on the first rank with each event of metrics.jsonl.
         recipe: settings to record, and work to do after the last stage.
 
@@ -88,7 +93,7 @@ def fit(
     require_count("seed", seed, least=0)
     _check(model, stages, budget)
     product.kept_part(model, recipe)  # a wrong name must not wait for the end of training
-    allowed = Allowed(extend, mended_rows)
+    allowed = Allowed(extend, mended_rows, changed_code)
     call = Call(model, stages, RunFolder(out), seed, runtime, budget, init, allowed, on_event, recipe)
     if (diversion := DIVERSION.get()) is not None:
         diversion(call)
@@ -111,6 +116,7 @@ def opened(call: Call) -> Iterator[Run]:
         stack.enter_context(kernels(device.where, runtime.deterministic))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(reusing_memory())
+        stack.enter_context(keeping_users_modes(model))
         ranks = join_ranks(device.where)
         ranks.on_first(lambda: stack.enter_context(call.folder.locked()))
         if not (runtime.shard and ranks.count > 1):
@@ -147,8 +153,12 @@ def _check(model: nn.Module, stages: list[Stage], budget: Budget | None) -> None
 def _carry_out(run: Run, stages: list[Stage], init: Init | None, recipe: Recipe | None) -> None:
     with run.interruptible():
         found = run.ranks.on_first(lambda: opening.inspect_folder(run, stages, recipe))
+    if found.choice.name is not None:
+        check_code(run, stages, found)
     if found.only_the_model:
         product.kept_part(run.model, recipe).load_state_dict(read_weights(run.folder.model))
+        if not (recipe and recipe.keeps):
+            check_code_by_validation(run, stages[-1], found)
         run.state = product.state_in_summary(run.folder) or run.state
         return
     resumed = opening.take_up(run, found, stages)

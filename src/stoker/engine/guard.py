@@ -48,6 +48,8 @@ def after_update(guard: Guard, state: StageState, index: int, task: str, loss: f
         reason = f"the loss stayed far above its usual {trend.mean:.3g} for {trend.high_steps} steps"
         return Trouble(reason, max(0, trend.high_since - 1))
     trend.high_steps = 0
+    if trend.count == 0:
+        trend.first, trend.first_step = loss, index
     _follow(trend, loss)
     if index >= recovery.trouble_until:
         progress.backoff = min(1.0, progress.backoff * _RECOVERY_A_STEP)
@@ -81,6 +83,18 @@ def has_relapsed(trend: LossTrend) -> bool:
     gain = trend.first_mean - trend.lowest_mean
     real = gain > max(math.sqrt(trend.variance), abs(trend.first_mean) / 10)
     return real and trend.mean > trend.first_mean - gain / 4
+
+
+def far_above_first(trend: LossTrend, loss: float) -> bool:
+    """Three times the first loss, and 1 more, as a loss near 0 varies by more than that."""
+    known = trend.first is not None and trend.count >= _TREND_WARMUP_STEPS
+    return known and loss > (first := trend.first or 0) + max(2 * abs(first), 1)
+
+
+def has_diverged(progress: Progress) -> bool:
+    """Whether every task's loss has relapsed, or blew up before there was a usual loss to compare with."""
+    trends = progress.trends.values()
+    return bool(trends) and all(has_relapsed(t) or far_above_first(t, t.mean) for t in trends)
 
 
 def is_calm(progress: Progress) -> bool:

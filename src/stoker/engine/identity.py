@@ -85,6 +85,14 @@ def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Pl
     }
 
 
+def keep_selection_as_begun(plan: Plan, earlier: Plan, state: RunState) -> None:
+    """A stage that is past its first weights can no longer count them, or leave them out."""
+    begun = list(earlier["stages"])[: len(state.finished) + (state.stage.steps > 0)]
+    for was, now in ((earlier["stages"][name], plan["stages"].get(name, {})) for name in begun):
+        if was["select"] and now.get("select"):
+            now["select"]["from_start"] = was["select"]["from_start"]
+
+
 def length_digest(stage: Stage, budget: Budget | None) -> str:
     """Changes when the stage's length has to be worked out again."""
     settings = [stage.steps, stage.epochs, budget and budget.seconds, budget and budget.steps]
@@ -120,6 +128,11 @@ class Allowed:
 
     longer: bool
     mended_rows: bool
+    changed_code: bool = False
+
+    @property
+    def other_numbers(self) -> bool:
+        return self.mended_rows or self.changed_code
 
 
 def changes(was: Plan, now: Plan, state: RunState) -> list[Difference]:

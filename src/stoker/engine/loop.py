@@ -61,6 +61,10 @@ class Loop:
         if exit_code and (self._evaluation_due() or not (state.done and self._last_stage)):
             self._stop(int(exit_code))
         first = state.progress.step == 0 and self.last_checkpoint is None
+        if first and not (self._last_stage or run.allowed.other_numbers):
+            own = f"-stage{len(run.state.finished) + 1}-"
+            others = (name for name in run.state.first_checkpoints if own not in name)
+            run.state.first_checkpoints = [*others, run.saver.next_name(run.state)]
         if needed or due or first or (state.done and self._last_stage):
             self._save()
 

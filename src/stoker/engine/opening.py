@@ -5,14 +5,20 @@ import json
 import os
 import platform
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.decoding import decode
-from stoker.engine.identity import describe, differences, length_digest, refuse_changes
+from stoker.engine.identity import (
+    describe,
+    differences,
+    keep_selection_as_begun,
+    length_digest,
+    refuse_changes,
+)
 from stoker.engine.product import Recipe, state_in_summary
 from stoker.engine.resuming import Choice, choose_checkpoint, discard_after
 from stoker.engine.run import Run
@@ -34,6 +40,10 @@ class Opening:
     choice: Choice
     only_the_model: bool = False
     """The run is finished, and its owner has deleted its checkpoints."""
+    failed: bool = False
+    """Its last start ended in an error."""
+    before: dict[str, Any] = field(default_factory=dict)
+    """The record of that start."""
 
 
 def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> Opening:
@@ -74,9 +84,10 @@ def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> 
     }
     record = json.loads(to_json(record))
     if before is not None and state is not None:
+        keep_selection_as_begun(record["plan"], earlier, state)
         allowed = dataclasses.replace(run.allowed, longer=run.allowed.longer and finished is None)
         refuse_changes(run.folder.path, before, record, state, allowed)
-    return Opening(record, choice, only_the_model=finished is not None)
+    return Opening(record, choice, finished is not None, failed, before or {})
 
 
 def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint | None:
@@ -126,7 +137,8 @@ def announce(run: Run, opening: Opening) -> None:
     if opening.choice.name is None:
         run.emit("start", **layout)
     else:
-        run.emit("resume", checkpoint=opening.choice.name, **layout)
+        changed = {"changed_code": True} if run.allowed.other_numbers or opening.failed else {}
+        run.emit("resume", checkpoint=opening.choice.name, **changed, **layout)
         if changes := list(differences(run.state.layout, layout)):
             run.state.stage.micro_batch = None  # it was found for another machine or setting
             listed = "; ".join(str(change).strip() for change in changes)

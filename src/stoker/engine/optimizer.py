@@ -2,11 +2,14 @@
 
 The state is made up front and keyed by name, so a checkpoint of it is plain tensors, whichever
 parameters have had a gradient and however they are sharded. AdamW is torch's fused kernel.
+
+bf16 weights are updated in fp32. What rounding them takes off is kept as their "residual" and added back
+at the next step, so that small updates add up as they would in an fp32 copy.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,9 +53,10 @@ class Optimizer:
         self.parameters = [slot.parameter for slots in self._groups.values() for slot in slots]
 
     def _fresh(self, parameter: nn.Parameter, role: Role) -> dict[str, Tensor]:
-        if self._optim.kind == "sgd" or role.orthogonalized:
-            return {"momentum": torch.zeros_like(parameter)}
-        return {"mean": torch.zeros_like(parameter), "square": torch.zeros_like(parameter)}
+        rounded = parameter.dtype == torch.bfloat16
+        names = ["momentum"] if self._optim.kind == "sgd" or role.orthogonalized else ["mean", "square"]
+        dtype = torch.float32 if rounded else parameter.dtype
+        return {name: torch.zeros_like(parameter, dtype=dtype) for name in names + ["residual"] * rounded}
 
     @torch.no_grad()
     def step(self, rate_factor: float, divisor: float = 1.0) -> None:
@@ -61,25 +65,45 @@ class Optimizer:
             slots = [slot for slot in group if slot.parameter.grad is not None]
             if not slots:
                 continue
-            lr = role.lr * rate_factor
-            decay = self._optim.weight_decay if role.decays else 0.0
-            weights = [_real(local(slot.parameter)) for slot in slots]
-            gradients = [_real(local(g)) for slot in slots if (g := slot.parameter.grad) is not None]
-            adamw = "step" in slots[0].state
-            # The fused kernel can divide as it reads, which saves a pass over all gradients.
-            fuses = adamw and (weights[0].is_cpu or weights[0].is_cuda) and 1e-30 < divisor < 1e30
-            if not fuses:
-                torch._foreach_mul_(gradients, 1 / divisor)
-            if adamw:
+            if "step" in slots[0].state:
                 whole = len(slots) == len(group)
                 for count in [self._counts[role, dtype]] if whole else [slot.state["step"] for slot in slots]:
                     count.add_(1)
-                self._adamw(slots, weights, gradients, lr, decay, divisor if fuses else None)
+            lr, gradients = role.lr * rate_factor, [g for s in slots if (g := s.parameter.grad) is not None]
+            if dtype != torch.bfloat16:
+                self._update(role, slots, [slot.parameter for slot in slots], gradients, lr, divisor)
                 continue
-            if decay:
-                torch._foreach_mul_(weights, 1 - lr * decay)
-            directions = self._muon(slots) if role.orthogonalized else self._sgd(slots, gradients)
-            torch._foreach_add_(weights, directions, alpha=-lr)
+            for slot, gradient in zip(slots, gradients, strict=True):  # one fp32 gradient at a time
+                exact = slot.state["residual"].add_(slot.parameter)
+                self._update(role, [slot], [exact], [gradient.float()], lr, divisor)
+                exact.sub_(slot.parameter.copy_(exact)).nan_to_num_(0)  # a weight may be infinite on purpose
+
+    def _update(
+        self,
+        role: Role,
+        slots: list[_Slot],
+        whole_weights: Sequence[Tensor],
+        whole_gradients: list[Tensor],
+        lr: float,
+        divisor: float,
+    ) -> None:
+        decay = self._optim.weight_decay if role.decays else 0.0
+        weights = [_real(local(weight)) for weight in whole_weights]
+        gradients = [_real(local(gradient)) for gradient in whole_gradients]
+        adamw = "step" in slots[0].state
+        # The fused kernel can divide as it reads, which saves a pass over all gradients.
+        fuses = adamw and (weights[0].is_cpu or weights[0].is_cuda) and 1e-30 < divisor < 1e30
+        if not fuses:
+            torch._foreach_mul_(gradients, 1 / divisor)
+        if adamw:
+            self._adamw(slots, weights, gradients, lr, decay, divisor if fuses else None)
+            return
+        if decay:
+            torch._foreach_mul_(weights, 1 - lr * decay)
+        directions = (
+            self._muon(slots, whole_gradients) if role.orthogonalized else self._sgd(slots, gradients)
+        )
+        torch._foreach_add_(weights, directions, alpha=-lr)
 
     def _adamw(
         self,
@@ -114,12 +138,11 @@ class Optimizer:
         torch._foreach_add_(velocities, gradients)
         return velocities
 
-    def _muon(self, slots: list[_Slot]) -> list[Tensor]:
+    def _muon(self, slots: list[_Slot], gradients: list[Tensor]) -> list[Tensor]:
         momentum = 0.95 if self._optim.momentum is None else self._optim.momentum
         directions = []
-        for slot in slots:
-            gradient, average = slot.parameter.grad, slot.state["momentum"]
-            assert gradient is not None
+        for slot, gradient in zip(slots, gradients, strict=True):
+            average = slot.state["momentum"]
             average.lerp_(gradient, 1 - momentum)
             matrix = gathered(gradient.lerp(average, momentum)).flatten(1)
             # Scaled to the size of a typical AdamW update, so that one rate serves both.
@@ -136,7 +159,7 @@ class Optimizer:
     def load(self, stored: Mapping[str, Tensor]) -> None:
         """Take whole tensors, whatever the sharding. With none stored, start afresh."""
         for name, tensor in self.state().items():
-            if stored:
+            if stored and (name in stored or not name.endswith("/residual")):  # which format 1 lacks
                 local(tensor).copy_(local_rows(stored[name], tensor))
             else:
                 local(tensor).zero_()

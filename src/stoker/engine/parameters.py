@@ -9,7 +9,7 @@ from torch import nn
 
 from stoker.engine.settings import Optim
 from stoker.engine.task import Stage
-from stoker.errors import InputError, suggest, warn
+from stoker.errors import InputError, suggest
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
@@ -46,14 +46,11 @@ def check_stage(model: nn.Module, stage: Stage) -> None:
                 f'"{name}" is a sparse tensor, which a checkpoint cannot hold. '
                 "Register it with persistent=False."
             )
-    dtypes = {parameter.dtype for parameter in trained}
-    if torch.float16 in dtypes:
+    if any(parameter.dtype == torch.float16 for parameter in trained):
         raise InputError(
             "The model's weights are fp16, which one update can make infinite. Call model.float() first; "
             'Runtime(precision="fp16") still computes in fp16.'
         )
-    if torch.bfloat16 in dtypes:
-        warn("The model's weights are bf16, which rounds small updates away. Consider model.float().")
 
 
 def _trained(model: nn.Module, parts: Iterable[str] | None) -> set[nn.Parameter]:
@@ -69,10 +66,6 @@ def only_training(model: nn.Module, parts: list[str] | None) -> Iterator[None]:
     frozen = [p for p in model.parameters() if p.requires_grad and p not in trained]
     for parameter in frozen:
         parameter.requires_grad_(False)
-    recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
-    dropouts = {rnn: rnn.dropout for rnn in recurrent if trained.isdisjoint(rnn.parameters())}
-    for rnn in dropouts:
-        rnn.dropout = 0.0  # in place of eval mode
     model.zero_grad()
     try:
         yield
@@ -80,26 +73,6 @@ def only_training(model: nn.Module, parts: list[str] | None) -> Iterator[None]:
         model.zero_grad()
         for parameter in frozen:
             parameter.requires_grad_(True)
-        for rnn, rate in dropouts.items():
-            rnn.dropout = rate
-
-
-def set_train_mode(model: nn.Module, parts: list[str] | None) -> None:
-    """A module trains if a parameter in it does. One without parameters follows its parent."""
-    model.train()
-    _settle(model, "", [""] if parts is None else parts, parent_trains=True)
-
-
-def _settle(module: nn.Module, name: str, parts: list[str], parent_trains: bool) -> None:
-    learning = [parameter.requires_grad for parameter in module.parameters()]
-    trains = any(learning) if learning else parent_trains and any(within(name, part) for part in parts)
-    if not trains:
-        module.eval()
-        for inner in module.modules():
-            inner.training |= isinstance(inner, nn.RNNBase)  # cuDNN passes a gradient back only in train mode
-        return
-    for child_name, child in module.named_children():
-        _settle(child, f"{name}.{child_name}".lstrip("."), parts, module.training)
 
 
 def roles(model: nn.Module, optim: Optim) -> dict[str, Role]:

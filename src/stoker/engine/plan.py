@@ -32,7 +32,9 @@ class BatchPlan:
         """If rows are `coupled` or a task refuses splitting, one row left over joins the last batch."""
         self._names = list(tasks)
         self._shuffles = [
-            _Shuffle(len(task.rows), batch_size, derive(seed, name), coupled or not task.split)
+            _Shuffle(
+                len(task.rows), batch_size, derive(seed, name), coupled or not task.splits_into_micro_batches
+            )
             for name, task in tasks.items()
         ]
         sizes = [shuffle.steps_an_epoch for shuffle in self._shuffles]

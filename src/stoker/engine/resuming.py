@@ -7,6 +7,7 @@ from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import read_events
 from stoker.runs.files import Damaged
 from stoker.runs.folder import RunFolder
+from stoker.runs.model_folder import MANIFEST, WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,9 @@ def _has_trained(folder: RunFolder) -> bool:
     """No step is taken before the first checkpoint is on disk, so any step in the log proves one."""
     if (folder.read_summary() or {}).get("status") == "finished":
         return True
-    try:
-        return any(event["event"] in ("train", "skip") for event in read_events(folder.log))
-    except (ValueError, KeyError):
+    if any((folder.model / name).exists() for name in (MANIFEST, WEIGHTS)):
         return True
+    return any(event["event"] in ("train", "skip") for event in read_events(folder.log))
 
 
 def discard_after(store: CheckpointStore, choice: Choice) -> None:

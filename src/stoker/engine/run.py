@@ -16,6 +16,7 @@ from stoker.engine.saving import Saver
 from stoker.engine.settings import Budget, Runtime
 from stoker.engine.state import RunState
 from stoker.engine.stop import StopRequests
+from stoker.engine.task import Task
 from stoker.errors import warn
 from stoker.runs.checkpoints import Checkpoint, CheckpointStore
 from stoker.runs.events import Event, EventLog
@@ -40,6 +41,9 @@ class Run:
     stage_name: str | None = None
     before_step: Callable[[Any], None] | None = None
     """Called with the stage's `Stepper`, for a replay to look inside."""
+
+    derived: dict[str, dict[str, Task]] = field(default_factory=dict)
+    """By the checkpoint that they came from: tasks that a check of the code leaves for the resume."""
 
     def __post_init__(self) -> None:
         self.store = CheckpointStore(self.folder.checkpoints)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from stoker.engine.guard import has_diverged
 from stoker.engine.settings import Select
 from stoker.engine.state import Best, StageState
 from stoker.errors import InputError, suggest
@@ -21,13 +22,15 @@ def record_scores(select: Select | None, state: StageState, metrics: Mapping[str
     score = metrics[select.metric] * (1 if select.mode == "min" else -1)
     finite = math.isfinite(score)
     # Gains count from the last score that renewed the patience, so that small ones add up.
-    if finite and (state.score_to_beat is None or score < state.score_to_beat - select.min_gain):
+    if state.progress.step == 0:
+        pass  # a warm-up may make things worse for a while
+    elif finite and (state.score_to_beat is None or score < state.score_to_beat - select.min_gain):
         state.score_to_beat, state.evaluations_without_gain = score, 0
     else:
         state.evaluations_without_gain += 1
     if select.patience is not None and state.evaluations_without_gain >= select.patience and not state.done:
         state.stopped_early = True
     if finite and (state.best is None or score < state.best.score):
-        state.best = Best(state.progress.step, score, state.metrics, name)
+        state.best = Best(state.progress.step, score, state.metrics, name, has_diverged(state.progress))
         return True
     return False

@@ -85,8 +85,8 @@ class Select:
     """Stop after this many evaluations in a row without a gain."""
     min_gain: float = 0.0
     """An improvement must exceed this to renew the patience."""
-    from_start: bool = False
-    """Let the weights that the stage starts with compete."""
+    from_start: bool = True
+    """The weights that the stage starts with compete too. Patience counts from the next evaluation."""
 
     def __post_init__(self) -> None:
         if self.mode is None:

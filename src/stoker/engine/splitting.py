@@ -26,6 +26,13 @@ def split_evenly(rows: int, most: int) -> list[list[int]]:
     return [part.tolist() for part in np.array_split(np.arange(rows), -(-rows // most))]
 
 
+def split_coupled(rows: int, lengths: Sequence[int] | None, limits: Limits) -> list[list[int]]:
+    """In as few even parts as the limits allow, none of one row unless they ask for that."""
+    most = min(limits.rows, max(2, limits.tokens // max(1, *lengths))) if lengths else limits.rows
+    parts = rows if most == 1 else max(1, min(-(-rows // most), rows // 2))
+    return [part.tolist() for part in np.array_split(np.arange(rows), parts)]
+
+
 def split_packed(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
     """Places in `lengths`, in few groups of about the same number of tokens, the longest rows first."""
     even = sum(lengths) / max(1, -(-sum(lengths) // limits.tokens))

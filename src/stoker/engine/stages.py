@@ -1,7 +1,7 @@
 """One stage from end to end: derive its data, plan its length, train, and hand on the chosen weights."""
 
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,15 +11,17 @@ from torch import nn
 from stoker.engine.batches import Assembler, Batches
 from stoker.engine.budget import planned_steps
 from stoker.engine.devices import fast_at_bf16
-from stoker.engine.guard import has_relapsed
+from stoker.engine.divergence import judge_ending
 from stoker.engine.identity import MENDED_ADVICE, describe_data, differences, length_digest
 from stoker.engine.loop import Loop
+from stoker.engine.modes import BATCH_NORM, coupling_layers, training
 from stoker.engine.optimizer import Optimizer
-from stoker.engine.parameters import only_training, set_train_mode
+from stoker.engine.parameters import only_training
 from stoker.engine.plan import BatchPlan
 from stoker.engine.replica import Replica
 from stoker.engine.run import Run
 from stoker.engine.seeds import derive, seed_all
+from stoker.engine.settings import Runtime
 from stoker.engine.state import StageResult, StageState
 from stoker.engine.step import Stepper
 from stoker.engine.task import Stage, Task
@@ -27,16 +29,14 @@ from stoker.errors import InputError, StokerError, Stopped
 from stoker.runs.checkpoints import Checkpoint
 from stoker.runs.tensors import gathered
 
-_BATCH_NORM = nn.modules.batchnorm._BatchNorm
-
 
 def run_stage(run: Run, stages: Sequence[Stage], resumed: Checkpoint | None) -> None:
     """Finish the first stage that is left. On a resume, `resumed` holds the tensors to go on from."""
     stages_left = stages[len(run.state.finished) :]
     stage = stages_left[0]
     run.stage_name = stage.name
-    tasks = _tasks(run, stage, resumed)
-    with _stepper(run, stage, tasks, resumed) as stepper:
+    tasks = tasks_of(run, stage, resumed)
+    with stepper_of(run, stage, tasks, resumed) as stepper:
         _plan(run, stepper, stages)
         loop = Loop(run, stepper, last_stage=len(stages_left) == 1)
         loop.train()
@@ -58,13 +58,15 @@ def save_entry(run: Run, stages_left: Sequence[Stage]) -> None:
     run.saver.wait()
 
 
-def _tasks(run: Run, stage: Stage, resumed: Checkpoint | None) -> dict[str, Task]:
+def tasks_of(run: Run, stage: Stage, resumed: Checkpoint | None) -> dict[str, Task]:
     state = run.state.stage
     if not callable(stage.task):
         return stage.named(stage.task)
     if state.entry is None:
         save_entry(run, [stage])
-    elif resumed is not None and resumed.path.name != state.entry:
+    elif state.entry in run.derived:
+        return run.derived.pop(state.entry)
+    elif resumed is not None and state.progress.step > 0:
         # The data has to come from the weights that the stage began with, not from those it has reached.
         if (entry := run.checkpoint(state.entry)) is None:
             raise StokerError(
@@ -97,28 +99,39 @@ def _check_derived(run: Run, stage: Stage, tasks: dict[str, Task]) -> dict[str, 
 
 
 @contextlib.contextmanager
-def _stepper(run: Run, stage: Stage, tasks: dict[str, Task], resumed: Checkpoint | None) -> Iterator[Stepper]:
+def stepper_of(
+    run: Run, stage: Stage, tasks: dict[str, Task], resumed: Checkpoint | None
+) -> Iterator[Stepper]:
     begun = resumed if run.state.stage.steps else None
     if begun is not None and callable(stage.task):
         run.model.load_state_dict(dict(begun.tensors("model")))
     seed, device, ranks = derive(run.seed, stage.name), run.device, run.ranks
     plan = BatchPlan(
-        tasks, stage.batch_size, seed, any(isinstance(m, _BATCH_NORM) for m in run.model.modules())
+        tasks, stage.batch_size, seed, any(isinstance(m, BATCH_NORM) for m in run.model.modules())
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_training(run.model, stage.trained_names))
-        set_train_mode(run.model, stage.trained_names)
+        stack.enter_context(training(run.model, stage.trained_names))
+        if coupling := coupling_layers(run.model):
+            tasks = {name: _under_batch_norm(task, coupling, run.runtime) for name, task in tasks.items()}
         replica = stack.enter_context(
             contextlib.closing(Replica(run.model, device.where, ranks, run.runtime))
         )
         optimizer = Optimizer(replica.model, stage.optim, fast_at_bf16(device.where))
         if begun is not None:
             optimizer.load(begun.tensors("optimizer"))
-        batches = Batches(
-            Assembler(tasks, plan, seed, ranks.rank, ranks.count), stage.batch_size, run.runtime.workers
-        )
+        assembler = Assembler(tasks, plan, seed, ranks.rank, ranks.count, coupled=bool(coupling))
+        batches = Batches(assembler, stage.batch_size, run.runtime.workers)
         stack.callback(batches.close)
         yield Stepper(stage, tasks, plan, batches, replica, optimizer, device, ranks, run.runtime, run.notify)
+
+
+def _under_batch_norm(task: Task, layers: list[nn.Module], runtime: Runtime) -> Task:
+    """Its batches stay whole, unless the user has said otherwise in one way or another."""
+    if task.split is not None or runtime.micro_batch or runtime.micro_tokens:
+        return task
+    synchronized = all(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
+    return dataclasses.replace(task, split="ranks" if synchronized else False)
 
 
 def _plan(run: Run, stepper: Stepper, stages: Sequence[Stage]) -> None:
@@ -136,19 +149,14 @@ def _plan(run: Run, stepper: Stepper, stages: Sequence[Stage]) -> None:
         if steps > state.steps:
             state.stopped_early, state.evaluations_without_gain = False, 0
         state.steps, state.planned_from, state.rows = steps, digest, rows
-        _warn_of_coupled_rows(run, stepper)
+        if run.ranks.count > 1 and any(task.split is False for task in stepper.tasks.values()):
+            run.notify(
+                "warning",
+                "The rows of a batch depend on each other, so every rank computes all of it, which is no "
+                'faster than one. If each may see only its own part, pass Task(split="ranks").',
+            )
     later = len(stages) - len(run.state.finished) - 1
     run.emit("stage", steps=state.steps, steps_an_epoch=stepper.plan.steps_an_epoch, later=later)
-
-
-def _warn_of_coupled_rows(run: Run, stepper: Stepper) -> None:
-    tasks, say = stepper.tasks.values(), functools.partial(run.notify, "warning")
-    if run.ranks.count > 1 and not all(task.split for task in tasks):
-        say("A task refuses splitting, but each rank sees only its own part of the batch.")
-    cut = stepper.limits(run.state.stage).rows < stepper.stage.batch_size
-    normalized = any(isinstance(m, _BATCH_NORM) and m.training for m in run.model.modules())
-    if normalized and any(task.split and (cut or task.length) for task in tasks):
-        say("BatchNorm takes its statistics from each micro-batch. Task(split=False) keeps a batch whole.")
 
 
 def _conclude(run: Run, stepper: Stepper) -> StageResult:
@@ -161,17 +169,13 @@ def _conclude(run: Run, stepper: Stepper) -> StageResult:
         )
     checkpoint = run.checkpoint(state.best.checkpoint) if state.best else None
     best = state.best if checkpoint else None
+    judge_ending(run, stepper, best)
     if checkpoint is not None:
         run.model.load_state_dict(dict(checkpoint.tensors("model")))
     elif stepper.replica.sharded:
         whole = run.model.state_dict()
         for name, tensor in stepper.replica.model.state_dict().items():
             whole[name].copy_(gathered(tensor))
-    if stage.selection is not None and best is None:
-        run.notify("warning", f'Stage "{stage.name}" has no best weights to select, and ends on its last.')
-    for trend in filter(has_relapsed, state.progress.trends.values()):
-        path = f"fell to {trend.lowest_mean:.3g} and climbed back to {trend.mean:.3g}"
-        run.notify("warning", f'The loss of stage "{stage.name}" {path}. Its rate may be too high.')
     if state.skipped:
         run.notify("warning", f'Stage "{stage.name}" skipped {state.skipped} steps that were not finite.')
     run.clock()

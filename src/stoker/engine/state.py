@@ -11,6 +11,9 @@ class LossTrend:
     """What one task's loss has been like."""
 
     count: int = 0
+    first: float | None = None
+    first_step: int = 0
+    """The index of the step that had the first loss."""
     first_mean: float = 0.0
     mean: float = 0.0
     lowest_mean: float = 0.0
@@ -64,6 +67,8 @@ class Best:
     """The selected metric, negated if higher is better."""
     metrics: dict[str, float | None]
     checkpoint: str
+    diverged: bool = False
+    """Whether the training loss had by then lost what it had gained."""
 
 
 @dataclass
@@ -121,6 +126,8 @@ class RunState:
     last_step: str | None = None
     """Once all stages are finished: the checkpoint from which a lengthened run goes on."""
     last_planned_from: str = ""
+    first_checkpoints: list[str] = field(default_factory=list)
+    """Of the stages before the last, from which a later start checks that their code is unchanged."""
     seconds: float = 0.0
     log_bytes: int = 0
     layout: dict[str, Any] = field(default_factory=dict)
@@ -132,5 +139,10 @@ class RunState:
     def needs(self) -> list[str]:
         """The checkpoints that a run going on from here may read."""
         stage = self.stage
-        names = [self.last_step, stage.entry, stage.best.checkpoint if stage.best else None]
+        names = [
+            self.last_step,
+            stage.entry,
+            stage.best.checkpoint if stage.best else None,
+            *self.first_checkpoints,
+        ]
         return sorted({*filter(None, names), *(anchor.checkpoint for anchor in stage.recovery.anchors)})

@@ -17,7 +17,7 @@ from stoker.engine.plan import BatchPlan, Draw
 from stoker.engine.ranks import Ranks, losing_peers
 from stoker.engine.replica import Replica
 from stoker.engine.schedules import rate_factor
-from stoker.engine.seeds import seed_all
+from stoker.engine.seeds import derive, seed_all
 from stoker.engine.settings import Runtime
 from stoker.engine.splitting import Limits
 from stoker.engine.state import Progress, StageState
@@ -75,7 +75,10 @@ class Stepper:
         self._after_update = [m for m in modules if callable(getattr(type(m), "after_update", None))]
 
     def limits(self, state: StageState) -> Limits:
-        rows = min(self.stage.batch_size, self.runtime.micro_batch or 1 << 62, state.micro_batch or 1 << 62)
+        rows = min(self.runtime.micro_batch or 1 << 62, state.micro_batch or 1 << 62)
+        if self.batches.assembler.coupled:  # only the user's limits count
+            return Limits(rows, self.runtime.micro_tokens or 1 << 62)
+        rows = min(rows, self.stage.batch_size)
         on_cpu = self.device.where.type == "cpu"
         return Limits(rows, self.runtime.micro_tokens or (2048 if on_cpu else 32768))
 
@@ -106,6 +109,16 @@ class Stepper:
         progress.updates += 1
         return Outcome(draw, verdict, loss, norm, optim.lr * factor, sums.tokens)
 
+    def measure(self, state: StageState, salt: int = 0) -> tuple[float, float]:
+        """The loss and gradient norm of the step `state.progress.step`, with no update.
+
+        With a `salt`, the forward passes draw other random numbers than the step does.
+        """
+        sums, loss_scale = self._sums(state, self.plan.at(state.progress.step), salt)
+        self._discard()
+        weight = sums.weight or math.nan
+        return sums.total / weight, sums.gradient_norm / (weight * loss_scale / self.ranks.count)
+
     def _verdict(self, sums: _Sums) -> Literal["updated", "weightless", "loss", "gradient", "buffer"]:
         if sums.weight == 0:
             return "weightless"
@@ -119,7 +132,7 @@ class Stepper:
             return "gradient"
         return "updated" if math.isfinite(sums.largest_buffer) else "buffer"
 
-    def _sums(self, state: StageState, draw: Draw) -> tuple[_Sums, float]:
+    def _sums(self, state: StageState, draw: Draw, salt: int = 0) -> tuple[_Sums, float]:
         """The step's sums and its loss scale, after as many tries as memory and fp16's range ask for."""
         scaled = self.device.precision == "fp16"
         loss_scale = state.progress.loss_scale if scaled else 1.0
@@ -129,7 +142,7 @@ class Stepper:
             try:
                 if insisted := self._insists:
                     insist_on_determinism(True)
-                sums = self._accumulate(self.tasks[draw.task], share, loss_scale)
+                sums = self._accumulate(self.tasks[draw.task], share, loss_scale, salt)
             except Exception as error:
                 self._discard()
                 if not self._work_around(error, state, draw, share):
@@ -145,7 +158,7 @@ class Stepper:
             self._discard()
             loss_scale /= 2
 
-    def _accumulate(self, task: Task, share: Share, loss_scale: float) -> _Sums:
+    def _accumulate(self, task: Task, share: Share, loss_scale: float, salt: int) -> _Sums:
         device, replica = self.device, self.replica
         totals: list[Tensor | float] = []
         weights: list[Tensor | float] = []
@@ -154,7 +167,7 @@ class Stepper:
             for number in range(passes):
                 counts = number < len(share.micro_batches) and not share.stand_in
                 micro = share.micro_batches[min(number, len(share.micro_batches) - 1)]
-                seed_all(micro.seed, device.where)
+                seed_all(derive(micro.seed, salt) if salt else micro.seed, device.where)
                 with replica.accumulating(last=number == passes - 1):
                     with device.autocast():
                         mean = replica.loss(task.loss, device.place(micro.batch))
@@ -198,12 +211,14 @@ class Stepper:
             return False
         rows = max(micro.rows for micro in share.micro_batches)
         place = f'Out of memory in step {state.progress.step + 1} of stage "{self.stage.name}"'
-        if not self.tasks[draw.task].split:
+        if not self.tasks[draw.task].splits_into_micro_batches:
             raise StokerError(
-                f"{place}, whose task cannot be split. Start a new run with a smaller batch_size."
+                f"{place}, whose task cannot be split. Start a new run with a smaller batch_size. If "
+                "BatchNorm is the reason and may see parts of a batch, pass Task(split=True)."
             ) from error
-        if rows == 1:
-            raise StokerError(f"{place}, with one row at a time. Shorten the rows, or shard.") from error
+        if rows <= (3 if self.batches.assembler.coupled else 1):  # under BatchNorm, no half may be one row
+            few = "one row" if rows == 1 else f"{rows} rows"
+            raise StokerError(f"{place}, with {few} at a time. Shorten the rows, or shard.") from error
         if self.ranks.count > 1:
             raise StokerError(
                 f"{place}, with {rows} rows in a micro-batch. Start the run again with "

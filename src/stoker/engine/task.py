@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -66,8 +66,9 @@ class Task:
     """Metrics that need the whole set, from the tensors of `score` joined along their first axis."""
     weight: float | None = None
     """The task's share of a mixture's steps. If no task has one, shares follow their sizes."""
-    split: bool = True
-    """False if the loss couples rows (contrastive, BatchNorm), so that a batch stays in one piece."""
+    split: bool | Literal["ranks"] | None = None
+    """Whether a batch may be cut. False if the loss couples rows, as a contrastive one does; "ranks" cuts it
+    only among ranks. By default it may be, unless BatchNorm trains."""
     place: Callable[[int], str] | None = None
     """From a training row's index to where it came from, such as "a.csv, line 7", for a replay."""
 
@@ -86,6 +87,12 @@ class Task:
             raise InputError("The task's validation set is empty. Give it rows, or leave val out.")
         if self.weight is not None and not 0 < self.weight < math.inf:
             raise InputError(f"A task's weight must be above 0, not {self.weight}.")
+        if self.split not in (None, True, False, "ranks"):
+            raise InputError(f'A task\'s split is True, False or "ranks", not {self.split!r}.')
+
+    @property
+    def splits_into_micro_batches(self) -> bool:
+        return self.split in (None, True)
 
 
 Tasks = Task | Mapping[str, Task]

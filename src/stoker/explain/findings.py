@@ -11,7 +11,8 @@ from torch import nn
 from stoker.engine.batches import Assembler, MicroBatch
 from stoker.engine.buffers import Buffers
 from stoker.engine.devices import Device
-from stoker.engine.parameters import only_training, set_train_mode
+from stoker.engine.modes import training
+from stoker.engine.parameters import only_training
 from stoker.engine.plan import BatchPlan
 from stoker.engine.replica import require_mean
 from stoker.engine.seeds import seed_all
@@ -61,7 +62,7 @@ def _sums(trial: Trial, task: Task, rows: int, step: int, most_rows: int) -> Ite
 
 @torch.no_grad()
 def splitting(trial: Trial, task: Task) -> Finding:
-    if not task.split:
+    if not task.splits_into_micro_batches:
         return Finding("splitting", None, "The task keeps its batches whole.")
     rows = min(max(trial.stage.batch_size, 3), _ROWS)
     trial.model.eval()
@@ -80,20 +81,13 @@ def splitting(trial: Trial, task: Task) -> Finding:
                     'Return a sum (reduction="sum") and its count, without padding; or if rows depend on '
                     "each other, pass Task(split=False).",
                 )
-    with only_training(trial.model, trial.stage.trained_names):
-        set_train_mode(trial.model, trial.stage.trained_names)
-        coupled = any(
-            isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in trial.model.modules()
-        )
-    remark = " In training, BatchNorm still sees each part alone, unless Task(split=False)." * coupled
-    return Finding("splitting", True, f"The parts of a batch add up to the whole.{remark}")
+    return Finding("splitting", True, "The parts of a batch add up to the whole.")
 
 
 def idle_parameters(trial: Trial) -> Finding:
     model, stage, buffers = trial.model, trial.stage, Buffers(trial.model)
     buffers.remember()
-    with only_training(model, stage.trained_names):
-        set_train_mode(model, stage.trained_names)
+    with only_training(model, stage.trained_names), training(model, stage.trained_names):
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         idle = list(trained)
         for step, task in ((step, task) for step in range(_BATCHES) for task in trial.tasks.values()):

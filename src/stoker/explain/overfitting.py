@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stoker.engine.fit import fit
-from stoker.engine.parameters import set_train_mode
+from stoker.engine.modes import set_train_mode
 from stoker.engine.plan import permute
 from stoker.engine.seeds import derive, seed_all
 from stoker.engine.settings import Optim, Select
@@ -91,7 +91,8 @@ def _train(trial: Trial, few: Task, others: Task | None, optim: Optim) -> _Losse
             raise Done
 
     stage = Stage("one batch", few, _STEPS, len(few.rows), optim, trains=trial.stage.trains, guard=None)
-    stage = dataclasses.replace(stage, select=Select(from_start=True), eval_every=25)
+    stage = dataclasses.replace(stage, select=Select(), eval_every=25)
+    trial.model.eval()  # or the modes of the last check would pass for the user's choice
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch, contextlib.suppress(Done):
         fit(
             trial.model, stage, scratch, runtime=dataclasses.replace(trial.runtime, workers=0), on_event=watch

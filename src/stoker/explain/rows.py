@@ -77,7 +77,9 @@ def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
     task = dataclasses.replace(stepper.tasks[draw.task], split=True)
     without_dropout(stepper.replica.model)
     try:
-        singles = micro_batches(dataclasses.replace(assembler, tasks={draw.task: task}), step, 1)
+        singles = micro_batches(
+            dataclasses.replace(assembler, tasks={draw.task: task}, coupled=False), step, 1
+        )
     except Exception:
         return []
     for micro in singles:

@@ -161,6 +161,8 @@ class Launch:
         )
         stages = _as_begun(stages, recorded, record)
         given: dict[str, Any] = {"runtime": self.runtime, "extend": self.extend, "on_event": self.on_event}
+        # A recipe's code is Stoker's own, and a later version has to go on with the run.
+        given["changed_code"] = True
         return fit(
             model, stages, self.out, seed=config.seed, budget=budget, init=init, recipe=recorded, **given
         )

@@ -60,6 +60,12 @@ class EventLog:
         self._file.close()
 
 
+def events_from(path: Path, offset: int) -> Iterator[Event]:
+    """Those after a checkpoint, which has recorded the log's length."""
+    size = path.stat().st_size if path.exists() else 0
+    return read_events(path, size - offset + 1) if offset < size else iter(())
+
+
 def read_events(path: Path, last_bytes: int | None = None) -> Iterator[Event]:
     """The events of a log that may still be growing; with `last_bytes`, only those near its end."""
     return (event for _, event in located_events(path, last_bytes))
@@ -75,6 +81,16 @@ def located_events(path: Path, last_bytes: int | None = None) -> Iterator[tuple[
             file.readline()
         offset = file.tell()
         for line in file:
-            if line.endswith(b"\n"):
-                yield offset, json.loads(line)
+            if (event := _parsed(line)) is not None:
+                yield offset, event
             offset += len(line)
+
+
+def _parsed(line: bytes) -> Event | None:
+    """None for a line that is still being written, or that a power cut or a copy has torn."""
+    try:
+        event = json.loads(line)
+    except ValueError:
+        return None
+    whole = line.endswith(b"\n") and isinstance(event, dict) and {"event", "stage", "step"} <= event.keys()
+    return event if whole else None

@@ -54,6 +54,12 @@ class RunFolder:
         except Damaged:
             return None  # it is derived from the checkpoint, and is written again
 
+    def owns(self, path: Path) -> bool:
+        """Whether the run writes, or may write, to `path`."""
+        files = (self.record, self.log, self.summary, self.pictures, self.report, self.trained_rows)
+        places = (*files, self._lock, self.checkpoints, self.model)
+        return any(path.resolve().is_relative_to(place.resolve()) for place in places)
+
     def has_begun(self) -> bool:
         finished = (self.read_summary() or {}).get("status") == "finished"
         return finished or any(self.checkpoints.glob("[0-9]*"))
@@ -65,10 +71,11 @@ class RunFolder:
 
     def refuse_foreign_files(self) -> None:
         """Before a first start: nothing that Stoker would overwrite may be here."""
-        for path in (self.log, self.summary, self.model / "model.safetensors", self.model / "stoker.json"):
+        in_model = sorted(self.model.iterdir()) if self.model.is_dir() else [self.model]
+        for path in (self.log, self.summary, self.report, self.trained_rows, *in_model):
             if path.exists():
                 raise InputError(
-                    f"{self.path} holds {path.relative_to(self._root)} but no run.json, and a new run would "
+                    f"{self.path} holds {path.relative_to(self._root)} but no run.json, and a new run could "
                     "overwrite it. Choose another folder."
                 )
 

@@ -1,9 +1,10 @@
 """model/: the weights and whatever else prediction needs, movable on its own."""
 
 import contextlib
+import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from stoker.errors import InputError, warn
 from stoker.runs import checkpoints
-from stoker.runs.files import Damaged, checksum, sync, verify, write_manifest, writing
+from stoker.runs.files import Damaged, checksum, read_json, sync, verify, write_manifest, writing
 from stoker.runs.folder import RunFolder
 from stoker.runs.tensors import Snapshot, StoredTensors
 from stoker.version import __version__
@@ -48,14 +49,29 @@ def commit(staged: Path, path: Path, weights: Snapshot, recipe: str | None) -> N
     """Move the files in one by one, which spares the user's own, and the manifest last."""
     with writing(path):
         weights.write(staged / WEIGHTS)
-        files = {}
+        files, own = {}, _listed_in(path)
         for file in sorted(file for file in staged.rglob("*") if file.is_file()):
             name = file.relative_to(staged).as_posix()
             sync(file)
             files[name] = checksum(file)
+            if name not in own and (path / name).is_file() and checksum(path / name) != files[name]:
+                _set_aside(path / name)
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             file.replace(path / name)
         write_manifest(path / MANIFEST, {"recipe": recipe, "stoker": __version__}, files)
+
+
+def _listed_in(path: Path) -> Collection[str]:
+    try:
+        return list(read_json(path / MANIFEST).get("files", ()))
+    except Damaged:
+        return ()
+
+
+def _set_aside(file: Path) -> None:
+    names = (file.with_name(f"{file.name}.yours{number or ''}") for number in itertools.count())
+    kept = file.rename(next(name for name in names if not name.exists()))
+    warn(f"The model needs the name {file}, so your file of that name is now {kept.name}.")
 
 
 def open_model(path: str | os.PathLike[str]) -> ModelFolder:
@@ -76,17 +92,28 @@ def open_model(path: str | os.PathLike[str]) -> ModelFolder:
 
 
 def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The verified weights of a model folder, a checkpoint, or a run (its newest whole checkpoint).
+    """The verified weights of a model folder, a checkpoint, or a run.
 
+    An unfinished run gives the best weights of its stage if that selects, and else its newest.
     The result suits `model.load_state_dict`.
     """
     run = RunFolder(path)
     if (run.path / checkpoints.MANIFEST).exists():
         return dict(checkpoints.CheckpointStore(run.path.parent).open(run.path.name).tensors("model"))
     store = checkpoints.CheckpointStore(run.checkpoints)
-    for name in store.names():
+    names = store.names()
+    with contextlib.suppress(Damaged, IndexError):
+        names.insert(0, _selected(store.open(names[0], check=False)))
+    for name in dict.fromkeys(names):
         try:
             return dict(store.open(name).tensors("model"))
         except Damaged as error:
-            warn(f"{error}. Trying older weights.")
+            warn(f"{error}. Trying other weights.")
     return dict(open_model(path).weights())
+
+
+def _selected(checkpoint: checkpoints.Checkpoint) -> str:
+    state = checkpoint.manifest["state"]
+    best, compared = state["stage"]["best"], state["stage"]["progress"]["evaluated_at"]
+    # Until an evaluation has compared them with others, a run's very first weights are no choice.
+    return str(best["checkpoint"]) if best and (compared or state["finished"]) else checkpoint.path.name
