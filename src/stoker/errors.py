@@ -1,11 +1,13 @@
 """What Stoker raises and warns with."""
 
 import difflib
+import re
 import signal
 import warnings
 from collections.abc import Callable, Iterable
 
 PAUSED = 75  # EX_TEMPFAIL, which batch schedulers read as "try again later"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 Say = Callable[[str], None]
 """Takes a note for the user, such as how a file was read."""
@@ -58,6 +60,11 @@ def listing(items: Iterable[object], most: int = 5) -> str:
     words = [str(item) for item in items]
     more = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a user's text cannot steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(error: BaseException) -> str:

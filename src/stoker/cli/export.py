@@ -1,7 +1,6 @@
 """The export command."""
 
 import contextlib
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -72,14 +71,15 @@ def export(arguments: list[str]) -> None:
 
 @contextlib.contextmanager
 def _whole_or_not_at_all(out: Path) -> Iterator[Path]:
-    out = out.resolve()
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        with writing(out):
-            partial.mkdir(parents=True)
-            yield partial
-            out.mkdir(exist_ok=True)
-            for file in partial.iterdir():
-                shutil.move(file, out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    """Made among the temporary files, so that not even a kill leaves a part of it beside `out`."""
+    with writing(out), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        yield Path(scratch)
+        out.mkdir(parents=True, exist_ok=True)
+        names = [file.name for file in Path(scratch).iterdir()]
+        try:
+            for name in names:
+                shutil.move(Path(scratch, name), out / name)
+        except BaseException:
+            for path in (out / name for name in names):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            raise

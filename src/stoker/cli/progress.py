@@ -6,6 +6,7 @@ import sys
 import time
 from typing import Any
 
+from stoker.errors import printable
 from stoker.units import format_seconds
 
 _LIVE_SECONDS = 0.1
@@ -17,7 +18,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 def say(message: str) -> None:
     """One line on standard error, over the live line if there is one."""
-    print((_CLEAR_LINE if sys.stderr.isatty() else "") + message, file=sys.stderr, flush=True)
+    print((_CLEAR_LINE if sys.stderr.isatty() else "") + printable(message), file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tyro
 
-from stoker.errors import InputError
+from stoker.errors import InputError, printable
 from stoker.report.scores import format_metric, format_table
 from stoker.report.standing import machine, settings, spelt, standing
 from stoker.runs.files import to_json
@@ -45,16 +45,11 @@ def status(arguments: list[str]) -> None:
     if parsed.json:
         print("\n".join(map(to_json, runs)))
         return
-    names = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
-    table = [["run", "status", "stage", "step", "time", *names]]
-    for run in runs:
-        time = format_seconds(run["seconds"]) if "seconds" in run else "-"
-        scores = [format_metric(name, run["metrics"].get(name)) for name in names]
-        table.append([run["run"], run["status"], run["stage"] or "-", f"{run['step']:,}", time, *scores])
-    print(format_table(table, left_aligned=3))
+    by_split = {split: [run for run in runs if _split_of(run) == split] for split in map(_split_of, runs)}
+    print("\n\n".join(_table(split, own) for split, own in by_split.items()))
     for run in runs:
         if remark := run.get("reason") or run.get("verdict"):
-            print(f"{run['run']}: {remark}")
+            print(printable(f"{run['run']}: {remark}"))
     if len(runs) > 1:
         rows = [[name, *(_brief(run["differs"][name]) for run in runs)] for name in runs[0]["differs"]]
         header = ["setting", *(run["run"] for run in runs)]
@@ -66,6 +61,24 @@ def status(arguments: list[str]) -> None:
                 else "Their recorded settings are the same."
             )
         )
+
+
+def _split_of(run: dict[str, Any]) -> str:
+    """What its metrics were taken on."""
+    scored = run.get("tasks", {"": run}).values()
+    splits = {part.get("scored_on", {}).get("split", "val") for part in scored}
+    return " and ".join(sorted(split.replace("val", "validation") for split in splits))
+
+
+def _table(split: str, runs: list[dict[str, Any]]) -> str:
+    """Runs share a table only if their scores are of the same split."""
+    names = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
+    table = [["run", "status", "stage", "step", "time", "scored on", *names]]
+    for run in runs:
+        time = format_seconds(run["seconds"]) if "seconds" in run else "-"
+        scores = [split if run["metrics"] else "-", *(format_metric(n, run["metrics"].get(n)) for n in names)]
+        table.append([run["run"], run["status"], run["stage"] or "-", f"{run['step']:,}", time, *scores])
+    return format_table(table, left_aligned=3)
 
 
 def _differing(folders: list[RunFolder]) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from stoker.cli.overwriting import refuse_training_into_inputs
 from stoker.cli.progress import Progress, say
 from stoker.decoding import decode_fields
 from stoker.engine.settings import Runtime
@@ -160,6 +161,8 @@ def _is_first_rank() -> bool:
 def _launch(
     recipe: str, settings: TrainConfig, data: Path, out: Path, runtime: Runtime, extend: bool
 ) -> None:
+    given = {f"--{name}": path for name, path in settings.paths().items()}
+    refuse_training_into_inputs(out, {"the training data": data, **given})
     absolute = {name: path.resolve() for name, path in settings.paths().items()}
     command = {
         "data": data.resolve(),

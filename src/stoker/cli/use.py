@@ -10,6 +10,7 @@ from typing import Annotated, Any, TextIO
 
 import tyro
 
+from stoker.cli.overwriting import refuse_overwriting
 from stoker.cli.progress import say
 from stoker.errors import InputError
 from stoker.recipes import load, recipe_module
@@ -100,8 +101,7 @@ def _recipe_of(argument: str) -> str | None:
 
 def predict(arguments: list[str]) -> None:
     parsed = _parse(_Predict, "Predicting", arguments)
-    if parsed.out is not None and parsed.out.resolve() == parsed.input.resolve():
-        raise InputError(f"--out {parsed.out} would overwrite the input. Choose another file.")
+    _spare_inputs(parsed, {"the input": parsed.input})
     recipe, predictor = parsed.open()
     with _output(parsed.out) as output:
         for line in recipe.predict_file(predictor, parsed.input, parsed.out, parsed.options, say):
@@ -109,6 +109,16 @@ def predict(arguments: list[str]) -> None:
                 output.buffer.write(line)
             else:
                 output.write(line + "\n")
+
+
+def _spare_inputs(parsed: Any, inputs: dict[str, Path]) -> None:
+    given = {name: path for name, path in vars(parsed.options).items() if isinstance(path, Path)}
+    picture = given.pop("picture", None) or getattr(parsed, "picture", None)
+    inputs = inputs | {f"the {name}": path for name, path in given.items()}
+    refuse_overwriting("--out", parsed.out, parsed.run, inputs)
+    refuse_overwriting("--picture", picture, parsed.run, inputs)
+    if picture and parsed.out and picture.resolve() == parsed.out.resolve():
+        raise InputError(f"--out and --picture both name {picture}. Give each its own file.")
 
 
 @contextlib.contextmanager
@@ -142,8 +152,7 @@ def evaluate(arguments: list[str]) -> None:
 
 def generate(arguments: list[str]) -> None:
     parsed = tyro.cli(_Generate, args=arguments, prog="stoker generate")
-    if parsed.options.prompt is not None and parsed.out.resolve() == parsed.options.prompt.resolve():
-        raise InputError(f"--out {parsed.out} would overwrite the prompt. Choose another file.")
+    _spare_inputs(parsed, {})
     if (recipe := _recipe_of(str(located(parsed.run)))) not in (None, "music"):
         raise InputError(f"{parsed.run} holds a {recipe} model, and only a music model generates.")
     predictor = load(parsed.run, parsed.device)

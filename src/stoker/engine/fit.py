@@ -1,6 +1,7 @@
 """`fit`: run the stages in a folder, or go on from where they were."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -90,7 +91,7 @@ def fit(
     stages = [stages] if isinstance(stages, Stage) else list(stages)
     budget = budget if budget is None or isinstance(budget, Budget) else Budget(budget)
     runtime = runtime or Runtime()
-    require_count("seed", seed, least=0)
+    require_count("seed", seed, least=0, most=math.inf)
     _check(model, stages, budget)
     product.kept_part(model, recipe)  # a wrong name must not wait for the end of training
     allowed = Allowed(extend, mended_rows, changed_code)

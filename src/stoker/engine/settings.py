@@ -208,6 +208,8 @@ def require_within(name: str, value: object, least: float, most: float = math.in
         raise InputError(f"{name} must be a number {span}, not {value!r}.")
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
+def require_count(name: str, value: object, least: int = 1, most: float = 2**64 - 1) -> None:
     if value is not None and (not isinstance(value, numbers.Integral) or int(value) < least):
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if isinstance(value, int) and value > most:
+        raise InputError(f"{name} must be at most {most}.")

@@ -31,7 +31,7 @@ def written(lines: Iterable[Line], out: Path | None) -> Iterator[str | bytes]:
     if suffix in (".xlsx", ".xls"):
         raise InputError(f"--out {out}: Stoker writes no workbooks. End the name in .csv, which Excel opens.")
     if suffix not in (*_DELIMITERS, ".parquet"):
-        yield from (json.dumps(line, default=str) for line in lines)
+        yield from map(_json, lines)
         return
     # The rows wait on disk, as the last may bring a new column.
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile("w+") as spool:
@@ -43,9 +43,17 @@ def written(lines: Iterable[Line], out: Path | None) -> Iterator[str | bytes]:
         )
 
 
+def _json(line: Line) -> str:
+    """A number that is not finite becomes null, as JSON has no NaN."""
+    try:
+        return json.dumps(line, default=str, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(line, default=str), parse_constant=lambda _: None))
+
+
 def _spooled(lines: Iterable[Line], spool: IO[str]) -> Iterator[Line]:
     for line in lines:
-        print(json.dumps(line, default=str), file=spool)
+        print(_json(line), file=spool)
         yield line
 
 
@@ -69,17 +77,21 @@ def _flat(line: Line, prefix: str = "", whole: Collection[str] = ()) -> Line:
     flat = {}
     for key, value in line.items():
         opens = isinstance(value, dict) and key not in whole
-        flat.update(_flat(value, f"{prefix}{key}_") if opens else {prefix + key: value})
+        flat.update(_flat(value, f"{prefix}{key}_") if opens else {str(_as_text(prefix + key)): value})
     return flat
 
 
 def _as_text(value: object) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """Half an emoji, or a byte of a file's name that is not UTF-8, is spelt out."""
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _csv(rows: Iterable[Line], columns: Columns, delimiter: str) -> Iterator[str]:
     for values in itertools.chain([[*columns]], (map(row.get, columns) for row in rows)):
-        cells = (f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else _as_text(v) for v in values)
+        cells = (_as_text(f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v) for v in values)
         csv.writer(text := io.StringIO(), delimiter=delimiter).writerow(cells)
         yield text.getvalue().removesuffix("\r\n")
 

@@ -8,14 +8,32 @@ from typing import Any
 from stoker.decoding import decode
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError
-from stoker.recipes import recipe_module
+from stoker.recipes import RECIPES, recipe_module
 from stoker.recipes.config import TrainConfig
 from stoker.runs.folder import RunFolder
 
 
 def recorded_command(folder: RunFolder) -> tuple[TrainConfig, Path, Runtime]:
     """The settings, the training data and the runtime. A pause is asked for anew each time."""
-    record, source = folder.require_record(), str(folder.record)
+    settings, data = _settings_and_data(folder)
+    if not data.exists():
+        raise InputError(
+            f"{data} is gone. Repeat the train command with the data's new place, which resumes the run."
+        )
+    recorded = folder.require_record()["command"]["runtime"]
+    return settings, data, decode(Runtime, {**recorded, "stop_after": None}, str(folder.record))
+
+
+def recorded_paths(folder: RunFolder) -> list[Path]:
+    """All that a recipe's run reads, but for the run or model that it started from."""
+    if folder.require_record()["recipe"] not in RECIPES:
+        return []
+    settings, data = _settings_and_data(folder)
+    return [data, *(path for name, path in settings.paths().items() if name != "init")]
+
+
+def _settings_and_data(folder: RunFolder) -> tuple[TrainConfig, Path]:
+    record = folder.require_record()
     command = record["command"]
 
     def find(path: Path) -> Path:
@@ -23,13 +41,9 @@ def recorded_command(folder: RunFolder) -> tuple[TrainConfig, Path, Runtime]:
         beside = (folder.path.resolve() / os.path.relpath(path, command["out"])).resolve()
         return beside if beside.exists() and not path.exists() else path
 
-    settings = decode(recipe_module(record["recipe"], "config").Config, command["settings"], source)
+    kind = recipe_module(record["recipe"], "config").Config
+    settings = decode(kind, command["settings"], str(folder.record))
     found: dict[str, Any] = {
         n: type(getattr(settings, n))(find(path)) for n, path in settings.paths().items()
     }
-    if not (data := find(Path(command["data"]))).exists():
-        raise InputError(
-            f"{data} is gone. Repeat the train command with the data's new place, which resumes the run."
-        )
-    runtime = decode(Runtime, {**command["runtime"], "stop_after": None}, source)
-    return dataclasses.replace(settings, **found), data, runtime
+    return dataclasses.replace(settings, **found), find(Path(command["data"]))

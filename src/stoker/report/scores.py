@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.errors import printable
+
 Table = list[list[str]]
 """Its first row is the header."""
 
@@ -20,6 +22,7 @@ class Section:
 
 
 def format_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -88,4 +91,4 @@ def format_scores(summary: Mapping[str, Any]) -> str:
         words = "\n".join(filter(None, [section.verdict, *section.sentences]))
         body = "\n\n".join(filter(None, [*map(format_table, section.tables), words]))
         parts.append(f"{section.title}\n{body}" if section.title else body)
-    return "\n\n".join(parts)
+    return printable("\n\n".join(parts))

@@ -24,6 +24,8 @@ def standing(folder: RunFolder) -> dict[str, Any]:
         return found | summary
     if folder.in_use():
         return found | {"status": "running"}
+    if folder.summary.exists():
+        return found | {"status": "unknown", "reason": "summary.json is damaged; a resume writes it anew"}
     return found | {
         "status": "stopped",
         "reason": "killed without notice; it resumes from its last checkpoint",

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import xxhash
 from safetensors import SafetensorError
@@ -20,6 +20,21 @@ FORMAT = 2
 
 class Damaged(StokerError):
     """A stored file is missing, or is not what was written."""
+
+
+class MissingKey(Damaged, KeyError):
+    """A stored JSON object lacks a key that Stoker wrote."""
+
+    __str__ = Damaged.__str__  # a KeyError would put the message in quotes
+
+
+class _Stored(dict[str, Any]):
+    """A JSON object that names its file where it lacks a key."""
+
+    path: Path
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise MissingKey(f'{self.path} lacks the key "{key}". Restore the file from a copy.')
 
 
 @contextlib.contextmanager
@@ -93,9 +108,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    def stored(pairs: list[tuple[str, Any]]) -> _Stored:
+        (found := _Stored(pairs)).path = path
+        return found
+
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        value = json.loads(path.read_bytes(), object_pairs_hook=stored)
+    except (OSError, ValueError, RecursionError) as error:
         raise Damaged(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from error
     if not isinstance(value, dict):
         raise Damaged(f"{path} is not a JSON object")

@@ -13,6 +13,16 @@ from stoker.runs.files import FORMAT, Damaged, check_format, read_json, writing
 
 # A killed run's workers share its lock, and take a moment to notice that they are orphans.
 _LOCK_WAIT_SECONDS = 2.0
+_IN_EVERY_SUMMARY = {
+    "status",
+    "metrics",
+    "steps",
+    "stages",
+    "parameters",
+    "seconds",
+    "cost",
+    "peak_memory_bytes",
+}
 
 
 class RunFolder:
@@ -50,9 +60,10 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any] | None:
         try:
-            return read_json(self.summary)
+            summary = read_json(self.summary)
         except Damaged:
             return None  # it is derived from the checkpoint, and is written again
+        return summary if summary.keys() >= _IN_EVERY_SUMMARY else None
 
     def owns(self, path: Path) -> bool:
         """Whether the run writes, or may write, to `path`."""
