@@ -38,6 +38,9 @@ def _decode(kind: Any, value: Any, source: str, key: str) -> Any:
                 return value
         return _decode(last, value, source, key)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        for field in dataclasses.fields(kind):
+            if field.name not in value and field.default is field.default_factory is dataclasses.MISSING:
+                raise InputError(f'{source} lacks the key "{field.name}"' + f' in "{key}"' * bool(key) + ".")
         return kind(**decode_fields(kind, value, source, f"{key}." if key else ""))
     if origin in (list, tuple) and isinstance(value, list | tuple):
         return origin(_decode(arguments[0], item, source, key) for item in value)

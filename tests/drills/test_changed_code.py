@@ -117,6 +117,18 @@ def test_other_rounding_and_other_dropout_masks_are_no_edit(tmp_path, layout):
     assert summary(tmp_path)["status"] == "finished"
 
 
+def test_noise_from_a_generator_of_the_users_own_is_no_edit(tmp_path):
+    own = torch.Generator().manual_seed(0)
+
+    def noisy(model, batch):
+        return squares(model, batch + torch.randn(batch.shape, generator=own) / 10)
+
+    with pytest.raises(stoker.Stopped):
+        fit(tmp_path, noisy, stop_after="5 steps")
+    fit(tmp_path, noisy)
+    assert summary(tmp_path)["status"] == "finished"
+
+
 @pytest.mark.parametrize("shard", [False, True], ids=["ddp", "fsdp2"])
 def test_all_ranks_refuse_an_edit(tmp_path, shard):
     toy = Toy(steps=(6,)).but(shard=shard)

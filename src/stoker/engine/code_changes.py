@@ -21,7 +21,8 @@ from stoker.runs.files import Damaged
 # Relative, for a loss. A gradient norm gets ten times as much.
 _ROUNDING = 1e-4
 _ROUNDING_IN_16_BITS = 2e-2
-# On another layout dropout draws other masks, so the difference is held against that between seeds.
+# On another layout dropout draws other masks, and a generator of the user's own never repeats. A difference
+# is then held against that between several tries.
 _SEEDS, _DEVIATIONS = 8, 8
 
 
@@ -133,7 +134,9 @@ def _margins(run: Run, stepper: Stepper, recorded: _Recorded, now: tuple[float, 
     # Near a minimum, rounding is a large part of a small loss and gradient.
     floor = 1e-7 if exact else rounding / 10
     margins = [rounding * abs(was[0]) + floor, 10 * (rounding * was[1] + floor)]
-    if same or all(abs(a - b) <= margin for a, b, margin in zip(was, now, margins, strict=True)):
+    if all(abs(a - b) <= margin for a, b, margin in zip(was, now, margins, strict=True)):
+        return margins
+    if same and stepper.measure(run.state.stage) == now:
         return margins
     cut_otherwise = any(
         layout[key] != recorded.layout[key] for key in ("ranks", "micro_batch", "micro_tokens")

@@ -73,7 +73,10 @@ def render(folder: RunFolder) -> str:
 
 
 def write_report(folder: RunFolder) -> Path:
-    page = render(folder)
+    try:
+        page = render(folder)
+    except jinja2.UndefinedError as error:
+        raise Damaged(f"{folder.summary} lacks a key ({error}). Delete it, and resume the run.") from error
     if folder.report.exists() and _SIGNATURE.encode() not in folder.report.read_bytes()[:1000]:
         raise InputError(f"{folder.report} was not written by Stoker, and stays. Move it to get the report.")
     write_text(folder.report, page)
