@@ -65,6 +65,8 @@ def test_a_stored_run_of_a_recipe_resumes_with_the_rows_that_it_began_with(store
     command("resume", run)
     assert events(run, "resume")
     assert summary(run)["status"] == "finished"
+    for stage in list(plan["stages"].values())[1:] if recipe == "music" else ():  # which had not begun
+        stage["select"] = stage["select"] and stage["select"] | {"from_start": True}
     assert json.loads((run / "run.json").read_text())["plan"] == plan  # whatever the default rates are now
 
 

@@ -82,7 +82,7 @@ def test_a_model_outlives_the_log_and_the_checkpoints_of_its_run(tmp_path, strai
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("name", ["model/encoder/config.json", "report.html", "model"])
+@pytest.mark.parametrize("name", ["model/encoder/config.json", "model"])
 def test_a_new_run_refuses_a_folder_with_a_users_file_where_it_would_write(tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("mine")

@@ -83,7 +83,7 @@ class RunFolder:
     def refuse_foreign_files(self) -> None:
         """Before a first start: nothing that Stoker would overwrite may be here."""
         in_model = sorted(self.model.iterdir()) if self.model.is_dir() else [self.model]
-        for path in (self.log, self.summary, self.report, self.trained_rows, *in_model):
+        for path in (self.log, self.summary, self.trained_rows, *in_model):
             if path.exists():
                 raise InputError(
                     f"{self.path} holds {path.relative_to(self._root)} but no run.json, and a new run could "
