@@ -78,7 +78,7 @@ def test_styles_are_folders_or_come_from_a_table_and_are_one_in_any_case(tmp_pat
     songs = tmp_path / "songs"
     for folder, numbers in (("Reel", range(4)), ("jig", (4, 5)), ("a title", [6])):
         write_songs(songs / folder, numbers)
-    rows = [["Song", "Split", "Style"], [3, "valid", ""], ["jig/004.mid", "", "REEL"], ["000", "test", ""]]
+    rows = [["Song", "Split", "Style"], [3, "valid", ""], ["jig/004.mid", "", "REEL"], ["00", "test", ""]]
     book = openpyxl.Workbook()
     book.active.append(["song", "split"]), book.active.append([1, "test"])
     listed = book.create_sheet("final")

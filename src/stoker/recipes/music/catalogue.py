@@ -1,7 +1,6 @@
 """Which style and which split each song has: by its sub-folder, or by the user's table."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -22,11 +21,9 @@ def _plain(name: str) -> str:
     return re.sub(r"\.(midi?|kar|rmi)$", "", folded(name.replace("\\", "/")))
 
 
-def _ends(name: str) -> Iterator[str]:
-    """Of a path, the longest first, and each also without the zeros that a spreadsheet drops from 007."""
-    parts = _plain(name).split("/")
-    for end in ("/".join(parts[start:]) for start in range(len(parts))):
-        yield from (end, re.sub(r"(^|/)0+(?=\d+$)", r"\1", end))
+def _unpadded(name: str) -> str:
+    """Without the zeros that a spreadsheet drops from 007."""
+    return re.sub(r"(^|/)0+(?=\d+$)", r"\1", name)
 
 
 class Catalogue:
@@ -55,10 +52,14 @@ class Catalogue:
                         "split. Keep one of the rows, or tell two files apart by their folders."
                     )
             self.notes = table.notes()
+        self._listed = {_unpadded(name): own for name, own in self._listed.items()} | self._listed
 
     def find(self, name: str) -> Listing | None:
         """By the longest end of the file's path that the table has."""
-        return next((self._listed[end] for end in _ends(name) if end in self._listed), None)
+        parts = _plain(name).split("/")
+        ends = ("/".join(parts[start:]) for start in range(len(parts)))
+        spellings = (spelling for end in ends for spelling in (end, _unpadded(end)))
+        return next((self._listed[spelling] for spelling in spellings if spelling in self._listed), None)
 
 
 def folder_styles(names: list[str]) -> list[str]:
