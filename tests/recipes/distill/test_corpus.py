@@ -75,7 +75,9 @@ def test_a_table_that_is_named_txt_is_not_read_as_lines(tmp_path, mark):
     assert read(path, "document") == [f"oak {n}" for n in range(5)]
 
 
-@pytest.mark.parametrize("line", ["\tAn indented line", "Yes, it is", "It costs 1,000 euros", "바다,나무."])
+@pytest.mark.parametrize(
+    "line", ["\tAn indented line", "Yes, it is", "Little star,", "It costs 1,000 euros", "바다,나무."]
+)
 def test_lines_with_the_same_marks_are_no_table(tmp_path, line):
     assert read(write(tmp_path / "a.txt", f"{line}\n" * 5)) == [line.strip()] * 5
 

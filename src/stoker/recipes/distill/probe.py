@@ -37,7 +37,7 @@ _MOST_NGRAMS = 100_000
 _FOLDS = 5
 _LEAST_ROWS = 10
 _RESAMPLES = 1000
-_GAPS, _TRAINED = "lack a text or an answer", "have a text that was trained on"
+_GAPS, _TRAINED = "lack a text or an answer", "have a text that was, or may have been, trained on"
 
 
 @dataclass(frozen=True)

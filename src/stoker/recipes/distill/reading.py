@@ -149,6 +149,7 @@ def _has_columns(start: str) -> bool:
     lines = [line for line in start.splitlines() if line.strip()][:_ROWS_THAT_SHOW_COLUMNS] or [""]
     return any(
         min(len(header), len(body)) > 1
+        and header[-1] != ""  # a verse ends in a comma
         and all(map(_COLUMN_NAME.fullmatch, header))
         and sum(len(row) == len(header) for row in body) >= 0.8 * len(body)
         for header, *body in (csv.reader(lines, delimiter=mark) for mark in ",;|")

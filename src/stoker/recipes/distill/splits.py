@@ -50,7 +50,8 @@ class Splits:
 def prepare(
     sources: Mapping[str, Sequence[Source]], windower: Windower, config: Config, ancestors: Lineage, say: Say
 ) -> Splits:
-    ancestors, probe = _complete(ancestors) if config.new_data else ancestors, None
+    ancestors = _complete(ancestors) if config.new_data else ancestors
+    probe = None
     if config.probe is not None:
         seen = functools.partial(rows_trained_on, ancestors)
         way_out = "Pass a --probe that the model of --init never saw."
