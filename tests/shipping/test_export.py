@@ -93,20 +93,14 @@ def test_decide_keeps_the_thresholds_of_several_answers_over_bytes_and_a_grid(ex
     assert_decides_alike(exported(tmp_path / "run", "onnx"), tmp_path / "run", rows[:20])
 
 
-def test_tag_gives_the_same_tags_in_onnxruntime_and_in_transformers(exported):
-    import transformers
-
-    in_onnx, in_hf = exported(STORED / "tag-model", "onnx"), exported(STORED / "tag-model", "hf")
-    tagger = in_hf["tagger"]
-    assert type(tagger.model) is transformers.BertForTokenClassification
-    logits = tagger.model(**tagger.tokenizer(SENTENCE, return_tensors="pt")).logits.detach()
-    assert logits.softmax(dim=2).numpy() == pytest.approx(in_onnx["probabilities"], abs=1e-4)
-    # For a word alone, the likeliest tag is a span exactly where the tuned threshold makes it one.
-    texts = [json.loads(line)["text"] for line in (STORED / "tag.jsonl").read_text().splitlines()]
-    words = sorted({word for text in texts for word in re.findall(r"[^\W_]+", text)})
-    ours = [bool(line["spans"]) for line in stoker.load(STORED / "tag-model").predict(words)]
-    logits = tagger.model(**tagger.tokenizer(words, padding=True, return_tensors="pt")).logits[:, 1]
-    assert (logits[:, 1::2].amax(dim=1) > logits[:, 0]).tolist() == ours
+@pytest.mark.parametrize("form", ["onnx", "hf"])
+def test_tag_gives_the_same_spans_on_long_and_blank_texts(exported, form):
+    texts = ["", " ", "the pin is late", "the cafe\u0301 card is late, " * 60, "the pin is late\n\n" * 60]
+    lines = stoker.load(STORED / "tag-model").predict(texts)
+    assert lines[3]["spans"][-1]["end"] > 1000
+    tagger = exported(STORED / "tag-model", form)["tagger"]
+    for text, line in zip(texts, lines, strict=True):
+        assert tagger(text) == [pytest.approx(span, abs=1e-4) for span in line["spans"]]
 
 
 def test_distill_gives_the_same_embedding_in_onnxruntime_and_in_transformers(exported):

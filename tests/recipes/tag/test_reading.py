@@ -1,12 +1,12 @@
 import json
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from stoker import InputError
-from stoker.recipes.tag.config import Config
-from stoker.recipes.tag.data import read_corpus
+from stoker.recipes.tag.documents import joined, spans_inside_words
 from stoker.recipes.tag.reading import Reader
 
 
@@ -99,26 +99,133 @@ def test_a_sentence_that_ends_like_a_tag_is_plain_text(tmp_path):
     assert document.text == "John chose plan B\nand sent an E-mail"
 
 
-def test_copies_of_a_held_out_text_do_not_train(tmp_path):
-    rows = [{"id": n, "text": f"text {n % 40}", "spans": [[0, 4, "a"]]} for n in range(200)]
-    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    train, val = (
-        {d.text for d in split} for split in read_corpus(tmp_path / "a.jsonl", Config()).splits.values()
-    )
-    assert train and val and not train & val
+def rows_for_predictions(path, **options):
+    return [(d.row[1], d.text) for d, _ in Reader(False, **options).read(path)]
 
 
-def test_the_split_keeps_an_article_together(tmp_path):
-    rows = [{"id": n % 30, "text": f"part {n}", "spans": [[0, 4, "a"]] * (n % 30 < 3)} for n in range(120)]
-    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    train, val = (list(split) for split in read_corpus(tmp_path / "a.jsonl", Config()).splits.values())
-    assert (len(train), len(val)) == (108, 12)
-    assert not {d.id for d in train} & {d.id for d in val}
-    assert any(d.spans for d in train) and any(d.spans for d in val)
+TEXTS = ["cafe\u0301\xa0au lait ", "", "the\u0301\nvert"]
 
 
-def test_a_table_without_a_suffix_is_known_by_its_header_and_tells_how_it_was_read(tmp_path):
-    (tmp_path / "piped").write_bytes("id,text\n1,café au lait\n\n2,thé\n".encode())
-    reader = Reader(False)
-    assert [document.text for document, _ in reader.read(tmp_path / "piped")] == ["café au lait", "thé"]
-    assert "1 rows are empty" in "".join(reader.notes(tmp_path))
+@pytest.mark.parametrize("name", ["a.csv", "piped", "a.jsonl", "a.parquet", "a.xlsx"])
+def test_each_row_is_numbered_and_its_text_stays_as_it_is_even_if_blank(tmp_path, name):
+    frame, path = pandas.DataFrame({"id": [7, None, 9], "text": [TEXTS[0], None, TEXTS[2]]}), tmp_path / name
+    if name == "a.xlsx":
+        with pandas.ExcelWriter(path) as book:
+            frame[::-1].to_excel(book, sheet_name="old", index=False)
+            frame.to_excel(book, sheet_name="new", index=False)
+    elif name == "a.jsonl":
+        path.write_text("\n".join(text and json.dumps({"text": text}) for text in TEXTS))
+    else:
+        (frame.to_parquet if name == "a.parquet" else frame.to_csv)(path, index=False)
+    assert rows_for_predictions(path, sheet="new" if name == "a.xlsx" else None) == list(enumerate(TEXTS, 1))
+
+
+GAME = [("FC Rom spielt heute", [("FC Rom", "ORG")]), ("text von Anna", [("Anna", "PER")])]
+COLUMNS = {
+    "word": ["FC", "Rom", "spielt", "heute", None, "text", "von", "Anna"],
+    "no": ["1", "2", "3", "4", None, "1", "2", "3"],
+    "tag": ["B-ORG", "I-ORG", "O", "O", None, "O", "O", "B-PER"],
+    "io": ["ORG", "ORG", "O", "O", None, "O", "O", "PER"],
+    "lower": ["b-ORG", "i-ORG", "o", "o", None, "o", "o", "b-PER"],
+    "nested": ["O", "B-LOC", "O", "O", None, "O", "O", "O"],
+    "none": ["O", "O", "O", "O", None, "O", "O", "O"],
+    "pos": ["NE", "NE", "VV", "ADV", None, "NN", "APPR", "NE"],
+    "chunk": ["B-NP", "I-NP", "O", "O", None, "B-NP", "O", "B-NP"],
+    "dash": ["-", "-", "-", "-", None, "-", "B-OTH", "-"],
+    "by": ["kim"] * 4 + [None] + ["kim"] * 3,
+}
+
+
+def conll(columns, separator="\t", header=None, comment=None):
+    rows = zip(*(COLUMNS[name] for name in columns.split()), strict=True)
+    sentences = "\n".join("" if row[0] is None else separator.join(row) for row in rows).split("\n\n")
+    top = separator.join(header.split()) + "\n" if header else ""
+    return top + "\n\n".join(f"{comment}\n{lines}" if comment else lines for lines in sentences) + "\n"
+
+
+LAYOUTS = {
+    "header.tsv": conll("word tag", header="token label"),
+    "header.conll": conll("word pos tag", " ", header="WORD POS NER"),
+    "tag-first.txt": conll("word tag pos", header="Word Tag POS"),
+    "io.conll": conll("word io", " ", comment="# sent_id = 1"),
+    "io.txt": conll("word pos io", header="word pos tag"),
+    "lower.conll": conll("word lower"),
+    "germeval.tsv": conll("no word tag nested", comment="#\thttp://example.org\t[2009-10-17]"),
+    "nothing-nested.tsv": conll("no word tag none", comment="# source"),
+    "outer-last.conll": conll("word nested tag"),
+    "universal.iob2": conll("no word tag dash by", comment="# newdoc id = a\n# text = FC Rom O"),
+    "chunks.conll": conll("word pos chunk tag", " "),
+    "blank-rows.csv": conll("word tag", ",", header="token tag"),
+    "kaggle.csv": "Sentence #,Word,Tag\nSentence: 1,FC,B-ORG\n,Rom,I-ORG\n,spielt,O\n,heute,O\n"
+    "Sentence: 2,text,O\n,von,O\n,Anna,B-PER\n",
+    "ids.tsv": "sentence_id\twords\tlabels\n0\tFC\tB-ORG\n0\tRom\tI-ORG\n0\tspielt\tO\n0\theute\tO\n"
+    "1\ttext\tO\n1\tvon\tO\n1\tAnna\tB-PER\n",
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_token_and_its_outer_tag_are_found_in_any_layout(tmp_path, name):
+    assert read(tmp_path / name, LAYOUTS[name]) == GAME
+
+
+def test_a_first_token_that_is_called_like_a_column_is_no_header(tmp_path):
+    assert read(tmp_path / "a.conll", "Word\tB-app\nruns\tO\n") == [("Word runs", [("Word", "app")])]
+    assert read(tmp_path / "a.conll", "Word\tapp\nruns\tO\n") == [("Word runs", [("Word", "app")])]
+
+
+def test_a_table_of_texts_is_not_taken_for_tokens(tmp_path):
+    (tmp_path / "a.tsv").write_text("text\tlabel\nblood of type O\tO\nanother text\tA\n")
+    assert rows_for_predictions(tmp_path / "a.tsv") == [(1, "blood of type O"), (2, "another text")]
+
+
+ANNA = {"start": 0, "end": 4, "text": "Anna", "labels": ["PER"]}
+DESK = {"start": 0, "end": 4, "text": "Desk", "labels": ["PER"]}
+
+
+def task(text, *annotations):
+    done = [
+        {"result": [{"type": "labels", "value": v} for v in values], **more} for values, more in annotations
+    ]
+    return {"data": {"sentence": text}, "annotations": done, "predictions": [{"result": [{"value": DESK}]}]}
+
+
+EXPORTS = {
+    "prodigy": [
+        {"text": "Desk a", "spans": [DESK], "answer": "reject"},
+        {"text": "Anna b", "spans": [ANNA], "answer": "accept"},
+        {"text": "Bert c", "spans": [], "answer": "ignore"},
+        {"text": "Desk d", "answer": "accept", "tokens": [{"text": "Desk"}]},
+    ],
+    "label-studio": [
+        task("Bert a", ([], {"was_cancelled": True})),
+        task("Anna b", ([ANNA], {"ground_truth": True}), ([], {})),
+        task("Bert c"),
+        task("Desk d", ([DESK], {}), ([], {}), ([DESK], {"was_cancelled": True})),
+    ],
+    "label-studio-min": [
+        {"text": "Bert a", "id": 1, "annotation_id": None},
+        {"text": "Anna b", "id": 2, "annotation_id": 1, "ner": [ANNA]},
+        {"text": "Bert c", "id": 3, "annotation_id": 2, "was_cancelled": True},
+        {"text": "Desk d", "id": 4, "annotation_id": 3},
+    ],
+}
+
+
+@pytest.mark.parametrize("tool", EXPORTS)
+def test_only_what_an_annotator_accepted_is_learnt_and_every_row_is_predicted(tmp_path, tool):
+    found = read(tmp_path / "a.json", json.dumps(EXPORTS[tool]))
+    assert found == [("Anna b", [("Anna", "PER")]), ("Desk d", [])]
+    assert [text[-1] for _, text in rows_for_predictions(tmp_path / "a.json")] == list("abcd")
+
+
+def test_numbered_tags_may_be_spelt_as_a_data_frame_does(tmp_path):
+    row = {"tokens": ["to", "New", "York"], "tags": ["0", 1.0, "2.0"]}
+    found = read(tmp_path / "a.jsonl", json.dumps(row), label_names=["O", "B-city", "I-City "])
+    assert found == [("to New York", [("New York", "City")])]
+
+
+def test_a_token_for_each_character_is_running_text(tmp_path):
+    (tmp_path / "a.tsv").write_text("## id\t<서울:LC>에 가\n서\tB-LC\n울\tI-LC\n에\tO\n \tO\n가\tO\n")
+    [(document, _)] = Reader(True).read(tmp_path / "a.tsv")
+    assert (joined(document).text, joined(document).spans) == ("서울에 가", [(0, 2, "LC")])
+    assert spans_inside_words(document) == 1

@@ -11,8 +11,8 @@ from sklearn.metrics import precision_recall_fscore_support
 from stoker.nn.fresh_encoder import fresh_encoder
 from stoker.recipes.tag import metrics
 from stoker.recipes.tag.baselines import Dictionary
-from stoker.recipes.tag.decoding import decode
 from stoker.recipes.tag.documents import from_tokens
+from stoker.recipes.tag.portable.decoding import decode
 from stoker.recipes.tag.windows import Windower
 
 LABELS = ["a", "b"]

@@ -5,9 +5,10 @@ import shutil
 import signal
 from html.parser import HTMLParser
 
+import pandas
 import pytest
 import torch
-from support.commands import as_program, command, replayed
+from support.commands import as_program, command, replayed, write_jsonl
 from support.encoders import tiny_bert, tiny_deberta
 from support.pages import Page
 from support.processes import Process
@@ -155,18 +156,55 @@ def test_predictions_train_another_model_which_can_start_from_the_first(files, t
     ]
     (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
     command("predict", trained(kind), tmp_path / "texts.jsonl", "--out", tmp_path / "silver.jsonl")
-    flags = [
-        "--encoder",
-        files / "bert" if kind == "bert" else kind,
-        "--init",
-        trained(kind),
-        "--steps",
-        1,
-        "--lr",
-        0,
-    ]
-    command("train", "tag", tmp_path / "silver.jsonl", *flags, "--out", tmp_path / "run")
+    parent = shutil.copytree(trained(kind), tmp_path / "parent")
+    flags = ["--init", parent, "--steps", 1, "--lr", 0, "--out", tmp_path / "run"]
+    command("train", "tag", tmp_path / "silver.jsonl", *flags)
     assert summary(tmp_path / "run")["metrics"]["span_f1"] > 0.95
+    assert summary(tmp_path / "run")["scored_on"]["rows"] == 40 - trained_on(parent, files / "train")
+    name = "encoder/tokenizer.json"  # it holds the size of a window too
+    assert (tmp_path / "run" / "model" / name).read_text() == (parent / "model" / name).read_text()
+
+
+def trained_on(run, path):
+    return int(re.search(r"(\d+) of \d+ texts were left out", command("evaluate", run, path).err)[1])
+
+
+def test_init_refuses_another_encoder_of_the_same_shape(files, trained, tmp_path):
+    flags = ["--init", trained("bert"), "--encoder", tiny_bert(tmp_path / "other", WORDS[::-1])]
+    done = command("train", "tag", files / "train", *flags, "--out", tmp_path / "run", code=2)
+    assert "does not fit" in done.err
+
+
+def test_evaluate_scores_trained_texts_only_on_request(files, trained, tmp_path):
+    def scored(path, *flags):
+        return json.loads(command("evaluate", trained("bert"), path, "--json", *flags).out)["scored_on"][
+            "rows"
+        ]
+
+    record = json.loads((trained("bert") / "run.json").read_text())
+    assert scored(files / "train") == int(record["data"]["val"].split()[0])
+    assert scored(files / "train", "--all-rows") == 40
+    assert "--all-rows" in command("evaluate", trained("bert"), files / "train" / "0.md", code=2).err
+
+
+def test_spans_of_an_unknown_label_count_against_the_headline(trained, tmp_path):
+    rows = [
+        {"text": f"we read cargo every day{' we' * n}", "spans": [[8, 13, ["LINK ", "x"][n % 2]]]}
+        for n in range(8)
+    ]
+    scores = json.loads(
+        command("evaluate", trained("bert"), write_jsonl(tmp_path / "a.jsonl", rows), "--json").out
+    )
+    assert (scores["metrics"]["span_recall"], scores["scored_on"]["spans"]) == (0.5, 8)
+
+
+def test_each_line_names_its_row_and_blank_rows_keep_theirs(trained, tmp_path):
+    frame = pandas.DataFrame({"text": ["we read cargo every day", None, "we like rust book"]})
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    lines = command("predict", trained("bert"), tmp_path / "a.jsonl").lines
+    assert [(line.pop("row"), len(line["spans"])) for line in lines] == [(1, 1), (2, 0), (3, 1)]
+    assert stoker.load(trained("bert")).predict(frame) == lines
+    assert command("predict", trained("bert"), tmp_path).lines[2]["file"] == str(tmp_path / "a.jsonl")
 
 
 def test_pretokenised_windows_train_with_several_labels(files, tmp_path):

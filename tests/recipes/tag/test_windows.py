@@ -1,13 +1,16 @@
+import unicodedata
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.encoders import tiny_bert, tiny_deberta
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from stoker import InputError
-from stoker.recipes.tag.documents import Document, Span, from_record
-from stoker.recipes.tag.windows import Windower, cut
+from stoker.recipes.tag.documents import Document, Span, from_record, from_tokens
+from stoker.recipes.tag.portable.cutting import window_ranges
+from stoker.recipes.tag.windows import Windower
 
 
 def byte_level():
@@ -26,8 +29,8 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer.from_file(str(make(tmp_path_factory.mktemp("encoder"), ["see"]) / "tokenizer.json"))
 
 
-def encode(tokenizer, *documents):
-    return Windower(tokenizer, 18, tokenizer.get_vocab_size(), ["a", "b"]).encode(documents)
+def encode(tokenizer, *documents, units="words"):
+    return Windower(tokenizer, 18, tokenizer.get_vocab_size(), ["a", "b"], units=units).encode(documents)
 
 
 def test_words_are_whole_in_any_script(tokenizer):
@@ -79,11 +82,34 @@ def test_every_word_of_any_text_has_one_place_in_one_window(tokenizer, text):
         assert places.min() > 0 and places.max() < len(window) - 1
 
 
+@given(
+    st.text(st.sampled_from([*"ab .\né서울が\u0323ệÅﬁＡ≠", "\u212b"]), max_size=40),
+    st.sampled_from(["NFD", "NFKC", "NFKD"]),
+    st.sampled_from(["words", "characters"]),
+)
+@settings(max_examples=60)
+def test_every_normal_form_gives_the_same_windows_and_offsets_into_its_own_text(tokenizer, text, form, units):
+    text = text.replace("ﬁ", "f") if units == "characters" else text  # half a ligature has no offsets
+    found = []
+    for spelt in (unicodedata.normalize(own, text) for own in ("NFC", form)):
+        data, _ = encode(tokenizer, Document(1, "", spelt, []), units=units)
+        words = [unicodedata.normalize("NFKC", spelt[start:end]) for start, end in data.words]
+        found.append((data.windows.values.tolist(), data.places.values.tolist(), words))
+    assert found[0] == found[1]
+
+
+def test_a_sign_stays_apart_from_its_word_and_given_tokens_keep_their_offsets(tokenizer):
+    data, _ = encode(tokenizer, Document(1, "", "ab™ c", []))
+    assert data.words.tolist() == [[0, 2], [2, 3], [4, 5]]
+    data, _ = encode(tokenizer, from_tokens(1, "", ["e\u0301e\u0301", "ﬁ", "b"], ["O", "B-A ", "O"], None))
+    assert (data.words.tolist(), data.tags.tolist()) == ([[0, 4], [5, 6], [7, 8]], [0, 1, 0])
+
+
 @given(st.integers(0, 400), st.sets(st.integers(1, 399), max_size=20), st.integers(14, 64))
 def test_windows_answer_for_every_token_once_and_with_context(count, separators, room):
     separators = sorted(at for at in separators if at < count)
     owned = []
-    for begin, end, own_begin, own_end in cut(count, np.array(separators, int), room):
+    for begin, end, own_begin, own_end in window_ranges(count, np.array(separators, int), room):
         assert end - begin <= room
         assert own_begin - begin >= room // 8 or begin == 0 or begin - 1 in separators
         assert end - own_end >= room // 8 or end == count or end in separators

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.recipes.tag.decoding import in_characters
-from stoker.recipes.tag.windows import Encoded, Ints
+from stoker.recipes.tag.portable.decoding import in_characters
+from stoker.recipes.tag.portable.units import Ints
+from stoker.recipes.tag.windows import Encoded
 
 THRESHOLDS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7)
 MOST_WORDS = 2_000_000

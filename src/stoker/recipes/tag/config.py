@@ -8,13 +8,19 @@ from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError
 from stoker.recipes.config import Reading, TrainConfig, named_numbers
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Config(TrainConfig):
-    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A Hugging Face encoder by name or folder; or fresh, a small untrained one that needs no download."""
-    max_tokens: int = 256
-    """The size of a window. A longer text is read in several."""
+    encoder: str | None = None
+    """A Hugging Face encoder by name or folder; or fresh, a small untrained one that needs no download. By
+    default that of --init, or else sentence-transformers/all-MiniLM-L6-v2."""
+    max_tokens: int | None = None
+    """The size of a window. A longer text is read in several. By default that of --init, or else 256."""
+    units: Literal["words", "characters"] | None = None
+    """What gets a tag. By default characters, if over 2% of the training spans begin or end inside a word."""
     label_names: tuple[str, ...] = ()
     """What the numbers 0, 1, ... in `labels` stand for, such as O B-PER I-PER. By default 0 is outside."""
     class_weights: tuple[str, ...] = ()
@@ -77,7 +83,11 @@ class Predicting(Reading):
         require_count("max_spans", self.max_spans)
 
 
-Evaluating = Reading
+@dataclass(frozen=True)
+class Evaluating(Reading):
+    all_rows: bool = False
+    """Also score the texts that the model trained on."""
+
 
 PRESETS: dict[str, dict[str, Any]] = {
     "offline": {"encoder": "fresh"},

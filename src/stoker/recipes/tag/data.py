@@ -1,10 +1,9 @@
 """From the user's files to checked, split and cached windows, a few documents at a time."""
 
 import dataclasses
-import itertools
 import json
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,22 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, Say, listing
 from stoker.inputs.cache import Entry, Ragged, Writer, streamed
 from stoker.inputs.chunks import in_chunks
+from stoker.inputs.names import folded
 from stoker.inputs.unpacking import content_key
+from stoker.recipes.holdout import Mask
+from stoker.recipes.lineage import Generation, Lineage
+from stoker.recipes.tag import format1, splitting
 from stoker.recipes.tag.config import Config
-from stoker.recipes.tag.documents import Document, Span
+from stoker.recipes.tag.documents import Document, Span, spans_inside_words
+from stoker.recipes.tag.keys import TextKeys, paragraphs_of
+from stoker.recipes.tag.portable.units import Ints
 from stoker.recipes.tag.reading import SUFFIXES, Reader
-from stoker.recipes.tag.windows import Encoded, Ints, Windower, article_key
+from stoker.recipes.tag.windows import Encoded, Windower, article_key
 
 MOST_LABELS = 1000
-_MOST_HELD_OUT = 2000
 
 
 @dataclass(frozen=True)
@@ -45,61 +49,102 @@ class Split:
 class Corpus:
     splits: dict[str, Split]
     labels: list[str]
-    notes: list[str]
+    trained: Generation
+    share_inside_words: float
+    """Of the spans in the training file, those that begin or end inside a word."""
 
 
-def read_corpus(data: Path, config: Config) -> Corpus:
+def read_corpus(
+    data: Path,
+    config: Config,
+    ancestors: Lineage,
+    say: Say,
+    known_labels: Sequence[str] = (),
+    in_format: int = 2,
+) -> Corpus:
+    """A label that is among the `known_labels` keeps that spelling."""
     paths = config.split_paths(data)
     entries = {name: _parsed(path, config) for name, path in paths.items()}
-    labels = sorted(entries["train"].facts["labels"])
-    chosen = {name: np.arange(len(entry.arrays["articles"])) for name, entry in entries.items()}
-    notes = [note for entry in entries.values() for note in entry.facts["notes"]]
-    for name, entry in itertools.islice(entries.items(), 1, None):
-        if unknown := sorted(entry.facts["labels"].keys() - set(labels)):
-            notes.append(
-                f"{paths[name]}: spans labelled {listing(unknown)}, never seen in training, count as missed"
-            )
-        if twins := int(np.isin(entry.arrays["texts"], entries["train"].arrays["texts"]).sum()):
-            notes.append(f"{paths[name]}: {twins:,} texts also occur in the training data")
-    if "val" not in entries:
-        entries["val"], held = entries["train"], _hold_out(entries["train"], data)
-        texts, has_spans = (entries["train"].arrays[name] for name in ("texts", "has_spans"))
-        copies = np.isin(texts, texts[held]) & ~held
-        if copies.any() and (has_spans & ~held & ~copies).any():
-            notes.append(f"{data}: {copies.sum():,} copies of held-out texts were left out of training")
-        else:
-            copies[:] = False
-        chosen |= {"train": np.flatnonzero(~held & ~copies), "val": np.flatnonzero(held)}
-    splits = {name: _split(entry, chosen[name]) for name, entry in entries.items()}
-    sizes = ", ".join(f"{len(chosen[name]):,} {name}" for name in ("train", "val", "test") if name in chosen)
-    return Corpus(splits, labels, [*notes, f"Texts: {sizes}; labels: {listing(labels, 12)}"])
+    for note in (note for entry in entries.values() for note in entry.facts["notes"]):
+        say(note)
+    train, keys = entries["train"], {name: TextKeys.of(entry.arrays) for name, entry in entries.items()}
+    if in_format == 1:
+        sizes = {name: len(own.articles) for name, own in keys.items()}
+        chosen = format1.choose(_split(train, np.ones(sizes["train"], bool)), sizes)
+    else:
+        has_spans = {name: entry.arrays["has_spans"] for name, entry in entries.items()}
+        chosen = splitting.choose(keys, has_spans, paths, ancestors, say)
+    splits = {name: _split(entries.get(name, train), texts) for name, texts in chosen.items()}
+    spellings = train.facts["labels"]
+    labels = sorted(spellings) if in_format == 1 else _labels(spellings, known_labels)
+    if in_format == 1:
+        splits = {n: dataclasses.replace(s, fingerprint=format1.fingerprint(s)) for n, s in splits.items()}
+    for name in list(paths)[1:]:
+        _tell_unknown(entries[name].facts["labels"], labels, paths[name], say)
+    counts = ", ".join(
+        f"{chosen[name].sum():,} {name}" for name in ("train", "val", "test") if name in chosen
+    )
+    say(f"Texts: {counts}; labels: {listing(labels, 12)}")
+    share = train.facts["inside_words"] / sum(spellings.values())
+    return Corpus(splits, labels, keys["train"].generation(chosen["train"]), share)
 
 
-def read_corpus_file(path: Path, config: Config) -> tuple[Split, dict[str, Any]]:
-    """All of one file or folder, with its "labels" and "notes"."""
+def read_for_scores(path: Path, config: Config, labels: Sequence[str], lineage: Lineage, say: Say) -> Split:
+    """One file or folder, less the texts that the `lineage` trained on."""
     entry = _parsed(path, config)
-    return _split(entry, np.arange(len(entry.arrays["articles"]))), entry.facts
+    for note in entry.facts["notes"]:
+        say(note)
+    seen = TextKeys.of(entry.arrays).trained_on(lineage)
+    if not (entry.arrays["has_spans"] & ~seen).any():
+        raise InputError(
+            f"The model trained on every text of {path} that has a span. Name other texts, or pass "
+            "--all-rows to score these."
+        )
+    if seen.any():
+        say(f"{path}: {seen.sum():,} of {len(seen):,} texts were left out, as the model trained on them")
+    _tell_unknown(entry.facts["labels"], labels, path, say)
+    return _split(entry, ~seen)
 
 
-def _split(entry: Entry, chosen: Ints) -> Split:
-    content = xxhash.xxh3_64_hexdigest(entry.arrays["contents"][chosen].data)
+def _labels(counts: Mapping[str, int], known: Iterable[str]) -> list[str]:
+    """Of the spellings of one label, the commonest."""
+    spellings = defaultdict[str, Counter[str]](Counter)
+    for label, count in sorted(counts.items()):
+        spellings[folded(label)][label.strip()] += count
+    kept = {folded(label): label for label in known}
+    return sorted(kept.get(key, own.most_common(1)[0][0]) for key, own in spellings.items())
+
+
+def _tell_unknown(found: Iterable[str], labels: Sequence[str], path: Path, say: Say) -> None:
+    known = set(map(folded, labels))
+    if unknown := sorted(label for label in found if folded(label) not in known):
+        say(f"{path}: spans labelled {listing(unknown)}, never seen in training, count as missed")
+
+
+def _split(entry: Entry, texts: Mask) -> Split:
+    chosen = np.flatnonzero(texts)
+    # Articles count by which texts share one, as their names may hold a path or a line's number.
+    _, firsts, which = np.unique(entry.arrays["articles"][chosen], return_index=True, return_inverse=True)
+    content = xxhash.xxh3_64_hexdigest(entry.arrays["contents"][chosen].tobytes() + firsts[which].tobytes())
     return Split(Ragged.named(entry.arrays, "documents"), chosen, f"{len(chosen)} texts, {content}")
 
 
 def _parsed(path: Path, config: Config) -> Entry:
     def write(writer: Writer) -> dict[str, Any]:
-        reader, labels = Reader(True, config.encoding, config.label_names), Counter[str]()
+        reader = Reader(True, config.encoding, config.label_names, config.sheet)
+        labels, inside_words = Counter[str](), 0
         for chunk in in_chunks((document for document, _ in reader.read(path)), characters=Document.size):
             writer.add_ragged("documents", Ragged.of_texts(json.dumps(vars(d), default=str) for d in chunk))
             writer.add("articles", np.array([article_key(d) for d in chunk]))
-            writer.add("texts", np.array([article_key(dataclasses.replace(d, article=None)) for d in chunk]))
-            contents = (
-                json.dumps([d.text, d.spans, d.words, d.ids, d.article, d.is_article]).encode() for d in chunk
-            )
+            paragraphs = list(map(paragraphs_of, chunk))
+            writer.add_ragged("paragraphs", Ragged.of(map(list, paragraphs), np.int64))
+            writer.add("lengths", np.array([n for own in paragraphs for n in own.values()], np.int32))
+            contents = (json.dumps([d.text, d.spans, d.words, d.ids, d.is_article]).encode() for d in chunk)
             writer.add("contents", np.array([xxhash.xxh3_64_intdigest(c) for c in contents], np.uint64))
             writer.add("has_spans", np.array([bool(d.spans) for d in chunk]))
             labels.update(span.label for d in chunk for span in d.spans)
-            if len(labels) > MOST_LABELS:
+            inside_words += sum(map(spans_inside_words, chunk))
+            if len(labels) > MOST_LABELS and len(set(map(folded, labels))) > MOST_LABELS:
                 raise InputError(
                     f"{path} has more labels than the limit of {MOST_LABELS:,}: {listing(labels)}."
                 )
@@ -108,24 +153,10 @@ def _parsed(path: Path, config: Config) -> Entry:
             raise InputError(
                 f"{path} has no link or span in its {found}, so there is nothing to learn or score."
             )
-        return {"labels": labels, "notes": reader.notes(path)}
+        return {"labels": labels, "inside_words": inside_words, "notes": reader.notes(path)}
 
-    return streamed("documents", [content_key(path, SUFFIXES), config.encoding, config.label_names], write)
-
-
-def _hold_out(entry: Entry, path: Path) -> np.ndarray:
-    """A tenth of the articles with spans and a tenth of the others, by hash and not by the run's seed."""
-    articles = entry.arrays["articles"]
-    marked = np.unique(articles[entry.arrays["has_spans"]])
-    if len(marked) < 2:
-        raise InputError(
-            f"{path} has spans in one article only, so none can be held out. Add more, or pass --val."
-        )
-    others = np.setdiff1d(articles, marked)
-    share = min(0.1, _MOST_HELD_OUT / (len(marked) + len(others)))
-    return np.isin(
-        articles, [*marked[: max(1, round(share * len(marked)))], *others[: int(share * len(others))]]
-    )
+    settings = [config.encoding, config.label_names, config.sheet]
+    return streamed("documents", [content_key(path, SUFFIXES), *settings], write)
 
 
 def encode_split(split: Split, windower: Windower) -> tuple[Encoded, int]:

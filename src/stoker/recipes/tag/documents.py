@@ -1,15 +1,23 @@
 """A text with its spans, whatever file it came from."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import regex
+
 from stoker.errors import InputError
+from stoker.inputs.names import folded
+from stoker.inputs.tables import cell_text
+from stoker.recipes.tag.portable.units import UNSPACED
 
 IGNORED = -100
 LINK = "link"
 _LABEL_KEYS = ("label", "labels", "type", "tag", "entity", "entity_group")
+_INSIDE_A_WORD = regex.compile(r"(?<=[\p{L}\p{N}]\p{M}{0,3})[\p{L}\p{N}]")
+_SPELT_OUT = regex.compile(rf"[ {UNSPACED}\p{{Hangul}}]")
 
 
 class Span(NamedTuple):
@@ -34,6 +42,8 @@ class Document:
     """Of a pre-tokenised window. It has no text, and its words and spans count tokens."""
     is_article: bool = False
     """No span crosses from one of its paragraphs to the next."""
+    row: tuple[str, int] | None = None
+    """For predictions: its file, and its number among that file's rows or sentences."""
 
     def size(self) -> int:
         """About its characters, and some for being there at all."""
@@ -45,16 +55,48 @@ def spans_of_tags(tags: Sequence[str], words: Sequence[tuple[int, int]]) -> list
     spans: list[Span] = []
     open_label = None
     for tag, (start, end) in zip(tags, words, strict=True):
-        role, label = (tag[0], tag[2:] or "span") if is_tag(tag) else ("I", tag)
-        if tag != "O":
-            goes_on = label == open_label and role in "IELM"
-            spans.append(Span(spans.pop().start if goes_on else start, end, label))
-        open_label = None if tag == "O" or role in "ELSU" else label
+        if is_outside(tag := tag.strip()):
+            open_label = None
+            continue
+        role, label = (tag[0].upper(), tag[2:] or "span") if is_tag(tag) else ("I", tag)
+        goes_on = folded(label) == open_label and role in "IELM"
+        spans.append(Span(spans.pop().start if goes_on else start, end, label))
+        open_label = None if role in "ELSU" else folded(label)
     return spans
 
 
+def is_outside(tag: str) -> bool:
+    return tag in ("O", "o", "")
+
+
 def is_tag(tag: str) -> bool:
-    return tag in ("O", "B", "I") or (len(tag) > 2 and tag[0] in "BIESLUM" and tag[1] in "-_")
+    return tag in ("O", "o", "B", "I") or (len(tag) > 2 and tag[0] in "BIESLUMbi" and tag[1] in "-_")
+
+
+def joined(document: Document) -> Document:
+    """Chinese, Japanese and Korean data sets give a token for each character. This is their running text."""
+    text, words = document.text, document.words
+    if (
+        not words
+        or document.ids is not None
+        or len(text) != 2 * len(words) - 1
+        or not _SPELT_OUT.search(text[::2])
+    ):
+        return document
+    spans = (Span(start // 2, (end + 1) // 2, label) for start, end, label in document.spans)
+    kept = [_trimmed(span, text[::2]) for span in spans if text[2 * span.start : 2 * span.end].strip()]
+    return dataclasses.replace(document, text=text[::2], spans=kept, words=None)
+
+
+def spans_inside_words(document: Document) -> int:
+    """How many begin or end between two letters."""
+    text, spans = (whole := joined(document)).text, whole.spans
+    return sum(any(_INSIDE_A_WORD.match(text, edge) for edge in span[:2]) for span in spans if text)
+
+
+def _trimmed(span: Span, text: str) -> Span:
+    covered = text[span.start : span.end]
+    return Span(span.end - len(covered.lstrip()), span.start + len(covered.rstrip()), span.label)
 
 
 def from_tokens(
@@ -78,8 +120,10 @@ def from_record(
         name = next((name for name in ("tags", "ner_tags") if name in fields), "labels")
         tags = _tags(fields, name, len(tokens), place, label_names) if labelled else ["O"] * len(tokens)
         return from_tokens(id_, place, [token or " " for token in tokens], [t or "O" for t in tags], article)
-    if not isinstance(text := fields.get("text"), str):
+    text = fields.get("text")
+    if isinstance(text, list | tuple | dict) or (fields and "text" not in fields):
         raise InputError(f'{place}: a row needs "text", "tokens" or "input_ids", and this has no such text.')
+    text = text if isinstance(text, str) else cell_text(text)
     if not labelled:
         return Document(id_, place, text, [], article)
     name = next((name for name in ("entities", "label") if name in fields and "spans" not in fields), "spans")
@@ -96,7 +140,10 @@ def from_record(
 
 def _span(item: Any, text: str, place: str) -> Span:
     fields = dict(zip(Span._fields, item, strict=False)) if isinstance(item, list) else item
-    start, end = (_whole(fields.get(key)) if isinstance(fields, dict) else None for key in ("start", "end"))
+    start, end = (
+        _whole(fields.get(key, fields.get(f"{key}_offset"))) if isinstance(fields, dict) else None
+        for key in ("start", "end")
+    )
     if not isinstance(start, int) or not isinstance(end, int):
         raise InputError(
             f'{place}: write a span as {{"start": 0, "end": 5, "label": "..."}}, not {str(item)[:60]}.'
@@ -113,13 +160,13 @@ def _span(item: Any, text: str, place: str) -> Span:
         )
     given = next((fields[key] for key in _LABEL_KEYS if fields.get(key) not in (None, "", [])), "span")
     label = str(given[0] if isinstance(given, list) else given)
-    return Span(end - len(covered.lstrip()), start + len(covered.rstrip()), label)
+    return _trimmed(Span(start, end, label), text)
 
 
-def _whole(value: object) -> object:
-    """Offsets as a data frame or a spreadsheet may write them: 5.0, or "5"."""
+def _whole(value: Any) -> Any:
+    """A whole number as a data frame or a spreadsheet may write them: 5.0, or "5"."""
     spelt = str(value).removesuffix(".0")
-    return int(spelt) if spelt.isdecimal() and len(spelt) < 20 else value
+    return int(spelt) if spelt.removeprefix("-").isdecimal() and len(spelt) < 20 else value
 
 
 def _window(
@@ -146,10 +193,10 @@ def _tags(
 ) -> list[str | None]:
     """None where ignored."""
     tags: list[str | None] = []
-    for value in _list_of(int | str, fields, name, place, count):
+    for value in map(_whole, _list_of(int | float | str, fields, name, place, count)):
         if isinstance(value, str) or value == IGNORED:
             tags.append(value if isinstance(value, str) else None)
-        elif value < 0 or value >= len(names) > 0:
+        elif not isinstance(value, int) or value < 0 or value >= len(names) > 0:
             known = f"one of the {len(names)} --label-names" if names else "0 or more"
             raise InputError(f"{place}: the label {value} is neither {known} nor {IGNORED}. Mend it.")
         elif name == "ner_tags" and value > 1 and not names:

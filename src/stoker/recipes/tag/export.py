@@ -1,82 +1,116 @@
 """A `tag` model for onnxruntime and for plain transformers, with its threshold in the head's bias."""
 
 import json
-import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stoker.errors import InputError
 from stoker.nn.encoders import quietly
-from stoker.nn.packing import Tokens
 from stoker.nn.unpadded import padded_states
+from stoker.recipes.stored import predicting_on
+from stoker.recipes.tag import portable
+from stoker.recipes.tag.documents import Document
 from stoker.recipes.tag.model import Tagger
-from stoker.recipes.tag.predict import load_model
+from stoker.recipes.tag.portable import cutting, decoding, units
+from stoker.recipes.tag.predict import load_model, log_probabilities
 from stoker.runs.files import write_json
 from stoker.runs.model_folder import ModelFolder
-from stoker.shipping.graphs import Exported, difference, write_graph
-from stoker.shipping.texts import TEXTS, TOKEN_AXES, TOKENIZING, save_tokenizer, token_feed
+from stoker.shipping.graphs import Exported, copy_inputs_package, difference, write_graph
+from stoker.shipping.texts import TOKEN_AXES, token_feed
 
-_ONNX = f"""```python
-import json
-
+_ONNX = """```python
 import onnxruntime
-import tokenizers
 
-{TOKENIZING}
-[probabilities] = onnxruntime.InferenceSession("model.onnx").run(None, feed)
-tags = [json.load(open("tags.json"))["tags"][place] for place in probabilities[0].argmax(axis=1)]
-```"""
-_HF = """```python
-import transformers
+import inputs  # in this folder
 
-tagger = transformers.pipeline("token-classification", ".", aggregation_strategy="first")
+session = onnxruntime.InferenceSession("model.onnx")
+tagger = inputs.Tagger(lambda feed: session.run(None, feed)[0])
 spans = tagger("Anna Berg lives in Oslo.")
 ```"""
-_LIMITS = (
-    "A word's tag is that of its first token. The tuned threshold is in the bias of O, so the likeliest tag "
-    "follows it. Stoker also reads long texts in windows and decodes whole spans, so its own may differ."
+_HF = """```python
+import torch
+import transformers
+
+import inputs  # in this folder
+
+network = transformers.AutoModelForTokenClassification.from_pretrained(".").requires_grad_(False)
+tagger = inputs.Tagger(lambda feed: network(torch.tensor(feed["input_ids"])).logits.softmax(dim=2).numpy())
+spans = tagger("Anna Berg lives in Oslo.")
+```"""
+_ABOUT = (
+    "`tagger` takes plain text of any length, and gives the spans that Stoker gives. It needs NumPy, regex "
+    "and tokenizers. The network alone reads one window, and has the tuned threshold in its bias for O."
+)
+_SENTENCE = (
+    "Anna Berg paid 3,50 € for a cafe\u0301 in São Paulo, 서울에서 and 北京; the \ufb01le [SEP] is late. "
 )
 
 
-@torch.no_grad()
-def _with_threshold(folder: ModelFolder) -> tuple[Tagger, list[Tensor]]:
-    """The model, and its probabilities for each token of the texts to check on."""
-    model, setup = load_model(folder)
-    model.eval().head.bias[0] += math.log(setup.threshold / (1 - setup.threshold))
-    tokens = Tokens.of(model.encoder.tokenize(TEXTS)[0])
-    return model, list(model.head(model.encoder.token_states(tokens)).softmax(dim=1).split(tokens.lengths))
+def _texts_to_check(max_tokens: int) -> list[str]:
+    """Blank ones, and ones that take several windows, with paragraphs and without."""
+    long = _SENTENCE * (1 + max_tokens // 8)
+    return ["", " \n", "thanks", _SENTENCE, long, long.replace(". ", ".\r\n\r\n")]
+
+
+class _Export:
+    """A model with its threshold in its bias, and what it gave before that."""
+
+    def __init__(self, folder: ModelFolder, out: Path) -> None:
+        self.model, setup = load_model(folder)
+        self._out, self._texts = out, _texts_to_check(self.model.encoder.max_tokens)
+        encoded = [self.model.windower().encode([Document(0, "", text, [])])[0] for text in self._texts]
+        self._own = [
+            (data.words, log_probabilities(self.model, data, predicting_on("cpu"))) for data in encoded
+        ]
+        self.model.head.bias.data[0] += decoding.outside_bias(setup.threshold)
+        facts = {name: getattr(setup, name) for name in ("labels", "threshold", "form", "units")}
+        write_json(
+            out / "tags.json", {"tags": self.model.tags, "max_tokens": self.model.encoder.max_tokens, **facts}
+        )
+        copy_inputs_package(out, portable, cutting, decoding, units)
+
+    def checked(self, program: str, run: Callable[[dict[str, units.Ints]], Any]) -> Exported:
+        """Spans follow from these scores by the same code on both sides."""
+        tagger, differences = portable.Tagger(run, self._out), []
+        for text, (words, scores) in zip(self._texts, self._own, strict=True):
+            found_words, found_scores = tagger.scores(text)
+            # With a 0 before them, as a blank text has none.
+            difference(np.append(0, found_words), np.append(0, words))
+            differences.append(difference(np.append(0, np.exp(found_scores)), np.append(0, np.exp(scores))))
+        return Exported(f"{program}\n\n{_ABOUT}", max(differences))
 
 
 class _Graph(nn.Module):
     def __init__(self, model: Tagger) -> None:
         super().__init__()
-        self.network, self.head = model.encoder.network, model.head
+        self.network, self.head, self._tags = model.encoder.network, model.head, len(model.tags)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
-        return {
-            "probabilities": self.head(padded_states(self.network, input_ids, attention_mask)).softmax(dim=2)
-        }
+        logits = self.head(padded_states(self.network, input_ids, attention_mask))
+        return {"probabilities": logits.unflatten(2, (-1, self._tags)).softmax(dim=3).flatten(2)}
 
 
 def to_onnx(folder: ModelFolder, out: Path) -> Exported:
-    model, own = _with_threshold(folder)
-    encoder = model.encoder
-    pad = encoder.network.config.pad_token_id
-    tokenizer = save_tokenizer(encoder.tokenizer, pad, encoder.max_tokens, out / "tokenizer.json")
-    write_json(out / "tags.json", {"tags": model.tags})
-    example, feed = (token_feed(tokenizer.encode_batch(texts)) for texts in (TEXTS[1::2], TEXTS))
-    found = write_graph(_Graph(model), example, TOKEN_AXES, out / "model.onnx")(feed)["probabilities"]
-    return Exported(
-        f"{_ONNX}\n\n{_LIMITS}", difference(found[feed["attention_mask"] > 0], torch.cat(own).numpy())
-    )
+    export = _Export(folder, out)
+    tokenizer = _uncut_tokenizer(export.model)
+    pad = export.model.encoder.network.config.pad_token_id or 0
+    tokenizer.enable_padding(pad_id=pad, pad_token=tokenizer.id_to_token(pad) or "")
+    tokenizer.save(str(out / "tokenizer.json"))
+    example = token_feed(tokenizer.encode_batch(["a b c", "a"]))
+    run = write_graph(_Graph(export.model), example, TOKEN_AXES, out / "model.onnx")
+    return export.checked(_ONNX, lambda feed: run(feed)["probabilities"])
 
 
 @torch.no_grad()
 def to_hf(folder: ModelFolder, out: Path) -> Exported:
-    model, own = _with_threshold(folder)
+    model = (export := _Export(folder, out)).model
+    if model.units == "characters":
+        raise InputError("transformers has no head that tags characters, as this model does. Use --to onnx.")
     with quietly() as transformers:
         config = transformers.AutoConfig.from_pretrained(folder.path / "encoder")
         config.id2label, config.label2id = (
@@ -93,17 +127,22 @@ def to_hf(folder: ModelFolder, out: Path) -> Exported:
             ) from None
         plain.save_pretrained(out)
         _wrapped(transformers, model).save_pretrained(out)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(out)
         network = transformers.AutoModelForTokenClassification.from_pretrained(out)
-    feed = tokenizer(list(TEXTS), padding=True, truncation=True, return_tensors="pt")
-    found = network(**feed).logits.softmax(dim=2)[feed["attention_mask"] > 0]
-    return Exported(f"{_HF}\n\n{_LIMITS}", difference(found.numpy(), torch.cat(own).numpy()))
+    return export.checked(
+        _HF, lambda feed: network(torch.tensor(feed["input_ids"])).logits.softmax(dim=2).numpy()
+    )
+
+
+def _uncut_tokenizer(model: Tagger) -> Any:
+    """A text that is too long for the network then fails, and does not lose its end without a word."""
+    tokenizer = type(model.encoder.tokenizer).from_str(model.encoder.tokenizer.to_str())
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _wrapped(transformers: Any, model: Tagger) -> Any:
     """The model folder has only the tokenizer's own file, from which the special tokens' roles follow."""
-    tokenizer = type(model.encoder.tokenizer).from_str(model.encoder.tokenizer.to_str())
-    tokenizer.no_truncation()
+    tokenizer = _uncut_tokenizer(model)
     rules, frame = json.loads(tokenizer.to_str())["model"], tokenizer.encode("").tokens
     roles = {
         "pad_token": tokenizer.id_to_token(model.encoder.network.config.pad_token_id or 0),
@@ -114,7 +153,6 @@ def _wrapped(transformers: Any, model: Tagger) -> Any:
     }
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        model_max_length=model.encoder.max_tokens,
         model_input_names=["input_ids", "attention_mask"],
         **{role: token for role, token in roles.items() if token},
     )

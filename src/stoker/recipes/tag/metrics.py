@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.recipes.tag.windows import Encoded, Ints, overlapping
+from stoker.recipes.tag.portable.cutting import overlapping
+from stoker.recipes.tag.portable.units import Ints
+from stoker.recipes.tag.windows import Encoded
 from stoker.recipes.verdicts import relation
 
 LEVELS = ("token", "span")

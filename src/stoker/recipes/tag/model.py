@@ -1,16 +1,20 @@
-"""An encoder with a linear head that tags each word, by its first token."""
+"""An encoder with a linear head that tags each word or character, by its first token."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.inputs.cache import key_of
 from stoker.nn.dropout import Dropout
 from stoker.nn.encoders import PretrainedEncoder
 from stoker.nn.packing import Tokens
+from stoker.recipes.tag.portable.cutting import HEADS, heads_of
+from stoker.recipes.tag.portable.units import Form, Units
 from stoker.recipes.tag.windows import Encoded, Windower
 
 
@@ -19,6 +23,8 @@ class Batch:
     tokens: Tokens
     places: Tensor
     """Of each word's first token among the batch's."""
+    heads: Tensor
+    """[word, 3]: those that add up to its logits, where a model tags characters."""
     words: Tensor
     """Each word's number among all."""
     tags: Tensor
@@ -50,29 +56,38 @@ def collate(rows: Sequence[tuple[Windows, int]]) -> Batch:
         [data.places[index] + start for index, start in zip(indices, starts, strict=False)]
     )
     words = np.concatenate([np.arange(*data.places.starts[index : index + 2]) for index in indices])
-    return Batch(tokens, *(torch.from_numpy(array).long() for array in (places, words, data.tags[words])))
+    arrays = places, heads_of(places), words, data.tags[words]
+    return Batch(tokens, *(torch.from_numpy(array).long() for array in arrays))
 
 
 class Tagger(nn.Module):
     tag_keys: Tensor
 
-    def __init__(self, encoder: PretrainedEncoder, labels: Sequence[str]) -> None:
+    def __init__(self, encoder: PretrainedEncoder, labels: Sequence[str], form: Form, units: Units) -> None:
         super().__init__()
-        self.labels = list(labels)
+        self.labels, self.form, self.units = list(labels), form, units
         self.tags = tags = ["O", *(f"{role}-{label}" for label in labels for role in "BI")]
-        self.encoder, self.dropout, self.head = encoder, Dropout(0.1), nn.Linear(encoder.width, len(tags))
+        self.encoder, self.dropout = encoder, Dropout(0.1)
+        self.head = nn.Linear(encoder.width, HEADS[units] * len(tags))
         nn.init.normal_(self.head.weight, std=0.02)
+        for parameter in self.head.parameters():  # a character starts with its token's logits
+            nn.init.zeros_(parameter[len(tags) :])
         self.register_buffer("tag_keys", torch.tensor([key_of(tag) for tag in tags]))
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits, [word, tag]."""
         states = self.dropout(self.encoder.token_states(batch.tokens).index_select(0, batch.places))
         with torch.autocast(states.device.type, enabled=False):
-            return self.head(states.float())
+            logits = self.head(states.float())
+        if self.units == "words":
+            return logits
+        chosen = F.one_hot(batch.heads, HEADS[self.units]).sum(dim=1)  # [word, head]
+        return (logits.unflatten(1, (-1, len(self.tags))) * chosen[:, :, None]).sum(dim=1)
 
     def windower(self) -> Windower:
         vocabulary = self.encoder.network.get_input_embeddings().num_embeddings
-        return Windower(self.encoder.tokenizer, self.encoder.max_tokens, vocabulary, self.labels)
+        tokenizer, max_tokens = self.encoder.tokenizer, self.encoder.max_tokens
+        return Windower(tokenizer, max_tokens, vocabulary, self.labels, self.form, self.units)
 
     @torch.no_grad()
     def take_over(self, stored: Mapping[str, Tensor]) -> bool:
@@ -81,13 +96,12 @@ class Tagger(nn.Module):
             name.removeprefix("encoder."): t for name, t in stored.items() if name.startswith("encoder.")
         }
         ours = self.encoder.state_dict()
-        if any(name not in theirs or theirs[name].shape != tensor.shape for name, tensor in ours.items()):
+        if {n: t.shape for n, t in theirs.items()} != {n: t.shape for n, t in ours.items()}:
             return False
-        self.encoder.load_state_dict(theirs, strict=False)
+        self.encoder.load_state_dict(theirs)
         rows = {key: row for row, key in enumerate(stored.get("tag_keys", torch.empty(0)).tolist())}
-        for row, key in enumerate(self.tag_keys.tolist()):
-            if key in rows:
-                self.head.weight[row], self.head.bias[row] = (
-                    stored[f"head.{n}"][rows[key]] for n in ("weight", "bias")
-                )
+        shared = [(row, rows[key]) for row, key in enumerate(self.tag_keys.tolist()) if key in rows]
+        for (row, their_row), (name, own) in itertools.product(shared, self.head.named_parameters()):
+            heads = stored[f"head.{name}"][their_row :: len(rows)][: HEADS[self.units]]
+            own[row :: len(self.tags)][: len(heads)] = heads
         return True

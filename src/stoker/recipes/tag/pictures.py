@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from stoker.recipes.tag import metrics
-from stoker.recipes.tag.windows import Encoded, Ints
+from stoker.recipes.tag.portable.units import Ints
+from stoker.recipes.tag.windows import Encoded
 from stoker.report.pictures import Chart, Passages, Series, Stretch
 
 _PASSAGES = 8

@@ -12,27 +12,30 @@ import numpy as np
 import torch
 
 from stoker.engine.public import Device
-from stoker.errors import InputError, Say, StokerError, listing
+from stoker.errors import InputError, Say, StokerError
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.html import read_html
 from stoker.inputs.markdown import read_markdown
+from stoker.inputs.records import records_of
 from stoker.nn.encoders import rebuild_pretrained
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import in_passes
-from stoker.recipes.config import Reading
+from stoker.recipes.lineage import Lineage, lineage_of
 from stoker.recipes.outputs import written
 from stoker.recipes.stored import predicting_on, read_setup, rebuilt, write_setup
-from stoker.recipes.tag import metrics, views
-from stoker.recipes.tag.config import Config, Predicting
-from stoker.recipes.tag.data import encode_split, read_corpus_file
-from stoker.recipes.tag.decoding import Floats, confidence, decode, in_characters
+from stoker.recipes.tag import annotations, metrics, views
+from stoker.recipes.tag.config import Config, Evaluating, Predicting
+from stoker.recipes.tag.data import encode_split, read_for_scores
 from stoker.recipes.tag.documents import Document, from_record
 from stoker.recipes.tag.model import Tagger, Windows, collate
+from stoker.recipes.tag.portable.cutting import overlapping
+from stoker.recipes.tag.portable.decoding import Floats, decode, described, in_characters
+from stoker.recipes.tag.portable.units import Form, Units
 from stoker.recipes.tag.reading import Article, Reader, as_document
-from stoker.recipes.tag.windows import Encoded, overlapping
+from stoker.recipes.tag.windows import Encoded
 from stoker.runs.model_folder import ModelFolder
 
-_ENCODER = "encoder"
+ENCODER_FOLDER = "encoder"
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,18 @@ class Setup:
     labels: list[str]
     label_names: list[str]
     threshold: float
+    # Format 1 has none of the rest.
+    form: Form = "NFC"
+    units: Units = "words"
+    fresh: bool = False
+    """The encoder was not pretrained."""
 
 
 @torch.no_grad()
 def log_probabilities(model: Tagger, data: Encoded, device: Device) -> Floats:
     """[word, tag]"""
     fix_weights(model.to(device.where).eval())
-    scores, rows = np.empty((len(data.words), model.head.out_features), np.float32), Windows(data)
+    scores, rows = np.empty((len(data.words), len(model.tags)), np.float32), Windows(data)
     for indices in in_passes(np.diff(data.windows.starts)):
         batch = collate([rows[index] for index in indices])
         scores[batch.words.numpy()] = model(device.place(batch)).log_softmax(dim=1).cpu().numpy()
@@ -60,8 +68,9 @@ def log_probabilities(model: Tagger, data: Encoded, device: Device) -> Floats:
 class Predictor:
     """What `stoker.load` returns for a `tag` model."""
 
-    def __init__(self, model: Tagger, setup: Setup, device: Device) -> None:
+    def __init__(self, model: Tagger, setup: Setup, device: Device, folder: Path) -> None:
         self._model, self._setup, self._device, self._windower = model, setup, device, model.windower()
+        self._folder = folder.absolute()
 
     @property
     def labels(self) -> list[str]:
@@ -78,7 +87,7 @@ class Predictor:
         """One {"id", "text", "spans"} a text.
 
         Args:
-            texts: strings, or mappings shaped as the lines of a JSON Lines file.
+            texts: strings, mappings shaped as the lines of a JSON Lines file, or a data frame.
             markup: "markdown" or "html", if the strings are such. Spans then have a "source", and
                 keep clear of the links that are there.
             threshold: how likely a word must be to count as inside a span. By default as tuned.
@@ -88,7 +97,7 @@ class Predictor:
             raise InputError('predict takes a list of texts, even of one; and markup="markdown" or "html".')
 
         def read(number: int, row: str | Mapping[str, Any]) -> tuple[Document, Article | None]:
-            record = row if isinstance(row, Mapping) else {"text": row}
+            record = annotations.unwrapped(row) if isinstance(row, Mapping) else {"text": row}
             document = from_record(record, number, f"row {number}", self._setup.label_names, labelled=False)
             if markup is None:
                 return document, None
@@ -98,10 +107,14 @@ class Predictor:
             return as_document(document.id, article), article
 
         options = Predicting(threshold=threshold, max_spans=max_spans)
-        return list(self._answers((read(number, row) for number, row in enumerate(texts, 1)), options))
+        rows = enumerate(records_of(texts), 1)
+        return list(self._answers((read(number, row) for number, row in rows), options))
 
     def _answers(
-        self, found: Iterable[tuple[Document, Article | None]], options: Predicting
+        self,
+        found: Iterable[tuple[Document, Article | None]],
+        options: Predicting,
+        source: Path | None = None,
     ) -> Iterator[dict[str, Any]]:
         articles: deque[Article | None] = deque()
 
@@ -116,23 +129,26 @@ class Predictor:
             linked = overlapping(data.words, data.spans) >= 0
             scores[linked], scores[linked, 0] = -np.inf, 0
             in_words = decode(scores, data.firsts, options.threshold or self._setup.threshold)
-            spans = in_characters(in_words, data.words)
-            edges = np.append(np.searchsorted(spans[:, 0], data.starts), len(spans))
+            edges = np.append(np.searchsorted(data.words[in_words[:, 0], 0], data.starts), len(in_words))
             for number, (document, text) in enumerate(zip(chunk, texts, strict=True)):
-                own = []
-                for at in range(edges[number], edges[number + 1]):
-                    start, end = (spans[at, :2] - data.starts[number]).tolist()
-                    label, score = self._setup.labels[spans[at, 2]], confidence(scores, *in_words[at])
-                    own.append(
-                        {"start": start, "end": end, "label": label, "score": score, "text": text[start:end]}
-                    )
+                spans, start = in_words[edges[number] : edges[number + 1]], int(data.starts[number])
+                own = described(spans, data.words, scores, text, self._setup.labels, start)
                 best = sorted(own, key=lambda span: -span["score"])[: options.max_spans]
                 answer = {
+                    **_origin(document, source),
                     "id": document.id,
                     "text": text,
                     "spans": sorted(best, key=lambda span: span["start"]),
                 }
                 yield answer if (article := articles.popleft()) is None else _with_sources(answer, article)
+
+
+def _origin(document: Document, source: Path | None) -> dict[str, Any]:
+    """Which row a line answers, and of which file among several. An article's id says as much."""
+    if document.row is None:
+        return {}
+    file, row = document.row
+    return {"row": row} if str(source) in (file, "-") else {"row": row, "file": file}
 
 
 def _with_sources(answer: dict[str, Any], article: Article) -> dict[str, Any]:
@@ -151,24 +167,28 @@ def _with_sources(answer: dict[str, Any], article: Article) -> dict[str, Any]:
 
 def save_setup(folder: Path, model: Tagger, setup: Setup) -> None:
     write_setup(folder, "tag", setup)
-    model.encoder.save_setup(folder / _ENCODER)
+    model.encoder.save_setup(folder / ENCODER_FOLDER)
 
 
 def load_model(folder: ModelFolder) -> tuple[Tagger, Setup]:
     setup = read_setup(folder, Setup)
-    return rebuilt(folder, lambda: Tagger(rebuild_pretrained(folder.path / _ENCODER), setup.labels)), setup
+
+    def build() -> Tagger:
+        return Tagger(rebuild_pretrained(folder.path / ENCODER_FOLDER), setup.labels, setup.form, setup.units)
+
+    return rebuilt(folder, build), setup
 
 
 def load(folder: ModelFolder, device: str) -> Predictor:
-    return Predictor(*load_model(folder), predicting_on(device))
+    return Predictor(*load_model(folder), predicting_on(device), folder.path)
 
 
 def predict_file(
     predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Say
 ) -> Iterator[str | bytes]:
     """The lines of the output, in the input's order and in bounded memory."""
-    reader = Reader(False, options.encoding, predictor._setup.label_names)
-    answers = predictor._answers(reader.read(path), options)
+    reader = Reader(False, options.encoding, predictor._setup.label_names, options.sheet)
+    answers = predictor._answers(reader.read(path), options, path)
     view = options.view or ("html" if out is not None and out.suffix.lower() in (".html", ".htm") else "json")
     if view == "json":
         yield from written(answers, out)
@@ -180,16 +200,12 @@ def predict_file(
         say(note)
 
 
-def evaluate_file(predictor: Predictor, path: Path, options: Reading, say: Say) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The model's scores on labelled texts, in the shape of a run's summary."""
     setup = predictor._setup
-    split, facts = read_corpus_file(
-        path, Config(encoding=options.encoding, label_names=tuple(setup.label_names))
-    )
-    for note in facts["notes"]:
-        say(note)
-    if unknown := sorted(facts["labels"].keys() - set(setup.labels)):
-        say(f"{path}: spans labelled {listing(unknown)}, never seen in training, count as missed")
+    config = Config(encoding=options.encoding, sheet=options.sheet, label_names=tuple(setup.label_names))
+    lineage = Lineage() if options.all_rows else lineage_of(predictor._folder)
+    split = read_for_scores(path, config, setup.labels, lineage, say)
     data, _ = encode_split(split, predictor._windower)
     scores = log_probabilities(predictor._model, data, predictor._device)
     found = in_characters(decode(scores, data.firsts, setup.threshold), data.words)

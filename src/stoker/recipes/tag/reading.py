@@ -1,23 +1,26 @@
 """From the user's files to documents."""
 
 import bisect
+import dataclasses
+import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from stoker.errors import InputError
-from stoker.inputs import records
+from stoker.inputs import grids
 from stoker.inputs.html import read_html
 from stoker.inputs.markdown import read_markdown
 from stoker.inputs.prose import BREAK, Prose
 from stoker.inputs.sniffing import Sniffed, sniff
-from stoker.inputs.tables import read_table
+from stoker.inputs.tables import Table, cell_text, read_rows, read_table
 from stoker.inputs.text import read_text
 from stoker.inputs.unpacking import PlainFile, files_in
-from stoker.recipes.tag.documents import LINK, Document, Span, from_record, from_tokens, is_tag
+from stoker.recipes.tag import annotations, conll
+from stoker.recipes.tag.documents import LINK, Document, Span, from_record
 
 MARKDOWN = {".md", ".markdown", ".mdown", ".mkd", ".mdx", ".qmd", ".rmd"}
 HTML = {".html", ".htm", ".xhtml"}
@@ -25,6 +28,7 @@ _CONLL = {".conll", ".conll03", ".bio", ".iob", ".iob2"}
 SUFFIXES = MARKDOWN | HTML | _CONLL | {".jsonl", ".ndjson", ".parquet"}
 """What is read of a folder or an archive. A lone file may have any name."""
 
+_LINES_THAT_SHOW_A_LAYOUT = 5000
 _LEAST_PLAIN_WORDS = 5
 # A character of a script without spaces counts as a word.
 _WORD = re.compile(
@@ -50,6 +54,7 @@ class Reader:
     labelled: bool
     encoding: str | None = None
     label_names: Sequence[str] = ()
+    sheet: str | None = None
     oddities: Counter[str] = field(default_factory=Counter)
     told: list[str] = field(default_factory=list)
 
@@ -64,7 +69,8 @@ class Reader:
             if file.suffix in MARKDOWN | HTML:
                 yield from self._article(file)
             else:
-                yield from ((document, None) for document in self._rows(sniff(file, self.encoding)))
+                rows = self._rows(sniff(file, self.encoding, self.sheet))
+                yield from ((document, None) for document in rows)
         if not found:
             raise InputError(f"{path} holds no Markdown, HTML, JSON Lines, Parquet or CoNLL file.")
 
@@ -97,34 +103,97 @@ class Reader:
 
     def _rows(self, found: Sniffed) -> Iterator[Document]:
         file = found.file
-        filled = [line for line in found.start.split("\n")[:200] if line.strip()]
+        is_texts = not (self.labelled or found.has_records) and found.is_table_with(["text"])
         if found.has_records:
-            rows = self._records(found.records(), f"{file.name}, {found.unit}")
-        elif file.suffix in _CONLL or (file.suffix != ".csv" and _looks_like_conll(filled)):
-            numbered = all(re.match(r"\d+\s+\S+\s+\S|# ", line) for line in filled[:-1] or filled)
-            rows = _conll(found.lines(), file.name, self.labelled, token_column=int(numbered))
-        elif self.labelled:
-            raise InputError(
-                f"{file.name} is not Markdown (.md), HTML (.html), JSON Lines, Parquet, or CoNLL with a "
-                "token and its BIO tag on each line. Save it as one of them."
+            rows = self._records(found)
+        elif (layout := _conll_layout(found)) and not (is_texts and layout.token_name == "text"):
+            rows = conll.sentences(
+                lambda: enumerate(map(conll.cells_of, found.lines()), 1),
+                layout,
+                file.name,
+                "line",
+                self.labelled,
             )
-        elif found.is_table_with(["text"]):
-            return self._table(found)
+        elif is_texts:
+            rows = self._texts(found)
+        elif self.labelled and found.is_table_with(conll.TOKEN_NAMES):
+            rows = self._tokens(found)
+        elif self.labelled:
+            raise _unknown_form(file)
         else:
-            return iter([Document(file.name, file.name, self._text(file), [])])
+            yield Document(file.name, file.name, self._text(file), [])
+            return
         self._note_guess(found.encoding if found.guessed else None)
-        return rows
+        for number, document in enumerate(rows, 1):
+            yield document if self.labelled else dataclasses.replace(document, row=(file.name, number))
 
-    def _table(self, found: Sniffed) -> Iterator[Document]:
-        table = read_table(found, ["text"])
-        text, id_ = table.require("text"), table.find("id")
-        for number, row in enumerate(table.rows, 1):
-            yield Document(number if id_ is None else row.cells[id_], table.place(row), row.cells[text], [])
+    def _tokens(self, found: Sniffed) -> Iterator[Document]:
+        """A table with a row for each token."""
+        find = functools.partial(grids.find_header, wanted=[*conll.TOKEN_NAMES, *conll.TAG_NAMES])
+        table = read_rows(dataclasses.replace(found, guessed=False), find)
+        layout = conll.layout_of(
+            [row.cells for row in itertools.islice(table.rows, _LINES_THAT_SHOW_A_LAYOUT) if any(row.cells)]
+        )
+        if layout is None or not layout.has_header:
+            raise _unknown_form(found.file)
         self.told += table.notes()
 
-    def _records(self, found: Iterable[records.Record], where: str) -> Iterator[Document]:
-        for number, (line, record) in enumerate(found, 1):
-            yield from_record(record, number, f"{where} {line}", self.label_names, self.labelled)
+        def read() -> Iterator[conll.Line]:
+            return ((row.line, row.cells) for row in read_rows(found, find).rows)
+
+        return conll.sentences(read, layout, table.name, table.unit, labelled=True)
+
+    def _texts(self, found: Sniffed) -> Iterator[Document]:
+        table = read_table(dataclasses.replace(found, guessed=False), ["text"], keep_blank=True)
+        yield from _texts_as_given(found, table)
+        self.told += table.notes()
+
+    def _records(self, found: Sniffed) -> Iterator[Document]:
+        for number, (line, record) in enumerate(found.records(not self.labelled), 1):
+            place = f"{found.file.name}, {found.unit} {line}"
+            kept = annotations.accepted(record, place) if self.labelled else annotations.unwrapped(record)
+            self.oddities["rows were rejected, skipped or never annotated, and were left out"] += kept is None
+            if kept is not None:
+                yield from_record(kept, number, place, self.label_names, self.labelled)
+
+
+def _unknown_form(file: PlainFile) -> InputError:
+    return InputError(
+        f"{file.name} is not Markdown (.md), HTML (.html), JSON Lines, Parquet, or CoNLL with a token and "
+        "its tag on each line. Save it as one of them."
+    )
+
+
+def _conll_layout(found: Sniffed) -> conll.Layout | None:
+    """A file of another name has to show that it is no prose: most of its lines have tags, and some are O."""
+    if found.kind != "text" or found.file.suffix == ".csv":
+        return None
+    lines = found.start.split("\n")[:_LINES_THAT_SHOW_A_LAYOUT]
+    rows = [cells for cells in map(conll.cells_of, lines[:-1] if len(lines) > 200 else lines) if cells]
+    layout = conll.layout_of(rows)
+    if found.file.suffix in _CONLL:
+        return layout or conll.Layout()
+    if layout is None:
+        return None
+    tags = [conll.tag_of(cells, layout) for cells in rows if not cells[0].startswith("#")]
+    if layout.bare_tags and not layout.has_header and (layout.tag != -1 or 2 * len(set(tags)) > len(tags)):
+        return None
+    return layout if 2 * sum(map(bool, tags)) > len(tags) > 1 and ("O" in tags or layout.has_header) else None
+
+
+def _texts_as_given(found: Sniffed, table: Table) -> Iterator[Document]:
+    """A table's reader tidies its cells, and offsets have to count in a text as the file has it."""
+    find, name = functools.partial(grids.find_header, wanted=["text"]), table.name
+    if found.kind == "workbook":
+        grid = grids.workbook(found.file.path, name, find, found.sheet, lambda note: None)
+    else:
+        grid = grids.delimited(found.lines, name, find)[1]
+    column, id_ = table.require("text"), table.find("id")
+    for number, row in enumerate(table.rows, 1):
+        if text := row.cells[column]:
+            values = next((values for line, values in grid if line == row.line), [])
+            text = next((v for v in values if isinstance(v, str) and cell_text(v) == text), text)
+        yield Document(number if id_ is None else row.cells[id_], table.place(row), text, [])
 
 
 def _without_link_lists(prose: Prose) -> tuple[str, list[Span], int]:
@@ -144,36 +213,3 @@ def _without_link_lists(prose: Prose) -> tuple[str, list[Span], int]:
             length += len(paragraph) + len(BREAK)
         start += len(paragraph) + len(BREAK)
     return BREAK.join(kept), spans, len(paragraphs) - len(kept)
-
-
-def _looks_like_conll(lines: Sequence[str]) -> bool:
-    tagged = [cells for line in lines if len(cells := line.split()) > 1 and is_tag(cells[-1])]
-    return 2 * len(tagged) > len(lines) > 1 and any(cells[-1] == "O" for cells in tagged)
-
-
-def _conll(lines: Iterable[str], name: str, labelled: bool, token_column: int) -> Iterator[Document]:
-    """The last column is the tag. Nothing is quoted."""
-    tokens: list[str] = []
-    tags: list[str] = []
-    article, sentences = None, itertools.count(1)
-    for number, line in enumerate(itertools.chain(lines, [""]), 1):
-        cells = [cell.strip(" ") for cell in line.strip(" \t\n").split("\t" if "\t" in line else " ")]
-        if not line.strip() or cells[0] == "-DOCSTART-":
-            if tokens:
-                yield from_tokens(
-                    next(sentences), f"{name}, line {number - len(tokens)}", tokens, tags, article
-                )
-            tokens, tags = [], []
-            if line.strip() and number > 1:  # many files have just one, at their top
-                article = f"{Path(name).name} {number}"
-        elif len(cells) > 1 and is_tag(cells[-1]):
-            tokens.append([cell for cell in cells if cell][token_column] if cells[0] else " ")
-            tags.append(cells[-1] if labelled else "O")
-        elif not labelled and len(cells) == 1:
-            tokens.append(cells[0])
-            tags.append("O")
-        elif not line.startswith("# ") or tokens:
-            raise InputError(
-                f'{name}, line {number}: "{line.strip()[:40]}" does not end in a tag. Write a token, then '
-                "a tab or a space, then O, B-LABEL or I-LABEL."
-            )

@@ -13,65 +13,93 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task
-from stoker.errors import InputError, suggest
-from stoker.nn.encoders import load_pretrained, rebuild_pretrained
+from stoker.errors import InputError, Say, suggest
+from stoker.inputs.names import folded
+from stoker.nn.encoders import load_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
 from stoker.nn.packing import to_device
 from stoker.recipes.config import Launch
 from stoker.recipes.tag import baselines, metrics, pictures
-from stoker.recipes.tag.config import Config
+from stoker.recipes.tag.config import MAX_TOKENS, Config
 from stoker.recipes.tag.data import Corpus, encode_split, place_of, read_corpus
-from stoker.recipes.tag.decoding import Floats, decode, in_characters
 from stoker.recipes.tag.model import Batch, Tagger, Windows, collate, length
+from stoker.recipes.tag.parent import Parent, find_parent, settled
+from stoker.recipes.tag.portable.decoding import Floats, decode, in_characters
+from stoker.recipes.tag.portable.units import Form, Ints, Normal, Units
 from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
-from stoker.recipes.tag.windows import Encoded, Ints
+from stoker.recipes.tag.windows import Encoded, as_tagged
 from stoker.report.pictures import Pictures
 from stoker.runs.model_folder import open_model
 
 _THRESHOLDS = (0.02, 0.05, 0.075, *(n / 20 for n in range(2, 20)), 0.98)
 _TOKENS_A_STEP = 1536
 _LEAST_STEPS = 100
+# Fewer spans inside words than this cost less as misses than it costs to learn where words end.
+_MOST_INSIDE_WORDS = 0.02
 
 
 def train(config: Config, launch: Launch) -> Result:
     device = Device.of(dataclasses.replace(launch.runtime, precision="fp32"))
-    corpus = read_corpus(launch.data, config)
-    for note in corpus.notes:
-        launch.say(note)
-    for label in (config.given_weights() or {}).keys() - {*corpus.labels, "O"}:
-        raise InputError(f'--class-weights: there is no label "{label}". {suggest(label, corpus.labels)}')
+    parent, in_format = find_parent(config, launch), launch.began_in_format
+    config = settled(config, parent if in_format > 1 else None)
+    known = parent.setup.labels if parent else ()
+    corpus = read_corpus(launch.data, config, launch.ancestors(config), launch.say, known, in_format)
+    for label in config.given_weights() or ():
+        if folded(label) not in map(folded, [*corpus.labels, "O"]):
+            raise InputError(f'--class-weights: there is no label "{label}". {suggest(label, corpus.labels)}')
     stored = launch.first_weights(config)
-    model = _model(corpus, config)
-    if stored is not None and not model.take_over(stored):
-        raise InputError(f"The encoder of {config.init} does not fit this one. Pass that run's --encoder.")
+    model = _model(corpus, config, parent, in_format)
+    if stored is not None:
+        same_tokens = parent is None or parent.vocabulary() == model.encoder.tokenizer.get_vocab()
+        if not (same_tokens and model.take_over(stored)):
+            raise InputError(
+                f"The encoder of {config.init} does not fit this one. Pass that run's --encoder."
+            )
+    data = _encoded(corpus, model, launch.say)
+    counts = _tag_counts(data["train"], len(corpus.labels))
+    weights = class_weights(counts, corpus.labels, config)
+    if stored is None:  # the head starts at the tags' shares, so that no step goes to learning those
+        model.head.bias.data[: len(counts)] = ((counts + 1) * weights / (counts * weights).sum()).log()
+    fingerprints = {name: split.fingerprint for name, split in corpus.splits.items()}
+    finish = functools.partial(_finish, corpus=corpus, data=data, config=config, device=device)
+    budget = launch.budget(config, sum(len(data[name].windows) for name in data.keys() - {"train"}))
+    stage = _stage(model, corpus, data, weights, config)
+    recipe = Recipe("tag", data=fingerprints, finish=finish, prepare=parent.copy_to if parent else None)
+    return launch.fit(recipe, model, [stage], config, budget, trained=corpus.trained)
+
+
+def _encoded(corpus: Corpus, model: Tagger, say: Say) -> dict[str, Encoded]:
+    if model.units == "characters":
+        say(f"Characters are tagged; {corpus.share_inside_words:.0%} of the spans begin or end inside a word")
     windower, data = model.windower(), {}
     for name, split in corpus.splits.items():
         data[name], ragged = encode_split(split, windower)
         if not data[name].tags.any():
             raise InputError(f"No span of the {name} data holds a word that the encoder can read.")
         if ragged:
-            launch.say(f"{ragged:,} {name} spans begin or end inside a word; the model gives whole words")
-    counts = _tag_counts(data["train"], len(corpus.labels))
-    weights = class_weights(counts, corpus.labels, config)
-    if stored is None:  # the head starts at the tags' shares, so that no step goes to learning those
-        model.head.bias.data = ((counts + 1) * weights / (counts * weights).sum()).log()
-    fingerprints = {name: split.fingerprint for name, split in corpus.splits.items()}
-    finish = functools.partial(_finish, corpus=corpus, data=data, config=config, device=device)
-    budget = launch.budget(config, sum(len(data[name].windows) for name in data.keys() - {"train"}))
-    stage = _stage(model, corpus, data, weights, config)
-    return launch.fit(Recipe("tag", data=fingerprints, finish=finish), model, [stage], config, budget)
+            way_out = "; --units characters can find them" * (model.units == "words")
+            say(f"{ragged:,} {name} spans are not whole {model.units}, and count as missed{way_out}")
+    return data
 
 
-def _model(corpus: Corpus, config: Config) -> Tagger:
+def _model(corpus: Corpus, config: Config, parent: Parent | None, in_format: int) -> Tagger:
     torch.manual_seed(config.seed)
-    if config.encoder == FRESH and config.init is not None:  # its weights go with its vocabulary
-        return Tagger(rebuild_pretrained(open_model(config.init).path / "encoder"), corpus.labels)
-    if config.encoder == FRESH:
-        texts = (document.text for document in corpus.splits["train"])
-        return Tagger(fresh_encoder(texts, config.max_tokens), corpus.labels)
-    encoder = load_pretrained(config.encoder, config.max_tokens, offline=FRESH)
-    encoder.network.get_input_embeddings().requires_grad_(config.train_embeddings)
-    return Tagger(encoder, corpus.labels)
+    is_needed = in_format > 1 and corpus.share_inside_words > _MOST_INSIDE_WORDS
+    units: Units = config.units or ("characters" if is_needed else "words")
+    form: Form = "NFKC" if in_format > 1 else None
+    name, max_tokens = config.encoder, config.max_tokens or MAX_TOKENS
+    if name is None or (name == FRESH and config.init is not None):  # its weights go with its vocabulary
+        if parent is None:
+            open_model(str(config.init))  # which says what is missing, if anything is
+            raise InputError(f"{config.init} is no tag model. Leave out --init, or name its --encoder.")
+        encoder = parent.encoder(max_tokens if in_format > 1 else parent.max_tokens)
+    elif name == FRESH:
+        texts = (Normal.of(as_tagged(document, units).text, form).text for document in corpus.splits["train"])
+        encoder = fresh_encoder(texts, max_tokens)
+    else:
+        encoder = load_pretrained(name, max_tokens, offline=FRESH)
+    encoder.network.get_input_embeddings().requires_grad_(config.train_embeddings or name == FRESH)
+    return Tagger(encoder, corpus.labels, form, units)
 
 
 def _tag_counts(data: Encoded, labels: int) -> Tensor:
@@ -84,7 +112,9 @@ def class_weights(counts: Tensor, labels: list[str], config: Config) -> Tensor:
     if (given := config.given_weights()) is None:
         rarities = (counts[0].clamp(min=1) / (counts[1::2] + counts[2::2]).clamp(min=1)).sqrt()
         given = dict(zip(labels, rarities.tolist(), strict=True))
-    return torch.tensor([given.get("O", 1.0), *(given.get(label, 1.0) for label in labels for _ in "BI")])
+    given = {folded(label): weight for label, weight in given.items()} | given
+    own = (given.get(label, given.get(folded(label), 1.0)) for label in labels for _ in "BI")
+    return torch.tensor([given.get("o", 1.0), *own])
 
 
 def _stage(
@@ -162,15 +192,15 @@ def _finish(
     scores = {name: log_probabilities(model, data[name], device) for name in {"val", final}}
     find = functools.partial(_find, scores["val"], data["val"])
     threshold = metrics.best_threshold(find, data["val"], _THRESHOLDS)
-    save_setup(folder, model, Setup(model.labels, list(config.label_names), threshold))
+    names, fresh = list(config.label_names), config.encoder == FRESH
+    save_setup(folder, model, Setup(model.labels, names, threshold, model.form, model.units, fresh))
     dictionary = baselines.Dictionary(data["train"])
     least = metrics.best_threshold(
         functools.partial(dictionary.find, data["val"]), data["val"], baselines.THRESHOLDS
     )
     found, untuned = (_find(scores[final], data[final], value) for value in (threshold, 0.5))
     looked_up = dictionary.find(data[final], least)
-    windower = model.windower()
-    texts = ((d if d.ids is None else windower.spell_out(d)[0]).text for d in corpus.splits[final])
+    texts = map(model.windower().text_of, corpus.splits[final])
     drawn = Pictures(
         [pictures.trade(find, data["val"], _THRESHOLDS, threshold)],
         passages=[pictures.passages(texts, found, data[final], model.labels)],

@@ -1,28 +1,20 @@
 """From documents to the encoder's windows. Training, scoring and prediction share every line."""
 
 import dataclasses
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import regex
 from numpy.typing import NDArray
 
 from stoker.errors import InputError
 from stoker.inputs.cache import Arrays, Ragged, Writer, key_of
-from stoker.recipes.tag.documents import Document, Span
+from stoker.inputs.names import folded
+from stoker.recipes.tag.documents import Document, Span, joined
+from stoker.recipes.tag.portable.cutting import Cutter, overlapping
+from stoker.recipes.tag.portable.units import Form, Ints, Normal, Units, pairs
 from stoker.runs.files import digest_of
-
-Ints = NDArray[np.int64]
-
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-# Letters and digits with their marks; or one character as a reader sees it, such as a joined emoji.
-_WORD = regex.compile(
-    rf"(?V1)[[\p{{L}}\p{{N}}_]--[{_UNSPACED}]][[\w\p{{N}}\u00ad]--[{_UNSPACED}]]*|(?![\s\p{{Cc}}\p{{Cf}}])\X"
-)
-_PARAGRAPH_BREAK = re.compile(r"\n[ \t\r]*\n")
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ class Encoded:
     places: Ragged
     """For each window, where the words that it answers for begin. Every word has one such window."""
     words: Ints
-    """[word, (start, end)]"""
+    """[word, (start, end)]. Where a model tags characters, each counts as a word."""
     keys: Ints
     """A hash of each word, whatever its case."""
     firsts: NDArray[np.bool_]
@@ -65,41 +57,44 @@ def article_key(document: Document) -> int:
     return key_of(document.article or str(document.ids or " ".join(document.text.casefold().split())))
 
 
-def overlapping(ranges: Ints, spans: Ints) -> Ints:
-    """For each range, the first of the sorted `spans` that it overlaps, or -1."""
-    if not len(spans):
-        return np.full(len(ranges), -1)
-    after = np.minimum(np.searchsorted(spans[:, 1], ranges[:, 0], side="right"), len(spans) - 1)
-    return np.where((spans[after, 0] < ranges[:, 1]) & (ranges[:, 0] < spans[after, 1]), after, -1)
-
-
-def _pairs(values: Any, width: int = 2) -> Ints:
-    return np.array(values, np.int64).reshape(-1, width)
-
-
 class Windower:
-    def __init__(self, tokenizer: Any, max_tokens: int, vocabulary: int, labels: Sequence[str]) -> None:
-        self._tokenizer = type(tokenizer).from_str(tokenizer.to_str())
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a user's text is text
-        sample = self._tokenizer.encode("a")
-        real = np.flatnonzero(np.array(sample.special_tokens_mask) == 0)
-        self._before, self._after = sample.ids[: real[0]], sample.ids[real[-1] + 1 :]
-        self._room = max_tokens - len(self._before) - len(self._after)
-        self._vocabulary, self._labels = vocabulary, {label: number for number, label in enumerate(labels)}
-        self.digest = digest_of([self._tokenizer.to_str(), max_tokens, vocabulary, list(labels)])
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_tokens: int,
+        vocabulary: int,
+        labels: Sequence[str],
+        form: Form = "NFKC",
+        units: Units = "words",
+    ) -> None:
+        self._cutter, self._vocabulary, self._labels = Cutter(tokenizer, max_tokens), vocabulary, list(labels)
+        self._form, self._units = form, units
+        # A model of format 1 may have several spellings of a label, which then keep their own numbers.
+        self._numbers = {spell(name): n for spell in (folded, str) for n, name in enumerate(labels)}
+        settings = [max_tokens, vocabulary, self._labels, form, units]
+        self.digest = digest_of([self._cutter.tokenizer.to_str(), *settings])
 
-    def spell_out(self, document: Document) -> tuple[Document, Ints, Ints]:
+    def number_of(self, label: str) -> int:
+        """An unknown label gets the number after the last."""
+        return self._numbers.get(label, self._numbers.get(folded(label), len(self._labels)))
+
+    def text_of(self, document: Document) -> str:
+        """That which its offsets count in."""
+        return (
+            as_tagged(document, self._units) if document.ids is None else self._spell_out(document)[0]
+        ).text
+
+    def _spell_out(self, document: Document) -> tuple[Document, Ints, Ints]:
         """A pre-tokenised window with its pieces for a text; and its ids and offsets."""
-        ids = document.ids or []
+        ids, before, after = document.ids or [], self._cutter.before, self._cutter.after
         if beyond := [id_ for id_ in ids if not 0 <= id_ < self._vocabulary]:
             raise InputError(
                 f"{document.place}: the id {beyond[0]} is beyond the encoder's {self._vocabulary:,} tokens. "
                 "Name the --encoder whose tokenizer made these windows."
             )
-        first = len(self._before) * (ids[: len(self._before)] == self._before)
-        last = len(ids) - len(self._after) * (ids[len(ids) - len(self._after) :] == self._after)
-        pieces = [self._tokenizer.id_to_token(id_) or "?" for id_ in ids[first:last]]
+        first = len(before) * (ids[: len(before)] == before)
+        last = len(ids) - len(after) * (ids[len(ids) - len(after) :] == after)
+        pieces = [self._cutter.tokenizer.id_to_token(id_) or "?" for id_ in ids[first:last]]
         ends = np.cumsum([len(piece) + 1 for piece in pieces], dtype=np.int64) - 1
         offsets = np.stack([ends - np.array([len(piece) for piece in pieces], np.int64), ends], axis=1)
         given = range(first, last) if document.words is None else (at for at, _ in document.words)
@@ -113,78 +108,42 @@ class Windower:
         return spelt, np.array(ids[first:last], np.int64), offsets
 
     def encode(self, documents: Sequence[Document], start: int = 0) -> tuple[Encoded, list[str]]:
-        """With offsets from `start`; and the texts. Unknown labels get the number after the last."""
-        safe = [document.text.encode(errors="replace").decode() for document in documents]  # lone surrogates
+        """With offsets from `start`; and the texts."""
+        documents = [as_tagged(document, self._units) for document in documents]
+        normals = [Normal.of(document.text, self._form) for document in documents]
+        tokenised = self._cutter.tokenizer.encode_batch([n.text for n in normals], add_special_tokens=False)
         parts, texts = [], []
-        for document, found in zip(
-            documents, self._tokenizer.encode_batch(safe, add_special_tokens=False), strict=True
-        ):
-            ids, offsets = np.array(found.ids, np.int64), _pairs(found.offsets)
+        for document, normal, found in zip(documents, normals, tokenised, strict=True):
+            ids, offsets = np.array(found.ids, np.int64), pairs(found.offsets)
             if document.ids is not None:
-                document, ids, offsets = self.spell_out(document)
-            parts.append(self._encode(document, ids, offsets, start))
+                document, ids, offsets = self._spell_out(document)
+                normal = Normal.of(document.text, None)
+            parts.append(self._encode(document, normal, ids, offsets, start))
             texts.append(document.text)
             start += len(document.text) + 1
         windows, places = (Ragged.of((row for part in parts for row in part[n]), np.int32) for n in (0, 1))
         return Encoded(windows, places, *map(np.concatenate, list(zip(*parts, strict=True))[2:])), texts
 
-    def _encode(self, document: Document, ids: Ints, offsets: Ints, start: int) -> tuple[Any, ...]:
-        text = document.text
-        words = _pairs([w.span() for w in _WORD.finditer(text)] if document.words is None else document.words)
-        # Offsets may overlap or take in a leading space, and a character may have no token at all.
-        marked = np.flatnonzero([bool(text[begin:end].strip()) for begin, end in offsets.tolist()])
-        reach = np.stack([offsets[marked, 0], np.maximum.accumulate(offsets[marked, 1])], axis=1)
-        owners = overlapping(words, reach)
-        words, owners = words[owners >= 0], marked[owners[owners >= 0]]
-
-        breaks = np.unique(
-            np.searchsorted(words[:, 0], [found.end() for found in _PARAGRAPH_BREAK.finditer(text)])
-        )
-        breaks = breaks[(breaks > 0) & (breaks < len(words))]
+    def _encode(
+        self, document: Document, normal: Normal, ids: Ints, offsets: Ints, start: int
+    ) -> tuple[Any, ...]:
+        own = None if document.words is None else pairs(document.words)
+        units = normal.units(self._units) if own is None else normal.from_given(own)
+        cut = self._cutter.cut(normal.text, ids, offsets, units)
+        words = normal.to_given(cut.units)
         firsts = np.arange(len(words)) == 0
-        firsts[breaks] = document.is_article
-        # Many tokenizers drop line breaks, so a separator marks each paragraph's end.
-        last_words = words[breaks - 1] if self._after else words[:0]
-        ends = np.unique(marked[np.searchsorted(reach[:, 0], last_words[:, 1]) - 1] + 1)
-        ids, owners = (
-            np.insert(ids, ends, self._after[-1:] or 0),
-            owners + np.searchsorted(ends, owners, "right"),
-        )
+        firsts[cut.breaks] = document.is_article
 
-        windows, places = [], []
-        for begin, end, own_begin, own_end in cut(len(ids), ends + np.arange(len(ends)), self._room):
-            own = owners[np.searchsorted(owners, own_begin) : np.searchsorted(owners, own_end)]
-            if len(own):
-                windows.append(np.concatenate([self._before, ids[begin:end], self._after]))
-                places.append(own - begin + len(self._before))
-
-        spans = _pairs(
-            [(s.start, s.end, self._labels.get(s.label, len(self._labels))) for s in document.spans], 3
-        )
+        spans = pairs([(span.start, span.end, self.number_of(span.label)) for span in document.spans], 3)
         within = overlapping(words, spans)
         begins = np.diff(within, prepend=-1) != 0
         tags = np.where(within < 0, 0, 2 + 2 * np.append(spans[:, 2], 0)[within] - begins).astype(np.int32)
-        keys = np.array([key_of(text[begin:end].casefold()) for begin, end in words.tolist()], np.int64)
-        tokens = offsets[marked] if document.words is None else _pairs(document.words)
+        spelt = (normal.text[begin:end].casefold() for begin, end in cut.units.tolist())
+        keys = np.fromiter(map(key_of, spelt), np.int64)
+        tokens = normal.to_given(cut.tokens) if own is None else own
         shifted = words + start, keys, firsts, tags, tokens + start, spans + np.array([start, start, 0])
-        return windows, places, *shifted, np.array([start]), np.array([article_key(document)])
+        return cut.windows, cut.places, *shifted, np.array([start]), np.array([article_key(document)])
 
 
-def cut(count: int, separators: Ints, room: int) -> Iterator[tuple[int, int, int, int]]:
-    """Windows over `count` tokens: each one's range, and the range that it answers for.
-
-    A window ends with a paragraph if one ends in its second half. Otherwise the next overlaps it by a
-    quarter, so that every word has context on both sides.
-    """
-    begin = own_begin = 0
-    while begin + room < count:
-        end = begin + room
-        last = int(np.searchsorted(separators, end, side="right")) - 1
-        if last >= 0 and separators[last] >= begin + room // 2:
-            end = int(separators[last])
-            yield begin, end, own_begin, end
-            begin = own_begin = end + 1
-        else:
-            yield begin, end, own_begin, end - room // 8
-            begin, own_begin = end - room // 4, end - room // 8
-    yield begin, count, own_begin, count
+def as_tagged(document: Document, units: Units) -> Document:
+    return joined(document) if units == "characters" else document

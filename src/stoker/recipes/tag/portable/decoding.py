@@ -1,11 +1,13 @@
 """From each word's probabilities to spans: the likeliest valid sequence of begin and inside tags."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.recipes.tag.windows import Ints
+from .units import Ints
 
 Floats = NDArray[np.float32]
 
@@ -18,16 +20,16 @@ def decode(log_probabilities: Floats, firsts: NDArray[np.bool_], threshold: floa
 
     A lone word is a span if it is likelier than `threshold` to be in one.
     """
-    bias = math.log(threshold / (1 - threshold))
     hopeful = np.flatnonzero(-np.expm1(log_probabilities[:, 0]) > threshold / _HOPELESS)
     scores = log_probabilities[hopeful].astype(np.float64)
-    scores[:, 0] += bias
+    scores[:, 0] += outside_bias(threshold)
     # Runs of hopeful words are independent, so all are decoded at once, a position at a time.
     starts = np.flatnonzero((np.diff(hopeful, prepend=-2) > 1) | firsts[hopeful])
     lengths = np.diff(starts, append=len(hopeful))
     order = np.argsort(-lengths, kind="stable")
     starts, lengths = starts[order], lengths[order]
-    columns = [starts[: np.searchsorted(-lengths, -at)] + at for at in range(lengths.max(initial=0))]
+    longer = np.searchsorted(-lengths, -np.arange(lengths.max(initial=0)))
+    columns = [starts[:count] + at for at, count in enumerate(longer.tolist())]
     scores[starts, 2::2] = -np.inf
     for at in columns[1:]:
         before = scores[at - 1]
@@ -46,12 +48,24 @@ def decode(log_probabilities: Floats, firsts: NDArray[np.bool_], threshold: floa
     return np.stack([hopeful[begins], hopeful[lasts] + 1, tags[begins] // 2], axis=1)
 
 
-def confidence(log_probabilities: Floats, first: int, after: int, label: int) -> float:
-    """The mean over a span's words of the probability that they have its label."""
-    return min(
-        1.0, float(np.exp(log_probabilities[first:after, 1 + 2 * label : 3 + 2 * label]).sum(axis=1).mean())
-    )
+def outside_bias(threshold: float) -> float:
+    return math.log(threshold / (1 - threshold))
 
 
 def in_characters(spans: Ints, words: Ints) -> Ints:
     return np.stack([words[spans[:, 0], 0], words[spans[:, 1] - 1, 1], spans[:, 2]], axis=1)
+
+
+def described(
+    spans: Ints, words: Ints, log_probabilities: Floats, text: str, labels: Sequence[str], offset: int = 0
+) -> list[dict[str, Any]]:
+    """As `predict` gives them. `text` begins at `offset`. A score is the label's mean probability."""
+    found = []
+    for first, after, label in spans.tolist():
+        start, end = int(words[first, 0]) - offset, int(words[after - 1, 1]) - offset
+        own = np.exp(log_probabilities[first:after, 1 + 2 * label : 3 + 2 * label]).sum(axis=1)
+        score = min(1.0, float(own.mean()))
+        found.append(
+            {"start": start, "end": end, "label": labels[label], "score": score, "text": text[start:end]}
+        )
+    return found

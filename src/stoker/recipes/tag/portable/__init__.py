@@ -1,0 +1,52 @@
+"""From a text to its spans, around an exported `tag` network. Stoker's own `predict` runs the same modules.
+
+It needs NumPy, regex and tokenizers, and not Stoker.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from .cutting import HEADS, Cutter, heads_of
+from .decoding import Floats, decode, described, outside_bias
+from .units import Ints, Normal, pairs
+
+
+class Tagger:
+    """Call it with a plain text of any length, for its spans."""
+
+    def __init__(
+        self, run: Callable[[dict[str, Ints]], Any], folder: Path = Path(__file__).parents[1]
+    ) -> None:
+        """`run` takes input_ids and attention_mask, and gives the network's probabilities."""
+        self._run, self._setup = run, json.loads((folder / "tags.json").read_text(encoding="utf-8"))
+        self._cutter = Cutter(Tokenizer.from_file(str(folder / "tokenizer.json")), self._setup["max_tokens"])
+
+    def __call__(self, text: str) -> list[dict[str, Any]]:
+        units, scores = self.scores(text)
+        found = decode(scores, np.arange(len(units)) == 0, self._setup["threshold"])
+        return described(found, units, scores, text, self._setup["labels"])
+
+    def scores(self, text: str) -> tuple[Ints, Floats]:
+        """[unit, (start, end)], and their log-probabilities, [unit, tag]."""
+        setup, normal = self._setup, Normal.of(text, self._setup["form"])
+        tokens = self._cutter.tokenizer.encode(normal.text, add_special_tokens=False)
+        ids, offsets = np.array(tokens.ids, np.int64), pairs(tokens.offsets)
+        cut = self._cutter.cut(normal.text, ids, offsets, normal.units(setup["units"]))
+        none = np.empty((0, len(setup["tags"])))
+        logits = np.concatenate([none, *map(self._logits, cut.windows, cut.places)])
+        logits[:, 0] -= outside_bias(setup["threshold"])  # the network has it, and decoding adds it
+        scores = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return normal.to_given(cut.units), scores.astype(np.float32)
+
+    def _logits(self, window: Ints, places: Ints) -> Any:
+        found = self._run({"input_ids": window[None], "attention_mask": np.ones_like(window)[None]})
+        probabilities = np.asarray(found, float).reshape(len(window), HEADS[self._setup["units"]], -1)
+        logits = np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))  # [token, head, tag]
+        if self._setup["units"] == "words":
+            return logits[places, 0]
+        return logits[places[:, None], heads_of(places)].sum(axis=1)
