@@ -78,7 +78,7 @@ class Shape:
             if name or (self.columns and any(cells) and (mostly or any(header[at:]))):
                 self.columns[at] = name or f"Unnamed: {at}"
             self._always_filled += [at] * all(cells)
-            values = set(cells[2:]) if len(cells) > 6 else {""}
+            values = Counter(cells[2:] if len(cells) > 6 else [""])
             self._values.append((values, all(map(_FIGURE.match, values)), 5 * len(values) < len(cells)))
         self._names = [name.lower() for name in header if name]
         self._wanted, self._has_total = set(map(column_key, wanted)), False
@@ -101,11 +101,12 @@ class Shape:
             raise InputError(f"{place}: another table begins here. Save each table on its own.")
         return is_own
 
-    def is_total(self, cells: list[str], after: list[str]) -> bool:
-        """It lacks what every row of data has; or it ends the table, and no row of data began so."""
+    def is_aside(self, cells: list[str], after: list[str]) -> bool:
+        """A footnote is a lone cell among categories. Totals lack what all rows have, or end the table."""
         (first, *rest), following = filter(None, cells), next(filter(None, after), "")
         if not (total := _TOTAL.fullmatch(first)) or not all(map(_FIGURE.match, rest)):
-            return False
+            values, _, are_few = self._values[0]
+            return len(cells) == 1 and are_few and values[first] < 2
         ends = not following or (following != first and _TOTAL.fullmatch(following))
         lacks = not all(any(cells[at : at + 1]) for at in self._always_filled)
         self._has_total |= not (lacks or (rest and total[1] and ends))

@@ -162,8 +162,8 @@ def _under_header(table: Table, wanted: Collection[str], keep_blank: bool) -> Ta
             elif len(blank) > 1 and shape.is_header(cells, after_gap, place):
                 counts["repeat or continue the header, and were left out"] += 1
                 skipped += [row.line] * keep_blank
-            elif len(blank) > 1 and not keep_blank and shape.is_total(cells, after.cells):
-                counts["hold totals, and were left out"] += 1
+            elif len(blank) > 1 and not keep_blank and shape.is_aside(cells, after.cells):
+                counts["hold totals or a footnote, and were left out"] += 1
             elif delimiter and any(cells[width:]):
                 way_out = f"Name every column, and put quotes around a text that holds {delimiter!r}."
                 raise InputError(f"{place}: {len(cells)} cells, but the header has {width}. {way_out}")
