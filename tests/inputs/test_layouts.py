@@ -98,8 +98,9 @@ def test_a_row_of_types_is_told_by_one_column_of_numbers_and_one_of_categories(t
 def test_a_footnote_is_no_category_but_a_lone_text_is_a_row(tmp_path, footer):
     rows = [HEADER, *ROWS * 3, *footer]
     assert read(as_csv(tmp_path, rows)) == read(as_book(tmp_path, Data=rows)) == [HEADER, *ROWS * 3]
-    rows = [["text", "label"], *([f"text {n}", "a"] for n in range(30)), *footer]
-    assert read(as_csv(tmp_path, rows))[-1] == [*footer[-1], ""]
+    for count in (*range(9), 30):
+        rows = [["text", "label"], *([f"text {n}", "a"] for n in range(count)), *footer]
+        assert read(as_csv(tmp_path, rows))[-1] == [*footer[-1], ""]
 
 
 def test_r_writes_no_name_over_its_row_numbers(tmp_path):

@@ -78,7 +78,7 @@ class Shape:
             if name or (self.columns and any(cells) and (mostly or any(header[at:]))):
                 self.columns[at] = name or f"Unnamed: {at}"
             self._always_filled += [at] * all(cells)
-            values = Counter(cells[2:] if len(cells) > 6 else [""])
+            values = Counter(cells[2:] if len(cells) > 5 else [""])
             self._values.append((values, all(map(_FIGURE.match, values)), 5 * len(values) < len(cells)))
         self._names = [name.lower() for name in header if name]
         self._wanted, self._has_total = set(map(column_key, wanted)), False
