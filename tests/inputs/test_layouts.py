@@ -10,7 +10,9 @@ import pytest
 from stoker.errors import InputError
 from stoker.inputs.grids import MOST_COLUMNS
 from stoker.inputs.records import records_of
-from stoker.inputs.tables import open_table
+from stoker.inputs.sniffing import sniff
+from stoker.inputs.tables import open_table, read_rows
+from stoker.inputs.unpacking import unpacked
 
 HEADER = ["label", "text", "amount", "age"]
 ROWS = [[["billing", "account"][n // 5], f"ticket {n} is late", f"{n}.5", str(20 + n)] for n in range(10)]
@@ -151,6 +153,13 @@ def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
     rows = [["Tickets"], ["label", "text", "Numbers"], [None, None, "amount", "age"], *ROWS]
     path = as_book(tmp_path, merged=["A1:D1", "A2:A3", "B2:B3", "C2:D2", "A4:A8", "A9:A13"], Data=rows)
     assert read(path) == [HEADER, *ROWS]
+
+
+def test_among_numbers_a_merged_title_is_not_repeated_beside_the_units(tmp_path):
+    rows = [["Ticker", "Price"], [None, "USD"], ["AAA", 1], [None, 2]]
+    with unpacked(as_book(tmp_path, merged=["A1:A2", "A3:A4"], Data=rows)) as file:
+        table = read_rows(sniff(file, None), lambda rows: ((1, True), 0))
+        assert [row.cells[0] for row in table.rows] == ["Ticker", "", "AAA", "AAA"]
 
 
 def test_a_workbook_gives_gaps_for_errors_and_refuses_a_formula_without_a_value(tmp_path):

@@ -94,8 +94,9 @@ class Shape:
 
     def is_header(self, cells: list[str], after_gap: bool, place: str) -> bool:
         """Whether a row repeats or continues the header. That of another table is an error."""
-        filled = [cell.lower() for cell in cells if cell]
-        is_own = filled == self._names or cells in self._lower_headers
+        is_own = (
+            filled := [cell.lower() for cell in cells if cell]
+        ) == self._names or cells in self._lower_headers
         other = after_gap and (self._wanted & set(map(column_key, filled)) or self._describes(cells))
         if not is_own and len(filled) > 1 and (other or all(cell in self._names for cell in filled)):
             raise InputError(f"{place}: another table begins here. Save each table on its own.")
@@ -160,15 +161,15 @@ def _quoted_rows(lines: Iterable[str], delimiter: str, name: str, number: int) -
         raise InputError(f"{name}, line {number}: {cause}") from None
 
 
-def workbook(path: Path, name: str, find: Finder, named: str | None, say: Say) -> Iterator[Line]:
-    """The rows of one sheet, from its header on."""
+def workbook(path: Path, name: str, find: Finder, tab: str | None, say: Say, words: bool) -> Iterator[Line]:
+    """The rows of one sheet, from its header on. `tab` is the sheet that the user named."""
     import openpyxl
 
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops
         try:
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-            rows = enumerate(_filled_down(_the_sheet(sheets, name, find, named, say), name), 1)
+            rows = enumerate(_filled_down(_the_sheet(sheets, name, find, tab, say), name, words), 1)
             head = list(itertools.islice(rows, HEADER_WITHIN_LINES))
             yield from itertools.chain(head[find([cells for _, cells in head])[1] :], rows)
         except InputError:
@@ -192,13 +193,13 @@ def _the_sheet(sheets: list[Any], name: str, find: Finder, named: str | None, sa
     if named is not None or len(best) > 1:
         doubt = "has several sheets that could be the table" if named is None else f'has no sheet "{named}"'
         raise InputError(f"{name} {doubt}. Pass --sheet with one of: {listing((s.title for s in fits), 20)}.")
-    if others := [sheet.title for sheet in fits if sheet not in best]:
-        say(f"{name}: read the sheet {best[0].title}, and not {listing(others)} (--sheet overrides)")
+    if others := listing(sheet.title for sheet in fits if sheet not in best):
+        say(f"{name}: read the sheet {best[0].title}, and not {others} (--sheet overrides)")
     return best[0]
 
 
-def _filled_down(sheet: Any, name: str) -> Iterator[list[Any]]:
-    """A merged cell holds for each of its rows."""
+def _filled_down(sheet: Any, name: str, words: bool) -> Iterator[list[Any]]:
+    """A merged cell holds for each of its rows. Unless data may be all `words`, such a row is a header."""
     from openpyxl.utils import escape, range_boundaries
 
     with sheet._get_source() as source:  # openpyxl tells of these only with every cell in memory
@@ -209,6 +210,7 @@ def _filled_down(sheet: Any, name: str) -> Iterator[list[Any]]:
     ends, merged = {(top, left - 1): end for left, top, _, end in ranges}, dict[int, tuple[int, Any]]()
     for number, values in enumerate(sheet.values, 1):
         cells = {at: escape.unescape(v) if isinstance(v, str) else v for at, v in enumerate(values)}
-        merged |= {at: (ends[number, at], value) for at, value in cells.items() if (number, at) in ends}
+        if words or not all(isinstance(value, str | None) for value in values):
+            merged |= {at: (ends[number, at], value) for at, value in cells.items() if (number, at) in ends}
         cells |= {at: value for at, (end, value) in merged.items() if number <= end}
         yield [cells.get(at) for at in range(max(cells, default=-1) + 1)]

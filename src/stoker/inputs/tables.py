@@ -118,19 +118,19 @@ def read_table(
         lines = enumerate(itertools.chain([lines_as], found.lines()))
         table = Table(name, [], (Row(n, [cell_text(line)]) for n, line in lines), remarks=found.notes())
     else:
-        table = read_rows(found, lambda rows: grids.find_header(rows, wanted))
+        table = read_rows(found, lambda rows: grids.find_header(rows, wanted), words=True)
     return _under_header(table, wanted, keep_blank)
 
 
-def read_rows(found: Sniffed, find: grids.Finder) -> Table:
-    """The rows from where `find` says, any header among them. No column has a name yet."""
+def read_rows(found: Sniffed, find: grids.Finder, *, words: bool = False) -> Table:
+    """Unnamed columns, from the header that `find` finds. With `words`, data need hold no number."""
     if found.is_blank():
         raise InputError(f"{found.file.name} is empty.")
     table = Table(name := found.file.name, [], iter(()), None, found.unit, found.notes())
     if found.kind == "parquet":
         grid = records.parquet(found.file.path, name)
     elif found.kind == "workbook":
-        grid = grids.workbook(found.file.path, name, find, found.sheet, table.remarks.append)
+        grid = grids.workbook(found.file.path, name, find, found.sheet, table.remarks.append, words)
     elif found.kind == "json":
         named = from_records(name, found.records, "line")
         grid = itertools.chain([(0, named.columns)], ((row.line, row.cells) for row in named.rows))
