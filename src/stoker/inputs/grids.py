@@ -94,9 +94,8 @@ class Shape:
 
     def is_header(self, cells: list[str], after_gap: bool, place: str) -> bool:
         """Whether a row repeats or continues the header. That of another table is an error."""
-        is_own = (
-            filled := [cell.lower() for cell in cells if cell]
-        ) == self._names or cells in self._lower_headers
+        filled = [cell.lower() for cell in cells if cell]
+        is_own = filled == self._names or cells in self._lower_headers
         other = after_gap and (self._wanted & set(map(column_key, filled)) or self._describes(cells))
         if not is_own and len(filled) > 1 and (other or all(cell in self._names for cell in filled)):
             raise InputError(f"{place}: another table begins here. Save each table on its own.")

@@ -69,10 +69,8 @@ def rows_within(found: Iterator[Record], wanted: Collection[str]) -> list[dict[s
     if len(lists) == 1 and set(map(column_key, wanted)).isdisjoint(map(column_key, whole)):
         return lists[0]
     columns = [[*v.values()] if isinstance(v, dict) and "".join(v).isdecimal() else v for v in whole.values()]
-    even = all(
-        isinstance(v, list) and len(v) == len(columns[0]) and list not in map(type, v) for v in columns
-    )
-    return _by_row(whole, columns) if even else []
+    lengths = {len(v) if isinstance(v, list) and list not in map(type, v) else 0 for v in columns}
+    return _by_row(whole, columns) if len(lengths) == 1 and 0 not in lengths else []
 
 
 def _by_row(names: Collection[Any], columns: list[Any]) -> list[dict[str, Any]]:
