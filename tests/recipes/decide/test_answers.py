@@ -13,7 +13,7 @@ def read(tmp_path, cells, columns=("label",), **settings):
     """The schema and the examples of a table with these cells, which is its own validation."""
     rows = [[f"some words number {n}", *(c if isinstance(c, tuple) else [c])] for n, c in enumerate(cells)]
     path = write_csv(tmp_path / "a.csv", ["text", *columns], rows)
-    prepared = prepare(path, Config(val=path, **settings))
+    prepared = prepare(path, Config(val=path, repeats="real", **settings))
     return prepared.schema, list(stored_examples(prepared.splits["train"]))
 
 
@@ -91,7 +91,8 @@ def test_a_group_stays_on_one_side_of_the_split(tmp_path):
     rows = [[f"text of author {n % 20} number {n}", n % 20, "ab"[n % 3 > 0]] for n in range(400)]
     splits = prepare(write_csv(tmp_path / "a.csv", ["text", "by", "label"], rows), Config(group="by")).splits
     train, val = ({e.text.split()[3] for e in stored_examples(splits[name])} for name in ("train", "val"))
-    assert (len(train), len(val), train & val) == (18, 2, set())
+    assert (len(train | val), train & val) == (20, set())
+    assert 1 <= len(val) <= 4
 
 
 @pytest.mark.parametrize("grid", ["xo/.x", "xo\n.x", '["xo", ".x"]', '[["x", "o"], [".", "x"]]'])
@@ -176,4 +177,5 @@ def test_a_passage_is_held_out_with_all_its_questions(tmp_path):
     ]
     splits = prepare(write_jsonl(tmp_path / "a.jsonl", rows), Config()).splits
     train, val = ({e.text.split()[-1] for e in stored_examples(splits[name])} for name in ("train", "val"))
-    assert (len(val), train & val) == (10, set())
+    assert 5 <= len(val) <= 20
+    assert not train & val

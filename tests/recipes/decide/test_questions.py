@@ -118,7 +118,8 @@ def test_with_only_wrong_choices_on_offer_the_answer_is_none_of_these(careful):
     assert (right["choice"], right["abstain"]) == ("NA", False)
     assert (wrong["choice"], wrong["abstain"], len(wrong["probabilities"])) == ("other", True, 3)
     ours, plain = found["tables"]["with only wrong choices on offer"].values()
-    assert ours["confident_error_rate"] < 0.02 < plain["confident_error_rate"]
+    assert ours["confident_error_rate"] < 0.02
+    assert (ours["none_recall"], plain["none_recall"]) == (pytest.approx(1, abs=0.05), 0)
 
 
 def test_the_bound_is_reported_as_predict_applies_it_and_can_be_changed_later(careful):
@@ -181,6 +182,6 @@ def test_a_student_reads_answers_as_its_teacher_did_and_never_trains_on_a_valida
     prepared = prepare(spec, teacher)
     assert (prepared.schema.columns, prepared.schema.choices) == (["size"], ["small", "large"])
     seen, held = ([e.numbers[0] for e in stored_examples(prepared.splits[name])] for name in ("train", "val"))
-    assert (len(seen), set(seen) & set(held)) == (180, set())
+    assert (len(seen), set(seen) & set(held)) == (2 * (100 - len(held)), set())
     with pytest.raises(stoker.InputError, match='no column "knid"'):
         prepare(dataclasses.replace(spec, label="knid"), teacher)

@@ -137,7 +137,7 @@ def test_a_moved_model_routes_mixed_rows_and_runs_its_authors_code_only_on_trust
         ("topic", "007"),
     ]
     model = stoker.load(moved, trust_code=True)
-    assert model.predict([rows[2]["picture"]], task="bar") == [answers[2]]
+    assert {"row": 3} | model.predict([rows[2]["picture"]], task="bar")[0] == answers[2]
     with pytest.raises(stoker.InputError, match="row 1: which task"):
         model.predict([rows[0] | rows[2]])
     with pytest.raises(stoker.InputError, match='Did you mean "topic"'):

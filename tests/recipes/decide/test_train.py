@@ -80,7 +80,7 @@ def test_labels_stay_text_and_answers_come_in_input_order(trained, tmp_path):
     texts = ["my card delivery", "refund my money", "pin locked", "where is the card post"] * 200
     answers = command("predict", trained("tuned"), write_csv(tmp_path / "a.csv", ["Text"], zip(texts))).lines
     assert [answer["choice"] for answer in answers] == ["card_arrival", "NA", "007", "card_arrival"] * 200
-    assert list(answers[0]) == ["choice", "probabilities", "abstain"]
+    assert list(answers[0]) == ["row", "choice", "probabilities", "abstain"]
     assert answers[0]["probabilities"].keys() == TOPICS.keys()
     assert sum(answers[0]["probabilities"].values()) == pytest.approx(1)
     alone = stoker.load(trained("tuned")).predict(texts[1:2])[0]

@@ -2,11 +2,13 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stoker.errors import InputError
 from stoker.inputs.literals import structured
+from stoker.inputs.names import folded
 from stoker.inputs.numbers import NumberReader, is_gap, parse_number
 from stoker.inputs.tables import Row, Table, cell_text
 from stoker.recipes.decide.schema import MOST_CHOICES, Schema
@@ -30,30 +32,67 @@ def separator_of(cells: Sequence[str]) -> str:
 
 
 class Spelling:
-    """To the choice that another program spelt otherwise: True for true, 1.0 for 1, 3 for the fourth."""
+    """To the choice that was spelt otherwise: Yes for yes, 1.0 for 1, 3 for the fourth."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, usual: dict[str, str] | None = None, exact: bool = False) -> None:
+        """In training, `usual` has a spelling by its folded form, and gains the answers that it lacks.
+
+        With `exact`, case counts, as it did for a run of format 1.
+        """
         self._exact, self._kind, self._none = schema.places, schema.kind, (schema.none or "").casefold()
+        self._usual, self._folds = usual, not exact
         self._others = {self._plain(name): name for name in schema.places}
         if schema.answers.numbered:
             self._others |= {str(number): name for number, name in enumerate(schema.choices)}
+        self._offered = dict[str, str]()
 
     def _plain(self, name: str) -> str:
         if name.casefold() == self._none:
             return self._none
         if self._kind == "yes-no" and name.lower() in _YES | _NO:
             return YES_NO[name.lower() in _YES]
-        return name.lower() if name.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+        return folded(name) if self._folds or name.lower() in ("true", "false") else without_point_zero(name)
 
-    def __call__(self, name: str) -> str:
+    def of_offers(self, names: Sequence[str]) -> list[str]:
+        """Until the next row's, an answer is spelt as these are. Two that differ only in case stay two."""
+        self._offered = {}
+        spelt = [self(name, learn=False) for name in names]
+        spelt = list(names) if self._folds and len(set(spelt)) < len(set(names)) else spelt
+        if self._folds:
+            self._offered = dict(zip([*map(folded, names), *names], spelt * 2, strict=True))
+        return spelt
+
+    def __call__(self, name: str, learn: bool = True) -> str:
+        if self._offered and (offered := self._offered.get(name, self._offered.get(folded(name)))):
+            return offered
         if name in self._exact:
             return name
-        return self._others.get(plain := self._plain(name), plain if self._kind == "score" else name)
+        if (plain := self._plain(name)) in self._others:
+            return self._others[plain]
+        if self._usual is not None:
+            spell = self._usual.setdefault if learn else self._usual.get
+            return spell(plain, without_point_zero(name))
+        return plain if self._kind == "score" else name
+
+
+def without_point_zero(name: str) -> str:
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+
+
+def usual_spellings(cells: Iterable[str], schema: Schema) -> dict[str, str]:
+    """The commonest spelling of each answer, by its folded form."""
+    counts = Counter[str]()
+    for cell, count in Counter(cells).items():
+        listed = schema.kind == "several" or structured(cell) is not None
+        for name in items_of(cell, schema.answers.separator) if listed else [cell]:
+            counts[without_point_zero(name)] += count
+    return {folded(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
 
 
 def read_offers(table: Table, row: Row, column: int, spell: Spelling) -> dict[str, str] | None:
     """The row's own choices, sorted, with their descriptions."""
     if not (cell := row.cells[column]):
+        spell.of_offers([])
         return None
     items, pairs = structured(cell), list[tuple[Any, Any]]()
     if isinstance(items, dict):
@@ -62,7 +101,8 @@ def read_offers(table: Table, row: Row, column: int, spell: Spelling) -> dict[st
         pairs = [(item.get("choice", item.get("name")), item.get("description")) for item in items]
     elif (listed := items_of(cell, "|")) != [cell] or not cell.startswith(("[", "{")):
         pairs = [(item, None) for item in listed]
-    offers = {spell(cell_text(name)): cell_text(description) for name, description in pairs}
+    names = spell.of_offers([cell_text(name) for name, _ in pairs])
+    offers = {name: cell_text(description) for name, (_, description) in zip(names, pairs, strict=True)}
     nested = any(isinstance(description, list | dict) for _, description in pairs)
     if not 0 < len(offers) <= MOST_CHOICES or "" in offers or nested:
         raise InputError(

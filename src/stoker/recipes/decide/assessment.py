@@ -44,16 +44,43 @@ def _unknown_answers(unknown: Iterable[Example], schema: Schema) -> list[str]:
 
 
 def describe_unknown(unknown: Sequence[Example], schema: Schema) -> str:
-    fate = "are scored apart" if schema.takes_new_choices else "are not scored"
     named = listing(_unknown_answers(unknown, schema))
-    return f"{len(unknown):,} rows have an answer never seen in training ({named}), and {fate}"
+    return f"{len(unknown):,} rows have an answer never seen in training ({named}), and count as wrong"
 
 
-def measure(decided: Decisions, answers: Answers, schema: Schema) -> dict[str, float]:
-    """The metrics that the task's kind and its labels call for."""
+def with_missed(right: Bools, unknown: Sequence[Example]) -> Bools:
+    return np.append(right, np.zeros(len(unknown), bool))
+
+
+def sets_with_missed(
+    picked: Bools, answers: Answers, unknown: Sequence[Example], schema: Schema
+) -> tuple[Bools, Bools]:
+    """What was picked and what is true, with a row for each of `unknown`, for which nothing was picked."""
+    new = _unknown_answers(unknown, schema)
+    places = schema.places | {name: place for place, name in enumerate(new, picked.shape[1])}
+    margins = (0, len(unknown)), (0, len(new))
+    true = np.pad(answers.shares >= 0.5, margins)
+    for row, example in enumerate(unknown, len(picked)):
+        true[row, [places[name] for name in example.answers]] = True
+    return np.pad(picked, margins), true
+
+
+def counting_missed(found: dict[str, float], answers: Answers, missed: int) -> dict[str, float]:
+    """With `missed` more rows, all wrong, in each accuracy. They have no probability to score."""
+    rows = {"accuracy": len(answers.any_of), "acceptable_accuracy": len(answers.any_of)}
+    return found | {
+        name: found[name] * n / (n + missed) for name, n in rows.items() if name in found and missed
+    }
+
+
+def measure(
+    decided: Decisions, answers: Answers, schema: Schema, unknown: Sequence[Example] = ()
+) -> dict[str, float]:
+    """The metrics that the task's kind and its labels call for. The `unknown` rows count as wrong."""
     p, top = decided.probabilities, decided.top
     if schema.kind == "several":
-        return metrics.score_several(p, decided.picked, decided.offered, answers)
+        sets = metrics.score_sets(*sets_with_missed(decided.picked, answers, unknown, schema))
+        return metrics.score_several(p, decided.picked, decided.offered, answers) | sets
     found = metrics.score(p, answers)
     if answers.any_of.any() or (answers.acceptable & (answers.shares == 0)).any():
         found["acceptable_accuracy"] = float(answers.accepts(top).mean())
@@ -64,9 +91,9 @@ def measure(decided: Decisions, answers: Answers, schema: Schema) -> dict[str, f
 
         found["auroc"] = float(roc_auc_score(yes, p[:, 1]))
     if schema.none is not None and 0 < (outside := answers.acceptable[:, len(schema.choices)]).mean() < 1:
-        found["in_scope_accuracy"] = float(answers.accepts(top)[~outside].mean())
+        found["in_scope_accuracy"] = float(with_missed(answers.accepts(top)[~outside], unknown).mean())
         found["none_recall"] = float(answers.accepts(top)[outside].mean())
-    return found
+    return counting_missed(found, answers, len(unknown))
 
 
 def assess(
@@ -76,25 +103,27 @@ def assess(
     unknown: Sequence[Example],
     split: str,
     max_error: float | None = None,
+    copies: float = 1,
 ) -> dict[str, Any]:
     (scores, answers), schema = scored, judge.schema
     decided = judge.decide_scored(examples, scores, max_error)
-    right = decided.right(answers, scores.apart)
-    found = measure(decided, answers, schema)
+    right = with_missed(decided.right(answers, scores.apart), unknown)
+    found = measure(decided, answers, schema, unknown)
     tables = {"rows by their choices": _by_choices(judge, decided, scores, answers, unknown)}
     if schema.none is not None:
         tables["with only wrong choices on offer"] = _without_answers(judge.policy, scores, answers)
     headline = "acceptable_accuracy" if "acceptable_accuracy" in found else "accuracy"
     summary: dict[str, Any] = {
         "metrics": found,
-        "intervals": {} if scores.apart else {headline: metrics.accuracy_interval(right)},
+        "intervals": {} if scores.apart else {headline: metrics.accuracy_interval(right, copies)},
         "scored_on": {"split": split, "rows": len(right), "unit": "rows", "unknown_answers": len(unknown)},
         "tables": {title: table for title, table in tables.items() if table},
     }
     if (max_error := max_error or judge.policy.max_error) is not None:
         strangers = as_questions(unknown, schema)
         silent = judge.decide(strangers, max_error).abstain if strangers else np.zeros(0, bool)
-        answered, right = ~np.append(decided.abstain, silent), np.append(right, np.zeros_like(silent))
+        answered = ~np.append(decided.abstain, silent)
+        right = right[: len(answered)]
         summary |= _abstention(judge.policy, answered, right, max_error)
     return summary
 

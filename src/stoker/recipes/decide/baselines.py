@@ -9,16 +9,20 @@ import numpy as np
 
 from stoker.inputs.cache import Arrays, Entry, Ragged, cached
 from stoker.recipes.decide.data import Prepared, sample_of
-from stoker.recipes.decide.metrics import Floats, Ints
+from stoker.recipes.decide.metrics import Floats, Ints, softmax
 from stoker.recipes.decide.schema import stored_examples
 
 NAMES = {
     "tfidf": "TF-IDF with logistic regression",
     "boosting": "gradient boosting",
+    "centroids": "the nearest mean of each answer's rows",
     "prior": "the answers' shares",
 }
 _MOST_BOOSTED_CATEGORIES = 250
+# Beyond these, fitting takes longer than training does: boosting grows a tree for each choice in each round.
+_MOST_CHOICES = {"tfidf": 1000, "boosting": 200}
 _LEAST_SHARE = 0.01
+_COSINE_SCALE = 10  # calibration settles the rest
 _LEAST_PROBABILITY = 1e-12
 
 Inputs = Callable[[Arrays, Ints], Any]
@@ -32,6 +36,10 @@ def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
     makers: dict[str, Maker] = {"tfidf": _tfidf} if len(data.lexicon.keys) and data.schema.choices else {}
     if data.schema.has_record or data.schema.grid:
         makers["boosting"] = _boosting
+    if quick := [name for name in makers if len(data.schema.places) > _MOST_CHOICES[name]]:
+        makers = {name: make for name, make in makers.items() if name not in quick} | {
+            "centroids": _centroids
+        }
     key = [data.fingerprints, data.schema.kind, data.schema.none]
     return {
         name: dict(cached(name, key, functools.partial(_fit, data, make)).arrays)
@@ -137,6 +145,39 @@ def _boosting(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
         )
 
     return estimator_for, inputs
+
+
+class _NearestMean:
+    """Rocchio's classifier, with the interface of scikit-learn's, whose own makes sparse rows dense."""
+
+    def fit(self, features: Any, labels: Ints, sample_weight: Floats) -> None:
+        from scipy.sparse import csr_matrix
+        from sklearn.preprocessing import normalize
+
+        members = csr_matrix((sample_weight, (np.unique(labels, return_inverse=True)[1], range(len(labels)))))
+        self._means = normalize(members @ features)
+
+    def predict_proba(self, features: Any) -> Floats:
+        return softmax(_COSINE_SCALE * (features @ self._means.T).toarray())
+
+
+def _centroids(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
+    from scipy.sparse import csr_matrix, hstack
+    from sklearn.preprocessing import normalize
+
+    schema, terms = data.schema, _tfidf(data)[1]
+    bins = np.cumsum([0, *(len(knots) + 1 for knots in schema.knots)])
+    width = bins[-1] + sum(len(values) + 1 for values in schema.categories)
+
+    def inputs(arrays: Arrays, rows: Ints) -> Any:
+        """The terms, a mark for each number's bin and each category, and a grid's cells."""
+        numbers = np.nan_to_num(arrays["numbers"][rows].round() + 1).astype(int) + bins[:-1]
+        marks = np.hstack([numbers, arrays["categories"][rows] + bins[-1]])
+        starts = np.arange(len(rows) + 1) * marks.shape[1]
+        record = csr_matrix((np.ones(marks.size), marks.ravel(), starts), shape=(len(rows), width))
+        return normalize(hstack([terms(arrays, rows), record, csr_matrix(arrays["grids"][rows])], "csr"))
+
+    return lambda labels: _NearestMean(), inputs
 
 
 def _prior(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:

@@ -1,8 +1,7 @@
 """Which choices and questions a task has: those that were declared, and those that its rows show."""
 
 import dataclasses
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
 from pathlib import Path
 
 from stoker.errors import InputError, listing, suggest
@@ -154,11 +153,3 @@ def _ordered(choices: list[str], given: bool, source: str) -> tuple[list[str], l
             "List them with --levels, from the lowest."
         )
     return choices, [float(rank) for rank in range(len(choices))]
-
-
-def near_twins(choices: Iterable[str]) -> list[str]:
-    spellings = defaultdict(list)
-    for choice in choices:
-        spellings[choice.casefold()].append(f'"{choice}"')
-    twins = [" and ".join(group) for group in spellings.values() if len(group) > 1]
-    return [f"These answers differ only in case, and count as different: {listing(twins)}"] if twins else []

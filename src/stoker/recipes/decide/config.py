@@ -9,6 +9,7 @@ from stoker.errors import InputError
 from stoker.recipes.config import Reading, TrainConfig
 
 QuestionKind = Literal["one", "yes-no", "score", "several"]
+Repeats = Literal["copies", "real"]
 
 
 def check_max_error(value: float | None) -> None:
@@ -50,6 +51,8 @@ class TaskConfig:
     """Columns that the model must not see."""
     group: str | None = None
     """A column whose equal values stay on one side of the validation split."""
+    repeats: Repeats | None = None
+    """Whether equal rows are copies of one record, or separate cases. By default the data tells."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark, where the numbers leave it in doubt."""
     teacher: Path | None = None
@@ -129,7 +132,11 @@ class Predicting(Reading):
         check_max_error(self.max_error)
 
 
-Evaluating = Predicting
+@dataclass(frozen=True)
+class Evaluating(Predicting):
+    all_rows: bool = False
+    """Also score the rows that the model trained on."""
+
 
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {"freeze_encoder": True},

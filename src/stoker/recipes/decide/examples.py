@@ -1,14 +1,16 @@
 """Reading a table's rows by a task's schema. Training, scoring and prediction share every line."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from stoker.errors import InputError, suggest
-from stoker.inputs.numbers import Decimal, NumberReader
+from stoker.errors import InputError, listing, suggest
+from stoker.inputs.numbers import Decimal, NumberReader, is_gap
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.decide.answers import AnswerReader, Spelling, read_offers
 from stoker.recipes.decide.grids import read_grid
 from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example, Schema
+from stoker.recipes.decide.values import category_value, is_word, text_value
 
 NO_ANSWER = "have no answer, and were left out"
 _ROWS_THAT_SETTLE_THE_DECIMAL_MARK = 5000
@@ -33,11 +35,23 @@ def question_key(question: str) -> str:
     return " ".join(question.casefold().rstrip("?").split())
 
 
+def is_trained_question(question: str, schema: Schema) -> bool:
+    return same_question(question, schema.question) or bool(
+        schema.known_questions.place(question_key(question))
+    )
+
+
 class ExampleReader:
     def __init__(
-        self, table: Table, first: Sequence[Row], schema: Schema, decimal: Decimal | None, labelled: bool
+        self,
+        table: Table,
+        first: Sequence[Row],
+        schema: Schema,
+        decimal: Decimal | None,
+        labelled: bool,
+        spell: Spelling | None = None,
     ) -> None:
-        self._table, self._schema, self._spell = table, schema, Spelling(schema)
+        self._table, self._schema, self._spell = table, schema, spell or Spelling(schema)
         self._text, self._numeric, self._categorical, self._grid, self._state = (
             [table.require(name, "The model was trained with it.") for name in names]
             for names in (
@@ -53,11 +67,17 @@ class ExampleReader:
         cells = self._grid if len(self._grid) > 1 else []
         self._numbers = NumberReader(table, self._numeric + cells, first, decimal, schema.decimal)
         self._answers = AnswerReader(table, first, schema, self._spell) if labelled else None
+        self._needed = set(schema.never_blank)
+        self._worded = {table.require(name) for name in schema.worded}
+        self.words = Counter[str]()
+        """How many words were read as gaps, by the numeric column."""
+        self.unfilled, self._filled_rows = list(schema.never_blank), 0
+        """The columns that were never blank in training, and have had no value here so far."""
 
     def read(self, row: Row) -> Example:
         table, schema = self._table, self._schema
-        answer, acceptable = (None, None) if self._answers is None else self._answers.read(row)
         offered = None if self._offers is None else read_offers(table, row, self._offers, self._spell)
+        answer, acceptable = (None, None) if self._answers is None else self._answers.read(row)
         for name in [*(answer or ()), *(acceptable or ())] if offered is not None else ():
             if offered is not None and name not in offered and name != schema.none:
                 way_out = "Add it" if schema.none is None else f'Add it, or answer "{schema.none}"'
@@ -69,20 +89,52 @@ class ExampleReader:
         question = "" if self._question is None else row.cells[self._question]
         if not schema.rows_ask and same_question(question, schema.question):
             question = ""
-        named = [(name, row.cells[column]) for name, column in zip(schema.text, self._text, strict=True)]
+        texts = (text_value(row.cells[c]) if schema.folds else row.cells[c] for c in self._text)
+        named = list(zip(schema.text, texts, strict=True))
         text = "\n".join(cell if len(named) == 1 else f"{name}: {cell}" for name, cell in named if cell)
-        values = [self._numbers.read(row, column) for column in self._numeric]
-        return Example(
+        numbers = [self._number(row, column) for column in self._numeric]
+        cells = (row.cells[column] for column in self._categorical)
+        categories = [category_value(c) if schema.folds else " ".join(c.casefold().split()) for c in cells]
+        values = dict(
+            zip([*schema.numeric, *schema.categorical], [*numbers, *categories], strict=True), **dict(named)
+        )
+        example = Example(
             text=f"{question}\n{text}" if question and text else text,
-            numbers=[value if value == value else None for value in values],
-            categories=[" ".join(row.cells[column].casefold().split()) for column in self._categorical],
+            numbers=numbers,
+            categories=categories,
             grid=read_grid(table, row, self._grid, schema.grid, self._numbers) if schema.grid else [],
             state="".join(row.cells[column] for column in self._state),
             question=question,
             offered=offered,
             answer=answer,
             acceptable=acceptable,
+            lacks=[name for name, value in values.items() if value in ("", None) and name in self._needed],
         )
+        if not example.is_blank:
+            self._filled_rows += 1
+            self.unfilled = [name for name in self.unfilled if name in example.lacks]
+            for name in example.lacks:
+                table.oddities[f'have no "{name}", which every training row had, so the model abstains'] += 1
+        return example
+
+    def _number(self, row: Row, column: int) -> float | None:
+        cell = row.cells[column]
+        if column in self._worded and is_word(cell) and not is_gap(cell):
+            name = self._table.columns[column]
+            self.words[name] += 1
+            self._table.oddities[f'have a word in the numeric column "{name}", which counts as a gap'] += 1
+            return None
+        value = self._numbers.read(row, column)
+        return value if value == value else None
+
+    def require_filled(self) -> None:
+        """After the last row. One row alone may simply have a gap."""
+        if self.unfilled and self._filled_rows > 1:
+            names = listing(f'"{name}"' for name in self.unfilled)
+            raise InputError(
+                f"{self._table.name}: column {names} is blank in every row, and never was in training. "
+                f"Fill it in. If it is not known in time, train again with --ignore {names}."
+            )
 
     def require_answerable(self, row: Row, example: Example) -> None:
         """Refuse what a trained model has no way to read."""
@@ -97,23 +149,8 @@ class ExampleReader:
             raise InputError(f'{place}: this task has no choices of its own. Give the row its "choices".')
         if schema.question_column == "required" and not example.question:
             raise InputError(f'{place}: every training row had a "question". Give this one its own.')
-        known = [schema.question, *schema.questions]
-        if (
-            example.question
-            and not schema.text
-            and not any(same_question(example.question, q) for q in known)
-        ):
+        if example.question and not schema.text and not is_trained_question(example.question, schema):
             raise InputError(
                 f'{place}: the question "{example.question[:80]}" was not seen in training, and this task '
-                f"reads no text. {suggest(example.question, known)} Rename the column if it is no question."
+                "reads no text. Mend it, or rename the column if it is no question."
             )
-
-
-def answered_examples(table: Table, schema: Schema, decimal: Decimal | None) -> Iterator[Example]:
-    """Rows without an answer are counted in the table's oddities, and left out."""
-    first, rows = with_first(table.rows)
-    for example in map(ExampleReader(table, first, schema, decimal, labelled=True).read, rows):
-        if example.is_answered:
-            yield example
-        else:
-            table.oddities[NO_ANSWER] += 1

@@ -1,7 +1,7 @@
 """Each task of a `decide` model as an ONNX graph, with its calibration and its abstention."""
 
 import dataclasses
-import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +10,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stoker.errors import InputError
+from stoker.errors import InputError, StokerWarning
+from stoker.inputs import names
+from stoker.inputs.tables import _GAPS as ERROR_CELLS
 from stoker.nn.byte_encoder import ByteEncoder
 from stoker.nn.encoders import PretrainedEncoder
 from stoker.nn.unpadded import padded_means
-from stoker.recipes.decide import lexicon, portable
+from stoker.recipes.decide import lexicon, portable, values
 from stoker.recipes.decide.calibration import FLOOR
 from stoker.recipes.decide.model import Decider, Words, key
 from stoker.recipes.decide.policy import Policy
-from stoker.recipes.decide.predict import load
+from stoker.recipes.decide.predict import Predictor, load
+from stoker.recipes.decide.privacy import sealed
 from stoker.recipes.decide.schema import Schema
 from stoker.recipes.decide.stored import Setup
 from stoker.recipes.stored import read_setup
-from stoker.runs.files import write_json
+from stoker.runs.files import write_json, write_text
 from stoker.runs.model_folder import ModelFolder
 from stoker.shipping.graphs import Exported, copy_inputs_package, difference, write_graph
 from stoker.shipping.texts import TEXTS, TOKEN_AXES, save_tokenizer
 
 _AXES = TOKEN_AXES | {"terms": "term", "term_weights": "term"}
+_CATEGORIES = ("Made  Up", 7.0, " TRUE", "never seen", None, "N/A")
+_QUESTION = "Is this made up?"
 _USAGE = """```python
 import onnxruntime
 
@@ -39,8 +44,8 @@ choice = build.choices[probabilities[0].argmax()]
 ```"""
 _LIMITS = (
     "The probabilities are calibrated. `selected` marks the likeliest choice, or with several answers all "
-    "that reach their thresholds. Only the choices of training are on offer, and `abstain` does not look for "
-    "blank rows."
+    "that reach their thresholds. Only the choices of training are on offer, and numbers must be plain. "
+    "For a row that it cannot read as Stoker does, `build` raises an error."
 )
 
 
@@ -53,7 +58,7 @@ class _Graph(nn.Module):
         self._none = torch.arange(places) == len(self._schema.choices)
         self._thresholds = torch.tensor(policy.thresholds[:places] or [0.5])
 
-    def forward(self, offered: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+    def forward(self, offered: Tensor, unanswerable: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
         calibration, schema, least = self._policy.calibration, self._schema, self._least
         logits = self._scores(inputs) / calibration.temperature
         if schema.kind == "several":
@@ -68,7 +73,7 @@ class _Graph(nn.Module):
             abstain = (selected & self._none).any(dim=1)
         if least is not None:
             abstain = abstain | (confidence <= (least if least < 1 else 2.0))
-        return {"probabilities": p, "abstain": abstain, "selected": selected}
+        return {"probabilities": p, "abstain": abstain | unanswerable, "selected": selected}
 
     def _softmax(self, logits: Tensor, offered: Tensor) -> Tensor:
         if (
@@ -106,16 +111,30 @@ class _Graph(nn.Module):
         return own + self._policy.calibration.lexical_share * (words.scores(summed) - own)
 
 
+def _with_made_up_values(schema: Schema) -> Schema:
+    """A model's own categories and questions are hashed, so the check gives their vectors to known ones."""
+
+    def renamed(hashes: list[str], known: list[str]) -> list[str]:
+        return [*(values.hash_of(value, schema.salt) for value in known), *hashes[len(known) :]][
+            : len(hashes)
+        ]
+
+    categories = [renamed(hashes, ["made up", "7", "true"]) for hashes in schema.categories]
+    return dataclasses.replace(
+        schema, categories=categories, questions=renamed(schema.questions, ["is this made up"])
+    )
+
+
 def _made_up_rows(schema: Schema) -> list[dict[str, Any]]:
-    """With gaps, unknown values, and offers of only some choices."""
-    chance, rows = np.random.default_rng(0), []
-    for number in range(2 * len(TEXTS)):
-        words = " ".join(chance.choice(schema.choices, 2)).replace("_", " ")
+    """With gaps, a blank row, a long text, other spellings, unknown values and offers of some choices."""
+    chance, rows = np.random.default_rng(0), list[dict[str, Any]]()
+    for number in range(3 * len(TEXTS)):
+        words = " ".join(chance.choice(schema.choices, 2000 if number == 1 else 2)).replace("_", " ")
         row: dict[str, Any] = {name: f"{TEXTS[number % len(TEXTS)]} {words}" for name in schema.text}
         for name, knots in zip(schema.numeric, schema.knots, strict=True):
             row[name] = None if number == 3 else float(chance.uniform(knots[0] - 1, knots[-1] + 1))
-        for name, values in zip(schema.categorical, schema.categories, strict=True):
-            row[name] = str(chance.choice([*values, "another"]))
+        for place, name in enumerate(schema.categorical):
+            row[name] = _CATEGORIES[(number + place) % len(_CATEGORIES)]
         if grid := schema.grid:
             size = grid.height, grid.width
             cells = (
@@ -125,24 +144,54 @@ def _made_up_rows(schema: Schema) -> list[dict[str, Any]]:
             )
             whole = [cells.tolist()] if len(grid.columns) == 1 else cells.ravel().tolist()
             row |= dict(zip(grid.columns, whole, strict=True))
-        if schema.question_column == "required" or (schema.questions and number % 2):
-            row["question"] = str(chance.choice(schema.questions or [schema.question]))
+        row = dict.fromkeys(row) if number == 4 else row
+        if schema.question_column == "required" or (schema.question_column != "unread" and number % 4 == 1):
+            row["question"] = _QUESTION if schema.questions or schema.text else schema.question
         if schema.reads_offers and number % 3 == 2:
             row["choices"] = chance.permutation(schema.choices)[: max(2, len(schema.choices) // 2)].tolist()
         rows.append(row)
     return rows
 
 
-def _write_setup(path: Path, model: Decider, schema: Schema, terms: lexicon.Lexicon | None) -> None:
-    facts = {name: value for name, value in dataclasses.asdict(schema).items() if name != "answers"}
+def _example(schema: Schema) -> dict[str, Any]:
+    """For the card. It takes nothing from the model but the names of the columns, and a grid's symbols."""
+    row: dict[str, Any] = dict.fromkeys(schema.text, TEXTS[-1]) | dict.fromkeys(
+        schema.categorical, "a category"
+    )
+    row |= dict.fromkeys(schema.numeric, 1.5)
+    if grid := schema.grid:
+        cell = grid.symbols[0] if grid.symbols else 0
+        row |= dict.fromkeys(
+            grid.columns, [[cell] * grid.width] * grid.height if len(grid.columns) == 1 else cell
+        )
+    return row | ({"question": schema.question} if schema.question_column == "required" else {})
+
+
+def _write_setup(path: Path, model: Decider, task: str, schema: Schema, policy: Policy) -> None:
+    facts = {
+        name: value for name, value in dataclasses.asdict(schema).items() if name not in ("answers", "roles")
+    }
+    terms = model.lexicons.get(task)
     facts |= {
+        "task": task if len(model.schemas) > 1 and "task" not in schema.columns else None,
+        "salt": schema.salt,
         "columns": schema.columns,
         "rows_ask": schema.rows_ask,
+        "one_question": policy.max_error is not None and not schema.rows_ask,
+        "error_cells": sorted(ERROR_CELLS),
         "max_bytes": getattr(model.encoder, "max_bytes", 0),
     }
     write_json(
         path, facts | {"terms": terms.keys if terms else [], "idf": terms.idf if terms else []}, indent=None
     )
+
+
+def _own_answers(predictor: Predictor, task: str, schema: Schema) -> list[dict[str, Any]]:
+    """To the made-up rows. The knots stay the model's own, so that the check covers their rounding."""
+    model = predictor._model
+    model.schemas[task] = dataclasses.replace(schema, knots=model.schemas[task].knots)
+    with warnings.catch_warnings(action="ignore", category=StokerWarning):
+        return predictor.predict(_made_up_rows(schema), task=task)
 
 
 def to_onnx(folder: ModelFolder, out: Path) -> Exported:
@@ -154,31 +203,29 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
                 f'The task "{name}" {cause}, which ONNX cannot. Use the model through stoker.load.'
             )
     predictor = load(folder, "cpu")
-    model, rows = predictor._model, {name: _made_up_rows(task.schema) for name, task in setup.tasks.items()}
-    answers = {name: predictor.predict(own, task=name) for name, own in rows.items()}
-    copy_inputs_package(out, portable, lexicon)
+    model, schemas = predictor._model, {name: sealed(task.schema) for name, task in setup.tasks.items()}
+    trials = {name: _with_made_up_values(schema) for name, schema in schemas.items()}
+    answers = {name: _own_answers(predictor, name, trial) for name, trial in trials.items()}
+    copy_inputs_package(out, portable, lexicon, values, names)
+    copied = out / "inputs" / "values.py"
+    write_text(copied, copied.read_text(encoding="utf-8").replace("from stoker.inputs.", "from ."))
     if isinstance(encoder := model.encoder, PretrainedEncoder):
         pad = encoder.network.config.pad_token_id
         save_tokenizer(encoder.tokenizer, pad, encoder.max_tokens, out / "tokenizer.json")
     usages, differences = [], []
     for task, own in setup.tasks.items():
-        name = task if len(setup.tasks) > 1 else "model"
-        _write_setup(out / f"{name}.json", model, own.schema, model.lexicons.get(task))
+        name, rows = task if len(setup.tasks) > 1 else "model", _made_up_rows(trials[task])
+        _write_setup(out / f"{name}.json", model, task, trials[task], own.policy)
         build = portable.Builder(name, out)
-        run = write_graph(
-            _Graph(model, task, own.policy), build(rows[task][-3:]), _AXES, out / f"{name}.onnx"
-        )
-        found = run(build(rows[task]))
+        _write_setup(out / f"{name}.json", model, task, schemas[task], own.policy)
+        run = write_graph(_Graph(model, task, own.policy), build(rows[-3:]), _AXES, out / f"{name}.onnx")
+        found = run(build(rows))
         expected = [
             [line["probabilities"].get(choice, 0) for choice in build.choices] for line in answers[task]
         ]
         differences.append(difference(found["probabilities"], expected))
         difference(found["abstain"], [line["abstain"] for line in answers[task]])
         chosen = (line.get("selected", [line["choice"]]) for line in answers[task])
-        difference(found["selected"], [[choice in names for choice in build.choices] for names in chosen])
-        usages.append(_USAGE.format(name=name, row=_spelt(rows[task][0])))
+        difference(found["selected"], [[choice in picked for choice in build.choices] for picked in chosen])
+        usages.append(_USAGE.format(name=name, row=_example(own.schema)))
     return Exported("\n\n".join([*usages, _LIMITS]), max(differences))
-
-
-def _spelt(row: dict[str, Any]) -> str:
-    return repr(json.loads(json.dumps(row), parse_float=lambda number: float(f"{float(number):.3g}")))

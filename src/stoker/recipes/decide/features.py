@@ -1,6 +1,7 @@
 """From examples to arrays. Training and prediction share every line."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,11 +13,13 @@ from stoker.inputs.cache import Ragged, key_of
 from stoker.recipes.decide.examples import question_key
 from stoker.recipes.decide.grids import fit_grid, grid_array
 from stoker.recipes.decide.lexicon import Lexicon
+from stoker.recipes.decide.privacy import rounded
 from stoker.recipes.decide.schema import Example, Schema
 
 _MOST_BINS = 128
 _ROWS_A_BIN = 100
 _MOST_CATEGORIES = 10_000
+_KNOT_REACH = 0.25
 
 Features = dict[str, NDArray[Any]]
 
@@ -30,7 +33,7 @@ def fit_schema(
     if not schema.has_record:
         return schema
     values = np.array([np.array(example.numbers, np.float64) for example in sample()])  # [row, column]
-    knots = [_knots(column[~np.isnan(column)]) for column in values.T]
+    knots = [_knots(column[~np.isnan(column)], hidden=schema.folds) for column in values.T]
     counts = [Counter[str]() for _ in schema.categorical]
     for example in examples if counts else ():
         for count, value in zip(counts, example.categories, strict=True):
@@ -42,7 +45,8 @@ def fit_schema(
     return dataclasses.replace(schema, knots=knots, categories=categories)
 
 
-def _knots(values: NDArray[np.float64]) -> list[float]:
+def _knots(values: NDArray[np.float64], hidden: bool) -> list[float]:
+    """If `hidden`, they lie on round numbers near the quantiles, and on no value."""
     if not len(values):
         return [0.0]
     bins = int(np.clip(len(values) // _ROWS_A_BIN, 4, _MOST_BINS))
@@ -54,18 +58,18 @@ def _knots(values: NDArray[np.float64]) -> list[float]:
             counts = np.minimum(counts, counts.sum() / bins)
         places = np.searchsorted(np.cumsum(counts), np.linspace(0, counts.sum(), bins + 1))
         knots = distinct[np.unique(np.minimum(places, len(distinct) - 1))]
-    return [float(knot) for knot in knots]
+    return rounded(knots.tolist(), set(distinct.tolist()), _KNOT_REACH) if hidden else knots.tolist()
 
 
 def featurize(schema: Schema, lexicon: Lexicon, examples: Sequence[Example]) -> Features:
     """All that the model reads but the tokens, and the answers."""
     terms = [lexicon.weigh(example.text) for example in examples]
-    questions = {question: place for place, question in enumerate(schema.questions, 1)}
+    question_place = functools.cache(lambda question: schema.known_questions.place(question_key(question)))
     texts = ([key_of(text) for text in example.texts(schema)] for example in examples)
     return {
         **_records(schema, examples),
         "grids": grid_array(schema.grid, [example.grid for example in examples]),
-        "questions": np.array([questions.get(question_key(e.question), 0) for e in examples], np.int64),
+        "questions": np.array([question_place(e.question) for e in examples], np.int64),
         **Ragged.of_texts(example.state for example in examples).as_arrays("states"),
         **Ragged.of(texts, np.int64).as_arrays("texts"),
         **Ragged.of((places for places, _ in terms), np.int32).as_arrays("terms"),
@@ -82,10 +86,12 @@ def _records(schema: Schema, examples: Sequence[Example]) -> Features:
             gaps, np.nan, np.interp(numbers[:, column], knots, np.arange(len(knots)))
         )
     categories = np.zeros((len(examples), len(schema.categorical)), np.int64)
-    first = 0
+    # A run of format 1 goes on with the rows as it began them. Its model looks for other spellings too.
+    first, exact = 0, schema.roles is not None and not (schema.folds or schema.hashed)
     for column, values in enumerate(schema.categories):
-        places = {value: first + 1 + place for place, value in enumerate(values)}
-        categories[:, column] = [places.get(example.categories[column], first) for example in examples]
+        known = schema.known_categories[column]
+        place = functools.cache(known.place if exact else known.place_of_category)
+        categories[:, column] = [first + place(example.categories[column]) for example in examples]
         first += 1 + len(values)
     # A number is a place among the knots, or NaN.
     return {"numbers": numbers.astype(np.float32), "categories": categories}

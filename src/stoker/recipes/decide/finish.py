@@ -1,7 +1,7 @@
 """After the last stage: fit each task's policy, score the test rows once, and save the model."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,15 @@ import numpy as np
 from stoker.engine.public import Device
 from stoker.nn.inference import fix_weights
 from stoker.recipes.decide import baselines, metrics
-from stoker.recipes.decide.assessment import as_questions, assess, combined, measure
+from stoker.recipes.decide.assessment import (
+    as_questions,
+    assess,
+    combined,
+    counting_missed,
+    measure,
+    sets_with_missed,
+    with_missed,
+)
 from stoker.recipes.decide.calibration import Scores, isotonic
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data import Prepared
@@ -19,7 +27,7 @@ from stoker.recipes.decide.metrics import Answers, Floats
 from stoker.recipes.decide.model import Decider
 from stoker.recipes.decide.pictures import pictures
 from stoker.recipes.decide.policy import Decisions, Policy, fit_policy, with_evidence
-from stoker.recipes.decide.schema import stored_examples
+from stoker.recipes.decide.schema import Example, stored_examples
 from stoker.recipes.decide.stored import Setup, TaskSetup, save_setup
 from stoker.recipes.decide.texts import encoded
 from stoker.report.pictures import Pictures
@@ -60,12 +68,17 @@ def _conclude(
         scored = {split: judge.score(rows) for split, rows in examples.items()}
     # The teacher's answers may set a temperature, but they say nothing of how often the model is wrong.
     true = data.splits["val"]["answered"]
-    parts: list[tuple[Scores, Answers | None]] = [(scored["val"][0].take(true), scored["val"][1].take(true))]
+    # Nor is a copy further evidence.
+    told = np.intersect1d(
+        np.flatnonzero(true), np.unique(data.splits["val"]["records"], return_index=True)[1]
+    )
+    parts: list[tuple[Scores, Answers | None]] = [(scored["val"][0].take(told), scored["val"][1].take(told))]
     if strangers := as_questions(data.unknown("val"), data.schema):
         parts.append((judge.score(strangers)[0], None))
     policy = with_evidence(fit_policy(*scored["val"]), parts, data.spec.max_error)
     judge = dataclasses.replace(judge, policy=policy)
-    summary = assess(judge, examples[final], scored[final], data.unknown(final), final)
+    unknown, copies = data.unknown(final), metrics.copies_a_row(data.splits[final]["records"])
+    summary = assess(judge, examples[final], scored[final], unknown, final, copies=copies)
     if final == "val" and not true.all():
         summary.setdefault("remarks", []).append("These scores are of agreement with the teacher.")
     scores, answers = scored[final]
@@ -73,21 +86,23 @@ def _conclude(
     for name, logits in baseline_scores.items():
         rival = fit_policy(_in_place_of(scored["val"][0], logits["val"]), scored["val"][1])
         rivals[baselines.NAMES[name]] = rival.decide(_in_place_of(scores, logits[final]))
+    decided = policy.decide(scores)
     comparisons = [
-        _compare(policy.decide(scores), rival, scores, answers, name) for name, rival in rivals.items()
+        _compare(decided, rival, scored[final], unknown, name, copies) for name, rival in rivals.items()
     ]
     closest = min(comparisons, key=lambda comparison: comparison.difference)
     calibration = policy.calibration if data.schema.choices else policy.unseen_calibration
     variants = {} if scores.apart else _variants(policy, scored["val"], scores, answers)
+    variants = {name: counting_missed(found, answers, len(unknown)) for name, found in variants.items()}
     if scores.lexical is not None:
         tuning, alone = (dataclasses.replace(part, lexical=None) for part in (scored["val"][0], scores))
         variants["without n-grams"] = measure(
-            fit_policy(tuning, scored["val"][1]).decide(alone), answers, data.schema
+            fit_policy(tuning, scored["val"][1]).decide(alone), answers, data.schema, unknown
         )
     return policy, summary | {
         "calibration": dataclasses.asdict(calibration),
         "variants": variants,
-        "baselines": {name: measure(rival, answers, data.schema) for name, rival in rivals.items()},
+        "baselines": {name: measure(rival, answers, data.schema, unknown) for name, rival in rivals.items()},
         "verdict": closest.verdict,
         "gain": closest.difference,
         "gain_interval": closest.interval,
@@ -118,11 +133,21 @@ def _in_place_of(scores: Scores, logits: Floats) -> Scores:
 
 
 def _compare(
-    ours: Decisions, theirs: Decisions, scores: Scores, answers: Answers, name: str
+    ours: Decisions,
+    theirs: Decisions,
+    scored: tuple[Scores, Answers],
+    unknown: Sequence[Example],
+    name: str,
+    copies: float,
 ) -> metrics.Comparison:
+    scores, answers = scored
     if scores.apart:
-        return metrics.compare_sets(ours.picked, theirs.picked, answers.shares >= 0.5, name)
+        (picked, true), (rival, _) = (
+            sets_with_missed(own.picked, answers, unknown, scores.schema) for own in (ours, theirs)
+        )
+        return metrics.compare_sets(picked, rival, true, name, copies)
     if (answers.shares.max(axis=1) < 1)[~answers.any_of].any():
         losses = answers.log_losses
-        return metrics.compare_losses(losses(ours.probabilities), losses(theirs.probabilities), name)
-    return metrics.compare(answers.right(ours.top), answers.right(theirs.top), name)
+        return metrics.compare_losses(losses(ours.probabilities), losses(theirs.probabilities), name, copies)
+    right, rival = (with_missed(answers.right(own.top), unknown) for own in (ours, theirs))
+    return metrics.compare(right, rival, name, copies)

@@ -51,7 +51,9 @@ class Judge:
         decided = self.policy.decide(scores, max_error)
         # Validation says nothing of a question that training never asked.
         bounded = (max_error or self.policy.max_error) is not None
-        blind = np.array([e.is_blank or (bounded and self.is_unseen_question(e)) for e in examples])
+        blind = np.array(
+            [e.is_blank or bool(e.lacks) or (bounded and self.is_unseen_question(e)) for e in examples]
+        )
         return dataclasses.replace(decided, abstain=decided.abstain | blind)
 
     def score(self, examples: Sequence[Example]) -> tuple[Scores, Answers]:

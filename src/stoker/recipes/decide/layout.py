@@ -5,18 +5,36 @@ import fnmatch
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from stoker.errors import InputError, listing
 from stoker.inputs.grids import column_key
+from stoker.inputs.names import folded
 from stoker.inputs.numbers import NumberReader, parse_number
 from stoker.inputs.tables import Row, Table
+from stoker.recipes.decide import format1
 from stoker.recipes.decide.answers import separator_of
-from stoker.recipes.decide.columns import Verdict, column_kinds, is_identifier, mirrors, named_columns
+from stoker.recipes.decide.columns import (
+    ASKED,
+    Sample,
+    Verdict,
+    inferred_kinds,
+    named_columns,
+    with_lone_text,
+)
 from stoker.recipes.decide.config import TaskConfig
 from stoker.recipes.decide.examples import same_question
+from stoker.recipes.decide.giveaways import ANSWER_AGAIN, IDENTIFIER, has_id_name
 from stoker.recipes.decide.grids import infer_grid, size_of
-from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, AnswerColumns, Schema
+from stoker.recipes.decide.origin import Origin
+from stoker.recipes.decide.schema import (
+    CHOICES_COLUMN,
+    QUESTION_COLUMN,
+    AnswerColumns,
+    ColumnKind,
+    Roles,
+    Schema,
+)
 from stoker.recipes.decide.tasks import TaskSpec
 
 _SHOWN = {
@@ -70,7 +88,7 @@ def _matching(table: Table, pattern: str) -> list[int]:
 
 
 def infer_schema(
-    table: Table, sample: Sequence[Row], spec: TaskSpec, schema: Schema
+    table: Table, sample: Sequence[Row], stride: int, spec: TaskSpec, schema: Schema, origin: Origin
 ) -> tuple[Schema, list[str]]:
     """`schema` with the columns that the model reads, and notes on them."""
     label = None if schema.answers.votes else table.find(spec.label)
@@ -96,8 +114,17 @@ def infer_schema(
     grid = [roles["grid"]] if "grid" in roles else []
     if size:
         free = (c for c in range(len(table.columns)) if c not in taken and c not in given and c != asked)
-        grid = [column for column in free if not is_identifier(table, column)]
-    kinds = column_kinds(table, sample, answers, {*taken, *grid}, spec, alone=not (grid or spec.state))
+        grid = [column for column in free if not has_id_name(table.columns[column])]
+    answers = answers if origin.format1 else list(map(folded, answers))
+    kinds = _kinds(
+        Sample(table, sample, answers, stride, bool(schema.answers.votes)),
+        {*taken, *grid},
+        given,
+        spec.label,
+        origin,
+    )
+    if not (grid or spec.state or any(verdict.kind == "grid" for verdict in kinds.values())):
+        kinds = with_lone_text(table, kinds)
     for column in [column for column in kinds if kinds[column].kind == "grid"]:
         if grid:
             kinds[column] = Verdict("ignore", "a task reads one grid")
@@ -129,8 +156,35 @@ def infer_schema(
         question_column="trained" if asks else "optional" if asked is None or unvaried else "unread",
         reads_offers=CHOICES_COLUMN not in inputs,
         decimal=NumberReader(table, numeric, sample, spec.decimal).usual,
+        folds=not origin.format1,
     )
-    return schema, _notes(table, sample, answers, kinds, schema)
+    return dataclasses.replace(schema, roles=_roles(table, kinds, spec, schema)), _notes(table, kinds, schema)
+
+
+def _kinds(
+    sample: Sample, taken: Collection[int], given: dict[int, Verdict], label: str, origin: Origin
+) -> dict[int, Verdict]:
+    """Of each column that is not `taken`: as the settings say, else as its cells suggest."""
+    columns = [column for column in range(len(sample.table.columns)) if column not in taken]
+    open_ = [column for column in columns if column not in given]
+    if origin.format1:
+        found = format1.inferred_kinds(sample, open_, label)
+    else:
+        inputs = [column for column in columns if given.get(column) != Verdict("ignore", ASKED)]
+        found = inferred_kinds(sample, open_, inputs, label, origin.roles)
+    return dict(sorted((found | given).items()))
+
+
+def _roles(table: Table, kinds: dict[int, Verdict], spec: TaskSpec, schema: Schema) -> Roles:
+    # Today's answers will be unknown at prediction too, if a later run asks another question.
+    named, inferred = dict[str, ColumnKind](), dict[str, ColumnKind]()
+    for name in schema.answers.names:
+        inferred[name] = "ignore"
+    for column, verdict in kinds.items():
+        if verdict.kind != "grid" and verdict.reason not in ("empty", "constant"):  # more rows may fill those
+            (named if verdict.reason == ASKED else inferred)[table.columns[column]] = verdict.kind
+    cells = schema.grid.columns if schema.grid and size_of(spec.grid) else []
+    return Roles(named, inferred, spec.group, spec.grid, cells, spec.repeats)
 
 
 def _likeliest(table: Table, sample: Sequence[Row], columns: AnswerColumns) -> list[str]:
@@ -151,14 +205,12 @@ def _likeliest(table: Table, sample: Sequence[Row], columns: AnswerColumns) -> l
 def _is_a_question(column: int, kinds: dict[int, Verdict], other_state: bool) -> bool:
     """Where the questions are all the text there is, as in a quiz, they are the state."""
     others = {verdict.kind for place, verdict in kinds.items() if place != column} - {"ignore"}
-    if kinds[column].reason in ("constant", "empty", "an identifier") or kinds[column].kind == "numeric":
+    if kinds[column].reason in ("constant", "empty", IDENTIFIER) or kinds[column].kind == "numeric":
         return False
     return "text" in others or (kinds[column].kind == "categorical" and bool(others or other_state))
 
 
-def _notes(
-    table: Table, sample: Sequence[Row], answers: Sequence[str], kinds: dict[int, Verdict], schema: Schema
-) -> list[str]:
+def _notes(table: Table, kinds: dict[int, Verdict], schema: Schema) -> list[str]:
     shown: dict[str, list[str]] = defaultdict(list)
     for column, verdict in kinds.items():
         shown[verdict.kind].append(table.columns[column] + f" ({verdict.reason})" * bool(verdict.reason))
@@ -173,9 +225,6 @@ def _notes(
         notes.append(f"Votes: {listing(votes, 12)}")
     if schema.rows_ask:
         notes.append("Each row asks its own question")
-    return notes + [
-        f'Column "{table.columns[column]}" matches the answers one to one. '
-        "If it is not known in advance, --ignore it."
-        for column, verdict in kinds.items()
-        if verdict.kind != "ignore" and mirrors(sample, column, answers)
-    ]
+    if any(verdict.reason in (ANSWER_AGAIN, IDENTIFIER) for verdict in kinds.values()):
+        notes.append("To read such a column all the same, name it with --numeric, --categorical or --text")
+    return notes

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 _WORD = re.compile(r"\b\w\w+\b")
 _MOST_COUNTED = 1_000_000
+_PERSONAL = re.compile(r"(?<![\w.+-])[\w.+-]+@|\d{7,}")
 
 
 def _key(term: str) -> int:
@@ -29,13 +30,18 @@ def term_keys(text: str) -> list[int]:
     words = _WORD.findall(lowered)
     keys = [_key(gram) & ~1 for gram in (*words, *map(" ".join, itertools.pairwise(words)))]
     for word in lowered.split():
-        keys += _character_keys(word)
+        keys += _character_keys(word[:100])
     return keys
+
+
+def impersonal(text: str) -> str:
+    """Without names in e-mail addresses, and numbers as long as a phone's, which are no vocabulary."""
+    return _PERSONAL.sub(" ", text)
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _character_keys(word: str) -> tuple[int, ...]:
-    padded = f" {word[:100]} "
+    padded = f" {word} "
     return tuple(_key(padded[at : at + n]) | 1 for n in (2, 3, 4) for at in range(len(padded) - n + 1))
 
 

@@ -88,12 +88,18 @@ def score_several(probabilities: Floats, picked: Bools, offered: Bools, answers:
     """Accuracy is that of whole sets. NLL, Brier and ECE are over all pairs of a row and an offer."""
     true, p, shares = answers.shares >= 0.5, probabilities[offered], answers.shares[offered]
     return {
-        "macro_f1": float(macro_f1(np.ones((1, len(true))), picked, true)[0]),
-        "micro_f1": float(2 * (picked & true).sum() / max(1, picked.sum() + true.sum())),
-        "accuracy": float((picked == true).all(axis=1).mean()),
+        **score_sets(picked, true),
         "nll": float(binary_log_losses(p, shares).mean()),
         "brier": float(((p - shares) ** 2).mean()),
         "ece": _ece(p, shares),
+    }
+
+
+def score_sets(picked: Bools, true: Bools) -> dict[str, float]:
+    return {
+        "macro_f1": float(macro_f1(np.ones((1, len(true))), picked, true)[0]),
+        "micro_f1": float(2 * (picked & true).sum() / max(1, picked.sum() + true.sum())),
+        "accuracy": float((picked == true).all(axis=1).mean()),
     }
 
 
@@ -103,9 +109,14 @@ def macro_f1(weights: Floats, picked: Bools, true: Bools) -> Floats:
     return (2 * hits / np.maximum(both, 1)).sum(axis=1) / np.maximum((both > 0).sum(axis=1), 1)
 
 
-def accuracy_interval(right: Bools) -> list[float]:
-    """Wilson's 95% interval."""
-    rows, share = len(right), float(right.mean())
+def copies_a_row(records: Ints) -> float:
+    """How many rows tell as much as one independent row, where those with one key are copies (Kish)."""
+    return float((np.unique(records, return_counts=True)[1] ** 2).sum() / len(records))
+
+
+def accuracy_interval(right: Bools, copies: float = 1) -> list[float]:
+    """Wilson's 95% interval. `copies` is that of `copies_a_row`, as it is below."""
+    rows, share = len(right) / copies, float(right.mean())
     centre = share + _Z_95**2 / (2 * rows)
     spread = _Z_95 * math.sqrt(share * (1 - share) / rows + (_Z_95 / (2 * rows)) ** 2)
     return [(centre + side * spread) / (1 + _Z_95**2 / rows) for side in (-1, 1)]
@@ -127,10 +138,10 @@ def _comparison(gain: float, low: float, high: float, baseline: str, unit: str, 
     return Comparison(float(gain), [float(low), float(high)], verdict)
 
 
-def compare(right: Bools, baseline_right: Bools, baseline: str) -> Comparison:
+def compare(right: Bools, baseline_right: Bools, baseline: str, copies: float = 1) -> Comparison:
     """With the 95% interval of Agresti and Min (2005), which stays sound where few rows disagree."""
-    rows = len(right) + 2
-    wins, losses = (right & ~baseline_right).sum() + 0.5, (~right & baseline_right).sum() + 0.5
+    rows = len(right) / copies + 2
+    wins, losses = (won.sum() / copies + 0.5 for won in (right & ~baseline_right, ~right & baseline_right))
     centre, spread = (
         (wins - losses) / rows,
         _Z_95 * math.sqrt(wins + losses - (wins - losses) ** 2 / rows) / rows,
@@ -139,19 +150,25 @@ def compare(right: Bools, baseline_right: Bools, baseline: str) -> Comparison:
     return _comparison(gain, centre - spread, centre + spread, baseline, "points of accuracy", 100)
 
 
-def compare_losses(losses: Floats, baseline_losses: Floats, baseline: str) -> Comparison:
+def compare_losses(losses: Floats, baseline_losses: Floats, baseline: str, copies: float = 1) -> Comparison:
     gains = baseline_losses - losses
-    spread = _Z_95 * gains.std(ddof=1) / math.sqrt(len(gains)) if len(gains) > 1 else abs(gains[0]) + 1
+    spread = (
+        _Z_95 * gains.std(ddof=1) / math.sqrt(len(gains) / copies) if len(gains) > 1 else abs(gains[0]) + 1
+    )
     return _comparison(gains.mean(), gains.mean() - spread, gains.mean() + spread, baseline, "nats a row")
 
 
-def compare_sets(picked: Bools, baseline_picked: Bools, true: Bools, baseline: str) -> Comparison:
+def compare_sets(
+    picked: Bools, baseline_picked: Bools, true: Bools, baseline: str, copies: float = 1
+) -> Comparison:
     """By a paired Poisson bootstrap of the rows."""
 
     def gains(weights: Floats) -> Floats:
         return macro_f1(weights, picked, true) - macro_f1(weights, baseline_picked, true)
 
     chance = np.random.default_rng(0)
-    resampled = [gains(chance.poisson(size=(20, len(true))).astype(float)) for _ in range(_RESAMPLES // 20)]
+    resampled = [
+        gains(chance.poisson(1 / copies, (20, len(true))).astype(float)) for _ in range(_RESAMPLES // 20)
+    ]
     low, high = np.quantile(resampled, [0.025, 0.975])
     return _comparison(gains(np.ones((1, len(true))))[0], low, high, baseline, "macro F1")

@@ -14,7 +14,7 @@ from stoker.nn.packing import TOKENS_A_PASS, Tokens
 from stoker.recipes.decide.batches import Batch
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.schema import Schema
-from stoker.recipes.decide.states import GridEncoder, KeyedTable, OwnEncoder, RecordEncoder
+from stoker.recipes.decide.states import GridEncoder, KeyedTable, OwnEncoder, RecordEncoder, category_key
 
 _WIDTH_WITHOUT_TEXT = 128
 _LARGEST_LEXICAL_RANK = 256
@@ -30,7 +30,9 @@ class Vectors(nn.Module):
 
     def __init__(self, schema: Schema, width: int) -> None:
         super().__init__()
-        self.questions = KeyedTable(map(key_of, [schema.question, *schema.questions]), width, std=width**-0.5)
+        self.questions = KeyedTable(
+            map(key_of, [schema.question, *schema.question_hashes]), width, std=width**-0.5
+        )
         self.choices = KeyedTable(map(key_of, schema.choices), width, std=width**-0.5)
         self.log_scale = nn.Parameter(torch.tensor([math.log(20.0 if schema.text else 1.0)]))
         self.none = nn.Parameter(torch.zeros(1)) if schema.none else None
@@ -155,13 +157,23 @@ class Decider(nn.Module):
             start += len(group)
         return vectors
 
+    def _keys_of_format1(self) -> dict[int, int]:
+        """Today's key of each category and question, by the one that it had before they were hashed."""
+        renamed = dict[int, int]()
+        for s in self.schemas.values():
+            renamed |= dict(zip(map(key_of, s.questions), map(key_of, s.question_hashes), strict=True))
+            for column, values, hashes in zip(s.categorical, s.categories, s.category_hashes, strict=True):
+                pairs = zip(values, hashes, strict=True)
+                renamed |= {category_key(column, old): category_key(column, new) for old, new in pairs}
+        return renamed
+
     @torch.no_grad()
     def take_over(self, stored: Mapping[str, Tensor]) -> list[str]:
         """Copy another model's weights, matching tables by name. Returns the tensors that did not fit."""
         tables = {
             f"{name}.weight": table for name, table in self.named_modules() if isinstance(table, KeyedTable)
         }
-        left = []
+        left, renamed = [], self._keys_of_format1()
         for name, parameter in self.named_parameters():
             table, source = tables.get(name), stored.get(name)
             skipped_axes = 0 if table is None else 1
@@ -170,7 +182,8 @@ class Decider(nn.Module):
             elif table is None:
                 parameter.copy_(source)
             else:
-                theirs = {key: row for row, key in enumerate(stored[name[:-6] + "keys"].tolist())}
+                keys = stored[name[:-6] + "keys"].tolist()
+                theirs = {key: row for row, old in enumerate(keys) for key in (old, renamed.get(old))}
                 shared = {row: theirs[key] for row, key in enumerate(table.keys.tolist()) if key in theirs}
                 parameter[list(shared)] = source[list(shared.values())].to(parameter.device)
         for name, words in self.words.items():

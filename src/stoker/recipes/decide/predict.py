@@ -1,7 +1,8 @@
 """A trained `decide` model in use."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from stoker.engine.public import Device
 from stoker.errors import InputError, Say, listing, suggest, warn
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.grids import column_key
+from stoker.inputs.records import records_of
 from stoker.inputs.tables import Row, Table, cell_text, from_records, open_table
-from stoker.recipes.decide.assessment import answerable, assess, combined, describe_unknown, unreachable
+from stoker.recipes.decide.assessment import unreachable
 from stoker.recipes.decide.config import Predicting
+from stoker.recipes.decide.evaluate import evaluate_file as evaluate_file
 from stoker.recipes.decide.examples import (
-    NO_ANSWER,
     ExampleReader,
     question_key,
     wanted_columns,
@@ -30,16 +32,23 @@ from stoker.recipes.stored import predicting_on
 from stoker.runs.model_folder import ModelFolder
 
 TASK_COLUMN = "task"
+_MOST_HELD_BACK = 20_000
 
 
 class Predictor:
     """What `stoker.load` returns for a `decide` model."""
 
     def __init__(self, folder: ModelFolder, device: Device) -> None:
-        self._model, self._setup = load_model(folder, device)
+        self._folder, (self._model, self._setup) = folder, load_model(folder, device)
         self._judges = {
             n: Judge(self._model, n, task.policy, device) for n, task in self._setup.tasks.items()
         }
+        categories = {
+            column_key(name): known
+            for schema in self._model.schemas.values()
+            for name, known in zip(schema.categorical, schema.known_categories, strict=True)
+        }
+        self._categories = functools.cache(lambda column: categories.get(column_key(column)))
 
     @property
     def tasks(self) -> dict[str, list[str]]:
@@ -78,19 +87,36 @@ class Predictor:
             choices if choices is None else dict(choices) if isinstance(choices, Mapping) else list(choices)
         )
         shared = {CHOICES_COLUMN: offers, QUESTION_COLUMN: question}
-        rows = rows.to_dict("records") if hasattr(rows, "columns") else rows
-        if not (records := [self._record(row, shared, options.task) for row in rows]):
+        if not (records := [self._record(row, shared, options.task) for row in records_of(rows)]):
             return []
         wanted = self._wanted(options.task, labelled=False)
-        return list(
-            self._answers(from_records("rows", lambda: enumerate(records, 1), "row", wanted), options)
-        )
+        table = from_records("rows", lambda: enumerate(records, 1), "row", wanted)
+        answers = list(self._answers(table, options))
+        self._tell(table, warn)
+        return answers
+
+    def _tell(self, table: Table, say: Say) -> None:
+        cut, self._model.texts_cut = self._model.texts_cut, 0
+        for note in table.notes():
+            say(note)
+        if cut:
+            say(f"{table.name}: {cut:,} texts were cut to what the encoder reads")
 
     def _record(self, row: Any, shared: Mapping[str, Any], task: str | None) -> Mapping[str, Any]:
         record = row if isinstance(row, Mapping) else self._from_bare_state(row, task)
         given = {name: value for name, value in shared.items() if value is not None}
         own = {column_key(name) for name, value in record.items() if cell_text(value)} if given else set()
-        return {**record, **{name: value for name, value in given.items() if name not in own}}
+        codes = {name: self._code(name, value) for name, value in record.items() if isinstance(value, Number)}
+        return {**record, **codes, **{name: value for name, value in given.items() if name not in own}}
+
+    def _code(self, column: str, number: object) -> object:
+        """pandas reads the code 007 as a number. Unlike the text "7", that does not tell its spelling."""
+        if (known := self._categories(column)) is None:
+            return number
+        try:
+            return known.with_lost_zeros(cell_text(number))
+        except ValueError as error:
+            raise InputError(f'Column "{column}": {error}. Read it as text, as with dtype=str.') from None
 
     def _from_bare_state(self, state: Any, task: str | None) -> dict[str, Any]:
         judge, *others = self._candidates(task)
@@ -113,7 +139,9 @@ class Predictor:
         """The one task that has this question."""
         key = question_key(question)
         schemas = self._model.schemas.items()
-        found = [name for name, s in schemas if key == question_key(s.question) or key in s.questions]
+        found = [
+            name for name, s in schemas if key == question_key(s.question) or s.known_questions.place(key)
+        ]
         return found[0] if len(found) == 1 else None
 
     def _wanted(self, task: str | None, labelled: bool) -> list[str]:
@@ -137,7 +165,7 @@ class Predictor:
             filled = [name for name, columns in fitting.items() if any(row.cells[c] for c in columns)] or [
                 *fitting
             ]
-            if task is None and len(filled) != 1:
+            if task is None and len(filled) != 1 and (any(row.cells) or not filled):
                 raise InputError(
                     f'{table.place(row)}: which task is this for? Pass --task, or give the row a "task": '
                     f"{listing(filled or self._judges, 20)}."
@@ -150,10 +178,12 @@ class Predictor:
 
         return task_of
 
-    def _examples(self, table: Table, options: Predicting, labelled: bool) -> Iterator[tuple[str, Example]]:
+    def _examples(
+        self, table: Table, first: Sequence[Row], rows: Iterable[Row], options: Predicting, labelled: bool
+    ) -> Iterator[tuple[str, Row, Example]]:
         """Each row with its task."""
-        first, rows = with_first(table.rows)
         task_of, readers = self._task_of(table, options.task), dict[str, ExampleReader]()
+        held_back = []
         for row in rows:
             if (task := task_of(row)) not in readers:
                 judge = self._judges[task]
@@ -162,12 +192,20 @@ class Predictor:
                 if max_error and not labelled and (cause := unreachable(judge.policy, max_error)):
                     warn(cause)
             example = readers[task].read(row)
-            if not labelled:
+            if not labelled and any(row.cells):
                 readers[task].require_answerable(row, example)
-            yield task, example
+            held_back.append((task, row, example))
+            # While a column may yet turn out blank throughout, no answer is given.
+            if not any(reader.unfilled for reader in readers.values()) or len(held_back) >= _MOST_HELD_BACK:
+                yield from held_back
+                held_back.clear()
+        for reader in readers.values():
+            reader.require_filled()
+        yield from held_back
 
     def _answers(self, table: Table, options: Predicting) -> Iterator[dict[str, Any]]:
-        for chunk in in_chunks(self._examples(table, options, labelled=False), ROWS_AT_ONCE):
+        read = self._examples(table, *with_first(table.rows), options, labelled=False)
+        for chunk in in_chunks(((task, example) for task, _, example in read), ROWS_AT_ONCE):
             answers = {}
             for task in dict(chunk):
                 examples = [example for name, example in chunk if name == task]
@@ -177,8 +215,14 @@ class Predictor:
 
 
 def _lines(judge: Judge, examples: Sequence[Example], max_error: float | None) -> Iterator[dict[str, Any]]:
-    decided = judge.decide(examples, max_error)
-    return (_line(judge, example, decided, row) for row, example in enumerate(examples))
+    """Where the choices are each row's own, a blank row has none."""
+    asked = [example for example in examples if example.offered or judge.schema.choices]
+    decided, rows = judge.decide(asked, max_error) if asked else None, iter(range(len(asked)))
+    for example in examples:
+        if decided and (example.offered or judge.schema.choices):
+            yield _line(judge, example, decided, next(rows))
+        else:
+            yield {"choice": None, "probabilities": {}, "abstain": True}
 
 
 def _line(judge: Judge, example: Example, decided: Decisions, row: int) -> dict[str, Any]:
@@ -211,40 +255,7 @@ def predict_file(
     schemas = [judge.schema for judge in predictor._candidates(options.task)]
     lone_text = next((s.text[0] for s in schemas if s.text and len(s.columns) == 1), None)
     wanted = predictor._wanted(options.task, labelled=False)
-    with open_table(path, wanted, options.encoding, lines_as=lone_text) as table:
-        yield from written(predictor._answers(table, options), out)
-    _tell(predictor, table, say)
-
-
-def evaluate_file(predictor: Predictor, path: Path, options: Predicting, say: Say) -> dict[str, Any]:
-    """The model's scores on labelled rows, in the shape of a run's summary."""
-    by_task: dict[str, list[Example]] = defaultdict(list)
-    with open_table(path, predictor._wanted(options.task, labelled=True), options.encoding) as table:
-        for task, example in predictor._examples(table, options, labelled=True):
-            if example.is_answered:
-                by_task[task].append(example)
-            else:
-                table.oddities[NO_ANSWER] += 1
-    summaries = {}
-    for task, rows in sorted(by_task.items()):
-        judge = predictor._judges[task]
-        examples = list(answerable(rows, judge.schema, unknown := list[Example]()))
-        if unknown:
-            say(f"{table.name}: {describe_unknown(unknown, judge.schema)}")
-        if examples:
-            summaries[task] = assess(
-                judge, examples, judge.score(examples), unknown, table.name, options.max_error
-            )
-    if not summaries:
-        raise InputError(
-            f"{table.name} has no row with an answer that the model knows ({listing(predictor.choices)})."
-        )
-    _tell(predictor, table, say)
-    return combined(summaries, {name: task.weight for name, task in predictor._setup.tasks.items()})
-
-
-def _tell(predictor: Predictor, table: Table, say: Say) -> None:
-    for note in table.notes():
-        say(note)
-    if cut := predictor._model.texts_cut:
-        say(f"{table.name}: {cut:,} texts were cut to what the encoder reads")
+    with open_table(path, wanted, options.encoding, lone_text, sheet=options.sheet, keep_blank=True) as table:
+        lines = enumerate(predictor._answers(table, options), 1)
+        yield from written(({"row": number} | line for number, line in lines), out)
+    predictor._tell(table, say)

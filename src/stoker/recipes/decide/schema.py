@@ -8,12 +8,37 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stoker.inputs.cache import Arrays, Ragged
+from stoker.inputs.grids import column_key
 from stoker.inputs.numbers import Decimal
-from stoker.recipes.decide.config import QuestionKind
+from stoker.recipes.decide.config import QuestionKind, Repeats
+from stoker.recipes.decide.values import Vocabulary, hash_of
 
 CHOICES_COLUMN = "choices"
 QUESTION_COLUMN = "question"
 MOST_CHOICES = 10_000
+
+ColumnKind = Literal["text", "numeric", "categorical", "ignore"]
+COLUMN_KINDS: tuple[ColumnKind, ...] = ("text", "numeric", "categorical", "ignore")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What a run made of its table's columns, which one that starts from its weights takes over."""
+
+    named: dict[str, ColumnKind] = field(default_factory=dict)
+    """By a flag."""
+    inferred: dict[str, ColumnKind] = field(default_factory=dict)
+    group: str | None = None
+    grid: str | None = None
+    grid_cells: list[str] = field(default_factory=list)
+    repeats: Repeats | None = None
+    salt: str = ""
+    read_all: bool = False
+    """For a bare model of format 1: whether any column that is not listed was left out."""
+
+    @functools.cached_property
+    def kinds(self) -> dict[str, ColumnKind]:
+        return {column_key(name): kind for name, kind in self.inferred.items()}
 
 
 @dataclass(frozen=True)
@@ -76,6 +101,38 @@ class Schema:
     """For each categorical column, the values with a vector of their own."""
     decimal: Decimal | None = None
     """The mark of the training file, if it showed one."""
+    worded: list[str] = field(default_factory=list)
+    """The numeric columns in which a word is a gap."""
+    never_blank: list[str] = field(default_factory=list)
+    """The columns whose gaps the model has learnt nothing about."""
+    folds: bool = False
+    """Whether a value's spellings are read as one. Format 1 read them as they were."""
+    roles: Roles | None = None
+    hashed: bool = False
+    """Whether `categories` and `questions` hold hashes, as they do in a model folder."""
+
+    @property
+    def salt(self) -> str:
+        return self.roles.salt if self.roles else ""
+
+    @functools.cached_property
+    def category_hashes(self) -> list[list[str]]:
+        return [self._hashes(values) for values in self.categories]
+
+    @functools.cached_property
+    def question_hashes(self) -> list[str]:
+        return self._hashes(self.questions)
+
+    def _hashes(self, values: list[str]) -> list[str]:
+        return values if self.hashed else [hash_of(value, self.salt) for value in values]
+
+    @functools.cached_property
+    def known_categories(self) -> list[Vocabulary]:
+        return [Vocabulary(hashes, self.salt) for hashes in self.category_hashes]
+
+    @functools.cached_property
+    def known_questions(self) -> Vocabulary:
+        return Vocabulary(self.question_hashes, self.salt)
 
     @property
     def columns(self) -> list[str]:
@@ -117,11 +174,19 @@ class Example:
     acceptable: list[str] | None = None
     taught: dict[str, float] | None = None
     """The teacher's probabilities."""
+    lacks: list[str] = field(default_factory=list)
+    """The columns that are blank here, and never were in training."""
 
     @property
     def is_blank(self) -> bool:
         filled = self.text or any(self.categories) or self.grid or self.state
         return not filled and all(number is None for number in self.numbers)
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether another case could come out the same: it has no fraction, and two words at most."""
+        numbers = (value for value in (*self.numbers, *self.grid) if isinstance(value, float))
+        return len(self.text.split(maxsplit=2)) <= 2 and all(value.is_integer() for value in numbers)
 
     @property
     def is_answered(self) -> bool:
@@ -151,7 +216,9 @@ def choice_text(name: str, description: str = "") -> str:
 
 
 def store(examples: Iterable[Example]) -> Ragged:
-    return Ragged.of_texts(json.dumps([getattr(e, name) for name in Example.__slots__]) for e in examples)
+    # A split's fingerprint is of these bytes, so a field that format 1 lacked is left off if empty.
+    fields = ([getattr(e, name) for name in Example.__slots__][: None if e.lacks else -1] for e in examples)
+    return Ragged.of_texts(map(json.dumps, fields))
 
 
 def stored_examples(

@@ -1,6 +1,7 @@
 """The encoders of states that are not text: records, grids, and whatever the user's own code reads."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,16 @@ class KeyedTable(nn.Embedding):
         self.register_buffer("keys", listed)
         nn.init.normal_(self.weight, std=std)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # The keys of format 1 can be turned back into short cells, so they are not carried on.
+        if getattr(state_dict.get(name := f"{prefix}keys"), "shape", None) == self.keys.shape:
+            state_dict[name] = self.keys.clone()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def category_key(column: str, value: str) -> int:
+    return key_of(f"{column}\0={value}".casefold())
+
 
 class RecordEncoder(nn.Module):
     """Piecewise-linear features of each number (Gorishniy et al. 2022) and a vector for each category."""
@@ -44,10 +55,11 @@ class RecordEncoder(nn.Module):
         self.register_buffer("ramps", torch.tensor(ramps, dtype=torch.int64).reshape(-1, 2), persistent=False)
         names = [f"{schema.numeric[column]}\0{bin_}" for column, bin_ in ramps]
         names += [f"{column}\0gap" for column in schema.numeric]
-        for column, values in zip(schema.categorical, schema.categories, strict=True):
-            names += [f"{column}\0rare", *(f"{column}\0={value}" for value in values)]
+        keys = [key_of(name.casefold()) for name in names]
+        for column, hashes in zip(schema.categorical, schema.category_hashes, strict=True):
+            keys += [key_of(f"{column}\0rare".casefold()), *(category_key(column, name) for name in hashes)]
         self._dense = len(ramps) + len(schema.numeric)
-        self.features = KeyedTable((key_of(name.casefold()) for name in names), _RECORD_WIDTH, std=0.02)
+        self.features = KeyedTable(keys, _RECORD_WIDTH, std=0.02)
         self.layers = nn.Sequential(
             nn.GELU(),
             Dropout(0.2),

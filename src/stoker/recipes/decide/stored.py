@@ -13,6 +13,7 @@ from stoker.recipes.decide import plugins
 from stoker.recipes.decide.lexicon import Lexicon
 from stoker.recipes.decide.model import Decider, key
 from stoker.recipes.decide.policy import Policy
+from stoker.recipes.decide.privacy import sealed
 from stoker.recipes.decide.schema import Schema
 from stoker.recipes.stored import read_setup, rebuilt, write_setup
 from stoker.runs.files import writing
@@ -38,14 +39,16 @@ class Setup:
 
 
 def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
-    tasks = dict(setup.tasks)
+    tasks = {
+        name: dataclasses.replace(task, schema=sealed(task.schema)) for name, task in setup.tasks.items()
+    }
     for name, task in setup.tasks.items():
         if task.state_encoder and (file := plugins.source_file(task.state_encoder)):
             copy = f"{name}_state_encoder.py"
             with writing(folder):
                 shutil.copyfile(file, folder / copy)
             tasks[name] = dataclasses.replace(
-                task, state_encoder=f"{copy}:{task.state_encoder.rpartition(':')[2]}"
+                tasks[name], state_encoder=f"{copy}:{task.state_encoder.rpartition(':')[2]}"
             )
     write_setup(folder, "decide", dataclasses.replace(setup, tasks=tasks))
     if model.encoder is not None:

@@ -42,6 +42,7 @@ class TaskSpec(TaskConfig):
     state_encoder: str | None = None
     """`factory(width)`, whose module turns a list of the column's values into [row, width]."""
     encoding: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,14 +66,16 @@ class TaskSpec(TaskConfig):
         return {
             field.name: Path(value).name if field.name == "state_encoder" else value
             for field, value in values
-            if value != field.default and not isinstance(value, Path) and field.name != "encoding"
+            if value != field.default
+            and not isinstance(value, Path)
+            and field.name not in ("encoding", "sheet")
         }
 
 
 def read_tasks(data: Path, config: Config) -> dict[str, TaskSpec]:
     """By name. The rows of a generator are in files by now."""
     shared = {field.name: getattr(config, field.name) for field in dataclasses.fields(TaskConfig)}
-    shared["encoding"] = config.encoding
+    shared |= {"encoding": config.encoding, "sheet": config.sheet}
     if data.suffix.lower() != ".toml":
         return {LONE_TASK: TaskSpec(**shared, data=data, val=config.val, test=config.test)}
     if config.val or config.test:

@@ -16,6 +16,7 @@ from stoker.recipes.decide.examples import ExampleReader
 from stoker.recipes.decide.judge import Judge
 from stoker.recipes.decide.schema import Example
 from stoker.recipes.decide.stored import Setup, load_model
+from stoker.recipes.lineage import lineage_of
 from stoker.recipes.stored import read_setup
 from stoker.runs.files import checksum
 from stoker.runs.model_folder import MANIFEST, open_model
@@ -41,6 +42,7 @@ class Teacher:
         self._task = task if task in tasks else next(iter(tasks))
         self.schema = tasks[self._task].schema
         self.digest = f"{checksum(self._folder.path / MANIFEST)} {self._task}"
+        self.lineage = lineage_of(self._folder.path)
         self.lone_text = self.schema.text[0] if self.schema.columns == self.schema.text[:1] else None
 
     @functools.cached_property

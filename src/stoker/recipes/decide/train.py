@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +20,17 @@ from stoker.recipes.decide.baselines import baseline_scores
 from stoker.recipes.decide.batches import Batch, Row, Rows, as_array, collate
 from stoker.recipes.decide.calibration import Scores, fit_calibration
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import Prepared, prepare
+from stoker.recipes.decide.data import Prepared, prepare_all
 from stoker.recipes.decide.finish import finish
 from stoker.recipes.decide.losses import Loss
 from stoker.recipes.decide.metrics import Answers
 from stoker.recipes.decide.model import Decider
+from stoker.recipes.decide.origin import Origin, origins
 from stoker.recipes.decide.start import initialize
 from stoker.recipes.decide.tasks import read_tasks
 from stoker.recipes.decide.teacher import Teacher
 from stoker.recipes.decide.texts import encoded, tokenized
+from stoker.recipes.lineage import Trained
 from stoker.runs.files import checksum
 
 _SPLITS = ("train", "val")
@@ -40,11 +43,10 @@ def train(config: Config, launch: Launch) -> Result:
         raise InputError(
             "The bytes encoder starts from nothing, so it cannot be frozen. Name a pretrained one."
         )
-    tasks = {
-        name: prepare(spec, Teacher(spec.teacher, name, device) if spec.teacher else None)
-        for name, spec in read_tasks(launch.data, config).items()
-    }
-    stored = launch.first_weights(config)
+    specs, stored = read_tasks(launch.data, config), launch.first_weights(config)
+    teachers = {name: Teacher(s.teacher, name, device) if s.teacher else None for name, s in specs.items()}
+    before = origins(launch, config, specs)
+    tasks = prepare_all(specs, teachers, before)
     for name, data in tasks.items():
         for note in data.notes:
             launch.say(f"{name}: {note}" if len(tasks) > 1 else note)
@@ -53,16 +55,34 @@ def train(config: Config, launch: Launch) -> Result:
     stages.append(_main_stage(model, tasks, config, launch.say))
     rivals = {name: baseline_scores(data) for name, data in tasks.items()}
     conclude = functools.partial(finish, tasks=tasks, baseline_scores=rivals, config=config, device=device)
-    settings = {"tasks": {name: d.spec.defining() for name, d in tasks.items()}}
     fingerprints = {name: data.fingerprints for name, data in tasks.items()}
     for name, data in tasks.items():
         if code := plugins.source_file(data.spec.state_encoder or ""):
             fingerprints[name] = data.fingerprints | {"state_encoder": checksum(code)}
     budget = launch.budget(config, closing_rows=sum(d.size("val") + d.size("test") for d in tasks.values()))
     start = functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say)
-    return launch.fit(
-        Recipe("decide", settings, fingerprints, finish=conclude), model, stages, config, budget, start
-    )
+    recipe = Recipe("decide", _settings(tasks, before), fingerprints, finish=conclude)
+    return launch.fit(recipe, model, stages, config, budget, start, trained=_trained(tasks))
+
+
+def _settings(tasks: Mapping[str, Prepared], before: Mapping[str, Origin]) -> dict[str, Any]:
+    """With the columns' roles, for a run that starts from this one, and those inherited, for a resume."""
+    settings: dict[str, Any] = {"tasks": {name: data.spec.defining() for name, data in tasks.items()}}
+    for part, roles in (
+        ("roles", {name: data.schema.roles for name, data in tasks.items() if data.schema.folds}),
+        ("inherited", {name: origin.roles for name, origin in before.items()}),
+    ):
+        if recorded := {name: dataclasses.asdict(own) for name, own in roles.items() if own}:
+            settings[part] = recorded
+    return settings
+
+
+def _trained(tasks: Mapping[str, Prepared]) -> dict[str, Trained]:
+    kinds = sorted({kind for data in tasks.values() for kind in data.trained})
+    return {
+        kind: Trained(np.concatenate([data.trained[kind] for data in tasks.values() if kind in data.trained]))
+        for kind in kinds
+    }
 
 
 def _build(tasks: Mapping[str, Prepared], config: Config) -> Decider:
