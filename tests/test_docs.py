@@ -43,8 +43,8 @@ def write_files():
     tiny_bert(Path("bert"), WORDS)
     shutil.copytree(ROOT / "examples", "examples")
     rows = pandas.read_csv(tickets(Path("labelled.tsv"), 60), dtype=str, keep_default_na=False)
-    for name in ("tickets.csv", "held_out.csv", "new_tickets.csv"):
-        write_csv(Path(name), ["text", "category"], rows.values)
+    for name, part in (("tickets.csv", rows[:45]), ("held_out.csv", rows[45:]), ("new_tickets.csv", rows)):
+        write_csv(Path(name), ["text", "category"], part.values)
     for folder in ("corpus", "articles/train", "articles/valid", "articles/test", "drafts"):
         Path(folder).mkdir(parents=True)
         for number in range(3):

@@ -81,8 +81,9 @@ def test_changed_data_is_refused_and_the_same_data_saved_otherwise_is_not(train,
 
 def test_flags_win_over_the_settings_file(train, tmp_path):
     (tmp_path / "a.toml").write_text(
-        'lr = 0.5\nbudget = "1h"\nbatch-size = 7\nprice_per_hour = 2\ntest = "a.csv"'
+        'lr = 0.5\nbudget = "1h"\nbatch-size = 7\nprice_per_hour = 2\ntest = "b.csv"'
     )
+    customers(tmp_path / "b.csv", 20, seed=1)
     command(*train, "--config", tmp_path / "a.toml", "--lr", 0.01, "--steps", 2)
     config = json.loads((tmp_path / "run" / "run.json").read_text())["config"]
     assert (config["lr"], config["batch_size"]) == (0.01, 7)

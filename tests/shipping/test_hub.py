@@ -53,6 +53,7 @@ def test_a_pushed_model_is_private_has_its_card_and_predicts_by_name(hub, run, t
         "model/decide.json",
         "model/model.safetensors",
         "model/stoker.json",
+        "model/untrained.json",
     ]
     card, accuracy = (
         repo["files"]["README.md"].decode(),
@@ -73,7 +74,7 @@ def test_nothing_goes_into_a_public_repository_unless_that_is_asked_for(hub, run
     assert "pass --public" in hub.stoker("export", run, "--push-to-hub", "me/open", code=2)
     assert not hub.repos["me/open"]["files"]
     hub.stoker("export", run, "--push-to-hub", "me/new", "--public")
-    assert (hub.repos["me/new"]["private"], len(hub.repos["me/new"]["files"])) == (False, 5)
+    assert (hub.repos["me/new"]["private"], len(hub.repos["me/new"]["files"])) == (False, 6)
 
 
 def test_a_refusal_and_an_unknown_name_are_explained(hub, run):
