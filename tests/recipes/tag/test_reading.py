@@ -89,7 +89,7 @@ def test_a_bad_row_is_an_error_with_its_line(tmp_path, row, message):
 
 
 def test_a_conll_line_without_a_tag_is_an_error_with_its_line(tmp_path):
-    with pytest.raises(InputError, match='line 2: "York" does not end in a tag'):
+    with pytest.raises(InputError, match='line 2: "York" has no tag'):
         read(tmp_path / "a.conll", "New\tB-city\nYork\n")
 
 
@@ -147,6 +147,8 @@ LAYOUTS = {
     "header.tsv": conll("word tag", header="token label"),
     "header.conll": conll("word pos tag", " ", header="WORD POS NER"),
     "tag-first.txt": conll("word tag pos", header="Word Tag POS"),
+    "tags-before.tsv": conll("tag word", header="tag token"),
+    "other-names.tsv": conll("no word tag", header="nr wort tag"),
     "io.conll": conll("word io", " ", comment="# sent_id = 1"),
     "io.txt": conll("word pos io", header="word pos tag"),
     "lower.conll": conll("word lower"),
@@ -166,6 +168,18 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_token_and_its_outer_tag_are_found_in_any_layout(tmp_path, name):
     assert read(tmp_path / name, LAYOUTS[name]) == GAME
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv", "a.xlsx"])
+def test_a_data_frame_of_tokens_is_read_back(tmp_path, name):
+    frame = pandas.DataFrame(
+        {"sentence": [1, None, 2], "word": ['"', "NA", "Total"], "tag": ["O", "B-a", "O"]}
+    )
+    if name == "a.xlsx":
+        frame.to_excel(tmp_path / name)
+    else:
+        frame.to_csv(tmp_path / name, sep="\t" if name == "a.tsv" else ",")
+    assert read(tmp_path / name) == [('" NA', [("NA", "a")]), ("Total", [])]
 
 
 def test_a_first_token_that_is_called_like_a_column_is_no_header(tmp_path):

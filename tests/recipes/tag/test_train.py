@@ -157,8 +157,10 @@ def test_predictions_train_another_model_which_can_start_from_the_first(files, t
     (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
     command("predict", trained(kind), tmp_path / "texts.jsonl", "--out", tmp_path / "silver.jsonl")
     parent = shutil.copytree(trained(kind), tmp_path / "parent")
-    flags = ["--init", parent, "--steps", 1, "--lr", 0, "--out", tmp_path / "run"]
-    command("train", "tag", tmp_path / "silver.jsonl", *flags)
+    flags = ["--init", parent, "--steps", 2, "--lr", 0, "--stop-after", "1steps", "--out", tmp_path / "run"]
+    command("train", "tag", tmp_path / "silver.jsonl", *flags, code=75)
+    parent = parent.rename(tmp_path / "moved")
+    command("resume", tmp_path / "run")
     assert summary(tmp_path / "run")["metrics"]["span_f1"] > 0.95
     assert summary(tmp_path / "run")["scored_on"]["rows"] == 40 - trained_on(parent, files / "train")
     name = "encoder/tokenizer.json"  # it holds the size of a window too

@@ -22,13 +22,14 @@ NEW_DOCUMENT = "# newdoc"
 _DOCUMENT_START = "-DOCSTART-"
 _PHRASES = {"NP", "NC"}  # a column with noun phrases holds syntax, as the third of CoNLL-2003 does
 _LEAST_OUTSIDE = 0.2
+_MOST_STRAYS = 0.1  # of nested tags, those that an annotator's slip left outside any outer span
 
 
 @dataclass(frozen=True)
 class Layout:
     token: int = 0
     tag: int = -1
-    """Counted from the end, as a line may have more spaces than columns."""
+    """Without a header it counts from the end, as a line may have more spaces than columns."""
     bare_tags: bool = False
     """PER, and not B-PER."""
     token_name: str | None = None
@@ -54,29 +55,40 @@ def cells_of(line: str) -> Cells:
 def layout_of(lines: Sequence[Cells]) -> Layout | None:
     """From a file's first lines. None if no column holds tags."""
     rows = [cells for cells in lines if len(cells) > 1 and not cells[0].startswith(("#", _DOCUMENT_START))]
-    if not rows:
-        return None
-    first, names = rows[0], [column_key(cell) for cell in rows[0]]
+    return (_under_header(rows) or _without_header(rows)) if rows else None
+
+
+def _under_header(rows: Sequence[Cells]) -> Layout | None:
+    header, *body = rows
+    names = [column_key(cell) for cell in header]
     token, tag, sentence = (_named(names, known) for known in (TOKEN_NAMES, TAG_NAMES, SENTENCE_NAMES))
     # In a sentence, "word" or "text" is a token like any other, and has a tag.
-    is_prefixed = any(is_tag(cell) and len(cell) > 2 for cells in rows for cell in cells[1:])
-    is_named = (token, tag) != (None, None) if is_prefixed else None not in (token, tag)
-    has_header = is_named and len(rows) > 1 and not any(map(is_tag, first[1:]))
-    rows = rows[has_header:]
+    if any(map(is_tag, header[1:])) or (token, tag) == (None, None):
+        return None
+    columns = {at: [cells[at] for cells in body if at < len(cells)] for at in range(len(header))}
+    chosen = _outer({at: own for at, own in columns.items() if at == tag and own})
+    chosen = (
+        _outer({at: own for at, own in columns.items() if at != token and own}) if chosen is None else chosen
+    )
+    if chosen is None or (None in (token, tag) and not _is_prefixed(columns[chosen])):
+        return None
+    if token is None:
+        words = (at for at, own in columns.items() if at != sentence and not all(map(str.isdecimal, own)))
+        token = next(words, chosen)
+    is_bare = not _is_prefixed(columns[chosen])
+    return None if token == chosen else Layout(token, chosen, is_bare, names[token], sentence)
+
+
+def _without_header(rows: Sequence[Cells]) -> Layout | None:
     width = statistics.mode(map(len, rows))
     if 2 * len(full := [cells for cells in rows if len(cells) == width]) <= len(rows):
-        full = rows
+        full = list(rows)
     numbered = width > 2 and all(cells[0].isdecimal() for cells in rows)
-    token, sentence = (token, sentence) if has_header else (None, None)
-    token = int(numbered) if token is None else token
-    places = range(max(token + 1 - width, -min(map(len, full))), 0)
+    places = range(max(numbered + 1 - width, -min(map(len, full))), 0)
     columns = {at: [cells[at] for cells in full] for at in places}
-    named = {at: column for at, column in columns.items() if has_header and at + len(first) == tag}
-    chosen = _outer(named) or _outer(columns)
-    if chosen is None:
+    if (chosen := _outer(columns)) is None:
         return None
-    name = names[min(token, len(names) - 1)] if has_header else None
-    return Layout(token, chosen, not _is_prefixed(columns[chosen]), name, sentence, numbered, width)
+    return Layout(int(numbered), chosen, not _is_prefixed(columns[chosen]), numbered=numbered, width=width)
 
 
 def _named(names: Sequence[str], known: Sequence[str]) -> int | None:
@@ -89,7 +101,7 @@ def _is_prefixed(column: Sequence[str]) -> bool:
 
 
 def _outer(columns: dict[int, list[str]]) -> int | None:
-    """The last column of tags, unless its spans all lie within those of an earlier one."""
+    """The last column of tags, unless its spans lie within those of an earlier one."""
     tagged = [
         at
         for at, column in columns.items()
@@ -101,8 +113,10 @@ def _outer(columns: dict[int, list[str]]) -> int | None:
     for at in reversed(tagged):
         column = columns[at]
         is_syntax = column.count("O") < _LEAST_OUTSIDE * len(column) or _PHRASES & {t[2:] for t in column}
-        pairs = list(zip(map(is_outside, column), map(is_outside, columns[chosen]), strict=True))
-        if not is_syntax and (True, False) not in pairs and (False, True) in pairs:
+        outer, inner = (
+            {n for n, tag in enumerate(own) if not is_outside(tag)} for own in (column, columns[chosen])
+        )
+        if not is_syntax and len(outer) > len(inner) and len(inner - outer) <= _MOST_STRAYS * len(inner):
             chosen = at
     return chosen
 
@@ -117,6 +131,8 @@ def sentences(
     tags: list[str] = []
     first, count, article, sentence, header_is_due = 0, itertools.count(1), None, "", layout.has_header
     for number, cells in itertools.chain(read(), [(0, [])]):
+        if number and layout.sentence is not None and not any(cells):
+            continue
         own = "" if layout.sentence is None else "".join(cells[layout.sentence : layout.sentence + 1])
         is_break = not any(cells) or cells[0] == _DOCUMENT_START
         if tokens and (is_break or (own and folded(own) != sentence)):
@@ -129,7 +145,7 @@ def sentences(
             elif any(cells) and has_documents:
                 article = f"{NEW_DOCUMENT} {name}"
         elif not tokens and _is_comment(cells, layout):
-            if " ".join(cells).startswith(NEW_DOCUMENT):
+            if " ".join(cells).startswith(NEW_DOCUMENT) and not has_documents:
                 article = f"{NEW_DOCUMENT} {name} {number}"
         elif header_is_due:
             header_is_due = False
@@ -139,16 +155,16 @@ def sentences(
             tags.append(tag if tag and labelled else "O")
         else:
             raise InputError(
-                f'{name}, {unit} {number}: "{" ".join(cells)[:40]}" does not end in a tag. Write a token, '
-                "then a tab or a space, then O, B-LABEL or I-LABEL."
+                f'{name}, {unit} {number}: "{" ".join(cells)[:40]}" has no tag where the other lines do. '
+                "Write a token, then a tab or a space, then O, B-LABEL or I-LABEL."
             )
 
 
 def tag_of(cells: Cells, layout: Layout) -> str | None:
-    if len(cells) + layout.tag <= layout.token:
+    if not (max(layout.token, layout.tag) < len(cells) and len(cells) + min(0, layout.tag) > layout.token):
         return None
-    tag = cells[layout.tag]
-    return tag if is_tag(tag) or (tag and layout.bare_tags and len(cells) == layout.width) else None
+    tag, fits = cells[layout.tag], layout.has_header or len(cells) == layout.width
+    return tag if is_tag(tag) or (tag and layout.bare_tags and fits) else None
 
 
 def _is_comment(cells: Cells, layout: Layout) -> bool:

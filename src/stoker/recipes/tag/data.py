@@ -94,7 +94,10 @@ def read_for_scores(path: Path, config: Config, labels: Sequence[str], lineage: 
     entry = _parsed(path, config)
     for note in entry.facts["notes"]:
         say(note)
-    seen = TextKeys.of(entry.arrays).trained_on(lineage)
+    keys = TextKeys.of(entry.arrays)
+    seen = keys.trained_on(lineage)
+    if not (seen | keys.unseen(lineage)).all():
+        say(f"The model has no full record of its training texts. The scores hold if none of {path} is one.")
     if not (entry.arrays["has_spans"] & ~seen).any():
         raise InputError(
             f"The model trained on every text of {path} that has a span. Name other texts, or pass "

@@ -10,7 +10,7 @@ from stoker.recipes.config import Launch
 from stoker.recipes.stored import read_setup
 from stoker.recipes.tag.config import ENCODER, MAX_TOKENS, Config
 from stoker.recipes.tag.predict import ENCODER_FOLDER, Setup
-from stoker.runs.files import read_json, write_text
+from stoker.runs.files import read_json, write_text, writing
 from stoker.runs.folder import RunFolder
 from stoker.runs.model_folder import ModelFolder
 
@@ -35,18 +35,25 @@ class Parent:
 
         return tokenizers.Tokenizer.from_file(str(self.folder / _FILES[2])).get_vocab()
 
-    def copy_to(self, run: Path) -> None:
-        """So that the run resumes when the parent is gone."""
+
+def keep_copy(parent: Parent | None, run: Path) -> None:
+    """So that the run resumes alike, whatever becomes of the folder of --init."""
+    folder = RunFolder(run).path / _COPY
+    with writing(folder):
+        (folder / ENCODER_FOLDER).mkdir(parents=True, exist_ok=True)
+    if parent is not None:
         for name in _FILES:
-            (run / _COPY / name).parent.mkdir(parents=True, exist_ok=True)
-            write_text(run / _COPY / name, (self.folder / name).read_text(encoding="utf-8"))
+            write_text(folder / name, (parent.folder / name).read_text(encoding="utf-8"))
 
 
 def find_parent(config: Config, launch: Launch) -> Parent | None:
     """None unless --init names a finished `tag` run or its model."""
-    run = RunFolder(launch.out)
-    places = [run.path / _COPY] * run.has_begun()
-    places += [RunFolder(config.init).path, RunFolder(config.init).model] if config.init else []
+    if config.init is None:
+        return None
+    run, init = RunFolder(launch.out), RunFolder(config.init)
+    places = (
+        [run.path / _COPY] if run.has_begun() and (run.path / _COPY).exists() else [init.path, init.model]
+    )
     for folder in places:
         if all((folder / name).exists() for name in _FILES):
             max_tokens = read_json(folder / _FILES[2])["truncation"]["max_length"]

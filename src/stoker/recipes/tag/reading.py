@@ -102,21 +102,16 @@ class Reader:
             yield Document(file.name, file.name, text, links, is_article=True), None
 
     def _rows(self, found: Sniffed) -> Iterator[Document]:
-        file = found.file
-        is_texts = not (self.labelled or found.has_records) and found.is_table_with(["text"])
+        file, layout = found.file, _conll_layout(found)
+        header = layout.token_name if layout else None
         if found.has_records:
             rows = self._records(found)
-        elif (layout := _conll_layout(found)) and not (is_texts and layout.token_name == "text"):
-            rows = conll.sentences(
-                lambda: enumerate(map(conll.cells_of, found.lines()), 1),
-                layout,
-                file.name,
-                "line",
-                self.labelled,
-            )
-        elif is_texts:
+        elif layout and (header is None or "\t" not in found.start):
+            read = functools.partial(_cells_of_lines, found)
+            rows = conll.sentences(read, layout, file.name, "line", self.labelled)
+        elif not self.labelled and header in (None, "text") and found.is_table_with(["text"]):
             rows = self._texts(found)
-        elif self.labelled and found.is_table_with(conll.TOKEN_NAMES):
+        elif layout or (self.labelled and found.is_table_with(conll.TOKEN_NAMES)):
             rows = self._tokens(found)
         elif self.labelled:
             raise _unknown_form(file)
@@ -141,7 +136,7 @@ class Reader:
         def read() -> Iterator[conll.Line]:
             return ((row.line, row.cells) for row in read_rows(found, find).rows)
 
-        return conll.sentences(read, layout, table.name, table.unit, labelled=True)
+        return conll.sentences(read, layout, table.name, table.unit, self.labelled)
 
     def _texts(self, found: Sniffed) -> Iterator[Document]:
         table = read_table(dataclasses.replace(found, guessed=False), ["text"], keep_blank=True)
@@ -162,6 +157,10 @@ def _unknown_form(file: PlainFile) -> InputError:
         f"{file.name} is not Markdown (.md), HTML (.html), JSON Lines, Parquet, or CoNLL with a token and "
         "its tag on each line. Save it as one of them."
     )
+
+
+def _cells_of_lines(found: Sniffed) -> Iterator[conll.Line]:
+    return enumerate(map(conll.cells_of, found.lines()), 1)
 
 
 def _conll_layout(found: Sniffed) -> conll.Layout | None:

@@ -23,7 +23,7 @@ from stoker.recipes.tag import baselines, metrics, pictures
 from stoker.recipes.tag.config import MAX_TOKENS, Config
 from stoker.recipes.tag.data import Corpus, encode_split, place_of, read_corpus
 from stoker.recipes.tag.model import Batch, Tagger, Windows, collate, length
-from stoker.recipes.tag.parent import Parent, find_parent, settled
+from stoker.recipes.tag.parent import Parent, find_parent, keep_copy, settled
 from stoker.recipes.tag.portable.decoding import Floats, decode, in_characters
 from stoker.recipes.tag.portable.units import Form, Ints, Normal, Units
 from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
@@ -64,8 +64,9 @@ def train(config: Config, launch: Launch) -> Result:
     finish = functools.partial(_finish, corpus=corpus, data=data, config=config, device=device)
     budget = launch.budget(config, sum(len(data[name].windows) for name in data.keys() - {"train"}))
     stage = _stage(model, corpus, data, weights, config)
-    recipe = Recipe("tag", data=fingerprints, finish=finish, prepare=parent.copy_to if parent else None)
-    return launch.fit(recipe, model, [stage], config, budget, trained=corpus.trained)
+    recipe = Recipe("tag", data=fingerprints, finish=finish)
+    begin = (lambda _: keep_copy(parent, launch.out)) if config.init else None
+    return launch.fit(recipe, model, [stage], config, budget, begin, trained=corpus.trained)
 
 
 def _encoded(corpus: Corpus, model: Tagger, say: Say) -> dict[str, Encoded]:
