@@ -88,6 +88,8 @@ def test_a_stored_model_predicts_what_it_did(stored, recipe):
 
     found = command("predict", stored / f"{recipe}-model", stored / f"{recipe}.jsonl").lines[:3]
     expected = rounded((stored / f"{recipe}-predictions.json").read_text())
+    for was in expected if recipe == "forecast" else ():  # format 1 drew these from too few paths
+        del was["cumulative"]
     assert [{key: line[key] for key in was} for line, was in zip(found, expected, strict=True)] == expected
 
 

@@ -19,7 +19,7 @@ Seconds = NDArray[np.int64]
 DAY_SECONDS = 86_400
 CLOCK = re.compile(
     r"(?:(?<=\d)t|,?\s+|^)(\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:\s*[ap]\.?m\.?)?)"
-    r"\s*(?:z|utc|gmt|[a-z]{1,2}[sd]t|cet)?\s*([-+]\d\d:?(?:\d\d)?)?(?: \(.*\))?"
+    r"\s*(?:[a-z]+/[a-z_]+|z|utc|gmt|[a-z]{1,2}[sd]t|cet)?\s*([-+]\d\d:?(?:\d\d)?)?(?: \(.*\))?"
 )
 _MONTH_ALONE = re.compile(r"(?P<a>\d{4}) (?:m )?(?P<b>\d\d?|[a-z]{3,9})|(?P<c>\d\d?|[a-z]{3,9}) (?P<d>\d{4})")
 _SHORT_MONTH = re.compile(r"([a-z]{3,9})\W*(\d\d)")

@@ -14,7 +14,8 @@ Decimal = Literal["point", "comma"]
 _GAPS = {"", *"na n/a n.a. nan null none nil missing ? . - -- – — \\n inf -inf infinity -infinity".split()}
 _GAPS |= set("#n/a #div/0! #value! #ref! #name? #num! #null!".split())  # a spreadsheet's errors
 _CODES = "USD EUR GB[PpX] CHF JPY CNY CAD AUD NZD HKD SGD INR KRW BRL MXN ZAR SEK NOK DKK PLN CZK HUF RUB TRY"
-_CURRENCY = "|".join([*_CODES.split(), *r"[A-Z]{0,3}[$¢-¥₠-₿฿] [円元원] kr\.? zł Kč Ft Rs\.? руб\.?".split()])
+_SIGNS = r"[A-Z]{0,3}[$¢-¥₠-₿฿] [円元원] (?:kr|Rs|Fr|руб)\.? zł Kč Ft TL (?<=\.\d\d)p THB TWD IDR MYR ILS AED"
+_CURRENCY = "|".join([*_CODES.split(), *_SIGNS.split()])
 _TRIMMINGS = re.compile(rf"^'|(?<![^\W\d])(?:{_CURRENCY})(?![^\W\d])")
 _GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _FORMS = {

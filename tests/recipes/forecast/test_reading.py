@@ -1,11 +1,14 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from stoker.errors import InputError
-from stoker.recipes.forecast import reading
+from stoker.recipes.forecast import portable, reading
 from stoker.recipes.forecast.config import Format
-from stoker.recipes.forecast.panel import doubts
+from stoker.recipes.forecast.panel import stale_runs, without_jumps
+from stoker.recipes.forecast.prices import series
 
 DATES = pd.bdate_range("2021-01-04", periods=40, name="Date")
 STEPS = np.random.default_rng(0).normal(0, 0.02, (40, 2))
@@ -16,8 +19,29 @@ YFINANCE = pd.concat(FIELDS, axis=1, names=["Price", "Ticker"])
 LONG = YFINANCE.stack().reset_index()
 
 
-def read(*paths, **flags):
-    return reading.Reader(Format(**flags), lambda note: None).read(paths)[0]
+def read(*paths, sheet=None, **flags):
+    return reading.Reader(Format(**flags), lambda note: None, sheet=sheet).read(paths)[0]
+
+
+def dated(cells, title="Date", frame=PRICES):
+    """A writer of the prices, the newest first, under other cells for their dates."""
+    return frame.set_axis(pd.Index(cells, name=title))[::-1].to_csv
+
+
+def months(names):
+    return [f"{day.day} {names[day.month - 1]} {day.year}" for day in DATES]
+
+
+def pairs(path):
+    blocks = [PRICES[asset].rename("PX_LAST").reset_index() for asset in PRICES]
+    blocks[1] = blocks[1][::-1].reset_index(drop=True)
+    path.write_text("AAPL,,LOW,\n" + pd.concat(blocks, axis=1).to_csv(index=False))
+
+
+def in_zones(zones, hours, utc=False):
+    own = [PRICES[a].shift(h, "h").tz_localize(z) for a, z, h in zip(PRICES, zones, hours, strict=True)]
+    long = pd.concat([one.tz_convert("UTC") if utc else one for one in own], keys=[*PRICES], names=["symbol"])
+    return long.rename("close").to_csv
 
 
 def as_folder(path):
@@ -48,6 +72,38 @@ WAYS = {
     "long": lambda path: LONG.to_csv(path, index=False),
     "long JSON": lambda path: LONG.to_json(path, orient="records", lines=True, date_format="iso"),
     "folder": as_folder,
+    "JSON by column": lambda path: PRICES.to_json(path, date_format="iso"),
+    "JSON by date": lambda path: PRICES.to_json(path, orient="index", date_format="iso"),
+    "JSON split": lambda path: PRICES.to_json(path, orient="split", date_format="iso"),
+    "JSON with a schema": lambda path: PRICES.to_json(path, orient="table"),
+    "shuffled": PRICES.sample(frac=1, random_state=0).to_csv,
+    "R's write.zoo": lambda path: PRICES.to_csv(path, sep=" ", quoting=2),
+    "R's quantmod": YFINANCE.set_axis([f"{a}.{f}".replace(" ", ".") for f, a in YFINANCE], axis=1).to_csv,
+    "Unix time, untitled": dated(DATES.as_unit("ms").astype(int), "t"),
+    "a spreadsheet's days": dated((DATES - pd.Timestamp("1899-12-30")).days, "Tag"),
+    "French months": dated(months(["janv.", "févr."]), "Jour"),
+    "Spanish months": dated(months(["de enero de", "de febrero de"]), "Día"),
+    "Russian months": dated(months(["января", "февраля"]), "Дата"),
+    "year, month and day": PRICES.set_axis(
+        pd.MultiIndex.from_arrays([DATES.year, DATES.month, DATES.day], names=["Year", "Month", "Day"])
+    )[::-1].to_csv,
+    "counts and parts of the date": PRICES.assign(id=range(40), Year=2021, unix=DATES.astype(int)).to_csv,
+    "a date column for each asset": pairs,
+    "two exchanges": in_zones(["America/New_York", "Europe/Berlin"], [10, 9]),
+    "Tokyo's days in UTC": in_zones(["America/New_York", "Asia/Tokyo"], [0, 0], utc=True),
+    "currencies": PRICES.assign(
+        AAPL=PRICES.AAPL.map("CA${}".format), LOW=PRICES.LOW.map("{} zł".format)
+    ).to_csv,
+    "one title says price": PRICES.rename(columns={"AAPL": "AAPL Price"}).to_csv,
+    "tickers in two cases": LONG.assign(
+        Ticker=LONG.Ticker.where(LONG.index < 9, LONG.Ticker.str.lower())
+    ).to_csv,
+    "the previous close": LONG.assign(**{"Prev Close": 1, "Close": LONG["Adj Close"]})
+    .drop(columns="Adj Close")
+    .to_csv,
+    "a dividend's row": lambda path: path.write_text(
+        LONG.to_csv(index=False) + "2021-01-05,AAPL,0.24 Dividend\n"
+    ),
 }
 
 
@@ -57,6 +113,128 @@ def test_every_layout_gives_the_same_returns(tmp_path, way):
     panel = read(tmp_path / "prices")
     assert (panel.assets, panel.label(0), panel.label(-1)) == (["AAPL", "LOW"], "2021-01-04", "2021-02-26")
     np.testing.assert_allclose(panel.returns, RETURNS, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        PRICES,
+        PRICES.reset_index(),
+        PRICES.to_period("D"),
+        PRICES.tz_localize("Asia/Seoul"),
+        YFINANCE,
+        LONG,
+        YFINANCE.stack(),
+        LONG.astype(str),
+    ],
+)
+def test_a_data_frame_gives_what_its_file_does(tmp_path, frame):
+    PRICES.to_csv(tmp_path / "a.csv")
+    found = reading.Reader(Format(), lambda note: None).read_frame(frame)
+    assert found.fingerprint == read(tmp_path / "a.csv").fingerprint
+
+
+HOURS = pd.date_range("2021-01-04 09:00", periods=40, freq="h")
+QUARTERS = pd.period_range("2010Q1", periods=40, freq="Q")
+
+
+@pytest.mark.parametrize(
+    ("times", "last"),
+    [
+        ({"Date": HOURS.date, "Time": HOURS.strftime("%H:%M")}, "2021-01-06T00:00:00"),
+        ({"<DATE>": HOURS.strftime("%Y%m%d"), "<TIME>": HOURS.hour * 10000}, "2021-01-06T00:00:00"),
+        ({"Quarter": QUARTERS}, "2019-10-01"),
+        ({"Year": QUARTERS.year, "Quarter": QUARTERS.quarter}, "2019-10-01"),
+        ({"Month": pd.date_range("1998-01-01", periods=40, freq="MS").strftime("%b-%y")}, "2001-04-01"),
+        ({"Jahr": range(1981, 2021)}, 2020),
+    ],
+)
+def test_times_other_than_days_put_the_rows_in_order(tmp_path, times, last):
+    pd.DataFrame({**times, "Close": PRICES.AAPL.to_numpy()})[::-1].to_csv(tmp_path / "a.csv", index=False)
+    panel = read(tmp_path / "a.csv")
+    assert (panel.assets, panel.label(-1)) == (["a"], last)
+    np.testing.assert_allclose(panel.returns, RETURNS[["AAPL"]], atol=1e-9)
+
+
+VOLUMES = (1e6 * np.random.default_rng(1).lognormal(0, 0.4, 40)).round()
+BARS = YFINANCE.xs("AAPL", axis=1, level=1)[["Open", "High", "Low", "Adj Close"]]
+CLOSE = PRICES.AAPL
+
+
+@pytest.mark.parametrize(
+    ("frame", "doubt", "flags"),
+    [
+        (BARS.set_axis(["시가", "고가", "저가", "종가"], axis=1), "high, low and close", {"column": "종가"}),
+        (BARS.rename(columns={"Adj Close": "Settle"}), "which of", {"column": "settle"}),
+        (pd.DataFrame({"Kurs": CLOSE, "Umsatz": VOLUMES}), "like a volume", {"column": "Kurs"}),
+        (pd.DataFrame({"Bid Price": CLOSE, "Ask Price": CLOSE + 1}), "which of", {"column": "Bid Price"}),
+        (PRICES.set_axis(["Value", "Growth"], axis=1), "--column all", {"column": "all"}),
+        (PRICES.set_axis(["Close", "Index Close"], axis=1), "--column all", {"column": "all"}),
+        (PRICES.set_axis([f"FY{year}" for year in range(40)]), "like a time", {"date_column": "none"}),
+        (PRICES.set_axis(2000 + np.arange(40) / 12)[::-1], "--date-column 1", {"date_column": "1"}),
+        (
+            PRICES.set_axis(pd.MultiIndex.from_arrays([DATES[::-1], DATES], names=["Due", "Traded"])),
+            "--date-column NAME",
+            {"date_column": "traded"},
+        ),
+        (
+            PRICES.melt(var_name="Aktie", value_name="Kurs", ignore_index=False).replace(
+                {"AAPL": 1, "LOW": 2}
+            ),
+            "Aktie",
+            {"asset_column": "Aktie"},
+        ),
+    ],
+)
+def test_a_doubt_is_asked_about_and_its_flag_settles_it(tmp_path, frame, doubt, flags):
+    frame.to_csv(tmp_path / "a.csv")
+    with pytest.raises(InputError, match=doubt):
+        read(tmp_path / "a.csv")
+    np.testing.assert_allclose(read(tmp_path / "a.csv", **flags).returns[:, 0], RETURNS.AAPL, atol=1e-9)
+
+
+def test_assets_that_begin_alike_and_move_together_are_not_taken_for_bars():
+    chance = np.random.default_rng(0)
+    steps = chance.normal(0, 0.01, (120, 1)) + chance.normal(0, 0.004, (120, 60))
+    prices = pd.DataFrame(100 * np.exp(steps.cumsum(0)))
+    assert len(reading.Reader(Format(), lambda note: None).read_frame(prices).assets) == 60
+
+
+def test_of_several_sheets_with_numbers_the_user_names_one(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        PRICES[:30].to_excel(book, sheet_name="Prices")
+        PRICES.assign(AAPL=VOLUMES).to_excel(book, sheet_name="Volumes")
+    with pytest.raises(InputError, match="--sheet"):
+        read(path)
+    with pytest.raises(InputError, match="like a volume"):
+        read(path, sheet="Volumes")
+    np.testing.assert_allclose(read(path, sheet="Prices").returns, RETURNS[:30], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        (PRICES.T, "dates along the header"),
+        (PRICES.set_axis(DATES[:20].append(DATES[20] + pd.to_timedelta(range(0, 140, 7), "D"))), "1 week"),
+        (
+            pd.concat(
+                [CLOSE.set_axis(HOURS), PRICES.LOW.set_axis(HOURS.shift(30, "min"))], axis=1, sort=True
+            ),
+            "other times",
+        ),
+        (PRICES.assign(LOW=["ND"] * 30 + [*PRICES.LOW[30:]]), '"ND" in column "LOW"'),
+        (PRICES.assign(LOW=PRICES.LOW.map("R {}".format)), 'in column "LOW" is not a number'),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_refused(tmp_path, frame, cause):
+    frame.to_csv(tmp_path / "a.csv")
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path / "a.csv")
+
+
+def test_a_return_across_weeks_of_missing_rows_is_masked(tmp_path):
+    PRICES.drop(DATES[10:25]).to_csv(tmp_path / "a.csv")
+    assert np.isnan(read(tmp_path / "a.csv").returns).all(axis=1).nonzero()[0].tolist() == [0, 10]
 
 
 @pytest.mark.parametrize("header", [True, False])
@@ -118,22 +296,46 @@ def test_a_bad_row_is_an_error_with_its_line(tmp_path, line, text, cause):
 
 
 def test_input_past_the_limit_is_refused_where_it_passes_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_CELLS", 20)
+    monkeypatch.setattr(series, "MOST_CELLS", 20)
     PRICES.to_csv(tmp_path / "a.csv")
     with pytest.raises(InputError, match="line 12: this is past the limit"):
         read(tmp_path / "a.csv")
 
 
-def test_stale_runs_and_splits_are_named_by_asset_and_date(tmp_path):
+def test_stale_runs_are_named_by_asset_and_date(tmp_path):
     prices = PRICES.copy()
-    prices.to_csv(tmp_path / "clean.csv")
     prices.iloc[5:20, 0] = prices.iloc[5, 0]
-    prices.iloc[30:, 1] /= 2
     prices.to_csv(tmp_path / "a.csv")
-    stale, jump = doubts(read(tmp_path / "a.csv"))
+    [stale] = stale_runs(read(tmp_path / "a.csv"))
     assert "AAPL does not move for 14 rows, 2021-01-12 to 2021-01-29" in stale
-    assert "LOW is divided by" in jump and "2021-02-15" in jump
-    assert doubts(read(tmp_path / "clean.csv")) == []
+
+
+def test_a_possible_split_is_masked_only_once_it_no_longer_weighs_and_a_markets_crash_stays():
+    prices = pd.DataFrame(np.exp(np.random.default_rng(0).normal(0, 0.02, (3000, 3)).cumsum(0)))
+    prices.iloc[100:, 0] /= 2
+    prices.iloc[2990:] /= 2
+    panel = reading.Reader(Format(), lambda note: None).read_frame(prices)
+    with pytest.raises(InputError, match=r"column 1 divided by .* at 101\. Pass --jumps"):
+        without_jumps(panel, None, 1000, print)
+    expected = panel.returns.copy()
+    expected[100, 0] = np.nan
+    np.testing.assert_array_equal(without_jumps(panel, None, 2999, print).returns, expected)
+
+
+@pytest.mark.parametrize(
+    ("prices", "cause"),
+    [
+        (PRICES.to_numpy()[:20], "20 moves"),
+        (np.vstack([PRICES, [100, np.nan]]), "last price"),
+        (np.vstack([[100, 0], PRICES]), "above 0"),
+        (np.vstack([PRICES, PRICES[-1:] * [1, 0.5]]), "split"),
+        (PRICES[::-1], "oldest row first"),
+    ],
+)
+def test_an_exports_inputs_refuse_what_predict_would_not_answer_alike(tmp_path, prices, cause):
+    (tmp_path / "model.json").write_text(json.dumps({"horizon": 2, "market": False}))
+    with pytest.raises(ValueError, match=cause):
+        portable.build(prices, tmp_path)
 
 
 def test_a_row_of_units_under_the_header_names_no_asset(tmp_path):

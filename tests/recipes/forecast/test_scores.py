@@ -10,8 +10,10 @@ from stoker.recipes.forecast import baselines, metrics, student
 from stoker.recipes.forecast.copula import CopulaHead, running_components
 from stoker.recipes.forecast.data import History
 from stoker.recipes.forecast.model import LEVELS, WINDOW, Marginals
-from stoker.recipes.forecast.outlook import sampled_risk
+from stoker.recipes.forecast.outlook import Outlook
 from stoker.recipes.forecast.panel import Panel
+from stoker.recipes.forecast.risk import Sampler
+from stoker.recipes.forecast.scoring import _breaches
 
 VALUES, MU, SCALE, NU = np.array(
     [[-30, -1, 0.1, 2, 9], [0, 1, 0.1, 0, -1], [1, 2, 0.5, 1, 3], [2.1, 3, 5, 30, 900]]
@@ -60,14 +62,6 @@ def test_the_tests_agree_with_statsmodels_and_scipy():
     assert np.log(metrics.christoffersen(breaches)) == pytest.approx(np.log(expected))
 
 
-def test_sampled_risk_agrees_with_the_closed_form():
-    own = OURS[2:]
-    draws = stats.t.rvs(own.nu[:, None], own.mu[:, None], own.scale[:, None], (3, 200_000), random_state=0)
-    quantiles, tail_means = sampled_risk(draws, own.mu, LEVELS[:3])
-    np.testing.assert_allclose(quantiles, own.quantiles(LEVELS[:3]), rtol=0.02)
-    np.testing.assert_allclose(tail_means, own.tail_means(LEVELS[:3]), rtol=0.02)
-
-
 def scrambled(module, size):
     torch.manual_seed(0)
     for parameter in module.parameters():
@@ -96,6 +90,57 @@ def test_the_copulas_density_and_draws_agree_with_scipy(student_t):
     for other in range(1, 12):  # Kendall's tau gives the correlation of any elliptical copula
         tau = stats.kendalltau(draws[0], draws[other]).statistic
         assert np.sin(np.pi * tau / 2) == pytest.approx(whole[0, other], abs=0.03)
+
+
+def some_copula(student_t, assets, steps):
+    head = scrambled(CopulaHead(6, steps, student_t), 0.3)
+    components = 0.9 * torch.rand(1, assets, 4) - 0.45
+    return head(torch.randn(1, assets, 6), components, torch.ones(1, assets, dtype=torch.bool))
+
+
+def figures(risk):
+    """The quantiles below the median, and the tail means."""
+    return np.concatenate([risk.quantiles[..., :5], risk.tail_means], -1)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("student_t", [False, True])
+def test_sampled_figures_are_within_one_percent_where_a_closed_form_exists(student_t, seed):
+    """With the copula's own tails in every marginal, any weighted sum is a Student-t."""
+    copula, weights = some_copula(student_t, 3, 5), np.array([2, -1.5, 0.5])
+    nu, scale = float(copula.nu) if student_t else 1e5, np.random.default_rng(0).uniform(1, 3, (3, 5))
+    sampler = Sampler(student.StudentT(0.02 * scale, scale, np.full((3, 5), nu)), copula, seed=seed)
+    levels, upto = np.array(LEVELS[:5]), np.tril(np.ones((5, 5)))
+    tails = [stats.t(nu).expect(ub=stats.t(nu).ppf(level), conditional=True) for level in levels[:3]]
+    found = [*map(figures, sampler.portfolio(weights)), figures(sampler.cumulative())[1]]
+    for own, shares, steps in zip(found, (weights, weights, [0, 1, 0]), (np.eye(5), upto, upto), strict=True):
+        sums = np.einsum("a,sh,ah->sah", shares, steps, scale)
+        spread = np.einsum("sah,ahbg,sbg->s", sums, copula.correlation()[0].double(), sums) ** 0.5
+        expected = 0.02 * sums.sum((1, 2))[:, None] + spread[:, None] * [*stats.t(nu).ppf(levels), *tails]
+        np.testing.assert_allclose(own, expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("student_t", [False, True])
+def test_heavy_tails_held_long_and_short_agree_with_a_large_plain_sample(student_t):
+    copula, weights = some_copula(student_t, 2, 2), np.array([1, -0.8])
+    own = student.StudentT(np.zeros((2, 2)), np.ones((2, 2)), np.array([[3.5, 4], [8, 6]]))
+    paths = Outlook(np.zeros(1), np.ones((1, 2), bool), own[None], copula).paths(0, 3_000_000, seed=0)
+    sampler = Sampler(own, copula)
+    found = figures(sampler.portfolio(weights)[1])[1], figures(sampler.cumulative())[0, 1]
+    for own, draws in zip(found, (weights @ paths.sum(1), paths[0].sum(0)), strict=True):
+        quantiles = -np.quantile(np.abs(draws), 1 - 2 * np.array(LEVELS[:5]))
+        tails = [-np.abs(draws[np.abs(draws) > -limit]).mean() for limit in quantiles[:3]]
+        np.testing.assert_allclose(own, [*quantiles, *tails], rtol=0.01)
+
+
+@pytest.mark.parametrize("share", [-3, 0.2, 0.97, 1.03, 4])
+def test_a_backtest_counts_breaches_of_the_precise_value_at_risk(share):
+    own = student.StudentT(np.zeros((1, 1)), np.ones((1, 1)), np.full((1, 1), 5.0))
+    outlook = Outlook(np.zeros(1), np.ones((1, 1), bool), own[None], some_copula(True, 1, 1))
+    followed = np.full((1, 1), share * stats.t(5).ppf(0.01))
+    assert _breaches(outlook.sampler(0), outlook.ready[0], followed, outlook.paths(0, 500, 0), (0.01,)) == [
+        share > 1
+    ]
 
 
 def test_the_running_components_are_those_of_the_weighted_covariance():

@@ -15,8 +15,9 @@ from support.toy import assert_identical, checkpoints, events, summary
 
 import stoker
 from stoker.recipes.forecast.config import Config, Format
-from stoker.recipes.forecast.data import History, split
+from stoker.recipes.forecast.data import History, split_origins, split_rows
 from stoker.recipes.forecast.reading import Reader
+from stoker.recipes.forecast.seen import Seen
 
 ASSETS = ["A", "B", "C", "D", "=1+1", "NA"]
 LOADINGS = np.array([[0.8, 0], [0.8, 0], [0.6, 0.6], [0.3, 0.8], [-0.6, 0], [0, 0]])
@@ -87,7 +88,8 @@ def test_paused_in_one_stage_and_killed_in_the_other_the_recipe_gives_an_identic
 
 def test_no_target_crosses_a_split(data):
     panel, _ = Reader(Format(), print).read([data])
-    found = split(History(panel, 3), Config(horizon=3, val_from=VAL_FROM, test_from=TEST_FROM), {}).origins
+    config = Config(horizon=3, val_from=VAL_FROM, test_from=TEST_FROM)
+    found = split_origins(History(panel, 3), split_rows(panel, config, {}, Seen()))
     targets = {name: (rows[0] + 1, rows[-1] + 3) for name, rows in found.items()}
     assert targets == {"train": (21, 699), "val": (700, 819), "test": (820, 899)}
 
@@ -202,10 +204,150 @@ def test_bad_input_exits_2_before_a_run_folder_is_made(data, tmp_path, flags, me
         (["--since", "2040-01-01"], "before --since"),
         (["--weights", "Z=1"], 'no asset "Z"'),
         (["--weights", "A"], "SHARE"),
+        (["--weights", "A=1e308", "B=1e308"], "largest size"),
+        (["--weights", "A=0"], "largest size"),
+        (["--weights", "A=1", "a=2"], "given twice"),
+        (["--until", "1990-01-01"], "after --until"),
     ],
 )
 def test_a_bad_request_exits_2(data, run, flags, message):
     assert message in command("predict", run, data, *flags, code=2).err
+
+
+def test_a_portfolio_of_one_asset_is_that_assets_own_line(run):
+    model = stoker.load(run)
+    own = [{key: line[key] for key in ("var", "es", "cumulative")} for line in model.predict(PRICES)[3:6]]
+    held = [{key: line[key] for key in own[0]} for line in model.predict(PRICES, weights={"b": 1, "C": 0})]
+    np.testing.assert_allclose(numbers(held), numbers(own), rtol=0.01)
+    np.testing.assert_allclose(numbers(held)[:, :6], numbers(own)[:, :6], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-14, 1e14])
+def test_risk_grows_in_step_with_extreme_weights(run, size):
+    usual, extreme = (
+        stoker.load(run).predict(PRICES, weights={"A": times, "B": -times, "C": 1e-300})[-1]["cumulative"]
+        for times in (1, size)
+    )
+    np.testing.assert_allclose(numbers([extreme]) / size, numbers([usual]), rtol=1e-4, atol=1e-6)
+
+
+def test_equal_weights_hold_every_asset_or_name_the_way_out(run):
+    model, ragged = stoker.load(run), PRICES.copy()
+    ragged.iloc[-1, 1:] = np.nan
+    with pytest.raises(stoker.InputError, match=f"B, C, D.* --until {PRICES.index[-2].date()}"):
+        model.predict(ragged, weights="equal")
+    whole = model.predict(ragged, weights="equal", until=PRICES.index[-2])
+    assert whole == model.predict(PRICES[:-1], weights="equal") and whole[0]["assets"] == 6
+    with pytest.warns(stoker.StokerWarning, match="B, C, D.*: left out"):
+        assert model.predict(ragged, weights="available")[0]["assets"] == 1
+
+
+@pytest.mark.parametrize(("step", "words"), [("7D", "1 week"), ("MS", "1 month"), ("h", "1 hour")])
+def test_a_daily_model_refuses_prices_of_another_frequency(run, step, words):
+    prices = PRICES[:60].set_axis(pd.date_range("2019-01-01", periods=60, freq=step))
+    with pytest.raises(stoker.InputError, match=f"every {words}, and the model .* every 1 day"):
+        stoker.load(run).predict(prices)
+
+
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+def test_a_split_is_asked_about_a_spike_is_mended_and_a_crash_raises_the_risk(run):
+    def risk(rows, factor, **options):
+        prices = PRICES.copy()
+        prices.iloc[rows, 0] *= factor
+        return model.predict(prices, samples=200, **options)[0]["var"]["0.01"]
+
+    model, lately = stoker.load(run), slice(-4, None)
+    usual = risk(lately, 1)
+    for factor in (1 / 2, 2 / 3, 10, 100):
+        with pytest.raises(stoker.InputError, match=r"a split.* A .*--jumps splits"):
+            risk(lately, factor)
+        assert risk(lately, factor, jumps="splits") == pytest.approx(usual)
+    assert risk(-4, 100) == pytest.approx(usual)
+    assert min(risk(lately, 0.75), risk(lately, 0.41), risk(lately, 0.5, jumps="real")) > 1.5 * usual
+
+
+def test_training_and_evaluate_ask_about_a_split_in_rows_that_are_scored(run, tmp_path):
+    prices = PRICES.copy()
+    prices.iloc[850:, 1] /= 4
+    prices.to_csv(path := tmp_path / "a.csv")
+    assert "--jumps" in command(*arguments(path), "--out", tmp_path / "run", code=2).err
+    assert "--jumps" in command("evaluate", run, path, code=2).err
+    scores = json.loads(command("evaluate", run, path, "--jumps", "splits", "--json").out)["metrics"]
+    assert scores == pytest.approx(summary(run)["metrics"], rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def undated(tmp_path_factory):
+    """A run on rows 1 to 200 of these returns, whose validation begins at row 171, and all of their file."""
+    path = tmp_path_factory.mktemp("undated") / "a.csv"
+    PRICES.iloc[:211, :2].pct_change()[1:].to_csv(path, index=False)
+    flags = ["--returns", "simple", "--horizon", 2, "--steps", 4, "--width", 16]
+    command(
+        "train", "forecast", path, *flags, "--val-from", 171, "--test-from", 201, "--out", path.parent / "run"
+    )
+    return path.parent / "run", path, flags
+
+
+def first_origin(*arguments):
+    return json.loads(command("evaluate", *arguments, "--json").out)["remarks"][0].split()[4]
+
+
+def test_evaluate_scores_no_row_that_the_model_was_trained_or_chosen_on(run, undated, tmp_path):
+    PRICES.iloc[700:825, :2].to_csv(tmp_path / "a.csv")
+    assert first_origin(run, tmp_path / "a.csv", "--since", "2019-06-01") == str(PRICES.index[819].date())
+    (PRICES.iloc[500:825, [3, 1]] * 7).set_axis(["X", "Y"], axis=1).to_csv(tmp_path / "a.csv", index=False)
+    assert first_origin(run, tmp_path / "a.csv") == "320"
+    moved = shutil.copytree(undated[0] / "model", tmp_path / "moved")
+    assert first_origin(moved, undated[1]) == "200"
+    assert first_origin(moved, undated[1], "--all-rows", "--since", 191) == "190"
+    PRICES[300:400].to_csv(tmp_path / "b.csv")
+    PRICES[300:400].to_csv(tmp_path / "c.csv", index=False)
+    for name in ("b.csv", "c.csv"):
+        assert "--all-rows" in command("evaluate", run, tmp_path / name, code=2).err
+
+
+def test_a_run_from_init_is_not_scored_on_what_its_ancestors_saw(undated, tmp_path):
+    parent, path, flags = undated
+    moved = shutil.copytree(parent / "model", tmp_path / "moved")
+    train = ["train", "forecast", path, *flags, "--val-from", 100]
+    start = [*train, "--test-from", 190, "--init", moved, "--out", tmp_path / "child"]
+    spans = "val (170 to 187), 9 test (200 to 208)"
+    assert spans in command(*start, "--stop-after", "1 steps", code=75).err
+    shutil.rmtree(moved)
+    assert spans in command("resume", tmp_path / "child", "--stop-after", "1 steps", code=75).err
+    grandchild = [*train, "--test-from", 150, "--init", tmp_path / "child", "--out", tmp_path / "other"]
+    assert "has seen" in command(*grandchild, code=2).err
+    assert "has seen" in command(*grandchild, "--new-data", code=2).err  # their content gives them away
+
+
+def test_with_init_dates_count_as_seen_unless_the_assets_are_new(run, tmp_path):
+    PRICES[:300].set_axis(PRICES.index[:300][::-1]).to_csv(path := tmp_path / "a.csv")
+    train = [
+        "train",
+        "forecast",
+        path,
+        "--horizon",
+        3,
+        "--width",
+        16,
+        "--init",
+        run,
+        "--out",
+        tmp_path / "run",
+    ]
+    assert "--new-data" in command(*train, code=2).err
+    command(*train, "--new-data", "--stop-after", "1 steps", code=75)
+
+
+def test_a_file_is_read_once_with_the_flags_of_training(data, undated):
+    assert "with --returns simple; --new-format" in command("predict", undated[0], data, code=2).err
+    assert command("predict", undated[0], data, "--new-format").lines[0]["origin"] == LAST
+
+
+def test_a_model_folder_holds_no_price_and_no_return(run):
+    stored = b"".join(path.read_bytes() for path in (run / "model").iterdir())
+    for value in (*PRICES.A[1:], *100 * np.log(PRICES.A).diff()[1:]):
+        assert f"{value:.7f}"[:-1].encode() not in stored and np.float64(value).tobytes() not in stored
 
 
 def test_the_demo_trains_on_archs_indices(tmp_path):

@@ -10,6 +10,7 @@ from stoker.recipes.config import Reading, TrainConfig, named_numbers
 
 LONGEST_HORIZON = 64
 MOST_SAMPLES = 1_000_000
+LARGEST_SHARE = 1e15
 Head = Literal["student-t", "quantile"]
 
 
@@ -18,7 +19,11 @@ class Format:
     """How to read a file of prices."""
 
     column: str | None = None
-    """The column of prices, where an asset has several. By default the adjusted close, else the close."""
+    """The column of prices; by default the adjusted close, else the close. With all, each is an asset."""
+    date_column: str | None = None
+    """The column of dates, by its title or its place from 1. With none, rows are steps, the oldest first."""
+    asset_column: str | None = None
+    """The column that names the asset of each row."""
     returns: Literal["simple", "log", "simple-percent", "log-percent"] | None = None
     """The values are returns of this kind, not prices."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
@@ -31,7 +36,19 @@ class Format:
 
 
 @dataclass(frozen=True)
-class Config(Format, TrainConfig):
+class Prices(Format):
+    jumps: Literal["real", "splits"] | None = None
+    """Whether moves by about a split's ratio, or from pounds to pence, are real or to be taken out."""
+
+
+@dataclass(frozen=True)
+class Using(Prices, Reading):
+    new_format: bool = False
+    """Read the file without the flags of training, such as --column and --returns."""
+
+
+@dataclass(frozen=True)
+class Config(Prices, TrainConfig):
     horizon: int = 10
     """How many rows ahead to forecast."""
     val_from: str | None = None
@@ -64,23 +81,27 @@ class Config(Format, TrainConfig):
 
 
 @dataclass(frozen=True)
-class Evaluating(Format, Reading):
+class Evaluating(Using):
     since: str | None = None
     """Score the returns from this date on. By default those after the model's validation period."""
+    all_rows: bool = False
+    """Also score the period that the model was trained and chosen on, which flatters it."""
 
 
 @dataclass(frozen=True)
-class Predicting(Format, Reading):
+class Predicting(Using):
     since: str | None = None
     """Forecast from every row from this date on. By default only from the last row."""
+    until: str | None = None
+    """Read no row after this date."""
     head: Head = "student-t"
     """Which head gives the quantiles and the value at risk of single steps."""
     weights: tuple[str, ...] = ()
-    """Forecast a portfolio in place of its assets: equal, or shares such as AAPL=0.6 MSFT=0.4."""
+    """Forecast a portfolio in place of its assets: equal, available, or shares such as AAPL=0.6 MSFT=0.4."""
     paths: int | None = None
     """Write this many joint sample paths in place of the distributions."""
-    samples: int = 2000
-    """The paths from which cumulative and portfolio figures are estimated."""
+    samples: int | None = None
+    """A fixed number of paths for cumulative and portfolio figures. By default enough to be within 1%."""
     seed: int = 0
     """Decides the paths."""
 
@@ -96,10 +117,15 @@ class Predicting(Format, Reading):
         self.given_weights()
 
     def given_weights(self) -> dict[str, float] | None:
-        """None for equal."""
-        if self.weights == ("equal",):
+        """None for equal ones."""
+        if self.weights in (("equal",), ("available",)):
             return None
-        return named_numbers("--weights", self.weights, "ASSET=SHARE, each asset once; or pass equal")
+        shares = named_numbers("--weights", self.weights, "ASSET=SHARE, each asset once; or pass equal")
+        if shares and not 1 / LARGEST_SHARE <= max(map(abs, shares.values())) <= LARGEST_SHARE:
+            raise InputError(
+                f"--weights: the largest size must be from {1 / LARGEST_SHARE:g} to {LARGEST_SHARE:g}."
+            )
+        return shares
 
 
 PRESETS: dict[str, dict[str, Any]] = {}

@@ -76,14 +76,32 @@ class Copula:
             None if self.nu is None else self.nu[origins],
         )
 
+    def over_steps(self) -> Tensor:
+        """[origin, asset, step, step]: each asset's correlation with itself."""
+        common = self.loadings.square().sum(-1)[..., None, None] * (self.serial @ self.serial.mT)[:, None]
+        return common + self._own()
+
+    def covariance_with(self, weights: Tensor) -> Tensor:
+        """[asset, step, other step]: of the first origin's values with each step's weighted sum of them."""
+        loadings, serial = self.loadings[0], self.serial[0] @ self.serial[0].T
+        return (loadings @ (loadings.T @ weights))[:, None] * serial + self._own()[0] * weights[:, None]
+
+    def correlation_with(self, assets: Tensor, steps: Tensor) -> Tensor:
+        """[asset, step, choice]: of the first origin's values with some that are chosen among them."""
+        loadings, serial = self.loadings[0], self.serial[0] @ self.serial[0].T
+        found = (loadings @ loadings[assets].T)[:, None] * serial[:, steps]
+        found[assets, :, torch.arange(len(assets))] += self._own()[0, assets, steps]
+        return found
+
     def correlation(self) -> Tensor:
         """[origin, asset, step, asset, step], in full."""
-        assets, steps = (torch.eye(size).to(self.noise) for size in self.noise.shape[1:])
         common = torch.einsum(
             "oak,obk,ohs,ogs->oahbg", self.loadings, self.loadings, self.serial, self.serial
         )
-        own = self.lasting[..., None] * self.lasting[..., None, :] + self.noise[..., None].square() * steps
-        return common + torch.einsum("oahg,ab->oahbg", own, assets)
+        return common + torch.einsum("oahg,ab->oahbg", self._own(), torch.eye(common.shape[1]).to(common))
+
+    def _own(self) -> Tensor:
+        return self.lasting[..., None] * self.lasting[..., None, :] + self.noise.square().diag_embed()
 
     def log_density(self, scores: Tensor, known: Tensor) -> Tensor:
         """[origin], from [origin, asset, step] normal scores. Those not `known` are integrated out."""
@@ -116,8 +134,8 @@ class Copula:
         log_determinant = log_determinant + 2 * root.diagonal(dim1=1, dim2=2).log().sum(1)
         return (values * solved).sum((1, 2)) - explained, log_determinant
 
-    def draw(self, count: int, chance: np.random.Generator) -> Tensor:
-        """[asset, step, sample] normal scores of the first origin, on the CPU."""
+    def normal_draws(self, count: int, chance: np.random.Generator) -> Tensor:
+        """[asset, step, sample] draws with the first origin's correlation, on the CPU."""
         (assets, steps), factors = self.noise.shape[1:], self.loadings.shape[-1]
         generator = torch.Generator().manual_seed(int(chance.integers(1 << 62)))
         normal = torch.randn(assets * (steps + 1) + factors * steps, count, generator=generator)
@@ -126,6 +144,11 @@ class Copula:
         values = (self.loadings[0] @ common).view(assets, steps, count)
         values.addcmul_(self.lasting[0, ..., None], drift[:, None])
         values.addcmul_(self.noise[0, ..., None], own.view_as(values))
+        return values
+
+    def draw(self, count: int, chance: np.random.Generator) -> Tensor:
+        """[asset, step, sample] normal scores of the first origin."""
+        values = self.normal_draws(count, chance)
         if self.nu is None:
             return values
         nu = float(self.nu[0])

@@ -1,7 +1,6 @@
 """Splitting a history by time, and cutting windows and targets out of it."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,8 +12,11 @@ from stoker.recipes.forecast.config import Config
 from stoker.recipes.forecast.copula import running_components
 from stoker.recipes.forecast.features import LEAST_HISTORY, OWN_FEATURES, Floats, describe
 from stoker.recipes.forecast.panel import Panel
+from stoker.recipes.forecast.seen import Seen
 
 Rows = NDArray[np.int64]
+Splits = dict[str, Rows]
+"""The origins of "train", "val" and perhaps "test"."""
 
 _VAL_SHARE = 0.15
 _LEAST_ORIGINS = {"train": 30, "val": 5, "test": 1}
@@ -65,26 +67,37 @@ class History:
         return rows[self.scorable(rows).any(axis=1)]
 
 
-@dataclass(frozen=True)
-class Splits:
-    origins: dict[str, Rows]
-    """Of "train", "val" and perhaps "test"."""
-    seen_until: int
-    """The last row of validation."""
+def split_rows(
+    panel: Panel, config: Config, file_starts: dict[str, int], inherited: Seen
+) -> dict[str, range]:
+    """The rows whose returns belong to "train", "val" and perhaps "test".
 
-
-def split(history: History, config: Config, file_starts: dict[str, int]) -> Splits:
-    """`file_starts` has the first row of each split that came as a file."""
-    panel, starts = history.panel, {"train": 0} | file_starts
+    `file_starts` has the first row of each split that came as a file.
+    """
+    starts = dict(file_starts)
     for name, when in (("val", config.val_from), ("test", config.test_from)):
         if when is not None:
             starts[name] = panel.first_row_from(when, f"--{name}-from")
-    end = starts.get("test", len(panel.times))
-    starts.setdefault("val", end - max(round(_VAL_SHARE * end), history.horizon + _LEAST_ORIGINS["val"]))
-    if "test" in starts and starts["val"] >= end and end < len(panel.times):
+    end, trained = starts.get("test", len(panel.times)), inherited.trained.rows_in(panel)
+    usual = end - max(round(_VAL_SHARE * end), config.horizon + _LEAST_ORIGINS["val"])
+    if (val := starts.get("val", max(usual, min(trained, end - 1), 0))) >= end and end < len(panel.times):
         raise InputError("Validation has to begin before the test. Give an earlier --val-from.")
-    stops = {"train": starts["val"], "val": end, "test": len(panel.times)}
-    origins = {name: history.origins(starts[name], stops[name]) for name in stops if name in starts}
+    rows = {"train": range(val), "val": range(val, end)}
+    rows |= {"test": range(end, len(panel.times))} if "test" in starts else {}
+    for name, seen in (("val", trained), ("test", inherited.chosen.rows_in(panel))):
+        if name in rows and seen >= max(rows[name].start, 1):
+            rows[name] = range(seen, rows[name].stop)
+            if len(rows[name]) < config.horizon - 1 + _LEAST_ORIGINS[name]:
+                raise InputError(
+                    f"The model of --init has seen {panel.name} up to {panel.label(seen - 1)}, which leaves "
+                    f"too few rows for the {_WORDS[name]}. Add later rows, or train without --init. If these "
+                    "are other assets than it saw, pass --new-data."
+                )
+    return rows
+
+
+def split_origins(history: History, rows: dict[str, range]) -> Splits:
+    panel, origins = history.panel, {name: history.origins(own.start, own.stop) for name, own in rows.items()}
     for name in reversed(origins):
         if len(origins[name]) < _LEAST_ORIGINS[name]:
             raise InputError(
@@ -94,7 +107,7 @@ def split(history: History, config: Config, file_starts: dict[str, int]) -> Spli
                 "split after it. "
                 "Give a longer history, other dates for the splits, or a shorter --horizon."
             )
-    return Splits(origins, end - 1)
+    return origins
 
 
 def thinned(origins: Rows, most: int) -> Rows:

@@ -7,7 +7,8 @@ import numpy as np
 from stoker.recipes.forecast.config import Predicting
 from stoker.recipes.forecast.features import Floats
 from stoker.recipes.forecast.model import LEVELS, RISK_LEVELS
-from stoker.recipes.forecast.outlook import Outlook, sampled_risk
+from stoker.recipes.forecast.outlook import Outlook
+from stoker.recipes.forecast.risk import Risk
 from stoker.recipes.outputs import Line
 
 _KEYS = [str(level) for level in LEVELS]
@@ -17,32 +18,29 @@ _RISKS = len(RISK_LEVELS)
 def _rounded(values: Floats) -> list[Floats]:
     """To seven significant digits, which is what the network computes with."""
     values = values.astype(float)
-    power = 10 ** (6 - np.floor(np.log10(np.abs(values).clip(1e-15))))
+    power = 10 ** (6 - np.floor(np.log10(np.abs(values).clip(1e-30))))
     return (np.round(values * power) / power).tolist()
 
 
-def _risks(quantiles: Floats, tail_means: Floats) -> Iterator[Line]:
-    """From [..., level] arrays, in their order."""
-    parts = (quantiles, -quantiles[..., :_RISKS], -tail_means[..., :_RISKS])
+def _risks(risk: Risk) -> Iterator[Line]:
+    """In the order of its arrays."""
+    parts = (risk.quantiles, -risk.quantiles[..., :_RISKS], -risk.tail_means)
     for row in zip(*(_rounded(part.reshape(-1, part.shape[-1])) for part in parts), strict=True):
         named = zip(("quantiles", "var", "es"), row, strict=True)
         yield {name: dict(zip(_KEYS, values, strict=False)) for name, values in named}
 
 
 def of_assets(outlook: Outlook, origin: int, assets: list[str], options: Predicting) -> Iterator[Line]:
-    ready = outlook.ready[origin]
-    own = outlook.marginals[origin, ready]
-    quantiles, tail_means = own.quantiles(LEVELS), own.tail_means(LEVELS)
-    sums = outlook.paths(origin, options.samples, options.seed)
-    summed, summed_tails = sampled_risk(np.cumsum(sums, axis=1, out=sums), own.mu.cumsum(axis=1), LEVELS)
+    sampler = outlook.sampler(origin, options.samples, options.seed)
+    own, single, summed = sampler.marginals, Risk.exact(sampler.marginals), sampler.cumulative()
     if options.head == "quantile":
         assert outlook.quantiles is not None
         # That head knows nothing beyond its last level, so the mean excess is the Student-t's.
-        learnt = outlook.quantiles[origin, ready]
-        quantiles, tail_means = learnt, tail_means + learnt - quantiles
-    summed[:, 0], summed_tails[:, 0] = quantiles[:, 0], tail_means[:, 0]
+        learnt = outlook.quantiles[origin, outlook.ready[origin]]
+        single = Risk(learnt, single.tail_means + (learnt - single.quantiles)[..., :_RISKS])
+    summed.quantiles[:, 0], summed.tail_means[:, 0] = single.quantiles[:, 0], single.tail_means[:, 0]
     parameters = _rounded(np.stack([own.mu, own.scale, own.nu], -1).reshape(-1, 3))
-    steps, cumulative = _risks(quantiles, tail_means), _risks(summed, summed_tails)
+    steps, cumulative = _risks(single), _risks(summed)
     for (asset, step), (mu, scale, nu) in zip(np.ndindex(own.mu.shape), parameters, strict=True):
         line = {"asset": assets[asset], "step": step + 1, "mu": mu, "scale": scale, "nu": nu}
         yield line | next(steps) | {"cumulative": next(cumulative)}
@@ -50,14 +48,11 @@ def of_assets(outlook: Outlook, origin: int, assets: list[str], options: Predict
 
 def of_portfolio(outlook: Outlook, origin: int, weights: Floats, options: Predicting) -> Iterator[Line]:
     """`weights` has one share for each asset that is ready."""
-    returns = np.tensordot(
-        weights.astype(np.float32), outlook.paths(origin, options.samples, options.seed), 1
-    )
-    mu = weights @ outlook.marginals.mu[origin, outlook.ready[origin]]
-    steps = _risks(*sampled_risk(returns, mu, LEVELS))
-    cumulative = _risks(*sampled_risk(returns.cumsum(axis=0), mu.cumsum(), LEVELS))
-    for step, mean in enumerate(_rounded(mu), 1):
-        yield {"asset": "portfolio", "step": step, "mu": mean, **next(steps), "cumulative": next(cumulative)}
+    sampler = outlook.sampler(origin, options.samples, options.seed)
+    steps, cumulative = map(_risks, sampler.portfolio(weights))
+    for step, mean in enumerate(_rounded(weights @ sampler.marginals.mu), 1):
+        line = {"asset": "portfolio", "step": step, "assets": int(np.count_nonzero(weights)), "mu": mean}
+        yield line | next(steps) | {"cumulative": next(cumulative)}
 
 
 def of_paths(outlook: Outlook, origin: int, assets: list[str], count: int, seed: int) -> Iterator[Line]:

@@ -11,6 +11,7 @@ from stoker.recipes.forecast.copula import Copula
 from stoker.recipes.forecast.data import History, Rows
 from stoker.recipes.forecast.features import Flags, Floats
 from stoker.recipes.forecast.model import Forecaster
+from stoker.recipes.forecast.risk import Sampler
 from stoker.recipes.forecast.student import StudentT, from_normal
 
 _ROWS_A_PASS = 4096
@@ -35,6 +36,12 @@ class Outlook:
         nothing = torch.zeros_like(self.copula.loadings[..., :1])
         return dataclasses.replace(self, copula=Copula.of_components(nothing, self.copula.noise.shape[-1]))
 
+    def sampler(self, origin: int, samples: int | None = None, seed: int = 0) -> Sampler:
+        """Of the assets that are ready."""
+        ready = self.ready[origin]
+        copula = self.copula.part(slice(origin, origin + 1), torch.from_numpy(ready))
+        return Sampler(self.marginals[origin, ready], copula, samples, seed)
+
     def paths(self, origin: int, count: int, seed: int, steps: int | None = None) -> Floats:
         """[ready asset, step, sample]"""
         ready = self.ready[origin]
@@ -47,21 +54,6 @@ class Outlook:
             standard = from_normal(copula.draw(part.shape[-1], chance), nu)
             part.copy_(standard.mul_(scale[..., None]).add_(mu[..., None]))
         return found.numpy()
-
-
-def sampled_risk(samples: Floats, centre: Floats, levels: tuple[float, ...]) -> tuple[Floats, Floats]:
-    """[..., level] quantiles and the means below them, of [..., sample] draws symmetric about `centre`.
-
-    Sums of returns are symmetric under both copulas, so each draw counts on both sides.
-    """
-    sizes = np.sort(np.abs(samples - centre[..., None].astype(samples.dtype)), axis=-1)[..., ::-1]
-    count, tails = sizes.shape[-1], 2 * np.minimum(levels, 1 - np.array(levels))
-    # The k-th largest of n draws is exceeded with probability k / (n + 1).
-    place = np.clip(tails * (count + 1) - 1, 0, count - 1)
-    low, high = sizes[..., np.floor(place).astype(int)], sizes[..., np.ceil(place).astype(int)]
-    quantiles = centre[..., None] + np.sign(np.array(levels) - 0.5) * (low + place % 1 * (high - low))
-    beyond = np.stack([sizes[..., : int(at) + 1].sum(-1, dtype=float) / (int(at) + 1) for at in place], -1)
-    return quantiles, centre[..., None] - beyond * tails / (2 * np.array(levels))
 
 
 @torch.no_grad()

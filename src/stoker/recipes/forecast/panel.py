@@ -1,22 +1,17 @@
 """Returns by time and asset, and what looks wrong in them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, Say, listing
 from stoker.inputs.dates import read_dates
-from stoker.recipes.forecast.features import Flags, Floats, before, smooth
-
-Times = NDArray[Any]
-"""Days or seconds as datetime64; row numbers where the file has no dates."""
+from stoker.recipes.forecast.features import Flags, Floats
+from stoker.recipes.forecast.jumps import Jump, settle
+from stoker.recipes.forecast.prices.times import Times, steps_between, usual_step
 
 _STALE_ROWS = 10
-_SPLIT_RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 15, 20, 25, 30, 50, 100])
-_MOST_WARNINGS = 10
+_MOST_NOTES = 10
 
 
 @dataclass(frozen=True)
@@ -35,53 +30,73 @@ class Panel:
     def dated(self) -> bool:
         return self.times.dtype.kind == "M"
 
+    @property
+    def step_seconds(self) -> int | None:
+        """The usual time from row to row, if the file tells it."""
+        steps = steps_between(self.times)
+        return None if steps is None or not len(steps) else int(usual_step(steps))
+
     def label(self, row: int) -> str | int:
         """The row's ISO date, or its number."""
         return str(self.times[row]) if self.dated else int(self.times[row])
 
+    def until(self, when: str) -> "Panel":
+        """Without the rows after a time, or after all of a day."""
+        moment = self._moment(when, "--until")
+        times = self.times.astype("datetime64[D]") if self.dated and ":" not in when else self.times
+        if not (rows := int((times <= moment).sum())):
+            raise InputError(f"{self.name} begins at {self.label(0)}, after --until {when}.")
+        return replace(self, times=self.times[:rows], returns=self.returns[:rows], quoted=self.quoted[:rows])
+
     def first_row_from(self, when: str, flag: str) -> int:
         """The first row at or after a date, or a row number; the count of rows if there is none."""
+        return int((self.times < self._moment(when, flag)).sum())
+
+    def _moment(self, when: str, flag: str) -> int | np.datetime64:
         if not self.dated:
             if not when.isdecimal() or len(when) > 18:
                 raise InputError(f'{self.name} has no dates, so {flag} takes a row number, not "{when}".')
-            return int(np.searchsorted(self.times, int(when)))
+            return int(when)
         if len(when) == 4 and when.isdecimal():
             when += "-01-01"
         try:
             [moment] = np.subtract(*read_dates([when], lambda _: flag, "ymd")).astype("datetime64[s]")
         except InputError:
             raise InputError(f'{flag} takes a date such as 2021-03-04, not "{when}".') from None
-        return int(np.searchsorted(self.times.astype("datetime64[s]"), moment))
+        return moment
 
 
-def doubts(panel: Panel) -> list[str]:
-    """Stale runs and split-like jumps, by asset and date. They stay in the data."""
-    found = [*_stale_runs(panel), *_jumps(panel)]
-    shown = [f"{panel.name}: {asset} {doubt}" for asset, doubt in found[:_MOST_WARNINGS]]
-    if rest := list(dict.fromkeys(asset for asset, _ in found[_MOST_WARNINGS:])):
-        shown.append(f"{panel.name}: there are more stale runs or split-like jumps in {listing(rest, 20)}.")
-    return shown
+def without_jumps(panel: Panel, jumps: str | None, first: int, say: Say, felt: bool = True) -> Panel:
+    """With splits and spikes mended or masked. The arguments are those of `jumps.settle`."""
+
+    def named(some: list[Jump]) -> str:
+        return listing(
+            f"{panel.assets[jump.asset]} {'times' if jump.move > 0 else 'divided by'} "
+            f"{np.exp(min(abs(jump.move), 5000) / 100):.3g} at {panel.label(jump.row)}"
+            for jump in some
+        )
+
+    found = settle(panel.returns, jumps, first, felt)
+    if found.doubts:
+        raise InputError(
+            f"{panel.name}: a split or a change of unit, or a real move? {named(found.doubts)}. "
+            "Pass --jumps splits to take them out, or --jumps real to keep them."
+        )
+    told = {"took out splits or spikes": found.mended, "masked old moves that may be splits": found.masked}
+    for what in filter(told.get, told):
+        say(f"{panel.name}: {what} (--jumps real keeps them): {named(told[what])}")
+    return replace(panel, returns=found.returns)
 
 
-def _stale_runs(panel: Panel) -> Iterator[tuple[str, str]]:
+def stale_runs(panel: Panel) -> list[str]:
+    """By asset and date. They stay in the data."""
+    found = {}
     for asset, returns in zip(panel.assets, panel.returns.T, strict=True):
         edges = np.flatnonzero(np.diff(returns == 0, prepend=False, append=False)).reshape(-1, 2)
         if len(runs := edges[edges[:, 1] - edges[:, 0] >= _STALE_ROWS]):
             start, stop = max(runs, key=lambda run: run[1] - run[0])
             others = f", the longest of {len(runs)} such runs" * (len(runs) > 1)
-            span = f"{panel.label(start)} to {panel.label(stop - 1)}"
-            yield asset, f"does not move for {stop - start} rows, {span}{others}. Is the price stale?"
-
-
-def _jumps(panel: Panel) -> Iterator[tuple[str, str]]:
-    sizes = np.abs(panel.returns)
-    usual = np.nan_to_num(before(smooth(sizes, 30)))
-    for column, row in np.argwhere(((sizes > 35) & (sizes > 6 * usual)).T):
-        misses = np.abs(100 * np.log(_SPLIT_RATIOS) - sizes[row, column])
-        if misses.min() < 2 + min(usual[row, column], 3):
-            ratio = np.exp(sizes[row, column] / 100)
-            how = f"is {'multiplied' if panel.returns[row, column] > 0 else 'divided'} by {ratio:.2f}"
-            yield (
-                panel.assets[column],
-                f"{how} on {panel.label(row)}. If that is a split, use adjusted prices.",
-            )
+            found[asset] = f"{stop - start} rows, {panel.label(start)} to {panel.label(stop - 1)}{others}"
+    shown = [f"{panel.name}: {asset} does not move for {found[asset]}" for asset in [*found][:_MOST_NOTES]]
+    rest = [*found][_MOST_NOTES:]
+    return shown + [f"{panel.name}: prices also stand still in {listing(rest, 20)}"] * bool(rest)

@@ -7,14 +7,29 @@ from typing import Any
 import numpy as np
 
 from .features import LEAST_HISTORY, Floats, describe
+from .jumps import settle
 
 
-def build(prices: Any, folder: Path = Path(__file__).parents[1]) -> dict[str, Floats]:
-    """One input row for each asset, at the last of [row, asset] prices: the oldest first, NaN for a gap."""
-    setup, levels = json.loads((folder / "model.json").read_text()), 100 * np.log(np.asarray(prices, float))
-    levels = levels.reshape(len(levels), -1)
+def build(
+    prices: Any, folder: Path = Path(__file__).parents[1], jumps: str | None = None
+) -> dict[str, Floats]:
+    """One input row for each asset, at the last of [row, asset] prices: the oldest first, NaN for a gap.
+
+    `jumps` is "real" or "splits", for moves that could be either.
+    """
+    setup, values = json.loads((folder / "model.json").read_text()), np.asarray(prices, float)
+    if hasattr(prices, "index") and hasattr(prices, "to_numpy"):
+        raise ValueError("Pass an array, the oldest row first: the dates of a data frame are not read here.")
+    if jumps not in (None, "real", "splits"):
+        raise ValueError(f'jumps must be "real" or "splits", not {jumps!r}.')
+    if values.ndim not in (1, 2) or (values <= 0).any() or np.isinf(values).any() or np.isnan(values).all():
+        raise ValueError("Prices must be [row, asset] numbers above 0, with NaN for a gap.")
+    levels = 100 * np.log(values.reshape(len(values), -1))
     levels = levels[~np.isnan(levels).all(axis=1)]
-    features = describe(np.diff(levels, axis=0, prepend=np.nan))
+    settled = settle(np.diff(levels, axis=0, prepend=np.nan), jumps, len(levels) - 1)
+    if columns := sorted({jump.asset for jump in settled.doubts}):
+        raise ValueError(f'The columns {columns} jump as at a split. Pass jumps="splits" or jumps="real".')
+    features = describe(settled.returns)
     if len(lacking := np.flatnonzero(~features.seasoned[-1] | np.isnan(levels[-1]))):
         raise ValueError(
             f"The columns {lacking.tolist()} need a last price, and {LEAST_HISTORY} moves up to it."

@@ -3,24 +3,27 @@
 import dataclasses
 import io
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas
 
 from stoker.errors import InputError, Say, listing, suggest, warn
-from stoker.inputs.tables import Row, Table, cell_text
+from stoker.inputs.names import folded
+from stoker.inputs.tables import cell_text
 from stoker.recipes.forecast import lines, plots, scoring
-from stoker.recipes.forecast.config import Evaluating, Format, Predicting
+from stoker.recipes.forecast.config import Evaluating, Format, Predicting, Using
 from stoker.recipes.forecast.data import History, Rows
 from stoker.recipes.forecast.features import LEAST_HISTORY, Floats
 from stoker.recipes.forecast.model import Forecaster
 from stoker.recipes.forecast.outlook import outlook_at
-from stoker.recipes.forecast.panel import doubts
+from stoker.recipes.forecast.panel import Panel, stale_runs, without_jumps
+from stoker.recipes.forecast.prices.times import in_words
 from stoker.recipes.forecast.reading import Reader
+from stoker.recipes.forecast.seen import Seen
 from stoker.recipes.outputs import Line, written
 from stoker.recipes.stored import predicting_on, read_setup, rebuilt
 from stoker.runs.model_folder import ModelFolder
@@ -44,13 +47,16 @@ class Setup:
     """The last date of training and validation."""
     format: Format
     """How its data was read."""
+    sheet: str | None = None
+    step_seconds: int | None = None
+    """The usual time from row to row in its data, if that is known."""
 
 
 class Predictor:
     """What `stoker.load` returns for a `forecast` model."""
 
-    def __init__(self, model: Forecaster, setup: Setup) -> None:
-        self._model, self._setup = model, setup
+    def __init__(self, model: Forecaster, setup: Setup, seen: Seen) -> None:
+        self._model, self._setup, self._seen = model, setup, seen
 
     def predict(self, prices: Any, **options: Any) -> list[Line]:
         """The lines of `stoker predict`.
@@ -67,39 +73,59 @@ class Predictor:
             options["weights"] = tuple(f"{asset}={share}" for asset, share in weights.items())
         elif isinstance(weights, str):
             options["weights"] = (weights,)
-        if options.get("since") is not None:
-            options["since"] = cell_text(options["since"])
-        return list(self._lines(prices, Predicting(**options), lambda note: None))
+        options |= {
+            name: cell_text(options[name]) for name in ("since", "until") if options.get(name) is not None
+        }
+        return list(self._lines(prices, Predicting(**options), warn))
 
-    def _history(self, prices: Any, options: Predicting | Evaluating, say: Say) -> History:
-        """A file is read with the flags of training, unless others are given or they do not fit it."""
-        given = {name: value for name, value in vars(options.only_format()).items() if value is not None}
-        forms = dict.fromkeys([dataclasses.replace(self._setup.format, **given), options.only_format()])
-        faults = []
-        for form in forms:
-            notes: list[str] = []
-            reader = Reader(form, notes.append, options.encoding)
-            try:
-                on_disk = isinstance(prices, str | os.PathLike)
-                panel = reader.read([Path(prices)])[0] if on_disk else reader.read_table(_as_table(prices))
-            except InputError as fault:
-                faults.append(fault)
-                continue
-            for note in notes:
-                say(note)
-            for doubt in doubts(panel):
-                warn(doubt)
-            return History(panel, self._setup.horizon, self._setup.market)
-        raise faults[0]
+    def _read(self, prices: Any, options: Using, say: Say) -> Panel:
+        """With the flags of training, but for those that are given."""
+        setup, given = self._setup, {k: v for k, v in vars(options.only_format()).items() if v is not None}
+        kept = {
+            k: v for k, v in vars(setup.format).items() if v and k not in given and not options.new_format
+        }
+        sheet = options.sheet or (None if options.new_format else setup.sheet)
+        reader = Reader(Format(**kept, **given), say, options.encoding, sheet)
+        try:
+            on_disk = isinstance(prices, str | os.PathLike)
+            panel = reader.read([Path(prices)])[0] if on_disk else reader.read_frame(prices)
+        except InputError as fault:
+            if not kept:
+                raise
+            flags = " ".join(
+                f"--{name.replace('_', '-')} {shlex.quote(value)}" for name, value in kept.items()
+            )
+            raise InputError(
+                f"{fault} It was read as in training, with {flags}; --new-format drops that."
+            ) from None
+        own, trained = panel.step_seconds, setup.step_seconds
+        if own and trained and max(own, trained) > 1.4 * min(own, trained):
+            raise InputError(
+                f"{panel.name} has a row every {in_words(own)}, and the model was trained on one every "
+                f"{in_words(trained)}. Give it such prices, or train a model on these."
+            )
+        return panel
+
+    def _history(self, panel: Panel, options: Using, first: int, say: Say) -> History:
+        """For forecasts from the row `first` on."""
+        panel = without_jumps(panel, options.jumps, first, say)
+        for note in stale_runs(panel):
+            say(note)
+        return History(panel, self._setup.horizon, self._setup.market)
 
     def _lines(self, prices: Any, options: Predicting, say: Say) -> Iterator[Line]:
-        history = self._history(prices, options, say)
-        panel, origins = history.panel, _origins(history, options, say)
+        panel = self._read(prices, options, say)
+        panel = panel if options.until is None else panel.until(options.until)
+        first = (
+            len(panel.times) - 1 if options.since is None else panel.first_row_from(options.since, "--since")
+        )
+        if first == len(panel.times):
+            raise InputError(f"{panel.name} ends at {panel.label(-1)}, before --since {options.since}.")
+        history = self._history(panel, options, first, say)
+        origins = _origins(history, first, options, say)
         shares = _shares(history, origins, options)
-        if len(panel.assets) * history.horizon * (options.paths or options.samples) > _MOST_DRAWN:
-            raise InputError(
-                f"That is over {_MOST_DRAWN:,} values an origin. Ask for fewer paths or samples."
-            )
+        if len(panel.assets) * history.horizon * (options.paths or 0) > _MOST_DRAWN:
+            raise InputError(f"That is over {_MOST_DRAWN:,} values an origin. Ask for fewer paths.")
         size = max(1, _WINDOWS_A_PASS // len(panel.assets))
         for chunk in np.split(origins, range(size, len(origins), size)):
             outlook = outlook_at(self._model, history, chunk)
@@ -116,50 +142,47 @@ class Predictor:
                 yield from (origin | line for line in found)
 
 
-def _as_table(prices: Any) -> Table:
-    try:
-        frame = pandas.DataFrame(prices)
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"predict takes a path, or a data frame with a column for each asset ({error})."
-        ) from None
-    names = [str(name) if not isinstance(name, int) else f"column {name + 1}" for name in frame.columns]
-    indexed = not isinstance(frame.index, pandas.RangeIndex)
-    values = frame.itertuples(index=indexed, name=None)
-    grid = [[cell_text(frame.index.name)] * indexed + names, *([*map(cell_text, row)] for row in values)]
-    return Table("prices", [], (Row(number, cells) for number, cells in enumerate(grid)), unit="row")
-
-
-def _origins(history: History, options: Predicting, say: Say) -> Rows:
-    panel = history.panel
-    first = len(panel.times) - 1 if options.since is None else panel.first_row_from(options.since, "--since")
-    if first == len(panel.times):
-        raise InputError(f"{panel.name} ends at {panel.label(-1)}, before --since {options.since}.")
-    origins = first + np.flatnonzero(history.ready[first:].any(axis=1))
+def _origins(history: History, first: int, options: Predicting, say: Say) -> Rows:
+    panel, origins = history.panel, first + np.flatnonzero(history.ready[first:].any(axis=1))
     need = f"a value at the origin and {LEAST_HISTORY} price moves up to it"
     if not len(origins):
         raise InputError(f"{panel.name}: no asset has {need}. Give a longer history.")
-    if skipped := [panel.assets[column] for column in np.flatnonzero(~history.ready[first:].all(axis=0))]:
+    skipped = [panel.assets[column] for column in np.flatnonzero(~history.ready[first:].all(axis=0))]
+    if skipped and options.weights in ((), ("available",)):
         say(f"{listing(skipped)}: left out at some or all origins, as a forecast needs {need}")
     return origins
 
 
 def _shares(history: History, origins: Rows, options: Predicting) -> Floats | None:
-    """One for each asset; None for equal ones."""
-    if not (given := options.given_weights()):
+    """One for each asset; None where those that have a forecast share equally."""
+    panel = history.panel
+    if options.weights in ((), ("available",)):
         return None
-    panel, shares = history.panel, np.zeros(len(history.panel.assets))
-    for asset, share in given.items():
-        if asset not in panel.assets:
+    given = options.given_weights()
+    shares = np.full(len(panel.assets), 0 if given else 1 / len(panel.assets), float)
+    columns, taken = {folded(asset): column for column, asset in enumerate(panel.assets)}, set[int]()
+    for asset, share in (given or {}).items():
+        if (column := columns.get(folded(asset))) is None:
             raise InputError(
                 f'--weights: {panel.name} has no asset "{asset}". {suggest(asset, panel.assets)}'
             )
-        shares[column := panel.assets.index(asset)] = share
-        if share and len(missing := origins[~history.ready[origins, column]]):
-            raise InputError(
-                f"--weights: {asset} has no forecast at {panel.label(missing[-1])}, for want of a price "
-                "or of history. Leave it out, or give a later --since."
+        if column in taken:
+            raise InputError(f"--weights: {panel.assets[column]} is given twice.")
+        shares[column] = share
+        taken.add(column)
+    if (lacking := ~history.ready[origins] & (shares != 0)).any():
+        last = np.flatnonzero(lacking.any(axis=1))[-1]
+        assets = listing(panel.assets[column] for column in np.flatnonzero(lacking[last]))
+        whole = np.flatnonzero(history.ready[:, shares != 0].all(axis=1))
+        ways = ["leave them out" if given else "pass --weights available for those that have one"]
+        if len(whole):
+            ways.append(
+                "give a later --since" if whole[-1] > origins[last] else f"--until {panel.label(whole[-1])}"
             )
+        raise InputError(
+            f"--weights: there is no forecast of {assets} at {panel.label(origins[last])}, for want of a "
+            f"price or of history. Fill in the prices, or {', or '.join(ways)}."
+        )
     return shares
 
 
@@ -170,7 +193,7 @@ def load_model(folder: ModelFolder) -> tuple[Forecaster, Setup]:
 
 def load(folder: ModelFolder, device: str) -> Predictor:
     model, setup = load_model(folder)
-    return Predictor(model.to(predicting_on(device).where).eval(), setup)
+    return Predictor(model.to(predicting_on(device).where).eval(), setup, Seen.of_model(folder))
 
 
 def predict_file(
@@ -193,22 +216,29 @@ def predict_file(
 
 def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The scores of the model and its baselines, in the shape of a run's summary."""
-    history = predictor._history(path, options, say)
-    panel, seen_until = history.panel, predictor._setup.seen_until
-    rows = len(panel.times)
-    unseen = int((panel.times <= np.datetime64(seen_until)).sum()) if panel.dated and seen_until else 0
-    if options.since is not None:
-        start = panel.first_row_from(options.since, "--since")
-    else:  # the baselines need rows to be fitted on
-        start = unseen if rows // 5 <= unseen < rows - history.horizon else max(rows // 5, unseen % rows)
+    panel, chosen = predictor._read(path, options, say), predictor._seen.chosen
+    rows, seen = len(panel.times), chosen.rows_in(panel)
+    # Without --since, the first fifth is kept to fit the baselines on.
+    start = asked = rows // 5 if options.since is None else panel.first_row_from(options.since, "--since")
+    if not options.all_rows:
+        if not chosen.can_tell(panel):
+            raise InputError(
+                f"This model has no record by which to know its training rows in {panel.name}. Train it "
+                "again, or pass --all-rows, with --since for the first row that it has not seen."
+            )
+        if (start := max(start, seen)) > asked and start + predictor._setup.horizon > rows:
+            raise InputError(
+                f"The model's training and validation cover {panel.name} up to {panel.label(seen - 1)}, "
+                "which leaves nothing to score. Give later rows, or pass --all-rows to score these anyway."
+            )
+    history = predictor._history(panel, options, min(max(start - 1, 0), rows - 1), say)
     if not len(origins := history.origins(start, rows)):
         raise InputError(
             f"{panel.name} has no origin to score: that takes {LEAST_HISTORY} price moves before it and "
             f"{history.horizon} rows after it. Give a longer history or an earlier --since."
         )
     summary = scoring.report(predictor._model, history, origins, str(path))
-    if start < unseen:
-        summary["remarks"].append(
-            f"The model was trained and chosen on dates up to {seen_until}, which flatters it."
-        )
+    if seen > asked:
+        period = f"the {seen:,} rows up to {panel.label(seen - 1)}, the period of its training and validation"
+        summary["remarks"].append(f"The model is {'also' if options.all_rows else 'not'} scored on {period}.")
     return summary

@@ -7,9 +7,10 @@ import numpy as np
 
 from stoker.recipes.forecast import baselines, metrics
 from stoker.recipes.forecast.data import History, Rows, thinned
-from stoker.recipes.forecast.features import Floats
+from stoker.recipes.forecast.features import Flags, Floats
 from stoker.recipes.forecast.model import LEVELS, Forecaster
-from stoker.recipes.forecast.outlook import Outlook, outlook_at, sampled_risk
+from stoker.recipes.forecast.outlook import Outlook, outlook_at
+from stoker.recipes.forecast.risk import Sampler
 from stoker.recipes.verdicts import relation
 
 MOST_TARGETS = 400_000
@@ -107,21 +108,37 @@ def _by_paths(outlook: Outlook, targets: Floats) -> tuple[Floats, dict[str, floa
     """Each origin's energy score, and the breaches of a portfolio of the assets that have targets."""
     energies, first, whole = [], [], []
     for origin, ready in enumerate(outlook.ready):
-        values, mu = targets[origin, ready], outlook.marginals.mu[origin, ready]
+        values = targets[origin, ready]
         known, paths = ~np.isnan(values), outlook.paths(origin, _PATHS, seed=0)
         energies.append(metrics.energy_score(values[known], paths[known]))
+        sampler = outlook.sampler(origin)
         if (held := known[:, 0]).any():
-            draws = outlook.paths(origin, _FIRST_STEPS, seed=1, steps=1)[held, 0].mean(axis=0)
-            first.append(values[held, 0].mean() < sampled_risk(draws, mu[held, 0].mean(), (0.01, 0.05))[0])
+            draws = outlook.paths(origin, _FIRST_STEPS, seed=1, steps=1)
+            first.append(_breaches(sampler, held, values[:, :1], draws, (0.01, 0.05)))
         if (held := known.all(axis=1)).any():
-            limit, _ = sampled_risk(paths[held].sum(axis=(0, 1)), mu[held].sum(), (0.05,))
-            whole.append(values[held].sum() < limit[0])
+            whole += _breaches(sampler, held, values, paths, (0.05,))
     found = {}
     if first:
         rare, common = np.array(first).T
         found = {"breach_1%_rate": float(rare.mean()), "breach_5%_rate": float(common.mean())}
         found |= {"kupiec_p": metrics.kupiec(rare, 0.01), "christoffersen_p": metrics.christoffersen(rare)}
     return np.array(energies), found | ({"horizon_5%_rate": float(np.mean(whole))} if whole else {})
+
+
+def _breaches(
+    sampler: Sampler, held: Flags, values: Floats, paths: Floats, levels: tuple[float, ...]
+) -> list[bool]:
+    """Whether the sum of the `held` assets' [asset, step] values is below each of its quantiles.
+
+    The [asset, step, sample] paths settle most origins. Only a close call takes the precise quantile.
+    """
+    total, centre = values[held].sum(), sampler.marginals.mu[held, : values.shape[1]].sum()
+    count, tails = paths.shape[-1], 2 * np.array(levels)
+    beyond = (np.abs(paths[held].sum(axis=(0, 1)) - centre) > centre - total).mean()
+    if (np.abs(beyond - tails) > 4 * np.sqrt(tails * (1 - tails) / count)).all():
+        return (beyond < tails).tolist()
+    quantiles = sampler.total(held.astype(float), values.shape[1]).quantiles
+    return [bool(total < quantiles[LEVELS.index(level)]) for level in levels]
 
 
 def _verdict(gains: dict[str, tuple[float, float]]) -> str:

@@ -12,16 +12,17 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from stoker.engine.public import Mean, Optim, Recipe, Result, Select, Stage, Task
-from stoker.errors import InputError, listing, warn
+from stoker.errors import InputError, listing
 from stoker.recipes.config import Launch
 from stoker.recipes.forecast import lines, plots, scoring
 from stoker.recipes.forecast.config import Config, Predicting
-from stoker.recipes.forecast.data import History, Rows, Splits, split, thinned
+from stoker.recipes.forecast.data import History, Rows, Splits, split_origins, split_rows, thinned
 from stoker.recipes.forecast.model import LEVELS, Forecaster
 from stoker.recipes.forecast.outlook import marginals_at, outlook_at
-from stoker.recipes.forecast.panel import doubts
+from stoker.recipes.forecast.panel import stale_runs, without_jumps
 from stoker.recipes.forecast.predict import Setup
 from stoker.recipes.forecast.reading import Reader
+from stoker.recipes.forecast.seen import Period, Seen
 from stoker.recipes.forecast.student import log_density
 from stoker.recipes.stored import write_setup
 from stoker.report.pictures import Chart, Pictures
@@ -36,40 +37,51 @@ _SECONDS_A_FIT, _SECONDS_AN_ORIGIN, _SECONDS_A_TARGET = 0.06, 0.006, 1e-4
 
 
 def train(config: Config, launch: Launch) -> Result:
-    paths = config.split_paths(launch.data)
-    panel, starts = Reader(config, launch.say, config.encoding).read(list(paths.values()))
+    # A run of format 1 goes on with the rows that it began with: unquestioned, and whatever --init had seen.
+    current, paths = launch.began_in_format > 1, config.split_paths(launch.data)
+    reader = Reader(config, launch.say, config.encoding, config.sheet, asks=current)
+    as_read, starts = reader.read(list(paths.values()))
+    stored = launch.first_weights(config)
+    inherited = Seen.inherited(config, launch, as_read) if current else Seen()
+    rows = split_rows(as_read, config, dict(zip(paths, starts, strict=True)), inherited)
+    jumps = config.jumps if current else "real"
+    panel = without_jumps(as_read, jumps, rows["val"].start, launch.say, felt=False)
     history = History(panel, config.horizon)
-    splits = split(history, config, dict(zip(paths, starts, strict=True)))
-    if not (market := history.has_market(splits.origins["train"])):
+    splits = split_origins(history, rows)
+    if not (market := history.has_market(splits["train"])):
         history = History(panel, config.horizon, market=False)
-    for doubt in doubts(panel):
-        warn(doubt)
+    for note in stale_runs(panel):
+        launch.say(note)
+    if rows["val"].start > rows["train"].stop or ("test" in rows and rows["test"].start > rows["val"].stop):
+        launch.say("Rows that the model of --init has seen are left out of validation and test")
     _tell(history, splits, launch)
     torch.manual_seed(config.seed)
     model = Forecaster(config.horizon, config.width, config.layers, config.copula)
-    if (stored := launch.first_weights(config)) is not None:
+    if stored is not None:
         if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in model.state_dict().items()}:
             raise InputError(f"{config.init} is no forecast model of this --horizon, --width and --layers.")
         model.load_state_dict(stored)
-    seen_until = str(panel.label(splits.seen_until)) if panel.dated else None
-    setup = Setup(
-        config.horizon, config.width, config.layers, config.copula, market, seen_until, config.only_format()
-    )
-    final = "test" if "test" in splits.origins else "val"
+    seen = inherited | Seen(*(Period.of(as_read, rows[name].stop) for name in ("train", "val")))
+    shape = (config.horizon, config.width, config.layers, config.copula)
+    until = str(panel.label(rows["val"].stop - 1)) if panel.dated else None
+    setup = Setup(*shape, market, until, config.only_format(), config.sheet, panel.step_seconds)
+    final = "test" if "test" in splits else "val"
     if (budget := launch.budget(config, closing_rows=0)) and budget.seconds:
-        closing = min(_closing_seconds(history, splits.origins[final]), budget.seconds / 2)
+        closing = min(_closing_seconds(history, splits[final]), budget.seconds / 2)
         budget = dataclasses.replace(budget, spent=budget.spent + closing)
 
     def finish(model: Forecaster, folder: Path) -> dict[str, Any]:
         write_setup(folder, "forecast", setup)
-        summary = scoring.report(model, history, splits.origins[final], final)
-        fans = _last_fans(model, history, splits.origins[final][-1:])
+        seen.write_for_model(folder)
+        summary = scoring.report(model, history, splits[final], final)
+        fans = _last_fans(model, history, splits[final][-1:])
         return summary | {"pictures": Pictures([*plots.calibration(**summary["calibration"]), *fans])}
 
     stages = [_marginal_stage(history, splits, config)]
     if len(panel.assets) * config.horizon > 1:  # one value depends on nothing
         stages.append(_copula_stage(history, splits, config))
-    recipe = Recipe("forecast", data={"returns": panel.fingerprint}, finish=finish)
+    record = functools.partial(seen.write_for_run, inherited) if current else None
+    recipe = Recipe("forecast", data={"returns": panel.fingerprint}, finish=finish, prepare=record)
     return launch.fit(recipe, model, stages, config, budget)
 
 
@@ -77,7 +89,7 @@ def _tell(history: History, splits: Splits, launch: Launch) -> None:
     panel = history.panel
     spans = (
         f"{len(rows):,} {name} ({panel.label(rows[0])} to {panel.label(rows[-1])})"
-        for name, rows in splits.origins.items()
+        for name, rows in splits.items()
     )
     launch.say(f"Assets: {listing(panel.assets)}. Origins: {', '.join(spans)}")
     if short := [panel.assets[at] for at in np.flatnonzero(~history.ready.any(axis=0))]:
@@ -85,10 +97,12 @@ def _tell(history: History, splits: Splits, launch: Launch) -> None:
 
 
 def _last_fans(model: Forecaster, history: History, origin: Rows) -> list[Chart]:
-    panel, columns = history.panel, np.flatnonzero(history.ready[origin[0]])
+    panel, outlook = history.panel, outlook_at(model, history, origin)
+    columns = np.flatnonzero(outlook.ready[0])[:_MOST_FANS]
     assets, followed = [panel.assets[column] for column in columns], history.all_targets(origin)[0, columns]
-    found = list(lines.of_assets(outlook_at(model, history, origin), 0, assets, Predicting()))
-    shown = zip(assets[:_MOST_FANS], followed, strict=False)
+    outlook = dataclasses.replace(outlook, ready=np.isin(np.arange(len(panel.assets)), columns)[None])
+    found = list(lines.of_assets(outlook, 0, assets, Predicting()))
+    shown = zip(assets, followed, strict=True)
     return [plots.fan(found, asset, panel.label(origin[0]), returns) for asset, returns in shown]
 
 
@@ -128,8 +142,8 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
         row, asset = map(int, rows[index])
         return f"{history.panel.name}, {history.panel.assets[asset]} after {history.panel.label(row)}"
 
-    rows = windows(splits.origins["train"])
-    held_out = windows(thinned(splits.origins["val"], _MOST_VAL_WINDOWS // len(history.panel.assets)))
+    rows = windows(splits["train"])
+    held_out = windows(thinned(splits["val"], _MOST_VAL_WINDOWS // len(history.panel.assets)))
     task = Task(rows, lambda model, batch: score(model, batch)["loss"], held_out, score=score, place=place)
     # Under a budget, a limit: more would only fit the noise.
     steps = int(np.clip(math.ceil(_EPOCHS * len(rows) / _BATCH_SIZE), _LEAST_STEPS, _MOST_STEPS))
@@ -172,7 +186,7 @@ def _copula_task(model: Forecaster, history: History, splits: Splits) -> Task:
 
     panel = history.panel
     most = _MOST_COPULA_VALUES // (len(panel.assets) * max(history.horizon, 10))
-    trained, held_out = thinned(splits.origins["train"], most), thinned(splits.origins["val"], most // 4)
+    trained, held_out = thinned(splits["train"], most), thinned(splits["val"], most // 4)
     return Task(
         transforms(trained),
         copula_loss,

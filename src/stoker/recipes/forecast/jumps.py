@@ -1,0 +1,88 @@
+"""Moves that may be a split, or a price in another unit, and not a return.
+
+An ONNX export holds a copy of this file, so it imports nothing of Stoker's.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .features import Floats, before, smooth
+
+_LEAST_JUMP = 33.0
+_RATIOS = 100 * np.log([*range(2, 11), 12, 15, 20, 25, 30, 40, 50, 100, 1000])
+_THREE_FOR_TWO, _BEYOND_BELIEF = -100 * np.log(1.5), 100 * np.log(12)
+_HALF_LIFE, _FELT_SHARE = 250, 0.1
+
+
+class Jump(NamedTuple):
+    row: int
+    asset: int
+    move: float
+    rest: float
+    """The move less its split ratio; NaN if none fits."""
+    undone: bool
+    """Whether it is half of a spike: one price that is far from both of its neighbours."""
+
+
+class Settled(NamedTuple):
+    returns: Floats
+    mended: list[Jump]
+    masked: list[Jump]
+    doubts: list[Jump]
+    """Those that only the user can settle."""
+
+
+def settle(returns: Floats, jumps: str | None, first: int, felt: bool = True) -> Settled:
+    """[row, asset] returns without splits and spikes. `jumps` is "real", "splits", or None if not known.
+
+    A jump that may be either is a doubt from the row `first` on, and, with `felt`, while it still weighs on
+    the volatility there. An older one is masked, which suits both readings.
+    """
+    found = Settled(returns.copy(), [], [], [])
+    for jump in [] if jumps == "real" else _find(returns):
+        if jumps == "splits" or jump.undone:
+            found.returns[jump.row, jump.asset] = jump.rest
+            found.mended.append(jump)
+        elif jump.row >= first or (felt and _is_felt(jump, returns[:, jump.asset], first)):
+            found.doubts.append(jump)
+        else:
+            found.returns[jump.row, jump.asset] = np.nan
+            found.masked.append(jump)
+    return found
+
+
+def _is_felt(jump: Jump, returns: Floats, first: int) -> bool:
+    weights, past = 0.5 ** (np.arange(first, -1, -1) / _HALF_LIFE), returns[: first + 1]
+    ordinary = weights @ np.where(np.abs(past) < _LEAST_JUMP, past**2, 0)
+    return (
+        weights[jump.row] * jump.move**2 > _FELT_SHARE * ordinary and not np.isnan(returns[first - 1 :]).all()
+    )
+
+
+def _find(returns: Floats) -> list[Jump]:
+    """A split shows as its ratio, times an ordinary move. A crash seldom comes so close to a ratio."""
+    sizes, found = np.abs(returns), []
+    if not (sizes > _LEAST_JUMP).any():
+        return []
+    ordinary = np.minimum(sizes, _LEAST_JUMP)
+    # A jump must not count for its own measure, and the first rows have no moves before them.
+    early, typical = np.cumsum(sizes >= 0, axis=0) <= 10, np.ma.median(np.ma.masked_invalid(sizes), axis=0)
+    usual = np.nan_to_num(np.where(early, 1.3 * np.ma.filled(typical, 0), before(smooth(ordinary, 30))))
+    padded = np.pad(returns, ((1, 1), (0, 0)), constant_values=np.nan)
+    for row, asset in np.argwhere(sizes > np.maximum(_LEAST_JUMP, 6 * usual)).tolist():
+        move, slack = returns[row, asset], float(np.clip(5 * usual[row, asset], 1, 15))
+        rests = move - np.sign(move) * _RATIOS
+        rest = rests[np.abs(rests).argmin()]
+        if abs(rest) > slack:
+            # Falls by a third are common enough to be held to a closer fit.
+            fits = abs(move - _THREE_FOR_TWO) < min(0.6 * slack, 1.5 + 0.3 * slack)
+            rest = move - _THREE_FOR_TWO if fits and abs(move) > 12 * usual[row, asset] else np.nan
+        back = np.abs(padded[[row, row + 2], asset] + move) < slack
+        undone = bool(back.any() and abs(move) > 25 * usual[row, asset])
+        others = np.delete(returns[row], asset)
+        others = others[~np.isnan(others)]
+        with_market = len(others) > 1 and np.median(others / move) > 0.5
+        if abs(move) > _BEYOND_BELIEF or (not with_market and (undone or not np.isnan(rest))):
+            found.append(Jump(row, asset, float(move), float(rest), undone))
+    return found

@@ -1,0 +1,1 @@
+"""From one table, as people download it, to series of prices."""
