@@ -1,22 +1,21 @@
 """Two gloo processes."""
 
-import contextlib
+import datetime
 import functools
 import os
 import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.processes import on_ranks
+from support.torchrun import torchrun
 from support.toy import Toy, assert_identical, checkpoints, events, history, largest_difference, summary
 from torch import nn
 
 import stoker
 from stoker import Mean, Optim, Runtime, Select, Stage, Task
+from stoker.engine import ranks
 from stoker.nn.transformer import Block
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
@@ -151,44 +150,58 @@ def test_ranks_agree_on_the_plan_for_a_time_budget(tmp_path):
     assert codes == [0, 0], output
 
 
-def torchrun(*arguments):
-    with contextlib.closing(socket.socket()) as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command += ["--master-addr", "127.0.0.1", "--master-port", str(port), *map(str, arguments)]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": loopback}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    return done
-
-
 SCRIPT = """
-import os, signal, sys
+import os, pathlib, signal, sys, time
+import stoker
 from support.toy import Toy
-dies = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+run, mark = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2], os.environ["RANK"])
+dies = not mark.exists()
+with mark.open("a") as file:
+    file.write(os.environ["TORCHELASTIC_RESTART_COUNT"])
 toy = Toy(signal_at=("train", 8, signal.SIGKILL) if dies else None, signalled_rank=1)
-toy.but(checkpoint_every=3).fit(sys.argv[1])
+try:
+    toy.but(checkpoint_every=3).fit(run)
+except stoker.StokerError:
+    time.sleep(600)  # as under NCCL, so that this node's agent sees no failure of its own
 """
 
 
-def test_a_killed_rank_is_restarted_by_torchrun_and_the_result_is_identical(tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    torchrun("--max-restarts", 1, tmp_path / "script.py", tmp_path / "killed")
+def test_a_rank_killed_on_one_of_two_nodes_is_restarted_and_the_result_is_identical(tmp_path):
+    script, marks = tmp_path / "script.py", tmp_path / "marks"
+    script.write_text(SCRIPT)
+    marks.mkdir()
+    output = torchrun("--max-restarts", 1, script, tmp_path / "killed", marks, nodes=2)
+    assert sorted(mark.read_text() for mark in marks.iterdir()) == ["00", "01"], output
     two_ranks(Toy(), tmp_path / "straight")
     assert len(events(tmp_path / "killed", "resume")) == 1
     assert_identical(tmp_path / "killed", tmp_path / "straight")
     assert history(tmp_path / "killed") == history(tmp_path / "straight")
 
 
+def test_ranks_meet_after_a_start_that_only_some_of_them_reached():
+    store = torch.distributed.HashStore()
+    store.set_timeout(datetime.timedelta(seconds=30))
+
+    def meet():
+        with ThreadPoolExecutor(3) as pool:
+            return set(pool.map(lambda rank: ranks._fresh_prefix(store, rank, 3), [2, 1, 0]))
+
+    first = meet()
+    store.set_timeout(datetime.timedelta(seconds=0.01))
+    with pytest.raises(torch.distributed.DistStoreError):
+        ranks._fresh_prefix(store, 1, 3)
+    store.set_timeout(datetime.timedelta(seconds=30))
+    second = meet()
+    assert (len(first), len(second), len(first | second)) == (1, 1, 2)
+
+
 def test_the_command_runs_under_torchrun_and_speaks_once(tmp_path):
     rows = [f"{number % 17},{'ab'[number % 17 > 8]}" for number in range(200)]
     (tmp_path / "rows.csv").write_text("\n".join(["size,label", *rows]))
-    done = torchrun(
+    output = torchrun(
         "-m", "stoker", "train", "decide", tmp_path / "rows.csv", "--steps", 9, "--out", tmp_path / "run"
     )
-    assert (done.stdout.count("95% interval)"), done.stderr.count("Numeric columns")) == (1, 1)
+    assert (output.count("95% interval)"), output.count("Numeric columns")) == (1, 1)
     assert events(tmp_path / "run", "start")[0]["ranks"] == 2
 
 

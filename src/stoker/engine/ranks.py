@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import functools
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -12,12 +13,13 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from stoker.errors import StokerError
+from stoker.errors import StokerError, one_line
 
 T = TypeVar("T")
 
 # The others wait here while the first rank prepares or scores. A dead rank is noticed at once anyway.
 _PATIENCE = datetime.timedelta(hours=12)
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -104,19 +106,55 @@ def join_ranks(device: torch.device) -> Ranks:
         from torch.distributed.rendezvous import rendezvous
 
         store, rank, count = next(rendezvous("env://", timeout=_PATIENCE))
-        # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
-        attempt = PrefixStore(f"stoker/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=attempt, rank=rank, world_size=count)
+        with _connecting():
+            attempt = PrefixStore(_fresh_prefix(store, rank, count), store)
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=attempt, rank=rank, world_size=count)
         atexit.register(_leave)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Ranks()
     return _ranks_of(dist.group.WORLD)
 
 
+def _fresh_prefix(store: "dist.Store", rank: int, count: int) -> str:
+    """A prefix that no earlier start has used, the same on all ranks.
+
+    torchrun's store outlives a restart, and still holds the addresses of the dead processes. Its count of
+    restarts differs from node to node, and a start may have died with only some of its ranks here. So each
+    rank draws a new ticket, and the first rank answers every ticket until all have taken its answer.
+    """
+    if rank > 0:
+        prefix = store.get(f"stoker/answer/{store.add('stoker/tickets', 1)}").decode()
+        store.add(f"{prefix}/joined", 1)
+        return prefix
+    prefix, answered = f"stoker/{store.add('stoker/starts', 1)}", 0
+    deadline = time.monotonic() + _PATIENCE.total_seconds()
+    while (joined := 1 + store.add(f"{prefix}/joined", 0)) < count:
+        if time.monotonic() > deadline:
+            raise StokerError(f"Only {joined} of {count} ranks have started. The others' output says why.")
+        while answered < store.add("stoker/tickets", 0):
+            answered += 1
+            store.set(f"stoker/answer/{answered}", prefix)
+        time.sleep(_POLL_SECONDS)
+    return prefix
+
+
 @functools.cache
 def _ranks_of(world: object) -> Ranks:
-    return Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+    with _connecting():
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return Ranks(dist.get_rank(), dist.get_world_size(), group)
+
+
+@contextlib.contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise StokerError(
+            "The ranks cannot connect to each other. Unless one of them has ended, set GLOO_SOCKET_IFNAME on "
+            f"every node to the network interface that joins the nodes. ({one_line(error)})"
+        ) from error
 
 
 def _leave() -> None:
