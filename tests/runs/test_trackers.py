@@ -1,8 +1,11 @@
+import http.server
 import json
 import shutil
+import threading
 
 import pytest
-from support.toy import Toy, assert_identical, checkpoints, events
+from support.processes import Process
+from support.toy import Toy, assert_identical, checkpoints, events, summary
 
 import stoker
 from stoker.runs import trackers
@@ -54,6 +57,43 @@ def test_a_resumed_run_is_the_same_run_in_wandb_and_ends_on_the_same_weights(tmp
     ]
     assert found == [(event["step"], event["loss"]) for event in events(tmp_path / "run", "train")]
     assert_identical(model, Toy().fit(tmp_path / "plain"))
+
+
+class TakesNoUpload(http.server.BaseHTTPRequestHandler):
+    """A W&B server that opens a run, and then asks for each upload to be tried again."""
+
+    def do_POST(self):
+        asked = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        run = {"id": "1", "name": "run", "project": {"name": "stoker", "entity": {"name": "me"}}}
+        data = {"upsertBucket": {"bucket": run}} if b"upsertBucket" in asked else {}
+        self.send_response(200 if self.path == "/graphql" and b"createRunFiles" not in asked else 503)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": {"viewer": {"id": "1", "entity": "me"}, **data}}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def fit_and_leave_wandb(run):
+    import wandb
+
+    trackers._FINISH_SECONDS = 0.5
+    Toy().but(track="wandb").fit(run)
+    wandb.teardown()  # as at a program's exit
+
+
+def test_a_wandb_server_that_takes_no_upload_does_not_hold_up_the_end(tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), TakesNoUpload) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "0" * 40}
+        settings |= {"MODE": "online", "ERROR_REPORTING": "false"}
+        settings |= {f"{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
+        environment = {f"WANDB_{name}": value for name, value in settings.items()}
+        process = Process(fit_and_leave_wandb, tmp_path / "run", environment=environment)
+        assert process.wait() == 0, process.output
+        server.shutdown()
+    assert "without wandb, which failed: Timed out finishing" in process.output
+    assert summary(tmp_path / "run")["status"] == "finished"
 
 
 @pytest.mark.parametrize("method", ["__init__", "log", "close"])

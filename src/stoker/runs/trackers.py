@@ -16,6 +16,7 @@ from stoker.runs.folder import RunFolder
 
 _OF_A_STEP = ("loss", "lr", "grad_norm", "rows_per_second", "tokens_per_second", "loss_scale")
 _WAIT_SECONDS = 30
+_FINISH_SECONDS = 30
 
 
 class _Tracker(Protocol):
@@ -57,7 +58,13 @@ class _WeightsAndBiases:
             dir=folder.record.parent,
             config=record["config"] or {key: record["plan"][key] for key in ("seed", "budget", "stages")},
             allow_val_change=True,
-            settings=wandb.Settings(console="off", init_timeout=_WAIT_SECONDS, login_timeout=_WAIT_SECONDS),
+            settings=wandb.Settings(
+                console="off",
+                init_timeout=_WAIT_SECONDS,
+                login_timeout=_WAIT_SECONDS,
+                finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", _FINISH_SECONDS)),
+                finish_timeout_raises=True,
+            ),
         )
         # W&B drops whatever goes back on its own count, as steps do after a rollback or a kill.
         self._run.define_metric("*", step_metric="step")
