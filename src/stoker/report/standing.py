@@ -14,7 +14,7 @@ _TAIL_BYTES = 1 << 20
 def standing(folder: RunFolder) -> dict[str, Any]:
     """The summary; or of a run that has none yet, what its log tells."""
     found = {"run": str(folder.path), "recipe": folder.require_record()["recipe"]}
-    found |= {"stage": None, "step": 0, "metrics": {}}
+    found |= {"stage": None, "step": 0, "saved_steps": folder.saved_steps(), "metrics": {}}
     for event in read_events(folder.log, _TAIL_BYTES):
         if event["event"] in ("stage", "train", "skip"):
             found |= {"stage": event["stage"], "step": event["step"]}

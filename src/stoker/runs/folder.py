@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from stoker.errors import InputError, StokerError
-from stoker.runs.files import FORMAT, Damaged, check_format, read_json, writing
+from stoker.runs import locks
+from stoker.runs.files import FORMAT, Damaged, check_format, read_json, read_manifest, writing
 
 # A killed run's workers share its lock, and take a moment to notice that they are orphans.
 _LOCK_WAIT_SECONDS = 2.0
@@ -68,12 +67,20 @@ class RunFolder:
     def owns(self, path: Path) -> bool:
         """Whether the run writes, or may write, to `path`."""
         files = (self.record, self.log, self.summary, self.pictures, self.report, self.trained_rows)
-        places = (*files, self._lock, self.checkpoints, self.model)
+        places = (*files, self._lock, locks.lease_of(self._lock), self.checkpoints, self.model)
         return any(path.resolve().is_relative_to(place.resolve()) for place in places)
 
     def has_begun(self) -> bool:
         finished = (self.read_summary() or {}).get("status") == "finished"
         return finished or any(self.checkpoints.glob("[0-9]*"))
+
+    def saved_steps(self) -> int:
+        """The steps, over all stages, that the newest checkpoint holds."""
+        for manifest in sorted(self.checkpoints.glob("[0-9]*[0-9]/state.json"), reverse=True):
+            with contextlib.suppress(Damaged):
+                state = read_manifest(manifest)["state"]
+                return sum(stage["steps"] for stage in state["finished"]) + state["stage"]["progress"]["step"]
+        return 0
 
     def began_in_format(self) -> int:
         """A run keeps the rules that it began under, such as how its rows were split."""
@@ -92,15 +99,14 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder. The system frees the lock when its holder dies."""
+        """Hold the folder. A holder that dies does not keep it."""
         if self._root.exists() and not self._root.is_dir():
             raise InputError(f"{self.path} is a file. A run needs a folder.")
-        lock = FileLock(self._lock)
         with writing(self.path):
             self._root.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire(timeout=_LOCK_WAIT_SECONDS)
-            except Timeout:
+                lock = locks.acquire(self._lock, _LOCK_WAIT_SECONDS)
+            except locks.Timeout:
                 raise StokerError(
                     f"{self.path} is in use by another process. Wait for it, or choose another folder."
                 ) from None
@@ -110,8 +116,4 @@ class RunFolder:
             lock.release()
 
     def in_use(self) -> bool:
-        try:
-            with FileLock(self._lock, timeout=0):
-                return False
-        except OSError as error:  # a folder that cannot be written has no writer either
-            return isinstance(error, Timeout)
+        return locks.is_held(self._lock)
