@@ -30,7 +30,8 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "words", ["--help", "train decide --help", "predict --help", "status --help", "replay -h", "export -h"]
+    "words",
+    ["--help", "train decide --help", "predict -h", "status -h", "replay -h", "export -h", "doctor -h"],
 )
 def test_help_loads_nothing_heavy(words):
     arguments = [sys.executable, "-X", "importtime", "-m", "stoker", *words.split()]

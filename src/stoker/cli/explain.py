@@ -21,6 +21,7 @@ from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from stoker.engine.fit import Call
+    from stoker.explain.findings import Finding
     from stoker.explain.replaying import Replay
 
 
@@ -124,6 +125,12 @@ def _format_replay(found: "Replay", most: int) -> str:
     return "\n".join(lines + [f"and {len(found.rows) - most:,} more rows"] * (len(found.rows) > most))
 
 
+def format_finding(finding: "Finding", place: str = "") -> str:
+    verdict = {True: "ok", False: "FAILED", None: "skipped"}[finding.passed]
+    words = f"{verdict:<8}{finding.check:<13}{f'[{place}] ' * bool(place)}{finding.message}"
+    return textwrap.fill(words, 110, subsequent_indent=" " * 21)
+
+
 def check(arguments: list[str]) -> None:
     ours, theirs = _ours_and_theirs(arguments)
     parsed, output, started_in = tyro.cli(_Check, args=ours, prog="stoker check"), sys.stdout, Path.cwd()
@@ -136,12 +143,10 @@ def check(arguments: list[str]) -> None:
         failed = 0
         for place, finding in checking.findings(call, again):
             failed += finding.passed is False
-            verdict = {True: "ok", False: "FAILED", None: "skipped"}[finding.passed]
-            words = f"{verdict:<8}{finding.check:<13}{f'[{place}] ' * bool(place)}{finding.message}"
-            text = textwrap.fill(words, 110, subsequent_indent=" " * 21)
-            print(
-                to_json({"place": place, **vars(finding)}) if parsed.json else text, file=output, flush=True
+            text = (
+                to_json({"place": place, **vars(finding)}) if parsed.json else format_finding(finding, place)
             )
+            print(text, file=output, flush=True)
         if failed:
             raise StokerError(f"{parsed.script} fails {failed} of the checks.")
 

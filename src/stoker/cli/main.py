@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from stoker.cli import exits
 from stoker.cli.progress import say
+from stoker.engine.stop import counting_from_now
 from stoker.errors import InputError, StokerWarning, Stopped, suggest
 from stoker.recipes import RECIPES
 from stoker.version import __version__
@@ -24,6 +25,7 @@ _COMMANDS = {
     "report": ("status", "RUN", "write the run's report.html"),
     "replay": ("explain", "RUN --step N", "take one step again, and list its rows by loss"),
     "check": ("explain", "SCRIPT.py", "try your own fit call for the usual silent faults"),
+    "doctor": ("doctor", "[--device D]", "try this machine: training, exact resume, speed and disk"),
     "export": (
         "export",
         "RUN --to onnx|hf --out DIR",
@@ -62,7 +64,7 @@ def _stop(number: int, frame: object) -> NoReturn:
 def run(arguments: list[str]) -> int:
     """Carry out a command line, and return its exit code."""
     training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] == "train"
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), counting_from_now():
         warnings.simplefilter("always", StokerWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         return exits.exit_code(lambda: _dispatch(arguments), resumable=training)

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import shlex
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +15,7 @@ from stoker.cli.overwriting import refuse_training_into_inputs
 from stoker.cli.progress import Progress, say
 from stoker.decoding import decode_fields
 from stoker.engine.settings import Runtime
+from stoker.engine.stop import start_time
 from stoker.errors import InputError, suggest
 from stoker.inputs.text import read_toml
 from stoker.recipes import RECIPES, recipe_module
@@ -25,7 +25,6 @@ from stoker.report.scores import format_scores
 from stoker.runs.files import to_json, writing
 from stoker.runs.folder import RunFolder
 
-_STARTED = time.monotonic()
 _Flat = tyro.conf.arg(name="")
 
 
@@ -170,7 +169,7 @@ def _launch(
         "settings": dataclasses.asdict(settings) | absolute,
         "runtime": dataclasses.asdict(runtime),
     }
-    launch = Launch(data, out, runtime, extend, json.loads(to_json(command)), Progress(), _say, _STARTED)
+    launch = Launch(data, out, runtime, extend, json.loads(to_json(command)), Progress(), _say, start_time())
     result = recipe_module(recipe, "train").train(settings, launch)
     if _is_first_rank():
         print(format_scores(result.summary))

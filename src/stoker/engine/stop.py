@@ -5,17 +5,34 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from stoker.engine.settings import Runtime
 from stoker.errors import PAUSED, Stopped
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_STARTED: ContextVar[float] = ContextVar("started")
+
+
+@contextlib.contextmanager
+def counting_from_now() -> Iterator[None]:
+    """Around a whole command, so that its imports and its reading of data count towards `stop_after`."""
+    token = _STARTED.set(time.monotonic())
+    try:
+        yield
+    finally:
+        _STARTED.reset(token)
+
+
+def start_time() -> float:
+    """The command's, or else now: a user's process may be a notebook, or call `fit` many times."""
+    return _STARTED.get(time.monotonic())
 
 
 class StopRequests:
     def __init__(self, runtime: Runtime) -> None:
         seconds, self._most_steps = runtime.stop_limits()
-        self._deadline = time.monotonic() + seconds
+        self._deadline = start_time() + seconds
         self._signal = 0
         self._at_once = False
         self.steps_taken = 0
