@@ -116,7 +116,7 @@ def join_ranks(device: torch.device) -> Ranks:
     return _ranks_of(dist.group.WORLD)
 
 
-def _fresh_prefix(store: "dist.Store", rank: int, count: int) -> str:
+def _fresh_prefix(store: Any, rank: int, count: int) -> str:
     """A prefix that no earlier start has used, the same on all ranks.
 
     torchrun's store outlives a restart, and still holds the addresses of the dead processes. Its count of
