@@ -34,7 +34,7 @@ def require_assets(name: str, titles: Sequence[str], columns: Sequence[Floats]) 
             f"{name}: {listing(bars[0])} move like one asset's high, low and close. Its columns are "
             f"{listing(titles, 12)}. {way_out}"
         )
-    volumes = [title for title, own in zip(titles, columns, strict=True) if _is_volume(own[own > 0])]
+    volumes = [title for title, own in zip(titles, columns, strict=True) if _is_volume(own)]
     if _COLUMNS_A_CHANCE * len(volumes) >= len(titles):
         raise InputError(f"{name}: {volumes[0]} jumps to and fro like a volume, not like a price. {way_out}")
 
@@ -55,7 +55,9 @@ def _are_bars(logs: Floats) -> bool:
 
 def _is_volume(values: Floats) -> bool:
     """Its moves are large. They are soon taken back, where a price's add up; or it counts in millions."""
-    logs = np.log(values)
+    if (values < 0).any():
+        return False
+    logs = np.log(values := values[values > 0])
     if len(moves := np.diff(logs)) < LEAST_HISTORY or (size := np.median(np.abs(moves))) < 0.04:
         return False
     reverts = np.mean((logs[5:] - logs[:-5]) ** 2) < 0.45 * 5 * np.mean(moves**2)
