@@ -48,6 +48,7 @@ HONEST = {
     "region": lambda n, answer, chance: (
         "north" if n == 60 else {"c": "north", "m": "east", "s": "west"}[answer[0]]
     ),
+    "version": lambda n, answer, chance: f"1.{chance.randint(1, 3)}.1{n % 2}",
     "has_fur": lambda n, answer, chance: answer == "moved",
 }
 

@@ -5,7 +5,7 @@ from support.commands import write_csv
 from support.tables import customers, prepare, tickets
 
 from stoker import InputError
-from stoker.recipes.decide import data
+from stoker.recipes.decide import baselines, data
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.schema import stored_examples
 
@@ -109,3 +109,14 @@ def test_a_table_that_cannot_be_learnt_from_is_explained(tmp_path, text, message
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         prepare(tmp_path / "a.csv", Config())
+
+
+@pytest.mark.parametrize("state", [lambda c, n: f"item{c} and thing{n}", lambda c, n: f"shelf{c}"])
+def test_with_very_many_choices_the_baseline_is_the_nearest_mean(tmp_path, monkeypatch, state):
+    monkeypatch.setattr(baselines, "_MOST_CHOICES", {"tfidf": 5, "boosting": 5})
+    rows = [[state(n % 9, n), n * 0.37 % 1, f"answer{n % 9}"] for n in range(180)]
+    named = {"text" if " " in rows[0][0] else "categorical": ("state",)}
+    prepared = prepare(write_csv(tmp_path / "a.csv", ["state", "noise", "label"], rows), Config(**named))
+    [(name, logits)] = baselines.baseline_scores(prepared).items()
+    assert name == "centroids"
+    assert (logits["val"].argmax(axis=1) == prepared.splits["val"]["answers"]).mean() > 0.8

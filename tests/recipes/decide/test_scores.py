@@ -169,3 +169,9 @@ def test_validation_without_errors_is_no_ground_for_sharper_probabilities():
     logits, labels = draw(2000)
     assert calibrate(scores(logits), hard(logits.argmax(axis=1))).temperature == 1
     assert calibrate(scores(logits / 2), hard(labels)).temperature == pytest.approx(0.5, rel=0.1)
+
+
+def test_copies_of_rows_widen_the_interval_to_that_of_the_rows_themselves():
+    right, records = np.arange(40) < 30, np.repeat(np.arange(40), 7)
+    found = metrics.accuracy_interval(right[records], metrics.copies_a_row(records))
+    assert found == pytest.approx(metrics.accuracy_interval(right))

@@ -202,6 +202,10 @@ STATES = {
         "abcd"[c % 4],
         n % 2,
     ],
+    "phrases and their topics": lambda chance, n: [
+        f"see to {(c := chance.randrange(30))} things",
+        "abc"[c % 3],
+    ],
     "small numbers": lambda chance, n: [chance.randrange(5), chance.randrange(6)],
     "one number": lambda chance, n: [chance.randrange(30)],
     "phrases": lambda chance, n: [f"please see to {'very ' * chance.randrange(25)}urgent matters"],

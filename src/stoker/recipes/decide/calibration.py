@@ -13,6 +13,7 @@ from stoker.recipes.decide.schema import Schema
 # This much of every row's probability is spread evenly, so that none is 0 or 1, even in float32.
 FLOOR = 1e-6
 _FOLDS = 4
+_MOST_FITTED_SCORES = 1_000_000
 _LEAST_ERRORS = 3
 _LEAST_NONE_ROWS = 10
 _ROWS_TO_A_WITHHELD_ONE = 20
@@ -100,8 +101,14 @@ class Calibration:
         return float(losses.mean())
 
 
+def _rows_to_fit(shape: tuple[int, ...]) -> slice:
+    """Among thousands of choices every row is dear, and a few parameters need only some of them."""
+    return slice(None, None, max(1, math.ceil(math.prod(shape) / _MOST_FITTED_SCORES)))
+
+
 def calibrate(scores: Scores, answers: Answers) -> Calibration:
     """As `fit_calibration`, but the temperature stays 1 unless it helps on rows that did not set it."""
+    scores, answers = scores.take(some := _rows_to_fit(scores.own.shape)), answers.take(some)
     folds, gain = np.arange(len(scores.own)) % _FOLDS, 0.0
     for fold in range(_FOLDS if len(folds) >= 2 * _FOLDS else 0):
         held = folds == fold
@@ -121,6 +128,7 @@ def fit_calibration(scores: Scores, answers: Answers, tempered: bool = True) -> 
     from scipy.optimize import minimize
     from scipy.special import expit
 
+    scores, answers = scores.take(some := _rows_to_fit(scores.own.shape)), answers.take(some)
     rows, playing, answers = _with_none_rows(scores, answers)
     base, shifted = np.where(playing, scores.own[rows], 0.0), scores.shifted()
     gaps = np.where(playing, scores.towards_lexical(scores.offered)[rows], 0.0)
@@ -188,6 +196,8 @@ def isotonic(val_probabilities: Floats, val_answers: Answers, probabilities: Flo
     """One rising map from stated to observed probability, shared by all choices, then renormalised."""
     from sklearn.isotonic import IsotonicRegression
 
+    some = _rows_to_fit(val_probabilities.shape)
+    val_probabilities, val_answers = val_probabilities[some], val_answers.take(some)
     offered = val_probabilities > 0
     curve = IsotonicRegression(y_min=FLOOR, y_max=1, out_of_bounds="clip")
     curve.fit(val_probabilities[offered], val_answers.targets(val_probabilities)[offered])

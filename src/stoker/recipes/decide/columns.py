@@ -21,6 +21,8 @@ from stoker.recipes.decide.values import category_value, is_word
 ASKED = "as asked"
 ALL_DIFFERENT = "nearly every value differs"
 _AS_BEFORE = "as for --init"
+_CODES = "codes with leading zeros"
+_VERSION = re.compile(r"\d[.-]\d\d?[.-]\d\d?")  # 1.2.10, or the formation 4-4-2
 _JUDGED_CHARACTERS = 1000
 _MOST_WORDS_AMONG_NUMBERS = 5
 
@@ -104,7 +106,7 @@ def with_lone_text(table: Table, kinds: dict[int, Verdict]) -> dict[int, Verdict
     if (
         len(left) == 1
         and kinds[left[0]].kind != "numeric"
-        and kinds[left[0]].reason not in (ASKED, _AS_BEFORE)
+        and kinds[left[0]].reason not in (ASKED, _AS_BEFORE, _CODES)
     ):
         return kinds | {left[0]: Verdict("text")}
     if all(verdict.kind == "ignore" for verdict in kinds.values()):
@@ -120,10 +122,8 @@ def _infer(sample: Sample, column: int, records: Sequence[str]) -> Verdict:
     """`records` are the column's cells without those of copied rows."""
     cells, name = sample.cells(column), sample.table.columns[column]
     present = [cell[:_JUDGED_CHARACTERS] for cell in cells if not is_gap(cell)]
-    if not present and len(set(map(category_value, cells))) == 1:
-        return Verdict("ignore", "empty")
-    if len(set(map(category_value, cells))) == 1:
-        return Verdict("ignore", "constant")
+    if len(set(map(category_value, set(cells)))) == 1:
+        return Verdict("ignore", "constant" if present else "empty")
     distinct = set(present)
     unique = len(distinct) > 0.95 * sum(not is_gap(cell) for cell in records)
     if unique and giveaways.has_id_name(name):
@@ -137,14 +137,14 @@ def _infer(sample: Sample, column: int, records: Sequence[str]) -> Verdict:
     if _are_numbers(sample, column, present):
         if not any(re.fullmatch(r"0\d+", cell) for cell in distinct):
             return Verdict("numeric")
-        return Verdict("ignore", IDENTIFIER) if unique else Verdict("categorical", "codes with leading zeros")
+        return Verdict("ignore", IDENTIFIER) if unique else Verdict("categorical", _CODES)
     return _text_or_categories(present, len(records) * len(present) / len(cells))
 
 
 def _are_dates(distinct: Collection[str]) -> bool:
     """A few may be words, such as "never". The parser is slow, so it gets an even hundred."""
     tried = sorted(distinct)[:: 1 + len(distinct) // 100]
-    others = [cell for cell in tried if not is_date(cell)]
+    others = [cell for cell in tried if not is_date(cell) or _VERSION.fullmatch(cell)]
     return len(others) <= len(tried) / 5 and not any(map(is_number, others))
 
 

@@ -38,7 +38,8 @@ def _infer(name: str, cells: list[str]) -> Verdict:
     unique = len(distinct) > 0.95 * len(present)
     if unique and has_id_name(name):
         return Verdict("ignore", IDENTIFIER)
-    if all(len(re.split(r"\W+", cell)) >= 3 and is_date(cell) for cell in distinct):
+    # It knew only dates of three parts, and no short year after dots or dashes.
+    if all(re.match(r"(?=.*(\d{4}|/|[a-zA-Z]))\w+\W+\w+\W+\w", cell) and is_date(cell) for cell in distinct):
         return Verdict("ignore", "dates")
     if looks_like_grids(distinct):
         return Verdict("grid")

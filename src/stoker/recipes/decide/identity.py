@@ -59,7 +59,8 @@ class Cells:
     """[row, column]."""
 
     def has(self, kind: str) -> bool:
-        return set(columns_of(kind)) <= {*self.columns, *_OPTIONAL}
+        # Another recipe names its kinds otherwise.
+        return kind.endswith("]") and set(columns_of(kind)) <= {*self.columns, *_OPTIONAL}
 
     def select(self, kind: str) -> Keys:
         """[row, column] of the kind's columns."""

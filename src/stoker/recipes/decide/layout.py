@@ -158,7 +158,9 @@ def infer_schema(
         decimal=NumberReader(table, numeric, sample, spec.decimal).usual,
         folds=not origin.format1,
     )
-    return dataclasses.replace(schema, roles=_roles(table, kinds, spec, schema)), _notes(table, kinds, schema)
+    return dataclasses.replace(schema, roles=_roles(table, kinds, spec, schema, origin.roles)), _notes(
+        table, kinds, schema
+    )
 
 
 def _kinds(
@@ -175,9 +177,13 @@ def _kinds(
     return dict(sorted((found | given).items()))
 
 
-def _roles(table: Table, kinds: dict[int, Verdict], spec: TaskSpec, schema: Schema) -> Roles:
+def _roles(
+    table: Table, kinds: dict[int, Verdict], spec: TaskSpec, schema: Schema, before: Roles | None
+) -> Roles:
+    # A column that this table lacks may be back in the next.
+    named = {name: kind for name, kind in (before or Roles()).named.items() if table.find(name) is None}
     # Today's answers will be unknown at prediction too, if a later run asks another question.
-    named, inferred = dict[str, ColumnKind](), dict[str, ColumnKind]()
+    inferred = dict[str, ColumnKind]()
     for name in schema.answers.names:
         inferred[name] = "ignore"
     for column, verdict in kinds.items():

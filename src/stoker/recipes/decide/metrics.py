@@ -33,16 +33,19 @@ class Answers:
 
     def targets(self, probabilities: Floats) -> Floats:
         """The shares. Where any acceptable answer will do, the model's own among them."""
+        if not self.any_of.any():
+            return self.shares
         own = np.maximum(probabilities, 1e-300) * self.acceptable
         return np.where(
             self.any_of[:, None], own / np.maximum(own.sum(axis=1, keepdims=True), 1e-300), self.shares
         )
 
     def log_losses(self, probabilities: Floats) -> Floats:
-        of_sets = -np.log(np.maximum((probabilities * self.acceptable).sum(axis=1), _TINY))
-        return np.where(
-            self.any_of, of_sets, -(self.shares * np.log(np.maximum(probabilities, _TINY))).sum(axis=1)
-        )
+        rows, columns = np.nonzero(self.shares > 0)  # among thousands of choices, nearly all are 0
+        terms = self.shares[rows, columns] * np.log(np.maximum(probabilities[rows, columns], _TINY))
+        losses, sets = -np.bincount(rows, terms, len(self.shares)).astype(float), self.any_of
+        losses[sets] = -np.log(np.maximum((probabilities[sets] * self.acceptable[sets]).sum(axis=1), _TINY))
+        return losses
 
     def right(self, top: Ints) -> Bools:
         """Whether each row's choice is its answer, or has as many votes as any."""

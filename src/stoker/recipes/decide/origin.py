@@ -40,9 +40,15 @@ def origins(launch: Launch, config: Config, tasks: Iterable[str]) -> dict[str, O
         roles = _decoded(run.require_record()["config"].get("inherited", {}))
     else:
         roles = {} if config.init is None else _roles_of(config.init)
-        if len(roles) == len(tasks) == 1:  # a lone task may have got a name, or lost it
-            roles = dict(zip(tasks, roles.values(), strict=True))
+        roles = {name: roles.get(name) or _for_a_new_task(roles) for name in tasks if roles}
     return {name: Origin(launch.ancestors(config), config.new_data, roles.get(name)) for name in tasks}
+
+
+def _for_a_new_task(roles: dict[str, Roles]) -> Roles:
+    """A lone task may just have got a name. Of several, what any had to ignore stays ignored."""
+    first, *others = roles.values()
+    ignored = {name: kind for own in roles.values() for name, kind in own.named.items() if kind == "ignore"}
+    return Roles(ignored) if others else first
 
 
 def _decoded(recorded: dict[str, Any]) -> dict[str, Roles]:

@@ -59,9 +59,9 @@ def _is_exhausted(distinct: Keys, counts: Ints, answers: Keys, simple: Bools) ->
 
 
 def _settles(one: Ints, other: Ints) -> bool:
-    """As a city settles its country. Not by accident, as a column with a value for each record does."""
+    """As a city settles its country. A column with a value for each of many records settles all."""
     values = one.max() + 1
-    telling = values <= len(one) / 2 or other.max() + 1 <= values / 2 <= _FEW / 2
+    telling = values <= len(one) / 2 or 2 * (other.max() + 1) <= values <= _MOST_PHRASES
     return bool(telling and len(np.unique(one * len(one) + other)) == values)
 
 

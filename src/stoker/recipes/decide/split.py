@@ -163,7 +163,8 @@ class Split:
         keys = self._group_keys(self._group_kind) if self._group_kind else self._shared_keys
         pool = self._training & answered if answered.sum() >= _LEAST_ANSWERED else self._training
         unseen = self._unseen(self._origin.lineage, presumed=self._origin.new_data)
-        if not (untaught := self._unseen(self._teachers, presumed=True) | ~answered)[pool].mean() >= 0.05:
+        untaught = self._unseen(self._teachers, presumed=True) | ~answered
+        if untaught[pool].sum() < min(most, max(1, round(0.05 * pool.sum()))):
             raise InputError(
                 f"The teacher trained on nearly all answered rows of {self._source.name}, which leaves too "
                 "few to validate on. Pass --val with rows that it never saw."
