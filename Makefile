@@ -1,7 +1,9 @@
 PYTHON ?= python3
+DEVICE ?= cuda
+MINUTES ?= 10
 BIN := .venv/bin
 
-.PHONY: install demo test lint wheel
+.PHONY: install demo test lint wheel gpu
 
 install: .venv/.installed
 
@@ -24,3 +26,8 @@ lint: install
 
 wheel: install
 	.ci/wheel
+
+# Installs nothing, as a rented machine has its own torch. It uses PYTHON if that is given, else .venv if there is one.
+gpu:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu \
+		--device $(DEVICE) --minutes $(MINUTES)

@@ -6,7 +6,9 @@ Each entry runs in a fresh process, and is timed from its first forward pass to 
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
@@ -19,14 +21,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.reporting import print_table, spread
 from benchmarks.speed import trainers
-from benchmarks.speed.tagging_job import Job
+from benchmarks.speed.tagging_job import BATCH_SIZE, Job
 
 USUAL = ["stoker", "stoker-padded", "hf-eager", "hf-eager-4x16", "lightning-4x16"]
 
 
 def measure(job: Job, entry: str) -> tuple[float, float]:
     """Tokens a second, and the validation loss afterwards."""
-    train_once(dataclasses.replace(job, rows=job.rows[:8]), entry)  # this pays for imports and compilation
+    # This pays for imports, and for compilation, which settles only after batches of several shapes.
+    train_once(dataclasses.replace(job, rows=job.rows[: 8 if job.device == "cpu" else 4 * BATCH_SIZE]), entry)
     seconds, model = train_once(job, entry)
     return job.tokens / seconds, job.validation_loss(model)
 
@@ -73,6 +76,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--entries", nargs="+", choices=trainers.ENTRIES, default=USUAL)
     arguments = parser.parse_args()
+    if any(entry.startswith("hf") for entry in arguments.entries):
+        importlib.import_module("accelerate")  # which HF Trainer would miss only in its turn
+    # HF Trainer would spread a larger batch over all the GPUs that it sees.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     job = Job.of(arguments.articles, arguments.steps, arguments.device)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([trainers.__name__, "transformers.trainer"])
