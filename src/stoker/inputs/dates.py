@@ -108,6 +108,8 @@ def _day(text: str, order: str) -> int:
     if re.search(r"[^-/.,'\s\da-z年月日년월일]", text):
         raise ValueError(text)
     text = " ".join(re.findall(r"\d+|[a-z]+", re.sub(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*", "", text)))
+    if re.fullmatch(r"\d{5}", text):
+        return (int(text) - _EXCEL_DAYS) * DAY_SECONDS
     if re.fullmatch(r"\d{4} w \d\d( \d)?", text):
         text = datetime.date.fromisoformat(text.replace(" ", "").upper()).isoformat()
     elif compact := re.fullmatch(r"((?:1[89]|2[01])\d\d)(\d\d)(\d\d)?", text):

@@ -143,6 +143,8 @@ QUARTERS = pd.period_range("2010Q1", periods=40, freq="Q")
     [
         ({"Date": HOURS.date, "Time": HOURS.strftime("%H:%M")}, "2021-01-06T00:00:00"),
         ({"<DATE>": HOURS.strftime("%Y%m%d"), "<TIME>": HOURS.hour * 10000}, "2021-01-06T00:00:00"),
+        ({"Date": 44200 + (HOURS.day - 4), "Time": HOURS.time}, "2021-01-06T00:00:00"),
+        ({"Date": HOURS.date, "Timestamp": HOURS}, "2021-01-06T00:00:00"),
         ({"Quarter": QUARTERS}, "2019-10-01"),
         ({"Year": QUARTERS.year, "Quarter": QUARTERS.quarter}, "2019-10-01"),
         ({"Month": pd.date_range("1998-01-01", periods=40, freq="MS").strftime("%b-%y")}, "2001-04-01"),

@@ -15,6 +15,7 @@ from stoker.recipes.verdicts import relation
 
 MOST_TARGETS = 400_000
 _PATHS, _FIRST_STEPS = 250, 2000
+_CLOSE_CALL_PATHS = 4096  # enough for one quantile of an equal-weight portfolio within 1%
 _COVERAGES = (0.5, 0.8, 0.9, 0.98)
 _PIT_BINS = 20
 
@@ -111,7 +112,7 @@ def _by_paths(outlook: Outlook, targets: Floats) -> tuple[Floats, dict[str, floa
         values = targets[origin, ready]
         known, paths = ~np.isnan(values), outlook.paths(origin, _PATHS, seed=0)
         energies.append(metrics.energy_score(values[known], paths[known]))
-        sampler = outlook.sampler(origin)
+        sampler = outlook.sampler(origin, _CLOSE_CALL_PATHS)
         if (held := known[:, 0]).any():
             draws = outlook.paths(origin, _FIRST_STEPS, seed=1, steps=1)
             first.append(_breaches(sampler, held, values[:, :1], draws, (0.01, 0.05)))

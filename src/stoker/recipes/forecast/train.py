@@ -33,7 +33,7 @@ _ALONE_SHARE = 0.1
 _MOST_FANS = 4
 _MOST_VAL_WINDOWS, _MOST_COPULA_VALUES = 40_000, 2_000_000
 # What scoring takes on two cores, to leave time for under a budget.
-_SECONDS_A_FIT, _SECONDS_AN_ORIGIN, _SECONDS_A_TARGET = 0.06, 0.006, 1e-4
+_SECONDS_A_FIT, _SECONDS_AN_ORIGIN, _SECONDS_A_TARGET = 0.06, 0.012, 1e-4
 
 
 def train(config: Config, launch: Launch) -> Result:

@@ -1,25 +1,22 @@
-"""What each column of a table of prices is for. docs/forecast.md states these rules."""
+"""What each column of a table of prices is for. The manual states these rules."""
 
 import itertools
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from stoker.errors import InputError, listing, suggest
-from stoker.inputs.dates import CLOCK, instant_of
-from stoker.inputs.numbers import is_gap, is_number, parse_number
+from stoker.inputs.numbers import is_gap
 from stoker.recipes.forecast.config import Format
+from stoker.recipes.forecast.prices.columns import Column
 from stoker.recipes.forecast.prices.header import DATE_TITLES
 from stoker.recipes.forecast.prices.times import looks_like_date
 from stoker.recipes.forecast.prices.titles import CLOSES, OTHERS, RETURNS, VAGUE, Cells, key_of, read_titles
 
 _ASSETS = "ticker symbol asset unique_id item_id permno isin series stock instrument code id name".split()
 _ASSETS += "company security fund coin pair secid ts_code cusip ric variable".split()
-_TIME_WORDS = {*DATE_TITLES, "year", "quarter", "week", "weekday", "hour", "unix"}
-_COUNTERS = {"", "unnamed_0", "index", "no", "row"}
-_AMOUNT = re.compile(r"\D{0,4}\d[\d.,\s]*[.,]\d+\D{0,4}")  # in whatever currency
-_ROWS_THAT_SHOW_A_COUNT, _ROWS_THAT_SHOW_A_TREND = 8, 20
+
+Names = dict[Column, str]
+"""Columns, each with its asset; "" where the row or the file names that."""
 
 
 @dataclass
@@ -49,258 +46,181 @@ class Layout:
 
 def work_out(name: str, header: list[Cells], sample: list[Cells], form: Format) -> Layout:
     """`sample` is the first rows of data, as wide as the header."""
-    return _Columns(name, header, sample, form).layout()
+    return _Rules(name, header, sample, form).apply()
 
 
-class _Columns:
+def _titles(columns: Iterable[Column]) -> str:
+    return listing(column.title.whole or column.at + 1 for column in columns)
+
+
+class _Rules:
     def __init__(self, name: str, header: list[Cells], sample: list[Cells], form: Format) -> None:
         self._name, self._form = name, form
-        self._fields = [*(RETURNS if form.returns else ()), *CLOSES, *VAGUE]
-        known = {*self._fields, *OTHERS}
-        if form.column not in (None, "all"):
-            self._fields = [key_of(str(form.column))]
-        self._titles = read_titles(header, len(sample[0]), {*known, *self._fields})
-        self._keys = [key_of(title.whole) for title in self._titles]
-        self._cells = [[cell for cell in column if not is_gap(cell)] for column in zip(*sample, strict=True)]
-        self._layout = Layout([title.whole for title in self._titles])
+        usual = [*(RETURNS if form.returns else ()), *CLOSES, *VAGUE]
+        self._fields = usual if form.column in (None, "all") else [key_of(str(form.column))]
+        titles = read_titles(header, len(sample[0]), {*usual, *OTHERS, *self._fields})
+        self._layout, self._columns = Layout([title.whole for title in titles]), list[Column]()
+        for at, cells in enumerate(zip(*sample, strict=True)):
+            if (filled := [cell for cell in cells if not is_gap(cell)]) or titles[at].whole:
+                has_gaps = len(filled) < len(cells) - 3  # notes and totals may follow the data
+                self._columns.append(Column(at, titles[at], filled, bool(header), has_gaps))
+        self._by_key = {column.key: column for column in reversed(self._columns)}
 
-    def layout(self) -> Layout:
-        layout, keys, cells = self._layout, self._keys, self._cells
-        if 2 * sum(map(looks_like_date, layout.titles)) > len(keys) > 2:
+    def apply(self) -> Layout:
+        layout = self._layout
+        if 2 * sum(map(looks_like_date, layout.titles)) > len(layout.titles) > 2:
             raise InputError(f"{self._name} has its dates along the header. Turn it so that each is a row.")
-        used = [at for at in range(len(keys)) if keys[at] or cells[at]]
-        texts = [at for at in used if self._is_text(at)]
-        dates, parts = self._dates(used)
-        rest = [at for at in used if at not in (*dates, *parts.values())]
-        rest = [at for at in rest if not self._is_count(at) and not self._is_part_of_time(at)]
-        layout.asset = self._asset(rest, texts, dates)
-        rest = [at for at in rest if at != layout.asset]
-        if not dates and "year" not in parts and self._form.date_column is None:
-            self._doubt_if_like_time(rest, texts)
-        series = self._series([at for at in rest if at not in texts])
+        dates, parts = self._times()
+        rest = [column for column in self._columns if column not in (*dates, *parts.values())]
+        if asset := self._asset(rest, dates):
+            layout.asset, rest = asset.at, [column for column in rest if column is not asset]
+        if not dates and not parts and self._form.date_column is None:
+            self._doubt_the_order(rest)
+        rest = [column for column in rest if not column.is_index()]
+        series = self._series([column for column in rest if self._may_hold_prices(column)])
+        layout.blocks = self._blocks(dates, {part: column.at for part, column in parts.items()}, series)
+        left_out = [column for column in rest if column not in series]
         if layout.presumed:
-            layout.placeholders = {at: cells[at][0] for at in rest if at in texts and len({*cells[at]}) == 1}
-        layout.blocks = self._blocks(dates, parts, series)
-        if len(series) < len(rest) and not layout.presumed and self._form.column != "all":
-            layout.notes.append(f"read {listing(layout.titles[at] or at + 1 for at in series)} as the prices")
-        elif left_out := [layout.titles[at] or at + 1 for at in rest if at not in series]:
-            layout.notes.append(f"left out the columns {listing(left_out)}, which hold no prices")
+            layout.placeholders = {c.at: c.cells[0] for c in left_out if c.is_text and len({*c.cells}) == 1}
+        if left_out and (layout.presumed or self._form.column == "all"):
+            layout.notes.append(f"left out the columns {_titles(left_out)}, which hold no prices")
+        elif left_out:
+            layout.notes.append(f"read {_titles(series)} as the prices")
         return layout
 
-    def _named(self, flag: str, title: str) -> int:
+    def _named(self, flag: str, title: str) -> Column:
         """By its title, or by its place from 1."""
-        for spellings, wanted in ((self._layout.titles, title), (self._keys, key_of(title))):
-            if wanted in spellings:
-                return spellings.index(wanted)
-        if title.isdecimal() and 0 < int(title) <= len(self._keys):
-            return int(title) - 1
-        raise InputError(
-            f'{flag}: {self._name} has no column "{title}". {suggest(title, self._layout.titles)}'
-        )
+        exact = [column for column in self._columns if title == column.title.whole]
+        placed = [column for column in self._columns if title == str(column.at + 1)]
+        if found := next(filter(None, [*exact, self._by_key.get(key_of(title)), *placed]), None):
+            return found
+        known = suggest(title, self._layout.titles)
+        raise InputError(f'{flag}: {self._name} has no column "{title}". {known}')
 
-    def _label(self, at: int) -> str:
-        return f'"{self._layout.titles[at]}"' if self._keys[at] else str(at + 1)
+    def _titled(self, keys: Iterable[str]) -> list[Column]:
+        return [self._by_key[key] for key in keys if key in self._by_key]
 
-    def _dates(self, used: list[int]) -> tuple[list[int], dict[str, int]]:
+    def _is_count(self, column: Column) -> bool:
+        return column.is_steady() and column.title.key not in self._fields
+
+    def _may_hold_prices(self, column: Column) -> bool:
+        return not (column.is_text or column.is_part_of_time() or self._is_count(column))
+
+    def _times(self) -> tuple[list[Column], dict[str, Column]]:
         """The columns that could be the dates, and those with other parts of the time."""
-        keys, cells, given = self._keys, self._cells, self._form.date_column
-        if given == "none":
+        if self._form.date_column == "none":
             return [], {}
-        dates = [
-            at for at in used if 2 * sum(map(looks_like_date, cells[at][-9:])) >= len(cells[at][-9:]) > 0
-        ]
-        clocks = [at for at in used if cells[at] and all(CLOCK.fullmatch(c.lower()) for c in cells[at][:9])]
-        clocks += [at for at in used if keys[at] in ("time", "hour") and self._are(at, r"\d{1,6}")]
-        parts: dict[str, int] = {
-            key: keys.index(key) for key in ("year", "quarter", "month", "day") if key in keys
-        }
-        if given is not None:
-            dates, parts = [self._named("--date-column", given)], {}
-        elif dates or "year" not in parts or not {"quarter", "month"} & parts.keys():
-            titled = [keys.index(key) for key in (*DATE_TITLES, "year") if key in keys]
-            counts = [at for at in used if self._is_steady(at) and not self._is_index(at)]
-            dates, parts = dates or [*titled, *counts][:1], {}
-        has_clock = any(CLOCK.search(cell.lower()) for at in dates for cell in cells[at][:9])
-        is_day = bool(parts) or any(looks_like_date(cell) for at in dates for cell in cells[at][:9])
-        if is_day and not has_clock and len({*clocks} - {*dates}) == 1:
-            parts["time"] = ({*clocks} - {*dates}).pop()
+        dates, parts = [column for column in self._columns if column.has_dates()], dict[str, Column]()
+        if self._form.date_column is not None:
+            dates = [self._named("--date-column", self._form.date_column)]
+        elif not dates and self._titled(["year"]) and self._titled(["quarter", "month"]):
+            parts = {column.key: column for column in self._titled(["year", "quarter", "month", "day"])}
+        elif not dates:
+            counts = [column for column in self._columns if self._is_count(column) and not column.is_index()]
+            dates = [*self._titled([*DATE_TITLES, "year"]), *counts][:1]
+        clocks = [column for column in self._columns if column.is_clock() and column not in dates]
+        if len(clocks) == 1 and (parts or dates) and all(column.lacks_clock() for column in dates):
+            parts["time"] = clocks[0]
         return dates, parts
 
-    def _is_text(self, at: int) -> bool:
-        """Prices with a word among them, or an unknown sign, are no text: reading them names the cell."""
-        amounts = [cell for cell in self._cells[at] if is_number(cell) or _AMOUNT.fullmatch(cell)]
-        words = {*self._cells[at]} - {*amounts}
-        return 2 * len(amounts) < len(self._cells[at]) and (len(words) > 1 or len(set(amounts)) < 2)
-
-    def _are(self, at: int, pattern: str) -> bool:
-        return bool(self._cells[at]) and all(re.fullmatch(pattern, cell) for cell in self._cells[at])
-
-    def _is_steady(self, at: int) -> bool:
-        """Whole numbers that run one way, mostly by one step, as no price does."""
-        runs = [cell for cell, _ in itertools.groupby(self._cells[at])]  # a long table repeats its times
-        if len(runs) < _ROWS_THAT_SHOW_A_COUNT or not self._are(at, r"-?\d{1,19}"):
-            return False
-        steps = [int(two) - int(one) for one, two in itertools.pairwise(runs)]
-        usual = max(set(steps), key=steps.count)
-        return all(step * usual > 0 for step in steps) and 2 * steps.count(usual) > len(steps)
-
-    def _is_index(self, at: int) -> bool:
-        """Row numbers, as pandas and R write them. Sorting or filtering leaves them in any order."""
-        is_first = at == 0 and self._keys[at] in _COUNTERS and any(self._keys)
-        return is_first and self._are(at, r"\d{1,7}") and not self._are(at, r"(19|20)\d\d(0[1-9]|1[0-2])")
-
-    def _is_count(self, at: int) -> bool:
-        return self._is_steady(at) or self._is_index(at)
-
-    def _is_part_of_time(self, at: int) -> bool:
-        """The cells decide too, as DAY and TIME are also tickers."""
-        return self._keys[at].rpartition("_")[2] in _TIME_WORDS and self._are(at, r"\d+")
-
-    def _doubt_if_like_time(self, rest: list[int], texts: list[int]) -> None:
-        """Taken as steps, such rows could be backwards, or a column of times could become an asset."""
-        for at in [0, *rest] if self._is_index(0) else rest:
-            cells = [cell for cell, _ in itertools.groupby(self._cells[at])]
-            steps = np.diff(
-                [parse_number(cell, "point") or parse_number(cell, "comma") or 0 for cell in cells]
-            )
-            if at in texts:
-                like_time = 2 * len(set(cells)) > len(cells) > 2 or (
-                    len(set(cells)) > 1 and self._are(at, r".*\d.*")
-                )
-            else:
-                rises = bool((steps > 0).all()) and not self._is_index(at)
-                like_time = len(cells) >= _ROWS_THAT_SHOW_A_TREND and (rises or bool((steps < 0).all()))
-            if like_time:
-                use = (
-                    "Write it as 2021-03-04"
-                    if at in texts
-                    else f"If it is, pass --date-column {self._label(at)}"
-                )
+    def _doubt_the_order(self, columns: list[Column]) -> None:
+        """Taken as steps, the rows could be backwards or of several assets, and times could become prices."""
+        for column in columns:
+            if (column.is_text and not column.has_gaps) or column.runs_one_way():
+                label, cell = column.label, column.cells[0][:40]
+                use = f"If it is, pass --date-column {label}"
+                if column.is_text:
+                    use = f"Write dates as 2021-03-04, or pass --asset-column {label} if it names assets"
                 self._layout.doubts.append(
-                    f'has no dates, but its column {self._label(at)} looks like a time ("{cells[0][:40]}"). '
+                    f'has no dates, but its column {label} looks like a time ("{cell}"). '
                     f"{use}. If the rows are steps, the oldest first, pass --date-column none."
                 )
 
-    def _asset(self, rest: list[int], texts: list[int], dates: list[int]) -> int | None:
+    def _asset(self, columns: list[Column], dates: list[Column]) -> Column | None:
         if self._form.asset_column is not None:
             return self._named("--asset-column", self._form.asset_column)
-        times = self._cells[dates[0]] if dates else []
+        times = dates[0].cells if dates else []
         repeats = len(set(times)) < len(times) / 2 + 1 < len(times)
-        for at in (self._keys.index(key) for key in _ASSETS if key in self._keys):
+        for column in self._titled(_ASSETS):
             # In a wide table, a column of prices may be called ID or CODE.
-            is_code = self._are(at, r"\d+") and (
-                repeats or 2 * len(set(self._cells[at])) <= len(self._cells[at])
-            )
-            if at in rest and (at in texts or is_code):
-                return at
+            is_code = column.holds(r"\d+") and (repeats or 2 * len(set(column.cells)) <= len(column.cells))
+            if column in columns and (column.is_text or is_code):
+                return column
         # Of the other texts, one that tells apart the rows of a date.
-        whole = [at for at in rest if at in texts and len(self._cells[at]) == len(times) and repeats]
-        return next(
-            (at for at in whole if len({*zip(times, self._cells[at], strict=True)}) == len(times)), None
-        )
+        texts = (column for column in columns if repeats and column.is_text and not column.is_clock())
+        return next((c for c in texts if len({*zip(times, c.cells, strict=False)}) == len(c.cells)), None)
 
-    def _series(self, numeric: list[int]) -> dict[int, str]:
-        titles, layout, column = self._titles, self._layout, self._form.column
+    def _series(self, numeric: list[Column]) -> Names:
         if not numeric:
-            raise InputError(
-                f"{self._name} has no column of numbers. Give it a column of prices for each asset."
-            )
-        names = {at: titles[at].whole or f"column {number}" for number, at in enumerate(numeric, 1)}
-        if column == "all":
-            return names if layout.asset is None else self._only(names)
-        best: dict[str, int] = {}  # by asset
-        for key, at in itertools.product(self._fields, numeric):
-            if titles[at].key == key:
-                best.setdefault(titles[at].asset, at)
-        if column is not None:
-            exact = [at for at in numeric if column in (titles[at].whole, names[at])]
-            if not best and not (
-                exact := exact or [at for at in numeric if key_of(names[at]) == key_of(column)]
-            ):
-                known = suggest(column, names.values())
-                raise InputError(f'{self._name} has no column of numbers called "{column}". {known}')
-            return dict.fromkeys(exact, "") if exact else {at: asset for asset, at in best.items()}
-        others = {word for at in numeric for word in self._bar_words(at)}
-        if "" in best or (layout.asset is not None and len(best) == 1):
-            chosen = best.get("", min(best.values()))
-            if sum(titles[at][:2] == titles[chosen][:2] or self._is_copy(at, chosen) for at in numeric) > 1:
-                raise InputError(
-                    f"{self._name} has several columns {titles[chosen].field}. Name their assets."
-                )
-            rivals = [at for at in numeric if at != chosen and self._could_be_price(at)]
-            in_doubt = len(best) > 1 or (titles[chosen].key in VAGUE and rivals)
-            if in_doubt and layout.asset is None and not others - {"low"}:
-                layout.doubts.append(self._question(names))
-            return {chosen: ""}
-        if layout.asset is not None:
-            return self._only(names)
-        if not best and ({"high", "low"} <= others or 4 * len(others - {"volume"}) >= max(len(numeric), 8)):
-            layout.doubts.append(self._question(names))
-        # Beside "AAPL Close", "AAPL RSI" is no asset. Beside "Gold Price", "Silver" is one.
-        told = {key_of(asset) for asset in best}
-        own = [at for at in numeric if not self._is_about(at, told)]
-        own = [at for at in own if titles[at].key != "volume"] or own * (not best)
-        layout.presumed = bool(own)
-        found = {at: asset for asset, at in best.items()} | {at: names[at] for at in own}
-        if len(found) == 1 and not self._keys[min(found)]:
-            return dict.fromkeys(found, "")
-        return dict(sorted(found.items()))
-
-    def _bar_words(self, at: int) -> set[str]:
-        """Such as "open", of a column called Open, Open Price or Open (USD), but not Open Text."""
-        words = {*self._keys[at].split("_")}
-        if "volume" in words:
-            return {"volume"}
-        plain = {self._titles[at].key} if not self._titles[at].asset else set()
-        return (plain | {self._keys[at].removesuffix("_price")}) & {*OTHERS}
-
-    def _is_copy(self, at: int, of: int) -> bool:
-        """As pandas renames a second Close to Close.1."""
-        return self._titles[at].asset.isdecimal() and self._titles[at].whole.startswith(
-            f"{self._titles[of].whole}."
-        )
-
-    def _is_about(self, at: int, assets: set[str]) -> bool:
-        words = self._keys[at].split("_")
-        parts = ("_".join(part) for cut in range(1, len(words)) for part in (words[:cut], words[cut:]))
-        return key_of(self._titles[at].asset) in assets or not assets.isdisjoint(parts)
-
-    def _could_be_price(self, at: int) -> bool:
-        return bool(self._cells[at]) and not any(
-            cell[0] in "-−(" or cell[-1] == "%" for cell in self._cells[at]
-        )
-
-    def _only(self, names: dict[int, str]) -> dict[int, str]:
+            raise InputError(f"{self._name} has no column of numbers. Give it one of prices for each asset.")
+        names = {column: column.title.whole or f"column {n}" for n, column in enumerate(numeric, 1)}
+        best: dict[str, Column] = {}  # by asset
+        for key, column in itertools.product(self._fields, numeric):
+            if column.title.key == key:
+                best.setdefault(column.title.asset, column)
+        if self._form.column not in (None, "all"):
+            return self._given(str(self._form.column), names, best)
+        if self._form.column is None and ("" in best or (self._layout.asset is not None and len(best) == 1)):
+            return self._one_asset(names, best)
+        if self._layout.asset is None:
+            return names if self._form.column else self._wide(names, best)
         if len(names) > 1:
-            raise InputError(f"{self._name} {self._question(names, can_be_wide=False)}")
+            raise InputError(f"{self._name} {self._question(names)}.")
         return dict.fromkeys(names, "")
 
-    def _question(self, names: dict[int, str], can_be_wide: bool = True) -> str:
-        wide = ", or --column all if each is an asset" * can_be_wide
-        which = listing(names.values(), 10)
-        return f"leaves in doubt which of {which} holds the prices. Pass --column NAME{wide}."
+    def _given(self, wanted: str, names: Names, best: dict[str, Column]) -> Names:
+        if exact := [column for column, name in names.items() if name == wanted]:
+            return dict.fromkeys(exact, "")
+        if best:
+            return {column: asset for asset, column in best.items()}
+        if alike := [column for column, name in names.items() if key_of(name) == key_of(wanted)]:
+            return dict.fromkeys(alike, "")
+        known = suggest(wanted, names.values())
+        raise InputError(f'{self._name} has no column of numbers called "{wanted}". {known}')
 
-    def _blocks(self, dates: list[int], parts: dict[str, int], series: dict[int, str]) -> list[Block]:
+    def _one_asset(self, names: Names, best: dict[str, Column]) -> Names:
+        """A title such as Close names no asset, so the other columns tell of the same one. Or do they?"""
+        chosen = best.get("") or next(iter(best.values()))
+        if any(column.repeats(chosen) for column in names):
+            raise InputError(f"{self._name} has several columns {chosen.title.field}. Name their assets.")
+        rivals = chosen.title.key in VAGUE and any(c.could_be_price() for c in names if c is not chosen)
+        is_bar = any(column.bar_words() - {"low"} for column in names)  # LOW is a ticker too
+        if (rivals or len(best) > 1) and not is_bar and self._layout.asset is None:
+            self._layout.doubts.append(f"{self._question(names)}, or --column all if each is an asset.")
+        return {chosen: ""}
+
+    def _wide(self, names: Names, best: dict[str, Column]) -> Names:
+        words = {word for column in names for word in column.bar_words()} - {"volume"}
+        if not best and ({"high", "low"} <= words or 4 * len(words) >= max(len(names), 8)):
+            self._layout.doubts.append(f"{self._question(names)}, or --column all if each is an asset.")
+        # Beside "AAPL Close", "AAPL RSI" is no asset. Beside "Gold Price", "Silver" is one.
+        told = {key_of(asset) for asset in best}
+        own = [column for column in names if not column.is_about(told)]
+        own = [column for column in own if column.title.key != "volume"] or ([] if best else own)
+        self._layout.presumed = bool(own)
+        found = {column: asset for asset, column in best.items()} | {column: names[column] for column in own}
+        return {c: found[c] if len(found) > 1 or c.title.whole else "" for c in names if c in found}
+
+    def _question(self, names: Names) -> str:
+        return f"leaves in doubt which of {listing(names.values(), 10)} holds the prices. Pass --column NAME"
+
+    def _blocks(self, dates: list[Column], parts: dict[str, int], series: Names) -> list[Block]:
         """Prices take the dates that stand nearest before them; those with none before them, the first."""
         if not dates:
-            return [Block(parts, series)]
+            return [Block(parts, {column.at: asset for column, asset in series.items()})]
         blocks, previous = list[Block](), -1
-        for at, asset in series.items():
-            if between := [date for date in dates if previous < date < at] or dates * (not blocks):
-                blocks.append(Block({"date": self._one_of(between), **parts}, {}))
-            blocks[-1].series[at], previous = asset, at
+        for column, asset in series.items():
+            if between := [date for date in dates if previous < date.at < column.at] or dates * (not blocks):
+                blocks.append(Block({"date": self._one_of(between).at, **parts}, {}))
+            blocks[-1].series[column.at], previous = asset, column.at
         return blocks
 
-    def _one_of(self, dates: list[int]) -> int:
-        moving = [at for at in dates if len(set(self._cells[at])) > 1] or dates
-        titled = [at for at in moving if self._keys[at] in DATE_TITLES] or moving
-        if len({tuple(map(_day_of, self._cells[at])) for at in titled}) > 1 and "date" not in (
-            self._keys[at] for at in titled
-        ):
-            which = listing(map(self._label, titled))
+    def _one_of(self, dates: list[Column]) -> Column:
+        """Of several that tell the same days, the finest. Of others, the one called Date."""
+        moving = [column for column in dates if len(set(column.cells)) > 1] or dates
+        if len(moving) == 1 or len({column.days() for column in moving}) == 1:
+            return max(moving, key=lambda column: len(set(column.cells)))
+        if len(titled := [column for column in moving if column.key in DATE_TITLES]) != 1:
+            which = listing(column.label for column in moving)
             self._layout.doubts.append(f"has dates in the columns {which}. Pass --date-column NAME.")
-        return min(titled, key=lambda at: self._keys[at] != "date")
-
-
-def _day_of(cell: str) -> object:
-    return instant.date() if (instant := instant_of(cell)) else cell
+        return (titled or moving)[0]
