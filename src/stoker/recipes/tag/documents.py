@@ -164,7 +164,7 @@ def _span(item: Any, text: str, place: str) -> Span:
 
 
 def _whole(value: Any) -> Any:
-    """A whole number as a data frame or a spreadsheet may write them: 5.0, or "5"."""
+    """A whole number as a data frame or a spreadsheet may write it: 5.0, or "5"."""
     spelt = str(value).removesuffix(".0")
     return int(spelt) if spelt.removeprefix("-").isdecimal() and len(spelt) < 20 else value
 

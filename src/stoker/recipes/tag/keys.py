@@ -80,6 +80,6 @@ class TextKeys:
 
 def _keys_of_groups(groups: NDArray[np.int64], keys: Keys) -> Keys:
     """A group of one key has that key. Order and repeats do not count."""
-    groups, keys = np.unique(np.stack([groups, keys], axis=1), axis=0).T
-    starts = np.flatnonzero(np.diff(groups, prepend=-1))
-    return np.bitwise_xor.reduceat(keys, starts)
+    order = np.lexsort((keys, groups))
+    is_first, is_new = (np.diff(values[order], prepend=-1) != 0 for values in (groups, keys))
+    return np.bitwise_xor.reduceat(keys[order] * (is_first | is_new), np.flatnonzero(is_first))

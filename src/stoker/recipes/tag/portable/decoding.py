@@ -23,6 +23,10 @@ def decode(log_probabilities: Floats, firsts: NDArray[np.bool_], threshold: floa
     hopeful = np.flatnonzero(-np.expm1(log_probabilities[:, 0]) > threshold / _HOPELESS)
     scores = log_probabilities[hopeful].astype(np.float64)
     scores[:, 0] += outside_bias(threshold)
+    # A word is also outside if that gains more than the next can lose by having to begin its span.
+    loss_of_next = np.append((scores[1:, 2::2] - scores[1:, 1::2]).max(axis=1, initial=0), 0)[: len(scores)]
+    is_open = ~(scores[:, 0] - scores[:, 1:].max(axis=1) > loss_of_next)
+    hopeful, scores = hopeful[is_open], scores[is_open]
     # Runs of hopeful words are independent, so all are decoded at once, a position at a time.
     starts = np.flatnonzero((np.diff(hopeful, prepend=-2) > 1) | firsts[hopeful])
     lengths = np.diff(starts, append=len(hopeful))
