@@ -13,13 +13,12 @@ from stoker.inputs.cache import Ragged, key_of
 from stoker.recipes.decide.examples import question_key
 from stoker.recipes.decide.grids import fit_grid, grid_array
 from stoker.recipes.decide.lexicon import Lexicon
-from stoker.recipes.decide.privacy import rounded
+from stoker.recipes.decide.privacy import hidden
 from stoker.recipes.decide.schema import Example, Schema
 
 _MOST_BINS = 128
 _ROWS_A_BIN = 100
 _MOST_CATEGORIES = 10_000
-_KNOT_REACH = 0.25
 
 Features = dict[str, NDArray[Any]]
 
@@ -33,7 +32,10 @@ def fit_schema(
     if not schema.has_record:
         return schema
     values = np.array([np.array(example.numbers, np.float64) for example in sample()])  # [row, column]
-    knots = [_knots(column[~np.isnan(column)], hidden=schema.folds) for column in values.T]
+    columns = [column[~np.isnan(column)] for column in values.T]
+    knots = [_knots(column) for column in columns]
+    if schema.folds:  # a run of format 1 goes on with the quantiles themselves
+        knots = list(map(hidden, knots, columns))
     counts = [Counter[str]() for _ in schema.categorical]
     for example in examples if counts else ():
         for count, value in zip(counts, example.categories, strict=True):
@@ -45,8 +47,7 @@ def fit_schema(
     return dataclasses.replace(schema, knots=knots, categories=categories)
 
 
-def _knots(values: NDArray[np.float64], hidden: bool) -> list[float]:
-    """If `hidden`, they lie on round numbers near the quantiles, and on no value."""
+def _knots(values: NDArray[np.float64]) -> list[float]:
     if not len(values):
         return [0.0]
     bins = int(np.clip(len(values) // _ROWS_A_BIN, 4, _MOST_BINS))
@@ -58,7 +59,7 @@ def _knots(values: NDArray[np.float64], hidden: bool) -> list[float]:
             counts = np.minimum(counts, counts.sum() / bins)
         places = np.searchsorted(np.cumsum(counts), np.linspace(0, counts.sum(), bins + 1))
         knots = distinct[np.unique(np.minimum(places, len(distinct) - 1))]
-    return rounded(knots.tolist(), set(distinct.tolist()), _KNOT_REACH) if hidden else knots.tolist()
+    return [float(knot) for knot in knots]
 
 
 def featurize(schema: Schema, lexicon: Lexicon, examples: Sequence[Example]) -> Features:

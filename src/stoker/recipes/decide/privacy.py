@@ -3,11 +3,17 @@
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stoker.recipes.decide.schema import Schema
 
 _FINEST_DIGITS = 9
+_MANY_ROWS = 10
+_REACH, _SHARED_REACH = 0.25, 0.02
 # A trained model's knots may move by this share of a bin before its probabilities show it.
 _TRAINED_REACH = 1e-4
 
@@ -22,18 +28,28 @@ def sealed(schema: Schema) -> Schema:
         hashed=True,
         categories=schema.category_hashes,
         questions=schema.question_hashes,
-        knots=[rounded(own, set(own), _TRAINED_REACH) if exact else own for own in schema.knots],
+        knots=[
+            _rounded(own, set(own), [_TRAINED_REACH] * len(own)) if exact else own for own in schema.knots
+        ],
     )
 
 
-def rounded(knots: Sequence[float], cells: Collection[float], reach: float) -> list[float]:
-    """Each as the roundest number that is none of `cells`, within `reach` of the way to the next knot."""
+def hidden(knots: Sequence[float], values: NDArray[np.float64]) -> list[float]:
+    """On round numbers near them. One stays close to a value that many rows share, as that marks nobody."""
+    counts = Counter(values.tolist())
+    return _rounded(knots, counts, [_SHARED_REACH if counts[k] >= _MANY_ROWS else _REACH for k in knots])
+
+
+def _rounded(knots: Sequence[float], cells: Collection[float], reaches: Sequence[float]) -> list[float]:
+    """Each as the roundest number that is none of `cells`, within its reach of the way to the next knot."""
     if len(knots) == 1:
         return [0.0]
-    steps = [reach * after - reach * before for before, after in itertools.pairwise(knots)]
+    steps = [after / 2 - before / 2 for before, after in itertools.pairwise(knots)]  # halves cannot overflow
     return [
-        _roundest(knot - below, knot + above, cells)
-        for knot, below, above in zip(knots, [steps[0], *steps], [*steps, steps[-1]], strict=True)
+        _roundest(knot - 2 * reach * below, knot + 2 * reach * above, cells)
+        for knot, reach, below, above in zip(
+            knots, reaches, [steps[0], *steps], [*steps, steps[-1]], strict=True
+        )
     ]
 
 
