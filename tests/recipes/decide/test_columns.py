@@ -110,6 +110,24 @@ def test_choices_of_one_row_that_differ_only_in_case_stay_two(tmp_path):
     assert found == {(2, True)}
 
 
+def test_a_heading_is_no_answer_and_hides_no_column_that_gives_the_answer_away(tmp_path):
+    rows = [["ab"[n % 2], n * n % 17 / 7, n % 2] for n in range(17)] * 3
+    rows = [["First quarter", "", ""], ["b", "", ""], *rows[:20], ["Second quarter", "", ""], *rows[20:]]
+    train = write_csv(tmp_path / "a.csv", ["label", "size", "code"], rows)
+    test = write_csv(tmp_path / "b.csv", ["label", "size"], [["Third quarter", ""], ["a", 9], ["c", 8]])
+    data = prepare(train, Config(test=test))
+    assert (data.schema.choices, data.schema.columns) == (["a", "b"], ["size"])
+    assert data.size("train") + data.size("val") == 52
+    assert [example.answers for example in data.unknown("test")] == [["c"]]
+
+
+@pytest.mark.parametrize(("gaps", "needed"), [(0, ["size"]), (2, ["size"]), (6, [])])
+def test_a_stray_gap_does_not_teach_the_model_to_do_without_a_column(tmp_path, gaps, needed):
+    rows = [["" if n < gaps else n / 7, "xy?"[n % 3], "ab"[n % 2]] for n in range(300)]
+    path = write_csv(tmp_path / "a.csv", ["size", "kind", "label"], rows)
+    assert prepare(path, Config()).schema.never_blank == needed
+
+
 def test_only_the_start_of_a_huge_text_is_kept(tmp_path):
     rows = [[f"text {n} " + "word " * 60_000 * (n == 0), n % 2] for n in range(30)]
     splits = prepare(write_csv(tmp_path / "a.csv", ["text", "label"], rows), Config()).splits.values()

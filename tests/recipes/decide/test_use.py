@@ -76,6 +76,7 @@ def test_knots_rise_near_their_values_and_lie_on_none(cells):
     assert (np.diff(knots) > 0).all()
     assert not set(knots) & set(cells)
     assert np.abs(np.interp(knots, cells, range(len(cells))) - range(len(cells))).max() <= 0.2501
+    assert np.interp(knots[1], cells, range(len(cells))) == pytest.approx(1, abs=0.0201)
 
 
 def test_a_run_of_format_1_finishes_with_a_model_that_holds_no_cell(tmp_path):

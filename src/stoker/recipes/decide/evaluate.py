@@ -11,7 +11,7 @@ from stoker.errors import InputError, Say, listing
 from stoker.inputs.tables import Table, open_table
 from stoker.recipes.decide.assessment import answerable, assess, combined, describe_unknown
 from stoker.recipes.decide.config import Evaluating
-from stoker.recipes.decide.examples import NO_ANSWER, with_first
+from stoker.recipes.decide.examples import HEADING, NO_ANSWER, is_heading, with_first
 from stoker.recipes.decide.identity import CellKeyReader, Cells, columns_of, row_kinds
 from stoker.recipes.decide.schema import Example
 from stoker.recipes.lineage import Lineage, lineage_of
@@ -53,7 +53,9 @@ def _to_score(
     answered, cell_keys = [], []
     for task, row, example in predictor._examples(table, first, rows, options, labelled=True):
         table.oddities[NO_ANSWER] += not example.is_answered
-        if example.is_answered:
+        if is_heading(example, predictor._judges[task].schema.places):
+            table.oddities[HEADING] += 1
+        elif example.is_answered:
             answered.append((task, example))
             cell_keys.append(readers[task].read(row, example))
     if not answered:

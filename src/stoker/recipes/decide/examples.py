@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from stoker.errors import InputError, listing, suggest
 from stoker.inputs.numbers import Decimal, NumberReader, is_gap
@@ -13,6 +13,7 @@ from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, Exampl
 from stoker.recipes.decide.values import category_value, is_word, text_value
 
 NO_ANSWER = "have no answer, and were left out"
+HEADING = "have no input, and an answer that no other row has, and were left out"
 _ROWS_THAT_SETTLE_THE_DECIMAL_MARK = 5000
 
 
@@ -25,6 +26,11 @@ def with_first(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
 
 def wanted_columns(schema: Schema, labelled: bool) -> list[str]:
     return [*schema.columns, CHOICES_COLUMN, *(schema.answers.names if labelled else ())]
+
+
+def is_heading(example: Example, answers: Container[str]) -> bool:
+    """Such as "Section 2,,": a row of nothing but an answer, which is not among those of the real rows."""
+    return example.is_blank and example.offered is None and any(a not in answers for a in example.answers)
 
 
 def same_question(one: str, other: str) -> bool:
@@ -72,7 +78,7 @@ class ExampleReader:
         self.words = Counter[str]()
         """How many words were read as gaps, by the numeric column."""
         self.unfilled, self._filled_rows = list(schema.never_blank), 0
-        """The columns that were never blank in training, and have had no value here so far."""
+        """The columns of `never_blank` that have had no value here so far."""
 
     def read(self, row: Row) -> Example:
         table, schema = self._table, self._schema
@@ -114,7 +120,7 @@ class ExampleReader:
             self._filled_rows += 1
             self.unfilled = [name for name in self.unfilled if name in example.lacks]
             for name in example.lacks:
-                table.oddities[f'have no "{name}", which every training row had, so the model abstains'] += 1
+                table.oddities[f'have no "{name}", which training rows had, so the model abstains'] += 1
         return example
 
     def _number(self, row: Row, column: int) -> float | None:
@@ -132,7 +138,7 @@ class ExampleReader:
         if self.unfilled and self._filled_rows > 1:
             names = listing(f'"{name}"' for name in self.unfilled)
             raise InputError(
-                f"{self._table.name}: column {names} is blank in every row, and never was in training. "
+                f"{self._table.name}: column {names} is blank in every row, unlike in training. "
                 f"Fill it in. If it is not known in time, train again with --ignore {names}."
             )
 

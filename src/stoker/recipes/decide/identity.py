@@ -29,6 +29,7 @@ GAP = 0
 """The key of a blank cell."""
 _OPTIONAL = (QUESTION_COLUMN, CHOICES_COLUMN)
 _MOST_REMEMBERED = 100_000
+_FEW_GAPS = 10
 
 
 def kind_of(role: Literal["rows", "groups"], columns: Iterable[str]) -> str:
@@ -78,8 +79,9 @@ class Cells:
         return {kind: self.of(kind) for kind in kinds if self.has(kind)}
 
     def never_blank(self, names: Iterable[str]) -> list[str]:
-        filled = dict(zip(self.columns, (self.keys != GAP).all(axis=0), strict=True))
-        return [name for name in names if filled[column_key(name)]]
+        """Or in too few rows for a model to learn what a gap means."""
+        gaps = dict(zip(self.columns, (self.keys == GAP).sum(axis=0), strict=True))
+        return [name for name in names if gaps[column_key(name)] < min(_FEW_GAPS, len(self.keys) / 100)]
 
 
 class CellKeyReader:

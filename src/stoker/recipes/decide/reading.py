@@ -21,7 +21,14 @@ from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
 from stoker.recipes.decide.answers import Spelling, usual_spellings
 from stoker.recipes.decide.choices import Tally, declared
-from stoker.recipes.decide.examples import NO_ANSWER, ExampleReader, wanted_columns, with_first
+from stoker.recipes.decide.examples import (
+    HEADING,
+    NO_ANSWER,
+    ExampleReader,
+    is_heading,
+    wanted_columns,
+    with_first,
+)
 from stoker.recipes.decide.identity import CellKeyReader, Cells
 from stoker.recipes.decide.layout import answer_columns, as_the_teachers, infer_schema
 from stoker.recipes.decide.origin import Origin, with_inherited
@@ -101,7 +108,9 @@ def _answered(table: Table, schema: Schema, spec: TaskSpec) -> Iterator[_Read]:
     reader = ExampleReader(table, first, schema, spec.decimal, True, Spelling(schema, exact=not schema.folds))
     keys = CellKeyReader(table, first, schema, spec.decimal, table.columns)
     for row in rows:
-        if (example := reader.read(row)).is_answered:
+        if is_heading(example := reader.read(row), schema.places) and schema.folds:
+            table.oddities[HEADING] += 1
+        elif example.is_answered:
             yield _Read(example, keys.read(row, example), table.place(row))
         else:
             table.oddities[NO_ANSWER] += 1
@@ -120,6 +129,8 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None, origin: Orig
         schema = declared(spec, answers, teacher.schema if teacher else None)
         with _scratch() as spool:
             sample, stride = _sample(table, [] if teacher or schema.kind == "several" else places, spool)
+            if not origin.format1:  # a heading would hide that a column goes with the answers
+                sample = [row for row in sample if _has_input(row, places)] or sample
             schema, notes = infer_schema(table, sample, stride, spec, schema, origin)
             labels = (row.cells[column] for row in sample for column in places if not answers.votes)
             reading = _TrainingReader(spec, schema, teacher, table.columns, usual_spellings(labels, schema))
@@ -156,7 +167,7 @@ class _TrainingReader:
         self._usual = spellings if schema.folds else None
         # Until it is known which numeric columns have words, all may.
         self._schema = dataclasses.replace(schema, worded=schema.numeric if schema.folds else [])
-        self._words = Counter[str]()
+        self._words, self._answers = Counter[str](), {*schema.places}
 
     def read(self, table: Table, rows: Iterable[Row], labelled: bool) -> Iterator[_Read]:
         (first, rows), schema, decimal = with_first(rows), self._schema, self._spec.decimal
@@ -166,22 +177,38 @@ class _TrainingReader:
         group = table.find(self._spec.group or "")
         teacher = self._teacher
         taught = teacher.answers(table, first, rows, decimal) if teacher else ((row, None) for row in rows)
+        doubtful = list[tuple[Row, _Read]]()
         for row, probabilities in taught:
             example = reader.read(row)
             if probabilities is not None and not example.is_blank:
                 example = dataclasses.replace(example, taught={spell(n): p for n, p in probabilities.items()})
-            if example.is_answered or example.taught is not None:
-                self.tally.add(table, row, example)
-                named = "" if group is None else row.cells[group]
-                yield _Read(example, keys.read(row, example), table.place(row), named)
-            else:
+            if not example.is_answered and example.taught is None:
                 table.oddities[NO_ANSWER] += 1
+                continue
+            named = "" if group is None else row.cells[group]
+            read = _Read(example, keys.read(row, example), table.place(row), named)
+            if schema.folds and is_heading(example, self._answers):
+                doubtful.append((row, read))
+                continue
+            self._answers.update(example.answers if example.offered is None else ())
+            self.tally.add(table, row, example)
+            yield read
+        for row, read in doubtful:
+            if is_heading(read.example, self._answers):
+                table.oddities[HEADING] += 1
+            else:
+                self.tally.add(table, row, read.example)
+                yield read
         self._words += reader.words
 
     def schema(self, source: str, rows: int) -> Schema:
         for name in (name for name, count in self._words.items() if count >= rows):
             raise InputError(f'{source}: column "{name}" has words and no number. Drop it from --numeric.')
         return dataclasses.replace(self.tally.schema(source), worded=sorted(self._words))
+
+
+def _has_input(row: Row, answers: list[int]) -> bool:
+    return any(cell for column, cell in enumerate(row.cells) if column not in answers)
 
 
 def _add(writer: Writer, rows: Iterable[_Read], folds: bool) -> None:

@@ -175,7 +175,7 @@ class Example:
     taught: dict[str, float] | None = None
     """The teacher's probabilities."""
     lacks: list[str] = field(default_factory=list)
-    """The columns that are blank here, and never were in training."""
+    """The columns of `never_blank` that are blank here."""
 
     @property
     def is_blank(self) -> bool:
