@@ -24,7 +24,7 @@ CLOCK = re.compile(
 _MONTH_ALONE = re.compile(r"(?P<a>\d{4}) (?:m )?(?P<b>\d\d?|[a-z]{3,9})|(?P<c>\d\d?|[a-z]{3,9}) (?P<d>\d{4})")
 _SHORT_MONTH = re.compile(r"([a-z]{3,9})\W*(\d\d)")
 _QUARTER = re.compile(r"(\d{4}) q ([1-4])|(?:q ([1-4])|([1-4]) q) (\d{4}|\d\d)")
-_EPOCH, _EXCEL_DAYS, _LAST_SECOND = datetime.datetime(1970, 1, 1), 25_569, 253_402_300_799
+_EPOCH, EXCEL_DAYS, _LAST_SECOND = datetime.datetime(1970, 1, 1), 25_569, 253_402_300_799
 
 
 def instant_of(cell: str) -> datetime.datetime | None:
@@ -88,7 +88,7 @@ def _parse(cell: str, order: str) -> tuple[int, int] | None:
     text = cell.lower().lstrip("'")
     with contextlib.suppress(ValueError, OverflowError):
         if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's count of days
-            return round((float(text) - _EXCEL_DAYS) * DAY_SECONDS), 0
+            return round((float(text) - EXCEL_DAYS) * DAY_SECONDS), 0
         # As Unix time in thousandths, these would all fall in the 1970s.
         if compact := re.fullmatch(r"((?:19|20)\d{6})[t _]?(\d\d)(\d\d)(\d\d)?", text):
             text = f"{compact[1]} {compact[2]}:{compact[3]}:{compact[4] or '00'}"
@@ -109,7 +109,7 @@ def _day(text: str, order: str) -> int:
         raise ValueError(text)
     text = " ".join(re.findall(r"\d+|[a-z]+", re.sub(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*", "", text)))
     if re.fullmatch(r"\d{5}", text):
-        return (int(text) - _EXCEL_DAYS) * DAY_SECONDS
+        return (int(text) - EXCEL_DAYS) * DAY_SECONDS
     if re.fullmatch(r"\d{4} w \d\d( \d)?", text):
         text = datetime.date.fromisoformat(text.replace(" ", "").upper()).isoformat()
     elif compact := re.fullmatch(r"((?:1[89]|2[01])\d\d)(\d\d)(\d\d)?", text):

@@ -101,6 +101,10 @@ WAYS = {
     "the previous close": LONG.assign(**{"Prev Close": 1, "Close": LONG["Adj Close"]})
     .drop(columns="Adj Close")
     .to_csv,
+    "Bloomberg's three header rows": lambda path: path.write_text(
+        ",AAPL,LOW\n,Last Price,Last Price\n" + PRICES.to_csv(header=["PX_LAST"] * 2, index_label="Dates")
+    ),
+    **{name: LONG.rename(columns={"Adj Close": name}).to_csv for name in ("closeadj", "Adjusted Price")},
     "a dividend's row": lambda path: path.write_text(
         LONG.to_csv(index=False) + "2021-01-05,AAPL,0.24 Dividend\n"
     ),
@@ -149,6 +153,7 @@ QUARTERS = pd.period_range("2010Q1", periods=40, freq="Q")
         ({"Year": QUARTERS.year, "Quarter": QUARTERS.quarter}, "2019-10-01"),
         ({"Month": pd.date_range("1998-01-01", periods=40, freq="MS").strftime("%b-%y")}, "2001-04-01"),
         ({"Jahr": range(1981, 2021)}, 2020),
+        ({"date": (DATES - pd.Timestamp("1970-01-01")).days}, 18684),
     ],
 )
 def test_times_other_than_days_put_the_rows_in_order(tmp_path, times, last):
@@ -217,6 +222,8 @@ def test_of_several_sheets_with_numbers_the_user_names_one(tmp_path):
     ("frame", "cause"),
     [
         (PRICES.T, "dates along the header"),
+        (BARS.melt(ignore_index=False), "Adj Close .* are no assets"),
+        (PRICES.set_axis(["AAPL Close"] * 2, axis=1), "more than one column holds aapl"),
         (PRICES.set_axis(DATES[:20].append(DATES[20] + pd.to_timedelta(range(0, 140, 7), "D"))), "1 week"),
         (
             pd.concat(
@@ -232,6 +239,14 @@ def test_what_cannot_be_read_rightly_is_refused(tmp_path, frame, cause):
     frame.to_csv(tmp_path / "a.csv")
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "a.csv")
+
+
+def test_a_code_with_and_without_a_point_zero_is_one_asset(tmp_path):
+    codes = LONG.Ticker.replace({"AAPL": "7203", "LOW": "6758"})
+    LONG.assign(Ticker=codes.where(LONG.index > 8, codes + ".0")).to_csv(tmp_path / "a.csv")
+    panel = read(tmp_path / "a.csv")
+    assert panel.assets == ["7203", "6758"]
+    np.testing.assert_allclose(panel.returns, RETURNS, atol=1e-9)
 
 
 def test_a_return_across_weeks_of_missing_rows_is_masked(tmp_path):
@@ -313,7 +328,7 @@ def test_stale_runs_are_named_by_asset_and_date(tmp_path):
 
 
 def test_a_possible_split_is_masked_only_once_it_no_longer_weighs_and_a_markets_crash_stays():
-    prices = pd.DataFrame(np.exp(np.random.default_rng(0).normal(0, 0.02, (3000, 3)).cumsum(0)))
+    prices = pd.DataFrame(50 * np.exp(np.random.default_rng(0).normal(0, 0.02, (3000, 3)).cumsum(0)))
     prices.iloc[100:, 0] /= 2
     prices.iloc[2990:] /= 2
     panel = reading.Reader(Format(), lambda note: None).read_frame(prices)
@@ -322,6 +337,16 @@ def test_a_possible_split_is_masked_only_once_it_no_longer_weighs_and_a_markets_
     expected = panel.returns.copy()
     expected[100, 0] = np.nan
     np.testing.assert_array_equal(without_jumps(panel, None, 2999, print).returns, expected)
+
+
+def test_the_halving_of_a_share_too_cheap_to_split_is_a_crash_unless_prices_were_rebased():
+    def settled(prices):
+        return without_jumps(reading.Reader(Format(), print).read_frame(prices), None, 39, print).returns
+
+    crashed = CLOSE.where(np.arange(40) < 36, CLOSE / 2)
+    np.testing.assert_allclose(settled(crashed / 200)[:, 0], 100 * np.log(crashed).diff())
+    with pytest.raises(InputError, match="a split"):
+        settled(crashed / crashed.iloc[0])
 
 
 @pytest.mark.parametrize(

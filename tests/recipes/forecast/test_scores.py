@@ -163,7 +163,7 @@ def test_the_baselines_are_archs_garch_and_the_usual_ewma():
     for row in range(700):
         returns[row] = variance**0.5 * chance.standard_t(8)
         variance = 0.05 + 0.85 * variance + 0.15 * min(returns[row], 0) ** 2
-    panel = Panel("a", np.arange(700), ["A"], returns[:, None], np.ones((700, 1), bool))
+    panel = Panel("a", np.arange(700), ["A"], returns[:, None], *np.ones((2, 700, 1), bool))
     found = baselines.outlooks(History(panel, 3), np.arange(599, 690))
     ewma, gjr = ((o.marginals.scale**2 * o.marginals.nu / (o.marginals.nu - 2))[:, 0] for o in found.values())
     fitted = arch_model(returns, o=1, dist="t").fit(last_obs=600, disp="off")

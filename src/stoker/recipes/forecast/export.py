@@ -72,7 +72,7 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
 
 def _histories() -> list[Floats]:
     """The shortest that gets a forecast, a lone asset's long one, and one with all that real prices have."""
-    prices = np.exp(np.random.default_rng(0).standard_t(4, (3000, 7)).cumsum(axis=0) / 100)
+    prices = 50 * np.exp(np.random.default_rng(0).standard_t(4, (3000, 7)).cumsum(axis=0) / 100)
     awkward = prices[:400].copy()
     awkward[:360, 0] = awkward[398, 1] = awkward[380] = awkward[100:300, 2] = np.nan
     awkward[350:, 3] /= 2

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .features import Floats, before, smooth
+from .features import Flags, Floats, before, smooth
 
 _LEAST_JUMP = 33.0
 _RATIOS = 100 * np.log([*range(2, 11), 12, 15, 20, 25, 30, 40, 50, 100, 1000])
 _THREE_FOR_TWO, _BEYOND_BELIEF = -100 * np.log(1.5), 100 * np.log(12)
+_UNITS = 100 * np.log([10, 100, 1000])
 _HALF_LIFE, _FELT_SHARE = 250, 0.1
 
 
@@ -33,14 +34,20 @@ class Settled(NamedTuple):
     """Those that only the user can settle."""
 
 
-def settle(returns: Floats, jumps: str | None, first: int, felt: bool = True) -> Settled:
+def too_cheap_to_split(levels: Floats) -> Flags:
+    """From [row, asset] log prices. Nobody splits a share that costs under 1, as adjusted ones often do."""
+    first = np.take_along_axis(levels, np.isnan(levels).argmin(axis=0)[None], axis=0)
+    return (before(levels) < 0) & (first != 0)  # a history that was rebased to 1 tells no price
+
+
+def settle(returns: Floats, cheap: Flags, jumps: str | None, first: int, felt: bool = True) -> Settled:
     """[row, asset] returns without splits and spikes. `jumps` is "real", "splits", or None if not known.
 
     A jump that may be either is a doubt from the row `first` on, and, with `felt`, while it still weighs on
     the volatility there. An older one is masked, which suits both readings.
     """
     found = Settled(returns.copy(), [], [], [])
-    for jump in [] if jumps == "real" else _find(returns):
+    for jump in [] if jumps == "real" else _find(returns, cheap):
         if jumps == "splits" or jump.undone:
             found.returns[jump.row, jump.asset] = jump.rest
             found.mended.append(jump)
@@ -60,7 +67,7 @@ def _is_felt(jump: Jump, returns: Floats, first: int) -> bool:
     )
 
 
-def _find(returns: Floats) -> list[Jump]:
+def _find(returns: Floats, cheap: Flags) -> list[Jump]:
     """A split shows as its ratio, times an ordinary move. A crash seldom comes so close to a ratio."""
     sizes, found = np.abs(returns), []
     if not (sizes > _LEAST_JUMP).any():
@@ -72,17 +79,18 @@ def _find(returns: Floats) -> list[Jump]:
     padded = np.pad(returns, ((1, 1), (0, 0)), constant_values=np.nan)
     for row, asset in np.argwhere(sizes > np.maximum(_LEAST_JUMP, 6 * usual)).tolist():
         move, slack = returns[row, asset], float(np.clip(5 * usual[row, asset], 1, 15))
-        rests = move - np.sign(move) * _RATIOS
+        back = np.abs(padded[[row, row + 2], asset] + move) < slack
+        undone = bool(back.any() and abs(move) > 25 * usual[row, asset])
+        rests = move - np.sign(move) * (_UNITS if undone else _RATIOS)
         rest = rests[np.abs(rests).argmin()]
         if abs(rest) > slack:
             # Falls by a third are common enough to be held to a closer fit.
-            fits = abs(move - _THREE_FOR_TWO) < min(0.6 * slack, 1.5 + 0.3 * slack)
-            rest = move - _THREE_FOR_TWO if fits and abs(move) > 12 * usual[row, asset] else np.nan
-        back = np.abs(padded[[row, row + 2], asset] + move) < slack
-        undone = bool(back.any() and abs(move) > 25 * usual[row, asset])
+            fits = abs(move - _THREE_FOR_TWO) < min(0.6 * slack, 4) and abs(move) > 12 * usual[row, asset]
+            rest = move - _THREE_FOR_TWO if fits and not undone else np.nan
+        may_be_split = not np.isnan(rest) and not (move < 0 and cheap[row, asset])
         others = np.delete(returns[row], asset)
         others = others[~np.isnan(others)]
         with_market = len(others) > 1 and np.median(others / move) > 0.5
-        if abs(move) > _BEYOND_BELIEF or (not with_market and (undone or not np.isnan(rest))):
+        if abs(move) > _BEYOND_BELIEF or (not with_market and (undone or may_be_split)):
             found.append(Jump(row, asset, float(move), float(rest), undone))
     return found

@@ -23,6 +23,8 @@ class Panel:
     """[row, asset]: percent log returns from the row before; NaN where either price is missing."""
     quoted: Flags
     """[row, asset]: whether the file has a value."""
+    cheap: Flags
+    """[row, asset]: whether the price before is too low for a split."""
     fingerprint: str = ""
     """Of the values as the files give them: their logarithms differ in the last bit between processors."""
 
@@ -46,7 +48,8 @@ class Panel:
         times = self.times.astype("datetime64[D]") if self.dated and ":" not in when else self.times
         if not (rows := int((times <= moment).sum())):
             raise InputError(f"{self.name} begins at {self.label(0)}, after --until {when}.")
-        return replace(self, times=self.times[:rows], returns=self.returns[:rows], quoted=self.quoted[:rows])
+        by_row = ("times", "returns", "quoted", "cheap")
+        return replace(self, **{name: getattr(self, name)[:rows] for name in by_row})
 
     def first_row_from(self, when: str, flag: str) -> int:
         """The first row at or after a date, or a row number; the count of rows if there is none."""
@@ -76,7 +79,7 @@ def without_jumps(panel: Panel, jumps: str | None, first: int, say: Say, felt: b
             for jump in some
         )
 
-    found = settle(panel.returns, jumps, first, felt)
+    found = settle(panel.returns, panel.cheap, jumps, first, felt)
     if found.doubts:
         raise InputError(
             f"{panel.name}: a split or a change of unit, or a real move? {named(found.doubts)}. "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .features import LEAST_HISTORY, Floats, describe
-from .jumps import settle
+from .jumps import settle, too_cheap_to_split
 
 
 def build(
@@ -26,7 +26,8 @@ def build(
         raise ValueError("Prices must be [row, asset] numbers above 0, with NaN for a gap.")
     levels = 100 * np.log(values.reshape(len(values), -1))
     levels = levels[~np.isnan(levels).all(axis=1)]
-    settled = settle(np.diff(levels, axis=0, prepend=np.nan), jumps, len(levels) - 1)
+    returns = np.diff(levels, axis=0, prepend=np.nan)
+    settled = settle(returns, too_cheap_to_split(levels), jumps, len(levels) - 1)
     if columns := sorted({jump.asset for jump in settled.doubts}):
         raise ValueError(f'The columns {columns} jump as at a split. Pass jumps="splits" or jumps="real".')
     features = describe(settled.returns)

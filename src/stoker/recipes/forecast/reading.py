@@ -21,6 +21,7 @@ from stoker.inputs.tables import Row, Table, cell_text, read_rows
 from stoker.inputs.unpacking import TABLE_SUFFIXES, files_in
 from stoker.recipes.forecast.config import Format
 from stoker.recipes.forecast.features import Floats, before
+from stoker.recipes.forecast.jumps import too_cheap_to_split
 from stoker.recipes.forecast.panel import Panel
 from stoker.recipes.forecast.prices import checks
 from stoker.recipes.forecast.prices.header import find_table
@@ -105,7 +106,8 @@ class Reader:
             returns[new] = (levels if self._form.returns else levels - before(levels))[new]
             quoted[new] = ~np.isnan(levels[new])
             starts.append(int(new.stop))
-        panel = Panel(name, times, list(assets), returns, quoted, _fingerprint(parts))
+        cheap = too_cheap_to_split(levels) & (self._form.returns is None)
+        panel = Panel(name, times, list(assets), returns, quoted, cheap, _fingerprint(parts))
         self._check(panel)
         if self._asks:
             checks.require_one_frequency(panel)

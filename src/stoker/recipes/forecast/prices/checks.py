@@ -1,7 +1,7 @@
 """Checks of a reading against the data: are these prices of assets, at one frequency?"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,6 +11,7 @@ from stoker.inputs.dates import DAY_SECONDS
 from stoker.recipes.forecast.features import LEAST_HISTORY, Floats, Indices
 from stoker.recipes.forecast.panel import Panel
 from stoker.recipes.forecast.prices.times import in_words, steps_between, usual_step
+from stoker.recipes.forecast.prices.titles import CLOSES, OTHERS, key_of
 
 _ROWS = 500
 _NEIGHBOURS = 4
@@ -37,6 +38,16 @@ def require_assets(name: str, titles: Sequence[str], columns: Sequence[Floats]) 
     volumes = [title for title, own in zip(titles, columns, strict=True) if _is_volume(own)]
     if _COLUMNS_A_CHANCE * len(volumes) >= len(titles):
         raise InputError(f"{name}: {volumes[0]} jumps to and fro like a volume, not like a price. {way_out}")
+
+
+def require_tickers(name: str, column: str, assets: Collection[str]) -> None:
+    """Refuse a table of bars that was melted. OPEN and LOW are tickers too, and CLOSE is none."""
+    keys = {key_of(asset) for asset in assets}
+    if not keys.isdisjoint([*CLOSES, "price"]) and not keys.isdisjoint(OTHERS):
+        raise InputError(
+            f'{name}: {listing(assets)} in its column "{column}" are no assets. Keep only the rows of '
+            f'prices, or pass --asset-column "{column}" if they are.'
+        )
 
 
 def _are_bars(logs: Floats) -> bool:

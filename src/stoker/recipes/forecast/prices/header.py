@@ -78,8 +78,10 @@ def header_rows(rows: list[Cells], first: int) -> list[int]:
         if named or levels != above:
             return above[len(levels) - 2 :]
     prices = Counter((place, key_of(cell)) for place in above[-2:] for cell in rows[place])
-    if len(above) > 1 and any(prices[place, key] > 1 for place in above for key in (*CLOSES, *VAGUE)):
-        return above[-2:]  # the assets' names, over or under one title for each
+    titled = [place for place in above if any(prices[place, key] > 1 for key in (*CLOSES, *VAGUE))]
+    if len(above) > 1 and titled:
+        # The assets' names, over or under one title for each. Bloomberg gives that title in two spellings.
+        return [above[0], above[-1]] if len(titled) == 2 else above[-2:]
     column = _date_column(rows)
     if column is not None and [_is_header(rows[place], column) for place in above[-2:]] == [True, False]:
         return above[-2:-1]  # over a row of units

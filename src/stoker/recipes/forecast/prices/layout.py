@@ -143,7 +143,9 @@ class _Rules:
         repeats = len(set(times)) < len(times) / 2 + 1 < len(times)
         for column in self._titled(_ASSETS):
             # In a wide table, a column of prices may be called ID or CODE.
-            is_code = column.holds(r"\d+") and (repeats or 2 * len(set(column.cells)) <= len(column.cells))
+            is_code = column.holds(r"\d+(\.0)?") and (
+                repeats or 2 * len({*column.cells}) <= len(column.cells)
+            )
             if column in columns and (column.is_text or is_code):
                 return column
         # Of the other texts, one that tells apart the rows of a date.
@@ -198,7 +200,8 @@ class _Rules:
         own = [column for column in names if not column.is_about(told)]
         own = [column for column in own if column.title.key != "volume"] or ([] if best else own)
         self._layout.presumed = bool(own)
-        found = {column: asset for asset, column in best.items()} | {column: names[column] for column in own}
+        found = {c: asset for asset, one in best.items() for c in names if c.title[:2] == one.title[:2]}
+        found |= {column: names[column] for column in own}
         return {c: found[c] if len(found) > 1 or c.title.whole else "" for c in names if c in found}
 
     def _question(self, names: Names) -> str:

@@ -76,6 +76,8 @@ class TableReader:
         count, lines = len(block.series), np.array([row.line for row in rows])
         table = replace(table, columns=[layout.titles[at] or str(at + 1) for at in _places(layout, block)])
         groups = {"": np.arange(len(rows))} if layout.asset is None else _by_asset(table, rows)
+        if self._asks and self._form.asset_column is None:
+            checks.require_tickers(table.name, table.columns[-1], groups)
         times, offsets = None, np.zeros(len(rows), np.int64)
         if block.when:
             cells = joined(
@@ -85,7 +87,11 @@ class TableReader:
         else:
             say(f"{table.name} has no dates: rows count as steps, the oldest first")
         numbers = NumberReader(table, range(count), rows, self._form.decimal)
-        columns = [np.array([numbers.read(row, column) for row in rows]) for column in range(count)]
+        try:
+            columns = [np.array([numbers.read(row, column) for row in rows]) for column in range(count)]
+        except InputError as fault:
+            advice = " If only one column holds prices, pass --column NAME." * (layout.presumed and count > 1)
+            raise InputError(f"{fault}{advice}") from None
         if self._asks and layout.presumed and self._form.returns is None:
             order = slice(None) if times is None else np.argsort(times)
             titles = [name or "column 1" for name in block.series.values()]

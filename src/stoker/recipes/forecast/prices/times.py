@@ -11,7 +11,7 @@ import numpy as np
 from babel.dates import get_day_names, get_month_names
 from numpy.typing import NDArray
 
-from stoker.inputs.dates import CLOCK, DAY_SECONDS, DateOrder, Seconds, is_date, read_dates
+from stoker.inputs.dates import CLOCK, DAY_SECONDS, EXCEL_DAYS, DateOrder, Seconds, is_date, read_dates
 
 Times = NDArray[Any]
 """Days or seconds as datetime64; row numbers where the file has no dates."""
@@ -107,8 +107,11 @@ def read_times(
     cells: Sequence[str], place: Callable[[int], str], order: DateOrder | None
 ) -> tuple[Times, Seconds]:
     """Seconds by each cell's own clock, and their offsets from UTC; or numbers that only order the rows."""
-    if min(len(cells[0]), len(cells[-1])) < 5 and all(re.fullmatch(r"-?\d{1,9}", cell) for cell in cells):
-        return np.array(cells, np.int64), np.zeros(len(cells), np.int64)
+    if all(re.fullmatch(r"-?\d{1,9}", cell) for cell in cells):
+        # R and Stata count days too, each from another year. As a spreadsheet's, theirs end before 1970.
+        numbers = np.array(cells, np.int64)
+        if min(len(cells[0]), len(cells[-1])) < 5 or numbers.max() < EXCEL_DAYS:
+            return numbers, np.zeros(len(cells), np.int64)
     if all(re.fullmatch(r"\d{1,4}(\.\d+)?", cell) for cell in cells):
         if not all(re.fullmatch(r"\d{4}\.(0[1-9]|1[012]?)", cell) for cell in cells):
             return np.unique(np.array(cells, float), return_inverse=True)[1] + 1, np.zeros(

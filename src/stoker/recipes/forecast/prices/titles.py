@@ -1,5 +1,6 @@
 """What the titles of a table's columns say: which hold prices, and of which asset."""
 
+import itertools
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -8,10 +9,11 @@ from stoker.inputs.grids import column_key
 
 Cells = list[str]
 
+_ADJUSTED = itertools.product(("adj", "adjusted", "adjustment"), ("close", "closing_price", "price"))
 # The best first.
-CLOSES = "adj_close adjclose adjusted_close close_adj adjusted close close_last closing_price".split()
-CLOSES += "close_price px_last".split()
-VAGUE = "last price prc nav value".split()
+CLOSES = [gap.join(words) for pair in _ADJUSTED for words in (pair, pair[::-1]) for gap in ("_", "")]
+CLOSES += "adjusted close close_last closing_price close_price price_close px_last".split()
+VAGUE = "last last_price price prc nav net_asset_value value".split()
 """An asset may be called so too."""
 RETURNS = "return returns ret log_return log_returns value".split()
 OTHERS = "open high low volume vol bid ask vwap change dividends stock_splits capital_gains".split()
