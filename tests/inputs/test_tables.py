@@ -114,9 +114,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("cp1252", "Ma carte n’est pas arrivée – 5 €"),
     ],
 )
-def test_windows_code_pages_are_read_once_named(tmp_path, encoding, text):
+def test_windows_code_pages_are_read(tmp_path, encoding, text):
     (tmp_path / "a.csv").write_bytes(delimited([HEADER, *[[text, "a"]] * 5]).encode(encoding))
-    assert read(tmp_path / "a.csv", encoding=encoding)[0] == [text, "a"]
+    assert read(tmp_path / "a.csv")[0] == [text, "a"]
 
 
 def test_a_header_may_hold_a_line_break(tmp_path):

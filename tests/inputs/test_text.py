@@ -30,16 +30,21 @@ def test_utf8_that_begins_after_the_sample_is_utf8(tmp_path, monkeypatch):
     assert read(tmp_path / "a", (text := ENGLISH * 3 + "café").encode()) == text
 
 
-@pytest.mark.parametrize("lines", [1, 50])
-@pytest.mark.parametrize(
-    ("word", "encoding"),
-    [("déjà vu", "cp1252"), ("½ cup", "cp1252"), ("Łódź", "cp1250"), ("Москва", "cp1251")],
-)
-def test_a_few_letters_of_a_code_page_are_not_guessed_at(tmp_path, word, encoding, lines):
+@pytest.mark.parametrize("lines", [1, 500])
+@pytest.mark.parametrize("word", ["déjà vu", "½ cup", "£20 or €5", "I’m “José”", "Müller – Zürich"])
+def test_a_few_accents_from_excel_on_windows_need_no_flag(tmp_path, word, lines):
     text = f"{ENGLISH * lines}{word}\n"
-    with pytest.raises(InputError, match=f"line {lines + 1}: this is not utf-8 .* --encoding"):
-        read(tmp_path / "a", text.encode(encoding))
-    assert read(tmp_path / "a", text.encode(encoding), encoding) == text
+    assert read(tmp_path / "a", text.encode("cp1252")) == text
+
+
+def test_a_named_code_page_holds_where_too_few_letters_show_it(tmp_path):
+    text = f"{ENGLISH * 50}Łódź\n"
+    assert read(tmp_path / "a", text.encode("cp1250"), "cp1250") == text
+
+
+def test_utf8_with_a_stray_byte_is_an_error_and_no_code_page(tmp_path):
+    with pytest.raises(InputError, match=r"line 3: this is not utf-8 .* --encoding"):
+        read(tmp_path / "a", f"{ENGLISH}I’m in a café\n".encode() + b"caf\xe9\n")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """From a file's bytes to lines of text."""
 
 import codecs
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,27 +14,33 @@ from stoker.errors import InputError
 LONGEST_LINE = 1 << 24
 LARGEST_TEXT_BYTES = 1 << 24
 _SAMPLE_BYTES = LARGEST_TEXT_BYTES
-# What chardet gives to a BOM, to valid UTF-8 and to a page's own charset. A few accents fit many code pages.
-_SURE = 0.8
+_DECLARES = re.compile(rb"(?i)<(meta|\?xml)[^>]*(charset|encoding)\s*=")
 
 
 def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, bool]:
-    """The file's encoding, and whether to tell the user of it. Unless it is sure or given, it is UTF-8."""
+    """The file's encoding, and whether to tell the user of it. `given` is for files that are not Unicode."""
     try:
         b"a".decode(given or "utf-8", "ignore")
     except LookupError:
         raise InputError(f'There is no encoding "{given}" to read {name} in. Try cp1252 or utf-16.') from None
     with path.open("rb") as file:
         sample = file.read(_SAMPLE_BYTES)
+    # A page may declare any charset. Other files are in one of today's, and old ones would only mislead.
+    era = chardet.EncodingEra.ALL if _DECLARES.search(sample, 0, 4096) else chardet.EncodingEra.MODERN_WEB
     # Plain ASCII can pass for the two that are excluded.
-    found = chardet.detect(
-        sample, max_bytes=_SAMPLE_BYTES, prefer_superset=True, exclude_encodings=("utf-7", "hz")
-    )
-    sure = codecs.lookup(found["encoding"]).name if found["encoding"] and found["confidence"] >= _SURE else ""
-    if sure.startswith("utf"):
-        return sure.removesuffix("-sig"), False
-    is_other = sure and not given and not sample.decode(sure, "ignore").isascii()
-    return (sure, True) if is_other else (given or "utf-8", False)
+    options: dict[str, Any] = {"prefer_superset": True, "exclude_encodings": ("utf-7", "hz")}
+    found = chardet.detect(sample, encoding_era=era, max_bytes=_SAMPLE_BYTES, **options)["encoding"]
+    if (found := found and codecs.lookup(found).name) and found.startswith("utf"):
+        return found.removesuffix("-sig"), False
+    if given or not found or sample.decode(found, "ignore").isascii() or _is_damaged_utf8(sample):
+        return given or "utf-8", False
+    return found, True
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """It has more letters beyond ASCII than stray bytes. That is an error at their line, not a code page."""
+    text = sample.decode("utf-8", "ignore")
+    return len(text) - len(text.encode("ascii", "ignore")) > len(sample) - len(text.encode())
 
 
 def guess_note(name: str, encoding: str) -> str:
