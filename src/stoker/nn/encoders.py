@@ -17,6 +17,8 @@ from stoker.nn.packing import Tokens
 from stoker.runs.files import digest_of
 
 BYTES = "bytes"
+ONLY_OWN_CODE = {"trust_remote_code": False, "use_kernels": False}
+"""For a model's `from_pretrained`. It would offer to run a folder's code, and fetch kernels for a GPU."""
 
 
 class PretrainedEncoder(nn.Module):
@@ -85,10 +87,17 @@ class Pretrained:
     """The most tokens that the network can read."""
 
 
+def config_of(transformers: Any, name: str | Path) -> Any:
+    """Without what would make the library run code that is not its own."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config._attn_implementation = config._experts_implementation = None  # either may name a kernel on the hub
+    return config
+
+
 def read_config(name: str, advice: str) -> Any:
     """`advice` is the way out if the encoder cannot be had."""
     with _transformers(name, advice) as transformers:
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = config_of(transformers, name)
     if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
         raise InputError(f'"{name}" is a {config.model_type} model, and not a text encoder such as BERT.')
     return config
@@ -98,14 +107,14 @@ def read_pretrained(name: str, config: Any, advice: str) -> Pretrained:
     with _transformers(name, advice) as transformers:
         # fp32 whatever was stored: one AdamW step makes fp16 weights non-finite.
         network, report = transformers.AutoModel.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True
+            name, config=config, dtype=torch.float32, output_loading_info=True, **ONLY_OWN_CODE
         )
         if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
             raise InputError(
                 f'"{name}" has no weights for {listing(missing, 3)}, which would be random. '
                 "Save the encoder itself, with save_pretrained."
             )
-        wrapper = transformers.AutoTokenizer.from_pretrained(name)
+        wrapper = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         known = max(wrapper.backend_tokenizer.get_vocab().values(), default=-1) + 1  # ids may have gaps
     embedded = network.get_input_embeddings().num_embeddings
     if not len(wrapper.all_special_ids) < known <= embedded:
@@ -127,8 +136,8 @@ def rebuild_pretrained(folder: Path) -> PretrainedEncoder:
     import tokenizers
 
     with _transformers(str(folder), "Upgrade transformers.") as transformers:
-        config = transformers.AutoConfig.from_pretrained(folder)
-        network = transformers.AutoModel.from_config(config, dtype=torch.float32)
+        config = config_of(transformers, folder)
+        network = transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
     return PretrainedEncoder(network, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
