@@ -1,12 +1,15 @@
 import importlib
 import json
 import sys
+from pathlib import PureWindowsPath
 
 import pytest
 from support.commands import as_program, command
 from support.hub import local_hub
 from support.processes import Process
 from support.tables import customers
+
+from stoker.shipping.hub import located
 
 
 @pytest.fixture(scope="module")
@@ -90,3 +93,11 @@ def test_a_push_replaces_the_one_before_and_spares_the_owners_files(hub, run):
     hub.repos["me/a"] = {"private": True, "files": files}
     hub.stoker("export", run, "--push-to-hub", "me/a")
     assert {"model.onnx", "LICENSE"} & hub.repos["me/a"]["files"].keys() == {"LICENSE"}
+
+
+@pytest.mark.parametrize("name", ["me/churn", "hf://me/churn"])
+def test_a_name_that_became_a_windows_path_is_still_looked_for_on_the_hub(name, tmp_path, monkeypatch):
+    (tmp_path / "me/churn/model").mkdir(parents=True)
+    (tmp_path / "me/churn/model/stoker.json").touch()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: tmp_path / repo)
+    assert located(PureWindowsPath(name)) == tmp_path / "me/churn"

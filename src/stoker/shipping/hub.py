@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from stoker.errors import InputError, StokerError
@@ -28,7 +28,8 @@ def _asking(kind: type[StokerError], failure: str, advice: str) -> Iterator[None
 
 def located(name: str | os.PathLike[str]) -> Path:
     """The path itself; or for OWNER/MODEL where there is no folder OWNER, a download of that model."""
-    text = os.fspath(name).replace("hf:/", "hf://").replace("hf:///", "hf://")  # a Path drops one slash
+    text = name.as_posix() if isinstance(name, PurePath) else os.fspath(name)  # Windows turns the slashes
+    text = text.replace("hf:/", "hf://").replace("hf:///", "hf://")  # a Path drops one
     found = _NAME.fullmatch(text)
     if found is None or (not text.startswith("hf://") and _is_local(found["owner"])):
         return Path(name)
