@@ -174,7 +174,7 @@ def test_a_compiled_run_agrees_with_an_eager_one(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
-@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu), "mps"])
 def test_resume_is_exact_on_an_accelerator(tmp_path, device, precision):
     if not torch.get_device_module(device).is_available():
         pytest.skip(f"no {device} device")

@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from stoker.nn import unpadded
 from stoker.nn.packing import Tokens
@@ -54,3 +56,41 @@ def test_attention_dropout_is_kept():
 def test_means_are_over_each_rows_own_tokens():
     states = torch.tensor([[1.0], [3.0], [10.0]])
     assert Tokens.of([[7, 7], [7]]).means(states).tolist() == [[2.0], [10.0]]
+
+
+@pytest.mark.parametrize("layout", unpadded.PACKABLE)
+def test_no_tensor_of_a_packed_pass_has_tokens_times_tokens_values(layout):
+    sizes = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            sizes.extend(leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+            return result
+
+    small = SIZES | {"distilbert": {"hidden_dim": 32}}.get(layout, {})
+    network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(layout, **small))
+    with Watching():
+        unpadded.token_states(network, Tokens.of([[5] * 10] * 100))
+    assert max(sizes) < 1000 * 1000 / 4
+
+
+@pytest.mark.parametrize("layout", ["bert", "roberta"])
+def test_compiled_packed_rows_are_one_graph_for_batches_of_any_shape(layout):
+    torch.compiler.reset()
+    network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(layout, **SIZES)).eval()
+    graphs = []
+
+    def pooled(tokens):
+        return tokens.means(unpadded.token_states(network, tokens))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(pooled, backend=backend, dynamic=True, fullgraph=True)
+    for lengths in ([5, 9, 7, 11], [30, 2], [4, 4, 1, 70, 9, 12]):
+        tokens = Tokens.of([torch.randint(3, 50, (length,)).numpy() for length in lengths])
+        expected = pooled(tokens)
+        torch.testing.assert_close(compiled(tokens), expected, atol=1e-4, rtol=1e-4)
+    assert len(graphs) == 1

@@ -1,6 +1,5 @@
 """The recipes' own parsers read back whatever is written in their forms, and refuse the rest plainly."""
 
-import contextlib
 import json
 from collections import Counter
 
@@ -113,8 +112,11 @@ def test_a_damaged_song_is_read_or_skipped(folder, place, junk, rest):
     data = write_tune(folder / "a.mid", 0, 2, bars=2).read_bytes()
     at = int(place * len(data))
     (folder / "a.mid").write_bytes(data[:at] + junk + data[at + len(junk) :] * rest)
-    with contextlib.suppress(Malformed, InputError):
+    try:
         song = parse_song(PlainFile(folder / "a.mid", "a.mid", ".mid"), Counter())
+    except (Malformed, InputError) as error:
+        assert str(error)
+    else:
         assert all(position < song.meters[bar].ticks for bar, _, position, *_ in song.notes)
 
 

@@ -8,8 +8,13 @@ import time
 import traceback
 from pathlib import Path
 
+from stoker.recipes import RECIPES
+
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["stoker.engine.public", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
+_context.set_forkserver_preload(
+    ["torch.distributed.fsdp", "torch._dynamo", "pytest", "transformers.models.bert.modeling_bert"]
+    + [f"stoker.recipes.{recipe}.train" for recipe in RECIPES]
+)
 
 
 def _main(function, arguments, output, environment, folder):

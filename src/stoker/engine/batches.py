@@ -77,6 +77,12 @@ class Assembler:
     coupled: bool = False
     """BatchNorm trains, so a batch is cut no finer than the limits ask, and never down to one row."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker that is not forked. It needs no loss, which may be a lambda or hold a teacher."""
+        unused: dict[str, Any] = dict.fromkeys(("loss", "score", "summarize", "place"))
+        tasks = {name: dataclasses.replace(task, **unused) for name, task in self.tasks.items()}
+        return vars(self) | {"tasks": tasks}
+
     def __call__(self, job: TrainJob | ValJob, marker: RowMarker) -> Share:
         if isinstance(job, TrainJob):
             draw = self.plan.at(job.step)

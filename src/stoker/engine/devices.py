@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError
+from stoker.nn.attention import without_cudnn_attention
+from stoker.nn.transfers import pinned, to_device
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -49,13 +51,11 @@ class Device:
         return batch if self.where.type == "cpu" else _map_tensors(batch, self._move)
 
     def _move(self, value: Any) -> Any:
-        if self.where.type == "cuda" and isinstance(value, torch.Tensor):
-            return _pinned(value).to(self.where, non_blocking=True)
-        return value.to(self.where)
+        return to_device(value, self.where) if isinstance(value, torch.Tensor) else value.to(self.where)
 
     def pin(self, batch: Any) -> Any:
         """The batch in memory from which a GPU copies without the host's waiting."""
-        return _map_tensors(batch, _pinned) if self.where.type == "cuda" else batch
+        return _map_tensors(batch, pinned) if self.where.type == "cuda" else batch
 
     def peak_memory_bytes(self) -> int | None:
         if self.where.type == "cuda":
@@ -68,13 +68,11 @@ class Device:
 
 
 def _choose(name: str) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name == "auto":
-        name = next(kind for kind, present in available.items() if present)
-    kind, _, index = name.partition(":")
-    if not available.get(kind) or not (index or "0").isdecimal():
-        present = ", ".join(kind for kind in available if available[kind])
-        raise InputError(f'There is no device "{name}" here. This machine has: {present}.')
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = [accelerator.type, "cpu"] if accelerator else ["cpu"]
+    kind, _, index = (present[0] if name == "auto" else name).partition(":")
+    if kind not in present or not (index or "0").isdecimal():
+        raise InputError(f'There is no device "{name}" here. This machine has: {", ".join(present)}.')
     if kind != "cuda":
         return torch.device(kind)
     number = int(index or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
@@ -95,11 +93,6 @@ def _cpu_features() -> Mapping[str, Any]:
     if hasattr(torch.cpu, "get_capabilities"):
         return torch.cpu.get_capabilities()
     return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
-
-
-def _pinned(value: Any) -> Any:
-    dense = isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided
-    return value.contiguous().pin_memory() if dense else value
 
 
 def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -144,9 +137,12 @@ def kernels(device: torch.device, deterministic: bool) -> Iterator[None]:
     """Choose repeatable kernels, which CPUs need too: the gradient of `x[index]` adds in any order."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not deterministic:
+    with without_cudnn_attention(), _repeatable_kernels() if deterministic else contextlib.nullcontext():
         yield
-        return
+
+
+@contextlib.contextmanager
+def _repeatable_kernels() -> Iterator[None]:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     options: Any = torch.utils.deterministic
     mode, fill = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory

@@ -145,6 +145,12 @@ def announce(run: Run, opening: Opening) -> None:
             run.notify(
                 "warning", f"The run goes on with the same rows, but its numbers may now differ ({listed})."
             )
+    if run.runtime.deterministic and run.device.where.type == "mps":
+        run.notify(
+            "warning",
+            "torch does not promise that MPS kernels repeat their results, so a resume sees the same rows "
+            "but may not give the same bits. `stoker doctor` tells whether it does here.",
+        )
     run.state.layout = layout
 
 

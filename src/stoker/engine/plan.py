@@ -48,6 +48,10 @@ class BatchPlan:
         order = np.argsort((turn + 0.5) / np.repeat(self._turns, self._turns), kind="stable")
         self._owner, self._turn = owner[order].tolist(), turn[order].tolist()
 
+    def first_steps(self) -> list[int]:
+        """The index of each task's first step."""
+        return sorted(self._owner.index(task) for task in range(len(self._names)))
+
     def at(self, step: int) -> Draw:
         """The draw of the step with this index, counted from 0."""
         period, place = divmod(step, len(self._owner))

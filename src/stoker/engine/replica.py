@@ -52,12 +52,21 @@ class Replica:
                 self._root, find_unused_parameters=True, broadcast_buffers=False
             )
         self._compiled: dict[object, Callable[[Any, Any], Mean]] | None = {} if runtime.compile else None
+        self._options = {"deterministic": runtime.deterministic}  # or inductor picks kernels by timing them
+
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        compiled, self._compiled = self._compiled, None
+        try:
+            yield
+        finally:
+            self._compiled = compiled
 
     def loss(self, function: Callable[[Any, Any], Mean], batch: Any) -> Mean:
         if self._compiled is not None:
             if function not in self._compiled:
                 # Dynamic from the start: a recompilation would come at another step after a resume.
-                self._compiled[function] = torch.compile(function, dynamic=True)
+                self._compiled[function] = torch.compile(function, dynamic=True, options=dict(self._options))
             function = self._compiled[function]
         if self._ranks.count == 1:
             return require_mean(function(self.model, batch))

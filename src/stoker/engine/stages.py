@@ -22,7 +22,7 @@ from stoker.engine.replica import Replica
 from stoker.engine.run import Run
 from stoker.engine.seeds import derive, seed_all
 from stoker.engine.settings import Runtime
-from stoker.engine.state import StageResult, StageState
+from stoker.engine.state import Progress, StageResult, StageState
 from stoker.engine.step import Stepper
 from stoker.engine.task import Stage, Task
 from stoker.errors import InputError, StokerError, Stopped
@@ -123,7 +123,21 @@ def stepper_of(
         assembler = Assembler(tasks, plan, seed, ranks.rank, ranks.count, coupled=bool(coupling))
         batches = Batches(assembler, stage.batch_size, run.runtime.workers)
         stack.callback(batches.close)
-        yield Stepper(stage, tasks, plan, batches, replica, optimizer, device, ranks, run.runtime, run.notify)
+        stepper = Stepper(
+            stage, tasks, plan, batches, replica, optimizer, device, ranks, run.runtime, run.notify
+        )
+        if run.runtime.compile:
+            _compile_as_at_first(stepper, run.state.stage)
+        yield stepper
+
+
+def _compile_as_at_first(stepper: Stepper, state: StageState) -> None:
+    """Inductor lays out its sums for the shapes that it sees first, so every start shows it the same."""
+    for step in stepper.plan.first_steps():
+        scratch = StageState(progress=Progress(step), micro_batch=state.micro_batch)
+        with stepper.replica.uncompiled():  # what a first call sets up would split the graph
+            stepper.measure(scratch)
+        stepper.measure(scratch)
 
 
 def _under_batch_norm(task: Task, layers: list[nn.Module], runtime: Runtime) -> Task:

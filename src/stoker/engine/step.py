@@ -70,7 +70,6 @@ class Stepper:
         self.unsound = False
         """While true, the weights and the state do not belong together, and must not be saved on a fault."""
         self._insists = self.runtime.deterministic
-        self.overlaps = self.device.where.type != "cpu"
         modules = self.replica.model.modules()
         self._after_update = [m for m in modules if callable(getattr(type(m), "after_update", None))]
 
@@ -177,7 +176,7 @@ class Stepper:
                     weights.append(mean.weight)
             gradients, counted = replica.gradients(self.optimizer.parameters)
         norms = torch._foreach_norm(counted) if counted else ()
-        if self.overlaps:  # the device is busy, and the next line would only wait for it
+        if self.device.where.type != "cpu":  # the device is busy, and the next line would only wait for it
             self.batches.prefetch(device.pin)
         largest, *numbers = _to_floats([self.buffers.largest(), *totals, *weights, *norms])
         count = len(totals)
@@ -207,6 +206,11 @@ class Stepper:
                 raise StokerError(f"{str(error).split(', but')[0]}. Pass deterministic=False.") from error
             self.notify("warning", f"{str(error).split(', but')[0]}, so a resume may not be exact.")
             return True
+        if self.replica.sharded and "mixed torch.Tensor and DTensor" in str(error):
+            raise StokerError(
+                "A sharded layer's weights were used outside its forward pass, where each rank has only its "
+                "part. Call the layers of a ModuleList or Sequential as layer(x), or do without shard."
+            ) from error
         if not is_out_of_memory(error):
             return False
         rows = max(micro.rows for micro in share.micro_batches)

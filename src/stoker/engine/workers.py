@@ -30,6 +30,8 @@ RowMarker = MutableSequence[int]
 NO_ROW = -1
 
 _JOBS_AHEAD = 2
+# Forking lets a task hold lambdas and open memory maps. Elsewhere it is unsafe or missing.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,7 @@ class Workers(Generic[Job, Done]):
             yield self._next_result()
 
     def _start(self) -> _Worker:
-        # Forking lets a task hold lambdas and open memory maps. Elsewhere it is unsafe or missing.
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        context: Any = multiprocessing.get_context(START_METHOD)
         ours, theirs = context.Pipe()
         marker = context.RawArray("q", [NO_ROW])
         process = context.Process(target=_serve, args=(self._work, theirs, marker, os.getpid()), daemon=True)
@@ -79,8 +80,8 @@ class Workers(Generic[Job, Done]):
             process.start()
         except Exception as error:
             raise StokerError(
-                f"A data worker cannot start ({error}). Define the task's functions and classes at the top "
-                "level of a module, or use workers=0."
+                f"A data worker cannot start ({error}). Define the dataset's class, collate, length and "
+                "augment at the top level of a module, or use workers=0."
             ) from error
         theirs.close()
         return _Worker(process, ours, marker)

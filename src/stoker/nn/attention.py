@@ -1,10 +1,24 @@
 """Attention by the kernel that is fastest on the device."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.nn.dropout import dropout
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN plans anew for each shape, which takes longer than attention does, and batches vary in shape."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def attend(
@@ -17,7 +31,8 @@ def attend(
 ) -> Tensor:
     """All are [row, head, position, width]. `allowed` broadcasts to [row, head, query, key]."""
     if not query.is_cpu:
-        return F.scaled_dot_product_attention(query, key, value, allowed, rate, scale=scale)
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else without_cudnn_attention():
+            return F.scaled_dot_product_attention(query, key, value, allowed, rate, scale=scale)
     # The CPU's fused kernel has a backward pass up to ten times as slow as these products.
     scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
     if allowed is not None:

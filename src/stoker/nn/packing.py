@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.nn.attention import attend
+from stoker.nn.transfers import to_device
 
 TOKENS_A_PASS = 2048
 # Sizes are rounded up, as the CPU's matrix library compiles and keeps a kernel for each new shape.
@@ -19,11 +20,6 @@ _LENGTH_MULTIPLE = 8
 # What one more group costs, in pairs of a query and a key.
 _GROUP_COST = {"cpu": 8_000}
 _GROUP_COST_ELSEWHERE = 2_000_000
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for a GPU to finish its work."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def in_passes(lengths: Sequence[int] | NDArray[np.int64]) -> list[NDArray[np.int64]]:
@@ -39,19 +35,61 @@ class Tokens:
     ids: Tensor
     lengths: tuple[int, ...]
     """Plain numbers, so that planning by them never waits for a GPU."""
+    real: Tensor | None = field(default=None, compare=False, repr=False)
+    """[row, position]: the same as a mask, for compiled code, which would take the numbers for constants."""
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[int] | NDArray[Any]], device: torch.device | None = None) -> "Tokens":
-        return cls(
-            torch.as_tensor(np.concatenate(rows), dtype=torch.int64, device=device), tuple(map(len, rows))
-        )
+        lengths = np.array([len(row) for row in rows])
+        ids = torch.as_tensor(np.concatenate(rows), dtype=torch.int64, device=device)
+        real = torch.as_tensor(np.arange(lengths.max()) < lengths[:, None], device=device)
+        return cls(ids, tuple(lengths.tolist()), real)
+
+    @property
+    def traced(self) -> "TracedPacking | None":
+        """The layout, while torch.compile is at work."""
+        if torch.compiler.is_compiling() and self.real is not None:
+            return TracedPacking(self.real, len(self.ids))
+        return None
+
+    def counts(self) -> Tensor:
+        """The lengths, on the device."""
+        if self.real is not None:
+            return self.real.sum(dim=1)
+        return to_device(torch.tensor(self.lengths), self.ids.device)
 
     def means(self, states: Tensor) -> Tensor:
         """From one vector a token to one a row."""
-        lengths = torch.tensor(self.lengths)
-        owner = to_device(torch.repeat_interleave(lengths), states.device)
+        if (traced := self.traced) is not None:
+            owner, lengths = traced.owner, traced.lengths
+        else:
+            lengths = torch.tensor(self.lengths)
+            owner, lengths = (
+                to_device(x, states.device) for x in (torch.repeat_interleave(lengths), lengths)
+            )
         sums = states.new_zeros(len(lengths), states.shape[1], dtype=torch.float32)
-        return sums.index_add(0, owner, states.float()) / to_device(lengths, states.device)[:, None]
+        return sums.index_add(0, owner, states.float()) / lengths[:, None]
+
+
+class TracedPacking:
+    """As `Packing`, in tensor operations alone and with one group, so that one graph serves every batch."""
+
+    filler = 0
+
+    def __init__(self, real: Tensor, tokens: int) -> None:
+        self._real, self.lengths = real, real.sum(dim=1)
+        ends, places = self.lengths.cumsum(dim=0), torch.arange(tokens, device=real.device)
+        firsts = ends - self.lengths
+        self.owner = torch.searchsorted(ends, places, right=True)
+        self.positions = places - firsts[self.owner]
+        self._places = (firsts[:, None] + torch.arange(real.shape[1], device=real.device)).clamp(
+            max=tokens - 1
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float | None) -> Tensor:
+        queries, keys, values = (x[self._places].transpose(1, 2) for x in (query, key, value))
+        attended = attend(queries, keys, values, self._real[:, None, None, :], rate, scale)
+        return attended[self.owner, :, self.positions]
 
 
 @dataclass(frozen=True)

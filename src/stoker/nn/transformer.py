@@ -1,5 +1,6 @@
 """A transformer block that normalises before attention and before its feed-forward layer."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -26,24 +27,28 @@ class Block(nn.Module):
         self.feed_out = linear(4 * width, width)
         self.dropout = Dropout(dropout)
 
-    def forward(self, states: Tensor, real: Tensor | None = None, causal: bool = False) -> Tensor:
-        """`states` is [batch, position, width]; `real`, [batch, position], is false at padding."""
-        allowed = None if real is None else real[:, None, None, :]
-        if causal:
-            positions = torch.arange(states.shape[1], device=states.device)
-            earlier = positions[None, :] <= positions[:, None]
-            allowed = earlier if allowed is None else allowed & earlier
+    def forward(
+        self,
+        states: Tensor,
+        real: Tensor | None = None,
+        causal: bool = False,
+        attention: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """`states` is [batch, position, width]; `real`, [batch, position], is false at padding.
 
-        def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            return attend(
-                query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), allowed
-            ).transpose(1, 2)
-
-        return self.around(states, attention)
-
-    def around(self, states: Tensor, attention: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
-        """The block with another `attention`, whose queries, keys and values are [..., head, head width]."""
+        Another `attention` gets queries, keys and values as [..., head, head width], and masks by itself.
+        """
+        attention = attention or functools.partial(_padded_attention, real=real, causal=causal)
         projected = self.query_key_value(self.attention_norm(states)).unflatten(-1, (3, self.heads, -1))
         states = states + self.dropout(self.attention_out(attention(*projected.unbind(-3)).flatten(-2)))
         fed: Tensor = self.dropout(self.feed_out(F.gelu(self.feed_in(self.feed_norm(states)))))
         return states + fed
+
+
+def _padded_attention(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, causal: bool) -> Tensor:
+    allowed = None if real is None else real[:, None, None, :]
+    if causal:
+        positions = torch.arange(query.shape[1], device=query.device)
+        earlier = positions[None, :] <= positions[:, None]
+        allowed = earlier if allowed is None else allowed & earlier
+    return attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), allowed).transpose(1, 2)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.nn.dropout import cheapen_dropout
-from stoker.nn.packing import Packing, Tokens, group_rows, to_device
+from stoker.nn.packing import Packing, Tokens, group_rows
+from stoker.nn.transfers import to_device
 
 _ATTENTION = "stoker_packed"
 # The layouts in which only attention mixes positions. True where positions start after the padding id.
@@ -58,17 +59,19 @@ def token_states(network: Any, tokens: Tokens) -> Tensor:
     prepare(network)
     config, device = network.config, tokens.ids.device
     pad = getattr(config, "pad_token_id", None) or 0
-    if len(tokens.lengths) == 1 and not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() and len(tokens.lengths) == 1:
         return network(input_ids=tokens.ids[None]).last_hidden_state.squeeze(0)
     if not is_packable(config):
         return _in_padded_groups(network, tokens, pad)
-    packing = Packing(tokens.lengths, device)
+    packing = tokens.traced or Packing(tokens.lengths, device)
     ids = F.pad(tokens.ids, (0, packing.filler), value=pad)[None]
     first = pad + 1 if PACKABLE[config.model_type] else 0
     positions = (packing.positions + first).clamp(max=config.max_position_embeddings - 1)[None]
     types = {} if config.model_type == "distilbert" else {"token_type_ids": torch.zeros_like(ids)}
-    states = network(input_ids=ids, position_ids=positions, packing=packing, **types).last_hidden_state
-    return states.squeeze(0)[: len(tokens.ids)]
+    # Packed attention reads no mask. Given none of four dimensions, the library would build tokens x tokens.
+    unread = ids.new_ones((1, 1, 1, 1), dtype=torch.bool)
+    output = network(input_ids=ids, attention_mask=unread, position_ids=positions, packing=packing, **types)
+    return output.last_hidden_state.squeeze(0)[: len(tokens.ids)]
 
 
 def _in_padded_groups(network: Any, tokens: Tokens, pad: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The settings that all recipes share."""
 
 import dataclasses
+import functools
 import json
 import math
 import time
@@ -155,6 +156,11 @@ class Launch:
 
         if trained is not None:
             recipe = _recording(recipe, Lineage((*self.ancestors(config).generations, trained)))
+        if self.runtime.shard:
+            lend = functools.partial(_on_device, runtime=self.runtime)
+            recipe = dataclasses.replace(recipe, finish=recipe.finish and lend(recipe.finish))
+            stages = [dataclasses.replace(s, task=lend(s.task)) if callable(s.task) else s for s in stages]
+            init = init and lend(init)
         record = RunFolder(self.out).read_record()
         recorded = dataclasses.replace(
             recipe, config={**_defining(config, record), **recipe.config}, command=self.command
@@ -166,6 +172,20 @@ class Launch:
         return fit(
             model, stages, self.out, seed=config.seed, budget=budget, init=init, recipe=recorded, **given
         )
+
+
+def _on_device(work: Callable[..., Any], runtime: Runtime) -> Callable[..., Any]:
+    """Sharding leaves the whole model on the host. A recipe's fits on one device, as it predicts there."""
+    from stoker.engine.public import Device
+
+    def lent(model: Any, *arguments: Any) -> Any:
+        home = next(model.parameters()).device
+        try:
+            return work(model.to(Device.of(runtime).where), *arguments)
+        finally:
+            model.to(home)
+
+    return lent
 
 
 def _recording(recipe: "Recipe", lineage: "Lineage") -> "Recipe":

@@ -1,13 +1,12 @@
 """What the student minimises: the relations' divergence, and how far its states point from the teacher's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.engine.public import Mean
-from stoker.nn.packing import Tokens, to_device
+from stoker.nn.packing import Tokens
 from stoker.recipes.distill.model import Student
 from stoker.recipes.distill.relations import relation_loss
 from stoker.recipes.distill.teacher import Teacher, View
@@ -23,7 +22,7 @@ class Objective:
 
     def teacher_view(self, tokens: Tokens) -> View:
         """The teacher reads the same tokens as the student, so that their positions agree."""
-        return self.teacher.view(Tokens(self.teacher_ids[tokens.ids], tokens.lengths), self.hidden_weight > 0)
+        return self.teacher.view(replace(tokens, ids=self.teacher_ids[tokens.ids]), self.hidden_weight > 0)
 
     def loss(self, student: Student, tokens: Tokens) -> Mean:
         return self.score(student, tokens)["loss"]
@@ -42,4 +41,4 @@ def hidden_loss(states: Tensor, targets: Tensor, tokens: Tokens) -> Tensor:
     """Summed over the tokens: the cosine distance of a token's state, plus that of its window's mean."""
     of_tokens = 1 - F.cosine_similarity(states, targets)
     of_windows = 1 - F.cosine_similarity(tokens.means(states), tokens.means(targets))
-    return of_tokens.sum() + (of_windows * to_device(torch.tensor(tokens.lengths), states.device)).sum()
+    return of_tokens.sum() + (of_windows * tokens.counts()).sum()

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.nn.packing import Group, group_rows, to_device
+from stoker.nn.packing import Group, group_rows
+from stoker.nn.transfers import to_device
 
 # Pairs of a query and a key in one chunk. On a CPU, what its caches hold.
 _CHUNK_PAIRS = {"cpu": 1 << 17}

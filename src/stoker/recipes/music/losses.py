@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.engine.public import Mean
-from stoker.nn.packing import to_device
+from stoker.nn.transfers import to_device
 from stoker.recipes.music.model import Composer
 from stoker.recipes.music.phrases import END, FIELDS, Batch
-from stoker.recipes.music.sequences import NEW, Slots
+from stoker.recipes.music.sequences import SlotBatch
 from stoker.recipes.music.vae import FORBIDDEN
 
 MASKED_SHARE = 0.15
@@ -84,11 +84,10 @@ class Reconstruction:
         return self.score(model, batch)["loss"]
 
 
-def prior_loss(model: Composer, slots: Slots) -> Mean:
+def prior_loss(model: Composer, slots: SlotBatch) -> Mean:
     states, kinds = model.prior(slots).flatten(0, 1), slots.kinds.flatten()
     of_kinds = F.cross_entropy(model.prior.kinds(states).float(), kinds, ignore_index=-1, reduction="sum")
     # Rounded up to few sizes, as the CPU's matrix library compiles a kernel for each.
-    new = (kinds == NEW).nonzero()[:, 0]
-    rows = F.pad(new, (0, -len(new) % 64))
+    rows = F.pad(new := slots.new, (0, -len(new) % 64))
     of_latents = model.prior.head.losses(states[rows], slots.latents.flatten(0, 1)[rows])[: len(new)].sum()
     return Mean(of_latents + _KIND_WEIGHT * of_kinds, (kinds >= 0).sum())

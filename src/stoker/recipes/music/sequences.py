@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from stoker.inputs.names import folded
 from stoker.recipes.music.data import Piece
@@ -156,15 +157,18 @@ class Slots:
         return len(self.kinds)
 
 
-def collate_slots(rows: Sequence[Slots]) -> Slots:
-    return Slots(
-        *(
-            torch.nn.utils.rnn.pad_sequence(
-                [getattr(row, f.name) for row in rows], padding_value=-(f.name == "kinds")
-            )
-            for f in dataclasses.fields(Slots)
-        )
-    )
+@dataclass(frozen=True)
+class SlotBatch(Slots):
+    new: Tensor
+    """Where the new phrases are among all slots of all rows. To find them on a GPU, a step would wait."""
+
+
+def collate_slots(rows: Sequence[Slots]) -> SlotBatch:
+    padded = {
+        f.name: pad_sequence([getattr(row, f.name) for row in rows], padding_value=-(f.name == "kinds"))
+        for f in dataclasses.fields(Slots)
+    }
+    return SlotBatch(**padded, new=(padded["kinds"].flatten() == NEW).nonzero()[:, 0])
 
 
 def forget_labels(slots: Slots) -> Slots:

@@ -71,8 +71,7 @@ def _blocks(width: int, layers: int, sigma_reparam: bool) -> list[Block]:
 
 
 def _through(block: nn.Module, states: Tensor, packing: Packing) -> Tensor:
-    assert isinstance(block, Block)
-    return block.around(states, functools.partial(packing.attend, rate=0.0, scale=None))
+    return block(states, attention=functools.partial(packing.attend, rate=0.0, scale=None))
 
 
 def _filled(rows: Tensor, packing: Packing) -> Tensor:
@@ -204,8 +203,7 @@ class Decoder(nn.Module):
             order, own = torch.full_like(going, len(found)), guides[going].chunk(len(self.blocks) + 3, dim=1)
             states = self._inputs(before, order, tables) + context[going]
             for block, guide, past in zip(self.blocks, own, pasts, strict=False):
-                assert isinstance(block, Block)
-                states = block.around(states + guide, functools.partial(_attend_to_past, past))
+                states = block(states + guide, attention=functools.partial(_attend_to_past, past))
             events: list[Tensor] = []
             for field, head in enumerate(self.heads):
                 if field:

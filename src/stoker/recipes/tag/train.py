@@ -17,7 +17,7 @@ from stoker.errors import InputError, Say, suggest
 from stoker.inputs.names import folded
 from stoker.nn.encoders import load_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
-from stoker.nn.packing import to_device
+from stoker.nn.transfers import to_device
 from stoker.recipes.config import Launch
 from stoker.recipes.tag import baselines, metrics, pictures
 from stoker.recipes.tag.config import MAX_TOKENS, Config

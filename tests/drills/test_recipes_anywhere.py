@@ -1,0 +1,121 @@
+"""Every recipe off the CPU, on two ranks, with workers that are not forked, and under a time budget."""
+
+import json
+from unittest import mock
+
+import pytest
+import symusic
+from support import standin
+from support.commands import command
+from support.processes import on_ranks, succeed
+from support.toy import assert_identical, events, history, summary
+
+from benchmarks.commits.runs import DATA, RECIPES
+from stoker.engine import workers
+from stoker.recipes.music import assessment, vae
+
+pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+INPUTS = {"decide-table": "table.csv", "music": "music.mid"}
+FIVE = [name for name in RECIPES if name != "decide-table"]
+
+
+def few_notes(before, ticks, order, allowed=vae.allowed_positions):
+    """An untrained decoder writes as many as it may, which takes long."""
+    return allowed(before, ticks, order.masked_fill(order > 4, vae.MOST_NOTES))
+
+
+@mock.patch.object(vae, "allowed_positions", few_notes)
+@mock.patch.object(assessment, "GENERATED_SONGS", 2)
+def train(recipe, out, *flags, code=0):
+    words = [word.format(data=DATA) for word in RECIPES[recipe].split()]
+    command("train", *words, "--precision", "fp32", *flags, "--out", out, code=code)
+
+
+@mock.patch.object(vae, "allowed_positions", few_notes)
+def predictions(recipe, run, device):
+    data = DATA / INPUTS.get(recipe, f"{recipe}.jsonl")
+    if recipe != "music":
+        return command("predict", run, data, "--device", device).out.splitlines()[:5]
+    command("generate", run, "--bars", 2, "--device", device, "--out", run.parent / f"new-{device}.mid")
+    command("predict", run, data, "--device", device, "--out", again := run.parent / f"again-{device}.mid")
+    return [json.dumps([float(len(track.notes)) for track in symusic.Score(again).tracks])]
+
+
+def check_on_device(recipe, folder, device):
+    """Returns how often each step waited for the stand-in."""
+    with standin.counting_steps() as waits:
+        train(recipe, folder / "straight", "--device", device)
+    train(recipe, folder / "paused", "--device", device, "--stop-after", "7 steps", code=75)
+    train(recipe, folder / "paused", "--device", device)
+    assert_identical(folder / "paused", folder / "straight")
+    assert history(folder / "paused") == history(folder / "straight")
+    for found, expected in zip(
+        *(predictions(recipe, folder / "paused", on) for on in (device, "cpu")), strict=True
+    ):
+        close = json.loads(expected, parse_float=lambda number: pytest.approx(float(number), 1e-2, 1e-3))
+        assert json.loads(found) == close
+    return waits
+
+
+def on_stand_in(recipe, folder):
+    standin.install()
+    waits = check_on_device(recipe, folder, standin.NAME)
+    assert events(folder / "paused", "resume")[0]["device"] == standin.NAME
+    assert max(map(len, waits)) == 1, max(waits, key=len)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains_resumes_and_predicts_on_another_device_and_waits_once_a_step(tmp_path, recipe):
+    succeed(on_stand_in, recipe, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains_resumes_and_predicts_on_a_gpu(tmp_path, recipe):
+    check_on_device(recipe, tmp_path, "cuda")
+
+
+def copied_and_sharded(recipe, folder):
+    train(recipe, folder / "copied", "--device", "cpu")
+    train(recipe, folder / "sharded", "--device", "cpu", "--shard")
+
+
+@pytest.mark.parametrize("recipe", FIVE)
+def test_a_recipe_takes_the_same_steps_on_two_ranks_with_and_without_sharding(tmp_path, recipe):
+    codes, output = on_ranks(2, copied_and_sharded, recipe, tmp_path)
+    assert codes == [0, 0], output
+    copied, sharded = ([e["loss"] for e in events(tmp_path / run, "train")] for run in ("copied", "sharded"))
+    assert events(tmp_path / "sharded", "start")[0]["shard"]
+    assert sharded == pytest.approx(copied, rel=2e-2)  # Muon may orthogonalise in bf16
+
+
+def sharded_on_stand_in(recipe, out):
+    standin.install()
+    train(recipe, out, "--device", standin.NAME, "--shard")
+
+
+@pytest.mark.parametrize("recipe", ["distill", "music"])
+def test_a_recipe_that_computes_outside_its_steps_shards_on_another_device(tmp_path, recipe):
+    codes, output = on_ranks(2, sharded_on_stand_in, recipe, tmp_path)
+    assert codes == [0, 0], output
+    assert summary(tmp_path)["status"] == "finished"
+
+
+@pytest.mark.parametrize("recipe", ["tag", "forecast", "distill"])
+def test_workers_that_are_spawned_give_the_same_weights(tmp_path, recipe, monkeypatch):
+    monkeypatch.setattr(workers, "START_METHOD", "spawn")  # as on macOS and Windows
+    train(recipe, tmp_path / "workers", "--workers", 1)
+    train(recipe, tmp_path / "alone")
+    assert_identical(tmp_path / "workers", tmp_path / "alone")
+
+
+@pytest.mark.parametrize("recipe", FIVE)
+def test_a_recipe_plans_its_steps_under_a_time_budget_and_keeps_them_on_a_resume(
+    tmp_path, recipe, monkeypatch
+):
+    monkeypatch.setitem(RECIPES, recipe, RECIPES[recipe].replace("--steps", "--seed"))
+    train(recipe, tmp_path, "--budget", "1s", "--stop-after", "1 step", code=75)
+    planned = events(tmp_path, "stage")[0]["steps"]
+    train(recipe, tmp_path, "--budget", "1s")
+    assert summary(tmp_path)["stages"][0]["planned_steps"] == planned
+    assert all(stage["steps"] > 0 for stage in summary(tmp_path)["stages"])
