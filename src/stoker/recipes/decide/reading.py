@@ -19,6 +19,7 @@ from stoker.inputs.grids import column_key
 from stoker.inputs.names import folded
 from stoker.inputs.tables import Row, Table, open_table
 from stoker.inputs.unpacking import content_key
+from stoker.recipes.decide import format1_tables
 from stoker.recipes.decide.answers import Spelling, usual_spellings
 from stoker.recipes.decide.choices import Tally, declared
 from stoker.recipes.decide.examples import (
@@ -91,9 +92,8 @@ def read_scored(path: Path, spec: TaskSpec, schema: Schema, training: Source) ->
     """The file of --val or --test."""
 
     def write(writer: Writer) -> dict[str, Any]:
-        with open_table(
-            path, wanted_columns(schema, labelled=True), spec.encoding, sheet=spec.sheet
-        ) as table:
+        opened = open_table if schema.folds else format1_tables.open_table
+        with opened(path, wanted_columns(schema, labelled=True), spec.encoding, sheet=spec.sheet) as table:
             _add(writer, _answered(table, schema, spec), schema.folds)
         if not writer.length("cells"):
             raise _no_answers(table, [])
@@ -122,7 +122,8 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None, origin: Orig
     wanted = [spec.label, CHOICES_COLUMN, *spec.votes, *filter(None, [spec.acceptable, spec.state])]
     lone_text = teacher.lone_text if teacher else None
     wanted += [*teacher.schema.answers.names, *teacher.schema.columns] if teacher else []
-    with open_table(spec.data, wanted, spec.encoding, lone_text, sheet=spec.sheet) as table:
+    opened = format1_tables.open_table if origin.format1 else open_table
+    with opened(spec.data, wanted, spec.encoding, lone_text, sheet=spec.sheet) as table:
         spec = as_the_teachers(table, spec, teacher.schema.answers) if teacher else spec
         answers, places = answer_columns(table, spec, teacher.schema.answers if teacher else None)
         spec = with_inherited(table, spec, origin.roles, answers.names) if origin.roles else spec
@@ -140,7 +141,7 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None, origin: Orig
     notes += table.notes()
     if spec.unlabelled is not None and teacher is not None:
         wanted = [*wanted_columns(schema, labelled=False), *teacher.schema.columns]
-        with open_table(spec.unlabelled, wanted, spec.encoding, lone_text, sheet=spec.sheet) as more:
+        with opened(spec.unlabelled, wanted, spec.encoding, lone_text, sheet=spec.sheet) as more:
             _add(writer, reading.read(more, more.rows, labelled=False), schema.folds)
         notes += more.notes()
     if not writer.length("cells"):
