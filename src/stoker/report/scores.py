@@ -80,7 +80,11 @@ def _sentences(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"The model's {name.replace('_', ' ')} lies between {low} and {high} (95% interval)."
     yield from summary.get("remarks", ())
     if unknown := summary["scored_on"].get("unknown_answers"):
-        yield f"{unknown:,} more rows have an answer that the model cannot give."
+        # A summary of format 1 left them out of its scores.
+        if summary["scored_on"].get("unknown_count_as_wrong"):
+            yield f"{unknown:,} of these rows have an answer that the model cannot give, and count as wrong."
+        else:
+            yield f"{unknown:,} more rows have an answer that the model cannot give."
     if summary["scored_on"]["split"] == "val":
         yield "The model was also chosen and tuned on these. Pass --test for unbiased scores."
 

@@ -22,6 +22,7 @@ def prepared_with(tmp_path, name, cell, **settings):
 
 GIVEAWAYS = {
     "outcome": lambda n, answer, chance: "cms".index(answer[0]),
+    "result": lambda n, answer, chance: "" if n % 7 == 0 else "cms".index(answer[0]),
     "team": lambda n, answer, chance: answer[::-1].upper() if n % 2 else answer[::-1],
     "is_churned": lambda n, answer, chance: answer == "churned",
     "label_before": lambda n, answer, chance: "" if n % 7 == 0 else "moved" if n == 1 else answer,
@@ -58,9 +59,38 @@ def test_a_strong_feature_is_kept(tmp_path, name):
     assert name in prepared_with(tmp_path, name, HONEST[name]).schema.columns
 
 
-def test_rising_whole_numbers_that_may_be_either_are_asked_about(tmp_path):
+@pytest.mark.parametrize("rows", [100, 1500])
+@pytest.mark.parametrize("by_answer", [False, True])
+def test_measurements_that_fill_their_range_are_no_identifiers(tmp_path, rows, by_answer):
+    chance, ranges = random.Random(0), {"age": range(18, 80), "hour": range(24), "n": range(30)}
+    table = [[*map(chance.choice, ranges.values()), chance.choice("ab")] for _ in range(rows)]
+    table = sorted(table, key=lambda row: row[-1]) if by_answer else table
+    assert prepare(write_csv(tmp_path / "a.csv", [*ranges, "label"], table), Config()).schema.columns == [
+        *ranges
+    ]
+
+
+@pytest.mark.parametrize("marked", ["abc", "bc"])
+def test_the_answer_in_one_hot_columns_is_left_out(tmp_path, marked):
+    rows = [[n * n % 61 / 7, *(int(a == mark) for mark in marked), a] for n, a in enumerate("abc" * 20)]
+    table = write_csv(tmp_path / "a.csv", ["size", *marked, "label"], rows)
+    assert prepare(table, Config()).schema.columns == ["size"]
+
+
+@pytest.mark.parametrize(
+    "pay", [lambda n, chance: 1000 * n + chance.randrange(900), lambda n, chance: n // 5]
+)
+def test_rising_whole_numbers_that_may_be_either_are_asked_about(tmp_path, pay):
     with pytest.raises(InputError, match=r'--ignore "pay".*--numeric "pay"'):
-        prepared_with(tmp_path, "pay", lambda n, answer, chance: 1000 * n + chance.randrange(900))
+        prepared_with(tmp_path, "pay", lambda n, answer, chance: pay(n, chance))
+
+
+def test_a_column_that_is_the_answer_in_all_but_a_row_or_two_is_asked_about(tmp_path):
+    rows = [[n * n % 61 / 7, (n + (n == 5)) % 2, "ab"[n % 2]] for n in range(300)]
+    table = write_csv(tmp_path / "a.csv", ["size", "outcome", "label"], rows)
+    with pytest.raises(InputError, match=r'all but 1 of 300 rows.*--ignore "outcome"'):
+        prepare(table, Config())
+    assert prepare(table, Config(categorical=("outcome",))).schema.categorical == ["outcome"]
 
 
 def test_an_identifier_is_known_though_it_was_oversampled_with_its_record(tmp_path):

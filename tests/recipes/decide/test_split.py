@@ -18,6 +18,7 @@ from stoker.recipes.decide.origin import origins
 from stoker.recipes.decide.schema import stored_examples
 from stoker.recipes.decide.tasks import read_tasks
 from stoker.recipes.decide.teacher import Teacher
+from stoker.report.scores import format_scores
 
 HEADER = ["a", "b", "secret", "label"]
 
@@ -127,6 +128,7 @@ def test_test_rows_with_an_unknown_answer_are_wrong_for_the_model_and_its_baseli
     test = write_csv(tmp_path / "b.csv", HEADER, rows(1)[:40] + [[*row[:3], "z"] for row in rows(2)[:60]])
     found = summary(train(write_csv(tmp_path / "a.csv", HEADER, rows(0)), tmp_path / "run", "--test", test))
     assert (found["scored_on"]["rows"], found["scored_on"]["unknown_answers"]) == (100, 60)
+    assert "60 of these rows have an answer that the model cannot give" in format_scores(found)
     assert 0.35 < found["baselines"]["gradient boosting"]["accuracy"] <= 0.4
     assert max(part["accuracy"] for part in [found["metrics"], *found["variants"].values()]) <= 0.4
     assert found["gain"] == pytest.approx(

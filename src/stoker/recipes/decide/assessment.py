@@ -119,6 +119,8 @@ def assess(
         "scored_on": {"split": split, "rows": len(right), "unit": "rows", "unknown_answers": len(unknown)},
         "tables": {title: table for title, table in tables.items() if table},
     }
+    if unknown:
+        summary["scored_on"]["unknown_count_as_wrong"] = True
     if (max_error := max_error or judge.policy.max_error) is not None:
         strangers = as_questions(unknown, schema)
         silent = judge.decide(strangers, max_error).abstain if strangers else np.zeros(0, bool)

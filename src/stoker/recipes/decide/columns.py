@@ -64,15 +64,17 @@ def inferred_kinds(
 ) -> dict[int, Verdict]:
     """For `columns`. `inputs` are those and the ones that the settings name."""
     table, kinds, again = sample.table, dict[int, Verdict](), dict[int, Verdict]()
-    repeating = [c for c in inputs if len(set(sample.cells(c))) <= 0.98 * len(sample.rows)]
+    repeating = {c for c in inputs if len(set(sample.cells(c))) <= 0.98 * len(sample.rows)}
     records = giveaways.first_of_copies([[row.cells[c] for c in repeating] for row in sample.rows])
+    marks = [] if sample.voted else giveaways.one_hot({c: sample.cells(c) for c in columns}, sample.answers)
+    marks = marks if len(marks) < len(inputs) else []  # with nothing else, they are what the table is about
     for column in columns:
         cells, name = sample.cells(column), table.columns[column]
         places = records if column in repeating else range(len(cells))
         own, answers = [cells[place] for place in places], [sample.answers[place] for place in places]
         verdict = usable = _inherited(table, name, before) or _infer(sample, column, own)
-        if verdict.kind != "ignore" and giveaways.repeats_the_answer(
-            name, cells, sample.answers, label, sample.voted
+        if verdict.kind != "ignore" and (
+            column in marks or giveaways.repeats_the_answer(name, cells, sample.answers, label, sample.voted)
         ):
             verdict = Verdict("ignore", ANSWER_AGAIN)
         if verdict.kind == "numeric" and giveaways.numbers_the_rows(
@@ -83,6 +85,9 @@ def inferred_kinds(
         again |= {column: usable} if verdict.reason == ANSWER_AGAIN else {}
     # A table of nothing but a few phrases and their answers means what it says.
     others = [c for c in inputs if c not in again and (c not in kinds or kinds[c].kind != "ignore")]
+    for column in others if len(others) > 1 and not sample.voted else ():
+        if column in kinds and kinds[column].kind != "grid":
+            giveaways.refuse_near_copy(table, column, sample.cells(column), sample.answers)
     unnamed = {c: v for c, v in again.items() if not giveaways.is_named_after(table.columns[c], [label])}
     return kinds | unnamed if len(unnamed) == 1 and not others else kinds
 

@@ -118,7 +118,7 @@ class ExampleReader:
         )
         if not example.is_blank:
             self._filled_rows += 1
-            self.unfilled = [name for name in self.unfilled if name in example.lacks]
+            self.unfilled = [name for name in self.unfilled if values[name] in ("", None)]
             for name in example.lacks:
                 table.oddities[f'have no "{name}", which training rows had, so the model abstains'] += 1
         return example

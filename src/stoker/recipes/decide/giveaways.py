@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stoker.errors import InputError
@@ -47,17 +47,43 @@ def repeats_the_answer(
     values = list(map(category_value, cells))
     pairs = Counter(zip(values, answers, strict=True))
     gaps = Counter(zip(map(bool, values), answers, strict=True))
-    if not voted and (_is_one_to_one(pairs) or _is_one_to_one(gaps)):
+    filled = Counter({pair: count for pair, count in pairs.items() if pair[0]})
+    has_all = 2 * filled.total() >= len(values) and len(filled) == len(set(answers))
+    if not voted and (_is_one_to_one(pairs) or _is_one_to_one(gaps) or (has_all and _is_one_to_one(filled))):
         return True
     if not is_named_after(name, [label, *(answer for answer in set(answers) if len(answer) > 2)]):
         return False
-    filled = Counter({pair: count for pair, count in pairs.items() if pair[0]})
     usual = {answer: value for (value, answer), _ in reversed(filled.most_common())}
     settled = sum(filled[value, answer] for answer, value in usual.items())
     # Against the commonest value, as any answer settles a column that hardly varies.
     commonest = max(Counter(filter(None, values)).values(), default=0)
     mostly = filled.total() - settled < (filled.total() - commonest) / 10
     return mostly and settled >= 10 + 2 * len(usual)
+
+
+def refuse_near_copy(table: Table, column: int, cells: Sequence[str], answers: Sequence[str]) -> None:
+    """One to one but for a few rows: the answer before some were corrected, or a very strong feature."""
+    pairs = Counter(pair for pair in zip(map(category_value, cells), answers, strict=True) if pair[0])
+    counts, name = Counter(answers), table.columns[column]
+    usual = Counter(dict(pairs.most_common(len(counts))))
+    others, informative = pairs.total() - usual.total(), usual.total() - max(usual.values(), default=0)
+    if 0 < others <= informative / 100 and 2 * usual.total() >= len(cells) and _is_one_to_one(usual):
+        raise InputError(
+            f'{table.name}: column "{name}" goes with the answers in all but {others:,} of {len(cells):,} rows. '
+            f'If it is a copy of them, pass --ignore "{name}". If new rows will have it, '
+            f'pass --categorical "{name}".'
+        )
+
+
+def one_hot(columns: Mapping[int, Sequence[str]], answers: Sequence[str]) -> list[int]:
+    """The columns that each mark one answer, if every answer, or all but one, has such a column."""
+    marks, count = dict[int, str](), len(set(answers))
+    for column, cells in columns.items():
+        if len(pairs := set(zip(cells, answers, strict=True))) == count and len(set(cells)) == 2:
+            shared = Counter(cell for cell, _ in pairs)
+            marks.update((column, answer) for cell, answer in pairs if shared[cell] == 1)
+    is_complete = count > 2 and len(set(marks.values())) >= count - 1 and len(answers) >= 10 + 2 * count
+    return list(marks) if is_complete else []
 
 
 def _is_one_to_one(pairs: Counter[tuple[Any, str]]) -> bool:
@@ -82,7 +108,7 @@ def numbers_the_rows(
     step = math.gcd(*(int(b) - int(a) for a, b in itertools.pairwise(distinct))) if whole else 0
     span = (distinct[-1] - distinct[0]) / step + 1 if whole else math.inf
     # A measurement has ties by chance, and must have them if its range is smaller than the table.
-    ties, by_chance = len(values) - len(distinct), len(values) ** 2 / (2 * span)
+    ties, by_chance = len(values) - len(distinct), min(len(values), len(values) ** 2 / (2 * span))
     shuns_ties = by_chance >= 10 * (1 + ties) and span >= 0.95 * len(distinct) * stride
     is_dense = shuns_ties and len(distinct) * stride >= span / 2
     runs = unique and _only_rises_or_falls(values)
@@ -94,10 +120,11 @@ def numbers_the_rows(
         return is_dense or runs or (gives_away and (is_time or (whole and unique)))
     if shuns_ties and runs:
         return True
-    if whole and gives_away and (runs or (shuns_ties and not alone)):
+    in_order = values in (sorted(values), sorted(values, reverse=True))  # as the number of a batch or a day
+    if whole and gives_away and (runs or ((shuns_ties or in_order) and not alone)):
         raise InputError(
-            f'{table.name}: column "{name}" has another number in each row, and their order gives every '
-            f'answer away. If it is an identifier or a time, pass --ignore "{name}". If it is a measurement '
+            f'{table.name}: column "{name}" may count the rows, and its order gives every answer away. '
+            f'If it is an identifier or a time, pass --ignore "{name}". If it is a measurement '
             f'that new rows will have, pass --numeric "{name}".'
         )
     return is_dense and not alone
