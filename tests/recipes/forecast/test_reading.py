@@ -7,7 +7,7 @@ import pytest
 from stoker.errors import InputError
 from stoker.recipes.forecast import portable, reading
 from stoker.recipes.forecast.config import Format
-from stoker.recipes.forecast.panel import stale_runs, without_jumps
+from stoker.recipes.forecast.panel import without_jumps, without_stale
 from stoker.recipes.forecast.prices import series
 
 DATES = pd.bdate_range("2021-01-04", periods=40, name="Date")
@@ -319,12 +319,14 @@ def test_input_past_the_limit_is_refused_where_it_passes_it(tmp_path, monkeypatc
         read(tmp_path / "a.csv")
 
 
-def test_stale_runs_are_named_by_asset_and_date(tmp_path):
-    prices = PRICES.copy()
-    prices.iloc[5:20, 0] = prices.iloc[5, 0]
+def test_a_price_that_stands_still_is_masked_from_its_tenth_row(tmp_path):
+    prices, notes = PRICES.copy(), []
+    prices.iloc[5:20, 0] = prices.iloc[25:35, 0] = prices.iloc[5, 0]
     prices.to_csv(tmp_path / "a.csv")
-    [stale] = stale_runs(read(tmp_path / "a.csv"))
-    assert "AAPL does not move for 14 rows, 2021-01-12 to 2021-01-29" in stale
+    expected = 100 * np.log(prices).diff()
+    expected.iloc[15:20, 0] = np.nan
+    np.testing.assert_allclose(without_stale(read(tmp_path / "a.csv"), notes.append).returns, expected)
+    assert notes[0].endswith("masked 5 prices unchanged for 10 rows or more: AAPL (last at 2021-01-29)")
 
 
 def test_a_possible_split_is_masked_only_once_it_no_longer_weighs_and_a_markets_crash_stays():

@@ -174,7 +174,7 @@ def test_a_stale_and_ragged_history_trains_to_finite_scores(tmp_path):
         "--out",
         tmp_path / "run",
     ]
-    assert "A does not move for 69 rows" in command("train", "forecast", tmp_path / "a.csv", *flags).err
+    assert "masked 60 prices" in command("train", "forecast", tmp_path / "a.csv", *flags).err
     assert np.isfinite(list(summary(tmp_path / "run")["metrics"].values())).all()
     assert events(tmp_path / "run", "skip") == []
     done = command("predict", tmp_path / "run", tmp_path / "a.csv")
@@ -264,6 +264,13 @@ def test_a_split_is_asked_about_a_spike_is_mended_and_a_crash_raises_the_risk(ru
         assert risk(lately, factor, jumps="splits") == pytest.approx(usual)
     assert risk(-4, 100) == pytest.approx(usual)
     assert min(risk(lately, 0.75), risk(lately, 0.41), risk(lately, 0.5, jumps="real")) > 1.5 * usual
+
+
+def test_a_price_that_was_carried_forward_does_not_pass_for_calm(run):
+    model, halted = stoker.load(run), PRICES.assign(A=PRICES.A[:-150]).ffill()
+    with pytest.warns(stoker.StokerWarning, match="masked 141 prices"):
+        risk = model.predict(halted, samples=200)[0]["var"]["0.01"]
+    assert risk == pytest.approx(model.predict(PRICES[:-141].assign(A=halted.A))[0]["var"]["0.01"], rel=0.3)
 
 
 def test_training_and_evaluate_ask_about_a_split_in_rows_that_are_scored(run, tmp_path):

@@ -127,7 +127,8 @@ class Copula:
         by_step = torch.einsum("oah,oak,oal->ohkl", precision, self.loadings, self.loadings)
         direct = torch.einsum("ohs,ohkl,oht->osktl", self.serial, by_step, self.serial)
         shared = ((pull / drift.sqrt() @ self.serial)[..., None] * self.loadings[:, :, None]).flatten(2)
-        capacity = direct.flatten(3).flatten(1, 2) - shared.mT @ shared + torch.eye(seen.shape[1]).to(seen)
+        identity = torch.eye(seen.shape[1], dtype=seen.dtype, device=seen.device)
+        capacity = direct.flatten(3).flatten(1, 2) - shared.mT @ shared + identity
         root = torch.linalg.cholesky_ex(capacity).L  # a failure gives a step that the guard sees
         explained = torch.linalg.solve_triangular(root, seen[..., None], upper=False).square().sum((1, 2))
         log_determinant = 2 * (known * self.noise.log()).sum((1, 2)) + drift.log().sum((1, 2))
@@ -196,8 +197,7 @@ class CopulaHead(nn.Module):
 def _autoregressive_root(carried: Tensor, steps: int) -> Tensor:
     """The Cholesky factor of the correlations carried ** |i - j|."""
     places = torch.arange(steps, device=carried.device)
-    powers = torch.cat(
-        [torch.ones_like(carried)[:, None], carried[:, None].expand(-1, steps - 1)], 1
-    ).cumprod(1)
+    # Not cumprod, whose backward pass waits for the device to look for zeros.
+    powers = carried[:, None, None] ** (places[:, None] - places).clamp(min=0)
     fresh = torch.where(places == 0, 1.0, (1 - carried[:, None].square()).sqrt())
-    return powers[:, (places[:, None] - places).clamp(min=0)].tril() * fresh[:, None]
+    return powers.tril() * fresh[:, None]

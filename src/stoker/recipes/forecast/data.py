@@ -1,6 +1,7 @@
 """Splitting a history by time, and cutting windows and targets out of it."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,9 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.errors import InputError
+from stoker.nn.transfers import to_device
 from stoker.recipes.forecast.config import Config
 from stoker.recipes.forecast.copula import running_components
-from stoker.recipes.forecast.features import LEAST_HISTORY, OWN_FEATURES, Floats, describe
+from stoker.recipes.forecast.features import (
+    LEAST_HISTORY,
+    OWN_FEATURES,
+    SEASONS_AHEAD,
+    WINDOW,
+    Floats,
+    describe,
+)
 from stoker.recipes.forecast.panel import Panel
 from stoker.recipes.forecast.seen import Seen
 
@@ -21,6 +30,15 @@ Splits = dict[str, Rows]
 _VAL_SHARE = 0.15
 _LEAST_ORIGINS = {"train": 30, "val": 5, "test": 1}
 _WORDS = {"train": "training", "val": "validation", "test": "test"}
+
+
+class Windows(NamedTuple):
+    inputs: tuple[Tensor, Tensor, Tensor]
+    """The network's window, state and seasons."""
+    unit: Tensor
+    """[row, 1]: the usual size of a return."""
+    followed: Tensor
+    """[row, step]: the returns, NaN for those that are missing."""
 
 
 class History:
@@ -35,6 +53,7 @@ class History:
         self.unit = features.unit
         self.ready = features.seasoned & panel.quoted  # [row, asset]: whether it gets a forecast
         self._returns = np.pad(panel.returns, ((0, horizon), (0, 0)), constant_values=np.nan)
+        self._tables: dict[torch.device, list[Tensor]] = {}
 
     @functools.cached_property
     def components(self) -> Floats:
@@ -43,18 +62,28 @@ class History:
     def has_market(self, origins: Rows) -> bool:
         return bool(self._features.state[origins, 0, -1].mean() > 0.1)
 
-    def inputs(self, rows: Rows, assets: Rows, alone: NDArray[np.bool_] | bool = False) -> list[Tensor]:
-        """The network's arguments. Where `alone` is true, it does not see the market."""
-        return list(map(torch.from_numpy, self._features.inputs(rows, assets, self.horizon, alone)))
-
-    def targets(self, rows: Rows, assets: Rows) -> Floats:
-        """[..., step], NaN where the return is missing or the asset gets no forecast."""
-        found = self._returns[rows[..., None] + np.arange(1, self.horizon + 1), assets[..., None]]
-        return np.where(self.ready[rows, assets, None], found, np.nan)
+    def windows(self, rows: Tensor, assets: Tensor, alone: Tensor | None = None) -> Windows:
+        """Cut on the device of the arguments, with no wait for it. `alone` hides the market from some."""
+        if (device := rows.device) not in self._tables:
+            own = self._features
+            tables = map(torch.from_numpy, (own.past, own.state, own.seasons, own.unit, self._returns))
+            # MPS has no float64.
+            self._tables[device] = [t if rows.is_cpu else to_device(t.float(), device) for t in tables]
+        past, states, seasons, units, returns = self._tables[device]
+        state, unit = states[rows, assets], units[rows, assets][:, None]
+        in_market = state[:, -1:] > 0 if alone is None else (state[:, -1:] > 0) & ~alone[:, None]
+        state[:, OWN_FEATURES:].masked_fill_(~in_market, 0)
+        rows, assets, steps = rows[:, None], assets[:, None], torch.arange(self.horizon, device=device) + 1
+        window = past[rows + torch.arange(1, WINDOW + 1, device=device), assets] / unit
+        ahead = seasons[rows + steps.clamp(max=SEASONS_AHEAD), assets, in_market.long()]
+        ahead[:, SEASONS_AHEAD:].zero_()
+        return Windows((window.float(), state, ahead), unit.float(), returns[rows + steps, assets].float())
 
     def all_targets(self, origins: Rows) -> Floats:
-        """[origin, asset, step]"""
-        return self.targets(origins[:, None], np.arange(len(self.panel.assets)))
+        """[origin, asset, step], NaN where the return is missing or the asset gets no forecast."""
+        rows = origins[:, None, None] + np.arange(1, self.horizon + 1)
+        found = self._returns[rows, np.arange(len(self.panel.assets))[:, None]]
+        return np.where(self.ready[origins, :, None], found, np.nan)
 
     def scorable(self, origins: Rows) -> NDArray[np.bool_]:
         """[origin, asset]: whether there is a forecast, and a target for it."""

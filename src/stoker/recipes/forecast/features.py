@@ -43,20 +43,6 @@ class Features:
     past: Floats
     """[WINDOW + row, asset]: the returns, after a window of NaN."""
 
-    def inputs(
-        self, rows: Indices, assets: Indices, horizon: int, alone: Flags | bool = False
-    ) -> list[Floats]:
-        """The network's window, state and seasons. Where `alone` is true, it does not see the market."""
-        window = self.past[rows[:, None] + np.arange(1, WINDOW + 1), assets[:, None]]
-        state = self.state[rows, assets]
-        in_market = (state[:, -1] > 0) & ~np.asarray(alone)
-        state[~in_market, OWN_FEATURES:] = 0
-        steps = np.arange(1, horizon + 1)
-        ahead = rows[:, None] + np.minimum(steps, SEASONS_AHEAD)
-        seasons = self.seasons[ahead, assets[:, None], in_market[:, None].astype(int)]
-        seasons[:, steps > SEASONS_AHEAD] = 0
-        return [part.astype(np.float32) for part in (window / self.unit[rows, assets, None], state, seasons)]
-
 
 def smooth(values: Floats, half_life: float) -> Floats:
     """The exponentially weighted mean of each column so far. It passes over NaNs, and starts as NaN."""

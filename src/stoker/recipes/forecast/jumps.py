@@ -1,4 +1,4 @@
-"""Moves that may be a split, or a price in another unit, and not a return.
+"""Moves that may be no returns: a split, a price in another unit, or one that was carried forward.
 
 An ONNX export holds a copy of this file, so it imports nothing of Stoker's.
 """
@@ -9,6 +9,7 @@ import numpy as np
 
 from .features import Flags, Floats, before, smooth
 
+STALE_ROWS = 10
 _LEAST_JUMP = 33.0
 _RATIOS = 100 * np.log([*range(2, 11), 12, 15, 20, 25, 30, 40, 50, 100, 1000])
 _THREE_FOR_TWO, _BEYOND_BELIEF = -100 * np.log(1.5), 100 * np.log(12)
@@ -32,6 +33,13 @@ class Settled(NamedTuple):
     masked: list[Jump]
     doubts: list[Jump]
     """Those that only the user can settle."""
+
+
+def stale(returns: Floats) -> Flags:
+    """[row, asset]: the tenth unchanged price in a row, and those after it. They would pass for calm."""
+    still = np.cumsum(returns == 0, axis=0)
+    at_last_move = np.maximum.accumulate(still * (np.abs(returns) > 0), axis=0)
+    return (returns == 0) & (still - at_last_move >= STALE_ROWS)
 
 
 def too_cheap_to_split(levels: Floats) -> Flags:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from scipy.stats import t as student_t
 from torch import Tensor, nn
 
+from stoker.nn.transfers import to_device
 from stoker.nn.transformer import Block
 from stoker.recipes.forecast.copula import CopulaHead
 from stoker.recipes.forecast.features import MARKET_FEATURES, OWN_FEATURES, SEASONS, WINDOW
@@ -22,6 +23,12 @@ _FEATURES = OWN_FEATURES + MARKET_FEATURES
 # Market features are the same for all assets of a day, so without noise a network recognises the day.
 _NOISE = (0.1,) * OWN_FEATURES + (1.0,) * MARKET_FEATURES
 _CORRECTION = 0.3
+_FADING = (1.0, 0.9, 0.6)
+
+
+def constant(values: tuple[float, ...], like: Tensor) -> Tensor:
+    """As `like.new_tensor`, which would wait for the device."""
+    return to_device(torch.tensor(values, dtype=like.dtype), like.device)
 
 
 class Marginal(NamedTuple):
@@ -64,7 +71,7 @@ class Marginals(nn.Module):
         values = window.nan_to_num(0.0).asinh()
         patches = torch.stack([values, values.abs() - 0.7, window.isnan().float()], -1)
         tokens = self.patches(patches.unflatten(1, (-1, _PATCH)).flatten(2)) + self.positions
-        noisy = state + torch.randn_like(state) * state.new_tensor(_NOISE) if self.training else state
+        noisy = state + torch.randn_like(state) * constant(_NOISE, state) if self.training else state
         states = torch.cat([tokens, self.state(noisy)[:, None]], 1)
         for block in self.blocks:
             states = block(states)
@@ -73,9 +80,7 @@ class Marginals(nn.Module):
         with torch.autocast(state.device.type, enabled=False):
             correction = _CORRECTION * self.correction(by_step.float())  # [row, step, output]
             # A shock fades over the horizon, so the rule has a lasting part and two that decay.
-            fading = state.new_tensor([[1.0], [0.9], [0.6]]) ** torch.arange(
-                len(self.steps), device=state.device
-            )
+            fading = constant(_FADING, state)[:, None] ** torch.arange(len(self.steps), device=state.device)
             rule = (self.rule(state).unflatten(1, (2, 3)) @ fading).mT
             size, tail = (
                 (0.1 * rule + 0.5 * self.seasons(seasons) + correction[..., :2]).clamp(-8, 6).unbind(-1)

@@ -60,12 +60,14 @@ class Outlook:
 def marginals_at(model: Forecaster, history: History, origins: Rows) -> tuple[StudentT, Floats, torch.Tensor]:
     """The Student-t head, the quantile head and the hidden states, each [origin, asset, ...], in fp32."""
     shape, device = (len(origins), len(history.panel.assets)), next(model.parameters()).device
-    rows, assets = np.repeat(origins, shape[1]), np.tile(np.arange(shape[1]), shape[0])
+    rows, assets = map(
+        torch.from_numpy, (np.repeat(origins, shape[1]), np.tile(np.arange(shape[1]), shape[0]))
+    )
     parts = []
     with torch.autocast(device.type, enabled=False):
-        for start in range(0, len(rows), _ROWS_A_PASS):
-            inputs = history.inputs(rows[start : start + _ROWS_A_PASS], assets[start : start + _ROWS_A_PASS])
-            parts.append([part.cpu() for part in model.marginals(*(one.to(device) for one in inputs))])
+        for some in zip(rows.split(_ROWS_A_PASS), assets.split(_ROWS_A_PASS), strict=True):
+            inputs = (one.to(device) for one in history.windows(*some).inputs)
+            parts.append([part.cpu() for part in model.marginals(*inputs)])
     mu, scale, nu, quantiles, _, hidden = (
         torch.cat(own).unflatten(0, shape) for own in zip(*parts, strict=True)
     )

@@ -7,11 +7,8 @@ import numpy as np
 from stoker.errors import InputError, Say, listing
 from stoker.inputs.dates import read_dates
 from stoker.recipes.forecast.features import Flags, Floats
-from stoker.recipes.forecast.jumps import Jump, settle
+from stoker.recipes.forecast.jumps import STALE_ROWS, Jump, settle, stale
 from stoker.recipes.forecast.prices.times import Times, steps_between, usual_step
-
-_STALE_ROWS = 10
-_MOST_NOTES = 10
 
 
 @dataclass(frozen=True)
@@ -91,15 +88,9 @@ def without_jumps(panel: Panel, jumps: str | None, first: int, say: Say, felt: b
     return replace(panel, returns=found.returns)
 
 
-def stale_runs(panel: Panel) -> list[str]:
-    """By asset and date. They stay in the data."""
-    found = {}
-    for asset, returns in zip(panel.assets, panel.returns.T, strict=True):
-        edges = np.flatnonzero(np.diff(returns == 0, prepend=False, append=False)).reshape(-1, 2)
-        if len(runs := edges[edges[:, 1] - edges[:, 0] >= _STALE_ROWS]):
-            start, stop = max(runs, key=lambda run: run[1] - run[0])
-            others = f", the longest of {len(runs)} such runs" * (len(runs) > 1)
-            found[asset] = f"{stop - start} rows, {panel.label(start)} to {panel.label(stop - 1)}{others}"
-    shown = [f"{panel.name}: {asset} does not move for {found[asset]}" for asset in [*found][:_MOST_NOTES]]
-    rest = [*found][_MOST_NOTES:]
-    return shown + [f"{panel.name}: prices also stand still in {listing(rest, 20)}"] * bool(rest)
+def without_stale(panel: Panel, say: Say) -> Panel:
+    masked = stale(panel.returns)
+    last = {panel.assets[column]: row for row, column in np.argwhere(masked)}
+    if named := listing(f"{asset} (last at {panel.label(row)})" for asset, row in last.items()):
+        say(f"{panel.name}: masked {masked.sum():,} prices unchanged for {STALE_ROWS} rows or more: {named}")
+    return replace(panel, returns=np.where(masked, np.nan, panel.returns))

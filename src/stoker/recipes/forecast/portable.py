@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .features import LEAST_HISTORY, Floats, describe
-from .jumps import settle, too_cheap_to_split
+from .features import LEAST_HISTORY, OWN_FEATURES, WINDOW, Floats, describe
+from .jumps import settle, stale, too_cheap_to_split
 
 
 def build(
@@ -27,6 +27,7 @@ def build(
     levels = 100 * np.log(values.reshape(len(values), -1))
     levels = levels[~np.isnan(levels).all(axis=1)]
     returns = np.diff(levels, axis=0, prepend=np.nan)
+    returns[stale(returns)] = np.nan
     settled = settle(returns, too_cheap_to_split(levels), jumps, len(levels) - 1)
     if columns := sorted({jump.asset for jump in settled.doubts}):
         raise ValueError(f'The columns {columns} jump as at a split. Pass jumps="splits" or jumps="real".')
@@ -35,9 +36,12 @@ def build(
         raise ValueError(
             f"The columns {lacking.tolist()} need a last price, and {LEAST_HISTORY} moves up to it."
         )
-    assets = np.arange(levels.shape[1])
-    parts = features.inputs(
-        np.full_like(assets, len(levels) - 1), assets, setup["horizon"], not setup["market"]
-    )
-    unit = features.unit[-1].astype(np.float32)
-    return dict(zip(("window", "state", "seasons", "unit"), [*parts, unit], strict=True))
+    state, unit, last = features.state[-1], features.unit[-1], len(levels) - 1
+    in_market = (state[:, -1] > 0) & setup["market"]
+    state[~in_market, OWN_FEATURES:] = 0
+    ahead = features.seasons[
+        last + 1 :, np.arange(len(state)), in_market.astype(int)
+    ]  # [step, asset, season]
+    seasons = np.pad(ahead, ((0, setup["horizon"]), (0, 0), (0, 0)))[: setup["horizon"]].swapaxes(0, 1)
+    parts = {"window": (features.past[-WINDOW:] / unit).T, "state": state, "seasons": seasons, "unit": unit}
+    return {name: np.ascontiguousarray(part, np.float32) for name, part in parts.items()}

@@ -20,7 +20,7 @@ from stoker.recipes.forecast.data import History, Rows
 from stoker.recipes.forecast.features import LEAST_HISTORY, Floats
 from stoker.recipes.forecast.model import Forecaster
 from stoker.recipes.forecast.outlook import outlook_at
-from stoker.recipes.forecast.panel import Panel, stale_runs, without_jumps
+from stoker.recipes.forecast.panel import Panel, without_jumps, without_stale
 from stoker.recipes.forecast.prices.times import in_words
 from stoker.recipes.forecast.reading import Reader
 from stoker.recipes.forecast.seen import Seen
@@ -108,9 +108,7 @@ class Predictor:
 
     def _history(self, panel: Panel, options: Using, first: int, say: Say) -> History:
         """For forecasts from the row `first` on."""
-        panel = without_jumps(panel, options.jumps, first, say)
-        for note in stale_runs(panel):
-            say(note)
+        panel = without_jumps(without_stale(panel, say), options.jumps, first, say)
         return History(panel, self._setup.horizon, self._setup.market)
 
     def _lines(self, prices: Any, options: Predicting, say: Say) -> Iterator[Line]:

@@ -1,6 +1,5 @@
 """Student's t distribution: its density, its scores, and fast moves to and from normal scores."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from stoker.nn.transfers import to_device
 from stoker.recipes.forecast.features import Floats
 
 LEAST_NU = 2.05
@@ -69,9 +69,9 @@ class StudentT:
 
 # torch has no quantile function of the t, and scipy's takes a microsecond a value and has no gradient.
 # sqrt(nu * log(1 + t^2 / nu)) is almost linear both in the normal score and in 1 / nu, so a table serves.
+_tables: dict[tuple[bool, torch.dtype, torch.device], Tensor] = {}  # --compile ignores functools.cache
 
 
-@functools.cache
 def _table(inverse: bool) -> Tensor:
     """[1 / nu from 0 to 1/2, point]: from a normal score to the straightened t, or back."""
     nu = 1 / np.linspace(1e-9, 0.5, _TAILS)[:, None]
@@ -84,7 +84,9 @@ def _table(inverse: bool) -> Tensor:
 
 
 def _look_up(sizes: Tensor, nu: Tensor, inverse: bool) -> Tensor:
-    table = _table(inverse).to(sizes.dtype).to(sizes.device)
+    if (kind := (inverse, sizes.dtype, sizes.device)) not in _tables:
+        _tables[kind] = to_device(_table(inverse).to(sizes.dtype), sizes.device)
+    table = _tables[kind]
     place = 2 * (_TAILS - 1) / nu[..., None]
     row = place.detach().long().clamp(0, _TAILS - 2)
     place_along = sizes * ((_POINTS - 1) / _REACH)

@@ -17,9 +17,9 @@ from stoker.recipes.config import Launch
 from stoker.recipes.forecast import lines, plots, scoring
 from stoker.recipes.forecast.config import Config, Predicting
 from stoker.recipes.forecast.data import History, Rows, Splits, split_origins, split_rows, thinned
-from stoker.recipes.forecast.model import LEVELS, Forecaster
+from stoker.recipes.forecast.model import LEVELS, Forecaster, constant
 from stoker.recipes.forecast.outlook import marginals_at, outlook_at
-from stoker.recipes.forecast.panel import stale_runs, without_jumps
+from stoker.recipes.forecast.panel import without_jumps, without_stale
 from stoker.recipes.forecast.predict import Setup
 from stoker.recipes.forecast.reading import Reader
 from stoker.recipes.forecast.seen import Period, Seen
@@ -44,14 +44,14 @@ def train(config: Config, launch: Launch) -> Result:
     stored = launch.first_weights(config)
     inherited = Seen.inherited(config, launch, as_read) if current else Seen()
     rows = split_rows(as_read, config, dict(zip(paths, starts, strict=True)), inherited)
-    jumps = config.jumps if current else "real"
-    panel = without_jumps(as_read, jumps, rows["val"].start, launch.say, felt=False)
+    panel = as_read
+    if current:
+        panel = without_stale(panel, launch.say)
+        panel = without_jumps(panel, config.jumps, rows["val"].start, launch.say, felt=False)
     history = History(panel, config.horizon)
     splits = split_origins(history, rows)
     if not (market := history.has_market(splits["train"])):
         history = History(panel, config.horizon, market=False)
-    for note in stale_runs(panel):
-        launch.say(note)
     if rows["val"].start > rows["train"].stop or ("test" in rows and rows["test"].start > rows["val"].stop):
         launch.say("Rows that the model of --init has seen are left out of validation and test")
     _tell(history, splits, launch)
@@ -119,16 +119,15 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
         return TensorDataset(torch.from_numpy(origins[places]), torch.from_numpy(assets))
 
     def score(model: Forecaster, batch: list[Tensor]) -> dict[str, Mean]:
-        (rows, assets), device = (part.cpu().numpy() for part in batch), batch[0].device
+        rows, assets = batch
         # Some windows are shown without their market, so that the model can also forecast a lone asset.
-        alone = (torch.rand(len(rows)) < _ALONE_SHARE * model.marginals.training).numpy()
-        found = model.marginals(*(part.to(device) for part in history.inputs(rows, assets, alone)))
-        unit = torch.from_numpy(history.unit[rows, assets, None]).float().to(device)
-        targets = torch.from_numpy(history.targets(rows, assets)).float().to(device) / unit
+        alone = torch.rand(len(rows), device=rows.device) < _ALONE_SHARE * model.marginals.training
+        inputs, unit, followed = history.windows(rows, assets, alone)
+        found, targets = model.marginals(*inputs), followed / unit
         known, targets = ~targets.isnan(), targets.nan_to_num()
         nll = -(log_density(targets, found.mu, found.scale, found.nu) * known).sum()
         misses = targets[..., None] - found.quantiles
-        pinball = (misses * (misses.new_tensor(LEVELS) - (misses < 0).float())).mean(-1) * known
+        pinball = (misses * (constant(LEVELS, misses) - (misses < 0).float())).mean(-1) * known
         counts = known.sum(1)
         realised = (targets.square().sum(1) / counts + 0.01).log() / 2
         volatility = ((found.log_volatility - realised).square() * counts).sum()
