@@ -69,8 +69,8 @@ def refuse_near_copy(table: Table, column: int, cells: Sequence[str], answers: S
     others, informative = pairs.total() - usual.total(), usual.total() - max(usual.values(), default=0)
     if 0 < others <= informative / 100 and 2 * usual.total() >= len(cells) and _is_one_to_one(usual):
         raise InputError(
-            f'{table.name}: column "{name}" goes with the answers in all but {others:,} of {len(cells):,} rows. '
-            f'If it is a copy of them, pass --ignore "{name}". If new rows will have it, '
+            f'{table.name}: column "{name}" matches the answers in all but {others:,} of {len(cells):,} '
+            f'rows. If it is a copy of them, pass --ignore "{name}". If new rows will have it, '
             f'pass --categorical "{name}".'
         )
 
