@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import symusic
+import torch
 from support import standin
 from support.commands import command
 from support.processes import on_ranks, succeed
@@ -12,6 +13,7 @@ from support.toy import assert_identical, events, history, summary
 
 from benchmarks.commits.runs import DATA, RECIPES
 from stoker.engine import workers
+from stoker.nn.compiling import compiled
 from stoker.recipes.music import assessment, vae
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
@@ -119,3 +121,27 @@ def test_a_recipe_plans_its_steps_under_a_time_budget_and_keeps_them_on_a_resume
     train(recipe, tmp_path, "--budget", "1s")
     assert summary(tmp_path)["stages"][0]["planned_steps"] == planned
     assert all(stage["steps"] > 0 for stage in summary(tmp_path)["stages"])
+
+
+class Compared(Exception):
+    pass
+
+
+@pytest.mark.parametrize(("recipe", "stage", "pieces"), [("tag", -1, 1), ("distill", -1, 4), ("music", 1, 1)])
+def test_a_compiled_loss_is_the_same_and_serves_other_shapes(tmp_path, monkeypatch, recipe, stage, pieces):
+    graphs = []
+
+    def compare(model, stages, *_, **__):
+        task = stages[stage].task(model) if callable(stages[stage].task) else stages[stage].task
+        losses = task.loss, compiled(task.loss, backend=lambda graph, _: graphs.append(graph) or graph)
+        for rows in (3, 5, 7):
+            batch = task.collate([task.rows[number] for number in range(rows)])
+            totals = [torch.manual_seed(0) and loss(model.eval(), batch).total for loss in losses]
+            torch.testing.assert_close(*totals, rtol=1e-4, atol=1e-4)
+            assert len(graphs) == pieces
+        raise Compared
+
+    torch.compiler.reset()
+    monkeypatch.setattr("stoker.engine.public.fit", compare)
+    with pytest.raises(Compared):
+        train(recipe, tmp_path)

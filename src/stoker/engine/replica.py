@@ -14,6 +14,7 @@ from stoker.engine.ranks import Ranks
 from stoker.engine.settings import Runtime
 from stoker.engine.task import Mean
 from stoker.errors import InputError
+from stoker.nn.compiling import compiled
 from stoker.runs.tensors import is_sharded, local, local_rows
 
 
@@ -56,17 +57,16 @@ class Replica:
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
-        compiled, self._compiled = self._compiled, None
+        kept, self._compiled = self._compiled, None
         try:
             yield
         finally:
-            self._compiled = compiled
+            self._compiled = kept
 
     def loss(self, function: Callable[[Any, Any], Mean], batch: Any) -> Mean:
         if self._compiled is not None:
             if function not in self._compiled:
-                # Dynamic from the start: a recompilation would come at another step after a resume.
-                self._compiled[function] = torch.compile(function, dynamic=True, options=dict(self._options))
+                self._compiled[function] = compiled(function, options=dict(self._options))
             function = self._compiled[function]
         if self._ranks.count == 1:
             return require_mean(function(self.model, batch))

@@ -28,6 +28,11 @@ def in_passes(lengths: Sequence[int] | NDArray[np.int64]) -> list[NDArray[np.int
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(passes, prepend=-1)))[1:]
 
 
+def mask_of(lengths: Sequence[int], device: torch.device | None = None) -> Tensor:
+    """[row, position], false past each row's end."""
+    return torch.as_tensor(np.arange(max(lengths)) < np.array(lengths)[:, None], device=device)
+
+
 @dataclass(frozen=True)
 class Tokens:
     """A batch of texts, with no padding."""
@@ -40,10 +45,8 @@ class Tokens:
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[int] | NDArray[Any]], device: torch.device | None = None) -> "Tokens":
-        lengths = np.array([len(row) for row in rows])
         ids = torch.as_tensor(np.concatenate(rows), dtype=torch.int64, device=device)
-        real = torch.as_tensor(np.arange(lengths.max()) < lengths[:, None], device=device)
-        return cls(ids, tuple(lengths.tolist()), real)
+        return cls(ids, lengths := tuple(map(len, rows)), mask_of(lengths, device))
 
     @property
     def traced(self) -> "TracedPacking | None":
@@ -76,19 +79,20 @@ class TracedPacking:
 
     filler = 0
 
-    def __init__(self, real: Tensor, tokens: int) -> None:
-        self._real, self.lengths = real, real.sum(dim=1)
+    def __init__(self, real: Tensor, tokens: int, causal: bool = False) -> None:
+        self.lengths, order = real.sum(dim=1), torch.arange(real.shape[1], device=real.device)
+        self._allowed = (
+            real[:, None, None, :] & (order <= order[:, None]) if causal else real[:, None, None, :]
+        )
         ends, places = self.lengths.cumsum(dim=0), torch.arange(tokens, device=real.device)
         firsts = ends - self.lengths
         self.owner = torch.searchsorted(ends, places, right=True)
         self.positions = places - firsts[self.owner]
-        self._places = (firsts[:, None] + torch.arange(real.shape[1], device=real.device)).clamp(
-            max=tokens - 1
-        )
+        self._places = (firsts[:, None] + order).clamp(max=tokens - 1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float | None) -> Tensor:
         queries, keys, values = (x[self._places].transpose(1, 2) for x in (query, key, value))
-        attended = attend(queries, keys, values, self._real[:, None, None, :], rate, scale)
+        attended = attend(queries, keys, values, self._allowed, rate, scale)
         return attended[self.owner, :, self.positions]
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.engine.public import Mean
+from stoker.nn.compiling import uncompiled
 from stoker.nn.packing import Tokens
 from stoker.recipes.distill.model import Student
 from stoker.recipes.distill.relations import relation_loss
@@ -24,12 +25,16 @@ class Objective:
         """The teacher reads the same tokens as the student, so that their positions agree."""
         return self.teacher.view(replace(tokens, ids=self.teacher_ids[tokens.ids]), self.hidden_weight > 0)
 
+    @uncompiled
+    def _relations(self, ours: View, theirs: View, tokens: Tokens) -> Tensor:
+        return relation_loss(ours.projections, theirs.projections, tokens.lengths, self.relation_heads)
+
     def loss(self, student: Student, tokens: Tokens) -> Mean:
         return self.score(student, tokens)["loss"]
 
     def score(self, student: Student, tokens: Tokens) -> dict[str, Mean]:
         theirs, ours, count = self.teacher_view(tokens), student(tokens), len(tokens.ids)
-        relations = relation_loss(ours.projections, theirs.projections, tokens.lengths, self.relation_heads)
+        relations = self._relations(ours, theirs, tokens)
         totals = {"loss": relations, "relation_loss": relations}
         if theirs.states is not None and ours.states is not None:
             totals["hidden_loss"] = hidden_loss(ours.states, student.targets(theirs.states).float(), tokens)

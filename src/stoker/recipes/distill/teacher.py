@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from stoker.errors import InputError, listing
+from stoker.nn.compiling import uncompiled
 from stoker.nn.encoders import Pretrained, read_config, read_pretrained
 from stoker.nn.packing import Tokens
 from stoker.nn.unpadded import is_packable, token_states
@@ -66,7 +67,7 @@ class Teacher:
         self._layer = operator.attrgetter(layers)(self.network)[layer - 1]
         self._projections = operator.attrgetter(*projections)(self._layer)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     @torch.no_grad()
     def view(self, tokens: Tokens, with_states: bool) -> View:
         count = len(tokens.ids)

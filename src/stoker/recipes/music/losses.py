@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.engine.public import Mean
+from stoker.nn.compiling import uncompiled
 from stoker.nn.transfers import to_device
 from stoker.recipes.music.model import Composer
 from stoker.recipes.music.phrases import END, FIELDS, Batch
@@ -38,16 +39,22 @@ def spans_to_mask(lengths: tuple[int, ...], chance: np.random.Generator) -> NDAr
     return masked.reshape(-1, len(FIELDS))
 
 
-def infilling_loss(model: Composer, batch: Batch) -> Mean:
+@uncompiled
+def _draw_masked(batch: Batch) -> list[Tensor]:
+    """The mask, [step, field], and then each field's masked steps."""
     chosen = spans_to_mask(batch.lengths, np.random.default_rng(int(torch.randint(1 << 62, ()))))
-    device = batch.events.device
-    states, total = model.encoder.states(batch, to_device(torch.from_numpy(chosen), device)), torch.zeros(())
-    for field, head in enumerate(model.infilling):
-        steps = to_device(torch.from_numpy(np.flatnonzero(chosen[:, field])), device)
+    arrays = chosen, *map(np.flatnonzero, chosen.T)
+    return [to_device(torch.from_numpy(array), batch.events.device) for array in arrays]
+
+
+def infilling_loss(model: Composer, batch: Batch) -> Mean:
+    masked, *by_field = _draw_masked(batch)
+    states, total = model.encoder.states(batch, masked), torch.zeros(())
+    for field, (head, steps) in enumerate(zip(model.infilling, by_field, strict=True)):
         total = total + F.cross_entropy(
             head(states[steps]).float(), batch.events[steps, field], reduction="sum"
         )
-    return Mean(total, int(chosen.sum()))
+    return Mean(total, masked.sum())
 
 
 def divergences(mean: Tensor, log_variance: Tensor) -> Tensor:
@@ -67,7 +74,7 @@ class Reconstruction:
     def score(self, model: Composer, batch: Batch) -> dict[str, Mean]:
         mean, log_variance = model.encoder(batch)
         latents = mean + (log_variance / 2).exp() * torch.randn_like(mean) if self.kl_weight else mean
-        is_note, phrases = batch.events[:, 0] != END, len(batch.lengths)
+        is_note, phrases = batch.events[:, 0] != END, len(batch.ticks)
         total, right = torch.zeros(()), is_note
         for field, logits in enumerate(model.decoder(latents, batch)):
             log_p, allowed, true = logits.log_softmax(dim=1), logits > FORBIDDEN, batch.events[:, field]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.inputs.cache import Ragged, key_of
+from stoker.nn.packing import Packing, TracedPacking, mask_of
 from stoker.recipes.music.song import (
     BAR,
     DURATIONS,
@@ -87,6 +88,13 @@ class Batch:
     ticks: Tensor
     """[phrase], as are the instruments."""
     instruments: Tensor
+    real: Tensor
+    """[phrase, step]: the lengths as a mask, as compiled code would take the numbers for constants."""
+
+    def packing(self, causal: bool = False) -> Packing | TracedPacking:
+        if torch.compiler.is_compiling():
+            return TracedPacking(self.real, len(self.events), causal)
+        return Packing(self.lengths, self.events.device, causal)
 
 
 def collate(phrases: Sequence[Phrase]) -> Batch:
@@ -98,6 +106,7 @@ def collate(phrases: Sequence[Phrase]) -> Batch:
         lengths,
         torch.tensor([phrase.ticks for phrase in phrases]),
         torch.tensor([phrase.instrument for phrase in phrases]),
+        mask_of(lengths),
     )
 
 

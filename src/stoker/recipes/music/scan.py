@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.nn.compiling import uncompiled
+
 # Values of state in one chunk: what a CPU's cache holds, and what keeps a GPU busy.
 _CHUNK_VALUES = {"cpu": 1 << 19}
 _CHUNK_VALUES_ELSEWHERE = 1 << 25
 _SHORTEST_CHUNK = 8
 
 
+@uncompiled
 def selective_scan(
     inputs: Tensor, steps: Tensor, rates: Tensor, into: Tensor, out_of: Tensor, parallel: bool | None = None
 ) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.nn.attention import attend
-from stoker.nn.packing import Packing
+from stoker.nn.packing import Packing, TracedPacking
 from stoker.nn.transformer import Block
 from stoker.recipes.music.config import HEAD_WIDTH
 from stoker.recipes.music.phrases import CLASSES, DRUMS, END, Batch
@@ -70,11 +70,11 @@ def _blocks(width: int, layers: int, sigma_reparam: bool) -> list[Block]:
     return [Block(width, width // HEAD_WIDTH, sigma_reparam=sigma_reparam) for _ in range(layers)]
 
 
-def _through(block: nn.Module, states: Tensor, packing: Packing) -> Tensor:
+def _through(block: nn.Module, states: Tensor, packing: Packing | TracedPacking) -> Tensor:
     return block(states, attention=functools.partial(packing.attend, rate=0.0, scale=None))
 
 
-def _filled(rows: Tensor, packing: Packing) -> Tensor:
+def _filled(rows: Tensor, packing: Packing | TracedPacking) -> Tensor:
     return F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, packing.filler))
 
 
@@ -92,7 +92,7 @@ class Encoder(nn.Module):
 
     def states(self, batch: Batch, masked: Tensor | None = None) -> Tensor:
         """[step, width]. The events that are `masked`, [step, field], are hidden."""
-        packing, embeddings = Packing(batch.lengths, batch.events.device), self.embeddings
+        packing, embeddings = batch.packing(), self.embeddings
         states = F.embedding(batch.owners, embeddings.context(batch.ticks, batch.instruments))
         for field, table in enumerate(embeddings.tables()):
             own = F.embedding(batch.events[:, field], table)
@@ -109,7 +109,7 @@ class Encoder(nn.Module):
         states = self.states(batch)
         # A softmax within each phrase. Bounded scores need no maximum taken out first.
         weights = (10 * torch.tanh(self.queries(states).float() / 10)).exp()  # [step, query]
-        totals = weights.new_zeros(len(batch.lengths), _QUERIES).index_add(0, batch.owners, weights)
+        totals = weights.new_zeros(len(batch.ticks), _QUERIES).index_add(0, batch.owners, weights)
         weighted = ((weights / F.embedding(batch.owners, totals))[..., None] * states[:, None]).flatten(1)
         pooled = weighted.new_zeros(len(totals), weighted.shape[1]).index_add(0, batch.owners, weighted)
         mean, log_variance = self.pooled(pooled).float().chunk(2, dim=1)
@@ -174,7 +174,7 @@ class Decoder(nn.Module):
 
     def forward(self, latents: Tensor, batch: Batch) -> list[Tensor]:
         """Each field's logits, [step, class], given the true events before it."""
-        packing, steps = Packing(batch.lengths, latents.device, causal=True), len(batch.events)
+        packing, steps = batch.packing(causal=True), len(batch.events)
         events, owners = _filled(batch.events, packing), _filled(batch.owners, packing)
         before, order = events.roll(1, dims=0), packing.positions
         guides = F.embedding(owners, self._guides(latents)).chunk(len(self.blocks) + 3, dim=1)

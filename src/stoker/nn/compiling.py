@@ -1,0 +1,27 @@
+"""torch.compile for batches whose shapes vary."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def compiled(function: Callable[Arguments, Result], **settings: Any) -> Callable[Arguments, Result]:
+    """For all shapes from the start, as a recompilation would come at another step after a resume."""
+    from torch.fx.experimental import _config as shapes
+
+    graphs = torch.compile(function, dynamic=True, **settings)
+
+    def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        with shapes.patch(use_duck_shape=False):  # or sizes that are equal by chance have to stay equal
+            return graphs(*arguments, **named)
+
+    return call
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For code that plans its work by a batch's shape. `torch.compiler.disable` would import the compiler."""
+    return torch._disable_dynamo(function)
