@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models
 
 from stoker.errors import InputError
 from stoker.inputs.cache import key_of
-from stoker.recipes.distill import data, splits
+from stoker.recipes.distill import data, format1, splits
 from stoker.recipes.distill.config import Config
 from stoker.recipes.distill.data import Noise, Rows
 from stoker.recipes.distill.reading import Reader
@@ -275,6 +275,13 @@ def test_a_few_books_lose_only_the_held_out_texts(tmp_path, labelled, tokenizer_
     assert corpus.corpus.parts[0].size == 300 - len(corpus.val) > 270
 
 
+def test_a_run_of_format_1_goes_on_reading_lines_with_tabs(tmp_path):
+    lines = ["1\tthe oak", "2\tthe sea"]
+    assert list(format1._Reader(Source(write(tmp_path / "a.txt", "\n".join(lines))), None).texts()) == lines
+    table = Source(write(tmp_path / "b.txt", "\n".join(["id\ttext", *lines])))
+    assert list(format1._Reader(table, None).texts()) == ["the oak", "the sea"]
+
+
 @pytest.fixture
 def split(tmp_path, tokenizer_of):
     """Of a list of texts: the splits, the texts that are trained on, and the lineage that the run leaves."""
@@ -296,7 +303,9 @@ def split(tmp_path, tokenizer_of):
 def test_no_text_of_val_or_test_is_trained_on_even_if_it_is_not_scored(split, labelled, monkeypatch):
     monkeypatch.setattr(splits, "MOST_SCORED", 30)
     texts = list(labelled)
-    found, trained, _ = split(texts, val=texts[50:150], test=texts[:100])
+    found, trained, _ = split(
+        texts, val=texts[50:150], test=[t.upper().replace(" ", "  ") for t in texts[:100]]
+    )
     assert trained == set(texts[150:]) and len(found.val) == 30 and set(found.val) <= set(texts[100:150])
     with pytest.raises(InputError, match=r"All texts of .*val.txt are in --test"):
         split(texts, val=texts[:5], test=texts[:9])

@@ -153,6 +153,8 @@ def test_evaluate_leaves_out_the_texts_that_the_model_trained_on(run, labelled, 
     assert json.loads(scored(rows).out)["scored_on"]["rows"] == len(rows) - 300 + held
     assert "--all-rows" in scored(rows[:40], code=2).err
     assert json.loads(scored(rows[:40], "--all-rows").out)["scored_on"]["rows"] == 40
+    moved = shutil.copytree(run / "model", tmp_path / "moved")
+    assert "no full record" in command("evaluate", moved, tmp_path / "a.csv").err
 
 
 @pytest.mark.parametrize("form", ["onnx", "hf"])

@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from stoker.recipes.lineage import Lineage, Trained
 from stoker.recipes.music import format1
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.midi import read_song
+from stoker.recipes.music.midi_file import Event, MidiFile, format_midi
 from stoker.recipes.music.song import transposed
 from stoker.recipes.music.splits import prepare
 
@@ -102,3 +104,19 @@ def test_a_run_of_format_1_goes_on_without_the_pedal(tmp_path):
         score.dump_midi(path)
     assert format1.prepare(tmp_path, Config())[0]["train"].fingerprint == plain["train"].fingerprint
     assert prepare(tmp_path, Config(), Lineage())[0]["train"][0].song.notes[:, 4].max() > 24
+
+
+def test_a_run_of_format_1_hears_what_symusic_does_track_by_track():
+    chance = random.Random(0)
+
+    def event(tick):
+        channel, key = chance.choice([0, 1, 9]), bytes([chance.choice([60, 62]), chance.choice([0, 90])])
+        kind = chance.choices([0x80, 0x90, 0xC0], [2, 8, 1])[0]
+        return Event(tick, kind | channel, key[:1] if kind == 0xC0 else key)
+
+    file = MidiFile(96, [[event(24 * n) for n in range(80)] for _ in range(3)])
+    played, score = format1._play_track_by_track(file), symusic.Score.from_midi(format_midi(file))
+    theirs = [track for track in score.tracks if track.notes]
+    assert [(t.program, t.drums) for t in played.tracks] == [(t.program, t.is_drum) for t in theirs]
+    notes = ([at, n.time, n.duration, n.pitch, n.velocity] for at, t in enumerate(theirs) for n in t.notes)
+    assert played.notes.tolist() == sorted(notes)

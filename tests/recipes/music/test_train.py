@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import shutil
 import signal
 from collections import Counter
 
@@ -206,7 +207,9 @@ def test_evaluate_leaves_out_the_songs_that_the_model_trained_on(run, songs, tmp
     assert "--all-rows" in command("evaluate", run, tmp_path, code=2).err
     write_tune(tmp_path / "new.mid", 0, 4, bars=3)
     done = command("evaluate", run / "model", tmp_path, "--json")
-    assert "2 of 3 songs are left out" in done.err
+    assert "2 of 3 songs are left out" in done.err and "no full record" not in done.err
+    moved = shutil.copytree(run / "model", tmp_path / "moved")
+    assert "no full record" in command("evaluate", moved, tmp_path / "copy0.mid").err
     assert json.loads(done.out)["scored_on"]["rows"] == 5
 
 

@@ -6,6 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from stoker import InputError
+from stoker.recipes.tag import format1
 from stoker.recipes.tag.documents import joined, spans_inside_words
 from stoker.recipes.tag.reading import Reader
 
@@ -222,6 +223,12 @@ EXPORTS = {
         {"text": "Bert c", "id": 3, "annotation_id": 2, "was_cancelled": True},
         {"text": "Desk d", "id": 4, "annotation_id": 3},
     ],
+    "label-studio-bare": [
+        {"Text": "Desk a", "label": [DESK], "Answer": "Reject"},
+        {"text": "Anna b", "label": [ANNA, ANNA]},
+        {"text": "Bert c", "was_cancelled": "True"},
+        {"text": "Desk d"},
+    ],
 }
 
 
@@ -230,6 +237,39 @@ def test_only_what_an_annotator_accepted_is_learnt_and_every_row_is_predicted(tm
     found = read(tmp_path / "a.json", json.dumps(EXPORTS[tool]))
     assert found == [("Anna b", [("Anna", "PER")]), ("Desk d", [])]
     assert [text[-1] for _, text in rows_for_predictions(tmp_path / "a.json")] == list("abcd")
+
+
+def test_a_run_of_format_1_keeps_its_rejected_rows_and_its_last_column(tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, EXPORTS["prodigy"][:3])))
+    (tmp_path / "b.conll").write_text(LAYOUTS["germeval.tsv"])
+    found = [[span.label for span in d.spans] for d, _ in format1.Reader(True).read(tmp_path)]
+    assert found == [["PER"], ["PER"], [], ["LOC"], []]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.xlsx"])
+def test_a_table_with_lists_is_read_as_its_json_is(tmp_path, name):
+    def saved(**columns):
+        frame, path = pandas.DataFrame(columns), tmp_path / name
+        frame.to_excel(path) if name == "a.xlsx" else frame.to_csv(path, sep="\t" if "tsv" in name else ",")
+        return read(path)
+
+    texts = ["  e\u0301 Anna", 'x, "y"\n\n Anna' if name == "a.xlsx" else 'x, "y"\r\n Anna', "[1]"]
+    spans = [[[5, 9, "PER"]], [{"start": 9, "end": 13, "label": "PER"}], None]
+    anna = [("Anna", "PER")]
+    assert saved(Text=texts, spans=spans) == list(zip(texts, [anna, anna, []], strict=True))
+    tokens, tags = [["to", "Anna"], ["x"]], [["O", "B-PER"], ["O"]]
+    assert saved(tokens=tokens, ner_tags=tags) == [("to Anna", anna), ("x", [])]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "to  New York", "tokens": ["to", "New", "York"], "ner_tags": ["o", "b-city", "e-city"]},
+        {"text": "to New York", "labels": [[0, 2, "O"], [3, 11, "city"]]},
+    ],
+)
+def test_tags_beside_a_text_count_and_a_span_called_o_is_none(tmp_path, row):
+    assert read(tmp_path / "a.jsonl", json.dumps(row)) == [("to New York", [("New York", "city")])]
 
 
 def test_numbered_tags_may_be_spelt_as_a_data_frame_does(tmp_path):

@@ -113,3 +113,8 @@ def test_spellings_of_a_label_are_one_and_show_the_commonest_or_the_parents(corp
     train = [row | {"spans": [[0, 4, spelt[n % 8]]]} for n, row in enumerate(rows(range(80)))]
     assert corpus(train).labels == ["007", "1.0", "7", "PER"]
     assert corpus(train, known=["Per", "other"]).labels == ["007", "1.0", "7", "Per"]
+
+
+def test_tags_with_their_role_last_are_refused(corpus):
+    with pytest.raises(InputError, match="Write such tags as B-PER and I-PER"):
+        corpus([{"tokens": ["Anna", "Berg"], "tags": ["PER_B", "PER_I"]}])

@@ -26,9 +26,9 @@ _BLOCK = 1 << 18
 _MOST_LISTED = 1 << 21
 
 
-def tokenized(source: Source, windower: Windower, encoding: str | None) -> Entry:
+def tokenized(source: Source, windower: Windower, encoding: str | None, kind: type[Reader] = Reader) -> Entry:
     """Each array has a row for each window. Only a text's first window has the text."""
-    reader, tokenizer = Reader(source, encoding), windower.tokenizer
+    reader, tokenizer = kind(source, encoding), windower.tokenizer
 
     def write(writer: Writer) -> dict[str, Any]:
         digest, texts, long = xxhash.xxh3_64(), 0, 0
@@ -36,7 +36,7 @@ def tokenized(source: Source, windower: Windower, encoding: str | None) -> Entry
         placed = (
             (part, document, reader.place)
             for row in reader.documents()
-            for document in [key_of("\n".join(row))]
+            for document in [reader.key("\n".join(row))]
             for text in row
             for part in passages(text)
         )
@@ -44,14 +44,14 @@ def tokenized(source: Source, windower: Windower, encoding: str | None) -> Entry
             chunk, documents, places = zip(*triples, strict=True)
             cut = [windower.cut(ids) for ids in windower.ids(chunk)]
             windows, each = Ragged.of(itertools.chain.from_iterable(cut), np.int32), list(map(len, cut))
-            keys = np.array([key_of(text) for text in chunk], np.int64)
+            keys = np.array([reader.key(text) for text in chunk], np.int64)
             writer.add_ragged("windows", windows)
             writer.add("keys", keys.repeat(each))
             writer.add_ragged("places", Ragged.of_texts(places).take(np.arange(len(chunk)).repeat(each)))
             writer.add("documents", np.array(documents, np.int64).repeat(each))
             firsts = (text * (n == 0) for text, count in zip(chunk, each, strict=True) for n in range(count))
             writer.add_ragged("texts", Ragged.of_texts(firsts))
-            digest.update(keys.data)
+            digest.update(np.array([key_of(text) for text in chunk], np.int64).data)
             counts += np.bincount(windows.values, minlength=len(counts))
             texts, long = texts + sum(n > 0 for n in each), long + sum(n > 1 for n in each)
         if not texts:
@@ -62,7 +62,8 @@ def tokenized(source: Source, windower: Windower, encoding: str | None) -> Entry
         facts = {"texts": texts, "fingerprint": digest.hexdigest(), "fields": sorted(reader.found)}
         return facts | {"notes": [*reader.notes(), told]}
 
-    return streamed("corpus", [reader.cache_key(), digest_of(tokenizer.to_str()), windower.max_tokens], write)
+    settings = [kind.__module__, digest_of(tokenizer.to_str()), windower.max_tokens]
+    return streamed("corpus", [reader.cache_key(), *settings], write)
 
 
 def blocks(entry: Entry) -> Iterator[tuple[int, Keys, Keys]]:

@@ -1,27 +1,52 @@
 """The texts of a run that began in format 1, which drew its own hold-out and spared only what it scored."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from stoker.errors import Say
 from stoker.inputs.cache import key_of
+from stoker.inputs.sniffing import Sniffed
 from stoker.recipes.distill import splits
 from stoker.recipes.distill.config import Config
 from stoker.recipes.distill.data import NO_KEYS, Corpus
 from stoker.recipes.distill.probe import read_probe
+from stoker.recipes.distill.reading import Reader
 from stoker.recipes.distill.sources import Source
 from stoker.recipes.distill.windows import Windower
-from stoker.recipes.lineage import Lineage
+from stoker.recipes.lineage import Lineage, Trained
 from stoker.runs.files import digest_of
+
+
+class _Reader(Reader):
+    """Only equal texts are copies, and a text file is a table only if its header names a field."""
+
+    key = staticmethod(key_of)
+
+    def _is_table(self, found: Sniffed) -> bool:
+        header = found.start.partition("\n")[0]
+        return dataclasses.replace(found, start=header).is_table_with(self._fields) or (
+            any(field.casefold() in header.casefold() for field in self._fields) and super()._is_table(found)
+        )
+
+
+class _Corpus(Corpus):
+    def trained(self) -> Trained:
+        """Its keys are not those that later runs look up, so it records none."""
+        return Trained(NO_KEYS, listed_below=0.0)
 
 
 def prepare(
     sources: Mapping[str, Sequence[Source]], windower: Windower, config: Config, say: Say
 ) -> splits.Splits:
     probe = read_probe(config.probe, config, splits.MOST_PROBE_ROWS, say) if config.probe else None
-    given = {n: splits.read_scored(sources[n], config, say, Lineage())[0] for n in sources if n != "train"}
-    entries, documents = splits.read_corpus(sources["train"], windower, config, say), NO_KEYS
+    given = {
+        name: splits.read_scored(own, config, say, Lineage(), kind=_Reader)[0]
+        for name, own in sources.items()
+        if name != "train"
+    }
+    entries, documents = splits.read_corpus(sources["train"], windower, config, say, _Reader), NO_KEYS
     val, test = given.get("val", []), given.get("test", [])
     if not val:
         held = splits.lowest(entries, by_document=True, count=splits.MOST_SCORED)
@@ -29,5 +54,5 @@ def prepare(
         held = held[: max(1, int(splits.HELD_OUT_SHARE * texts))]
         val = splits.texts_of(entries, held)
         documents = held[:, 0] if splits.is_small_part(entries, held[:, 0]) else NO_KEYS
-    corpus = Corpus.of(sources["train"], entries, np.array([*map(key_of, val + test)], np.int64), documents)
+    corpus = _Corpus.of(sources["train"], entries, np.array([*map(key_of, val + test)], np.int64), documents)
     return splits.Splits(corpus, val, test, probe, {name: digest_of(own) for name, own in given.items()})

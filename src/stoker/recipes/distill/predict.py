@@ -23,7 +23,7 @@ from stoker.recipes.distill.config import Evaluating, Predicting
 from stoker.recipes.distill.reading import NO_TEXT, Reader, require_fields
 from stoker.recipes.distill.sources import Source
 from stoker.recipes.distill.windows import Ids, Windower
-from stoker.recipes.lineage import lineage_of
+from stoker.recipes.lineage import Lineage, lineage_of
 from stoker.recipes.outputs import Line, written
 from stoker.recipes.stored import predicting_on, rebuilt
 from stoker.runs.model_folder import ModelFolder
@@ -120,10 +120,13 @@ def _placed(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
 def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The frozen model's score on a probe, in the shape of a run's summary."""
     from stoker.recipes.distill.probe import read_probe, tf_idf  # scikit-learn takes a second to import
-    from stoker.recipes.distill.splits import rows_trained_on
+    from stoker.recipes.distill.splits import KIND, rows_trained_on
 
     assert embedder.folder is not None
-    seen = None if options.all_rows else functools.partial(rows_trained_on, lineage_of(embedder.folder))
+    lineage = Lineage() if options.all_rows else lineage_of(embedder.folder)
+    if not all(KIND in each and len(each[KIND].keys) for each in lineage.generations):
+        say(f"The model has no full record of its training texts. The score holds if none of {path} is one.")
+    seen = functools.partial(rows_trained_on, lineage)
     probe = read_probe(path, options, _MOST_ROWS_SCORED, say, seen, "Pass --all-rows to score them too.")
     model = probe.outcomes(embedder.vectors(probe.texts))
     baseline = probe.outcomes(tf_idf(probe.texts).transform(probe.texts))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError, listing, suggest
+from stoker.inputs.cache import key_of
 from stoker.inputs.grids import column_key
 from stoker.inputs.records import rows_within
 from stoker.inputs.sniffing import Sniffed, sniff
@@ -43,6 +44,11 @@ class Reader:
         """Of the text that was given last."""
         self.file = source.name
         """Of the row that was given last."""
+
+    @staticmethod
+    def key(text: str) -> int:
+        """The same for a text and its copies, whatever their case and spaces."""
+        return key_of(" ".join(text.casefold().split()))
 
     def cache_key(self) -> object:
         """Changes whenever `texts` could give something else. A data set on the hub counts by its name."""
@@ -84,7 +90,7 @@ class Reader:
         name = found.file.name
         if found.is_blank():
             return self._of_lines(found.lines(), name) if self._keep_blank else iter(())
-        if not found.has_records and (found.is_table_with(self._fields) or _has_columns(found.start)):
+        if not found.has_records and self._is_table(found):
             return self._of_table(found)
         self._notes += found.notes()
         if found.file.suffix == ".json" and found.start[:1] == "{":  # such as {"data": [...]}
@@ -94,6 +100,9 @@ class Reader:
         if found.has_records:
             return self._picked(found.records(self._keep_blank), name, found.unit)
         return self._of_lines(found.lines(), name)
+
+    def _is_table(self, found: Sniffed) -> bool:
+        return found.is_table_with(self._fields) or _has_columns(found.start)
 
     def _of_lines(self, lines: Iterable[str], name: str) -> Iterator[list[str]]:
         for number, line in enumerate(lines, 1):

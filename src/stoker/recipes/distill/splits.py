@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import InputError, Say, listing
-from stoker.inputs.cache import Entry, Ragged, key_of
+from stoker.inputs.cache import Entry, Ragged
 from stoker.inputs.chunks import in_chunks
 from stoker.recipes.distill.config import Config
 from stoker.recipes.distill.data import NO_KEYS, Corpus, blocks, places_of, tokenized
@@ -73,8 +73,10 @@ def prepare(
     return Splits(corpus, val, test, probe, fingerprints)
 
 
-def read_corpus(sources: Sequence[Source], windower: Windower, config: Config, say: Say) -> list[Entry]:
-    entries = [tokenized(source, windower, config.encoding) for source in sources]
+def read_corpus(
+    sources: Sequence[Source], windower: Windower, config: Config, say: Say, kind: type[Reader] = Reader
+) -> list[Entry]:
+    entries = [tokenized(source, windower, config.encoding, kind) for source in sources]
     for note in itertools.chain.from_iterable(entry.facts["notes"] for entry in entries):
         say(note)
     fields = (field for source in sources for field in source.fields)
@@ -84,7 +86,7 @@ def read_corpus(sources: Sequence[Source], windower: Windower, config: Config, s
 
 
 def _keys(texts: Sequence[str]) -> Keys:
-    return np.array([key_of(part) for text in texts for part in passages(text)], np.int64)
+    return np.array([Reader.key(part) for text in texts for part in passages(text)], np.int64)
 
 
 def _complete(lineage: Lineage) -> Lineage:
@@ -115,14 +117,19 @@ def rows_trained_on(lineage: Lineage, rows: Sequence[Texts]) -> Mask:
 
 
 def read_scored(
-    sources: Sequence[Source], config: Config, say: Say, ancestors: Lineage, test: Keys = NO_KEYS
+    sources: Sequence[Source],
+    config: Config,
+    say: Say,
+    ancestors: Lineage,
+    test: Keys = NO_KEYS,
+    kind: type[Reader] = Reader,
 ) -> tuple[list[str], Keys]:
     """Of --val or --test: the texts that are scored, which have the lowest keys, and the keys of all."""
     sample, every, left_out = dict[int, str](), [NO_KEYS], 0
     for source in sources:
-        reader = Reader(source, config.encoding)
+        reader = kind(source, config.encoding)
         for chunk in in_chunks((part for text in reader.texts() for part in passages(text)), characters=len):
-            every.append(keys := _keys(chunk))
+            every.append(keys := np.array([*map(reader.key, chunk)], np.int64))
             known = _trained_on(ancestors, keys) | np.isin(keys, test)
             left_out += int(known.sum())
             sample.update(itertools.compress(zip(keys.tolist(), chunk, strict=True), ~known))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from stoker.engine.settings import require_within
 from stoker.errors import InputError, Say, suggest, warn
 from stoker.nn.inference import fix_weights
-from stoker.recipes.lineage import lineage_of
+from stoker.recipes.lineage import Lineage, lineage_of
 from stoker.recipes.music.assessment import assess
 from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, Predicting
 from stoker.recipes.music.data import Piece, read_songs
@@ -181,7 +181,11 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
     songs, notes = read_songs(path)
     for note in notes:
         say(note)
-    if not options.all_rows and (seen := lineage_of(predictor._folder).trained_on(songs.keys)).any():
+    lineage = Lineage() if options.all_rows else lineage_of(predictor._folder)
+    seen = lineage.trained_on(songs.keys)
+    if not (seen | lineage.unseen(songs.keys)).all():
+        say(f"The model has no full record of its training songs. The scores hold if none of {path} is one.")
+    if seen.any():
         if seen.all():
             raise InputError(
                 f"The model trained on every song of {path}. Name others, or pass --all-rows to score these."

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import InputError
+from stoker.inputs.names import folded
+from stoker.recipes.tag.documents import LABELLING_KEYS
 
 Record = Mapping[str, Any]
 
@@ -16,25 +18,38 @@ def unwrapped(record: Record) -> Record:
     return {**record, "text": texts[0]} if len(texts) == 1 else {**data, **record}
 
 
-def accepted(record: Record, place: str) -> Record | None:
+def is_minimal_export(record: Record) -> bool:
+    """Whether it is a row of Label Studio's JSON-MIN or CSV, in which a text without spans has no list."""
+    is_flat = "text" in record and "spans" not in record
+    return is_flat and ("annotation_id" in record or any("labels" in span for span in _ranges(record)))
+
+
+def accepted(record: Record, place: str, is_minimal: bool) -> Record | None:
     """With the spans that its annotator stood by. None if the row was rejected, skipped or never reached."""
-    if record.get("answer") in ("reject", "ignore") or record.get("was_cancelled"):
+    record = {folded(str(key)): value for key, value in record.items()}
+    if not _stands(record) or folded(str(record.get("was_cancelled"))) in ("true", "1"):
         return None
     if "data" in record and isinstance(record.get("annotations"), list):
         return _task(record, place)
-    if record.get("answer") == "accept" and "text" in record:  # Prodigy writes no "spans" if there are none
-        spans = record.get("spans") or []
-        return {**record, "spans": list(filter(_stands, spans)) if isinstance(spans, list) else spans}
-    if "annotation_id" in record and "spans" not in record:  # Label Studio's JSON-MIN, which does likewise
-        if not record["annotation_id"]:
-            return None
-        found = (item for value in record.values() if isinstance(value, list) for item in value)
-        return {**record, "spans": [item for item in found if isinstance(item, Mapping) and "start" in item]}
-    return record
+    if is_minimal and not record.get("annotation_id", True):
+        return None
+    if is_minimal and (ranges := _ranges(record)):
+        return {"spans": ranges, **record}
+    # Prodigy, too, writes no "spans" if there are none.
+    is_done = is_minimal or folded(str(record.get("answer"))) == "accept"
+    if is_done and "text" in record and not any(isinstance(record.get(n), list) for n in LABELLING_KEYS):
+        return {**record, "spans": record.get("spans") or []}
+    spans = record.get("spans")
+    return {**record, "spans": list(filter(_stands, spans))} if isinstance(spans, list) else record
 
 
-def _stands(span: object) -> bool:
-    return not isinstance(span, Mapping) or span.get("answer") not in ("reject", "ignore")
+def _ranges(record: Record) -> list[Record]:
+    items = (item for value in record.values() if isinstance(value, list) for item in value)
+    return [item for item in items if isinstance(item, Mapping) and "start" in item]
+
+
+def _stands(item: object) -> bool:
+    return not isinstance(item, Mapping) or folded(str(item.get("answer"))) not in ("reject", "ignore")
 
 
 def _task(record: Record, place: str) -> Record | None:

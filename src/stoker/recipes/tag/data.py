@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ def read_corpus(
 ) -> Corpus:
     """A label that is among the `known_labels` keeps that spelling."""
     paths = config.split_paths(data)
-    entries = {name: _parsed(path, config) for name, path in paths.items()}
+    entries = {name: _parsed(path, config, in_format) for name, path in paths.items()}
     for note in (note for entry in entries.values() for note in entry.facts["notes"]):
         say(note)
     train, keys = entries["train"], {name: TextKeys.of(entry.arrays) for name, entry in entries.items()}
@@ -132,9 +132,10 @@ def _split(entry: Entry, texts: Mask) -> Split:
     return Split(Ragged.named(entry.arrays, "documents"), chosen, f"{len(chosen)} texts, {content}")
 
 
-def _parsed(path: Path, config: Config) -> Entry:
+def _parsed(path: Path, config: Config, in_format: int = 2) -> Entry:
     def write(writer: Writer) -> dict[str, Any]:
-        reader = Reader(True, config.encoding, config.label_names, config.sheet)
+        kind = format1.Reader if in_format == 1 else Reader
+        reader = kind(True, config.encoding, config.label_names, config.sheet)
         labels, inside_words = Counter[str](), 0
         for chunk in in_chunks((document for document, _ in reader.read(path)), characters=Document.size):
             writer.add_ragged("documents", Ragged.of_texts(json.dumps(vars(d), default=str) for d in chunk))
@@ -156,10 +157,21 @@ def _parsed(path: Path, config: Config) -> Entry:
             raise InputError(
                 f"{path} has no link or span in its {found}, so there is nothing to learn or score."
             )
+        if in_format > 1:
+            _refuse_suffixes(labels, path)
         return {"labels": labels, "inside_words": inside_words, "notes": reader.notes(path)}
 
-    settings = [config.encoding, config.label_names, config.sheet]
+    settings = [config.encoding, config.label_names, config.sheet, in_format]
     return streamed("documents", [content_key(path, SUFFIXES), *settings], write)
+
+
+def _refuse_suffixes(labels: Collection[str], path: Path) -> None:
+    for label in labels:
+        if label.endswith(("-B", "_B")) and f"{label[:-1]}I" in labels:
+            raise InputError(
+                f'{path} has the labels "{label}" and "{label[:-1]}I", which would cut each span in two. '
+                f"Write such tags as B-{label[:-2]} and I-{label[:-2]}."
+            )
 
 
 def encode_split(split: Split, windower: Windower) -> tuple[Encoded, int]:

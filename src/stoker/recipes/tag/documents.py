@@ -15,6 +15,9 @@ from stoker.recipes.tag.portable.units import UNSPACED
 
 IGNORED = -100
 LINK = "link"
+_SPAN_KEYS, _TAG_KEYS = ("spans", "entities", "label", "labels"), ("tags", "ner_tags")
+LABELLING_KEYS = _SPAN_KEYS + _TAG_KEYS
+_PREFIX = regex.compile(r"([BIESLUMbi][-_]|[eslum]-).")
 _LABEL_KEYS = ("label", "labels", "type", "tag", "entity", "entity_group")
 _INSIDE_A_WORD = regex.compile(r"(?<=[\p{L}\p{N}]\p{M}{0,3})[\p{L}\p{N}]")
 _SPELT_OUT = regex.compile(rf"[ {UNSPACED}\p{{Hangul}}]")
@@ -70,7 +73,7 @@ def is_outside(tag: str) -> bool:
 
 
 def is_tag(tag: str) -> bool:
-    return tag in ("O", "o", "B", "I") or (len(tag) > 2 and tag[0] in "BIESLUMbi" and tag[1] in "-_")
+    return tag in ("O", "o", "B", "I") or bool(_PREFIX.match(tag))
 
 
 def joined(document: Document) -> Document:
@@ -84,8 +87,9 @@ def joined(document: Document) -> Document:
     ):
         return document
     spans = (Span(start // 2, (end + 1) // 2, label) for start, end, label in document.spans)
-    kept = [_trimmed(span, text[::2]) for span in spans if text[2 * span.start : 2 * span.end].strip()]
-    return dataclasses.replace(document, text=text[::2], spans=kept, words=None)
+    running = text[::2]
+    kept = [_trimmed(span, running) for span in spans if running[span.start : span.end].strip()]
+    return dataclasses.replace(document, text=running, spans=kept, words=None)
 
 
 def spans_inside_words(document: Document) -> int:
@@ -115,9 +119,11 @@ def from_record(
     id_, article = fields.get("id", number), None if fields.get("id") is None else f"id {fields['id']}"
     if "input_ids" in fields:
         return _window(fields, id_, place, label_names, labelled, article)
-    if "text" not in fields and "tokens" in fields:
+    span_key = next((name for name in _SPAN_KEYS if name in fields), None)
+    only_tags = labelled and fields.keys() & _TAG_KEYS and not isinstance(fields.get(span_key or ""), list)
+    if "tokens" in fields and ("text" not in fields or only_tags):
         tokens = _list_of(str, fields, "tokens", place)
-        name = next((name for name in ("tags", "ner_tags") if name in fields), "labels")
+        name = next((name for name in _TAG_KEYS if name in fields), "labels")
         tags = _tags(fields, name, len(tokens), place, label_names) if labelled else ["O"] * len(tokens)
         return from_tokens(id_, place, [token or " " for token in tokens], [t or "O" for t in tags], article)
     text = fields.get("text")
@@ -126,10 +132,9 @@ def from_record(
     text = text if isinstance(text, str) else cell_text(text)
     if not labelled:
         return Document(id_, place, text, [], article)
-    name = next((name for name in ("entities", "label") if name in fields and "spans" not in fields), "spans")
-    if name not in fields or not isinstance(fields[name] or [], list):
+    if span_key is None or not isinstance(fields[span_key] or [], list):
         raise InputError(f'{place}: there is no list of "spans". For a text without any, write "spans": [].')
-    spans = sorted(_span(item, text, place) for item in fields[name] or [])
+    spans = sorted({_span(item, text, place) for item in fields[span_key] or []})
     for one, other in itertools.pairwise(spans):
         if other.start < one.end:
             raise InputError(

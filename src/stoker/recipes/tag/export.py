@@ -110,7 +110,10 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
 def to_hf(folder: ModelFolder, out: Path) -> Exported:
     model = (export := _Export(folder, out)).model
     if model.units == "characters":
-        raise InputError("transformers has no head that tags characters, as this model does. Use --to onnx.")
+        raise InputError(
+            "transformers has no head that tags characters, as this model does. "
+            "Use --to onnx, or train with --units words."
+        )
     with quietly() as transformers:
         config = transformers.AutoConfig.from_pretrained(folder.path / "encoder")
         config.id2label, config.label2id = (

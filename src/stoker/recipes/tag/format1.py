@@ -2,17 +2,33 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import xxhash
 
+from stoker.inputs.sniffing import Sniffed
 from stoker.recipes.holdout import Mask
-from stoker.recipes.tag.conll import NEW_DOCUMENT
-from stoker.recipes.tag.documents import Document
+from stoker.recipes.tag import reading
+from stoker.recipes.tag.conll import NEW_DOCUMENT, Layout
+from stoker.recipes.tag.documents import Document, from_record
 from stoker.recipes.tag.windows import article_key
 
 _MOST_HELD_OUT = 2000
+
+
+class Reader(reading.Reader):
+    """It takes rejected rows too, and a line's last column for its tag."""
+
+    def _layout(self, found: Sniffed) -> Layout | None:
+        layout = super()._layout(found)
+        return layout and dataclasses.replace(layout, tag=-1)
+
+    def _records(self, found: Sniffed) -> Iterator[Document]:
+        for number, (line, record) in enumerate(found.records(), 1):
+            yield from_record(
+                record, number, f"{found.file.name}, {found.unit} {line}", self.label_names, True
+            )
 
 
 def choose(train: Iterable[Document], sizes: Mapping[str, int]) -> dict[str, Mask]:

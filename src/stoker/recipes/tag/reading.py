@@ -13,14 +13,15 @@ from pathlib import Path
 from stoker.errors import InputError
 from stoker.inputs import grids
 from stoker.inputs.html import read_html
+from stoker.inputs.literals import structured
 from stoker.inputs.markdown import read_markdown
 from stoker.inputs.prose import BREAK, Prose
 from stoker.inputs.sniffing import Sniffed, sniff
-from stoker.inputs.tables import Table, cell_text, read_rows, read_table
+from stoker.inputs.tables import read_rows, read_table
 from stoker.inputs.text import read_text
 from stoker.inputs.unpacking import PlainFile, files_in
-from stoker.recipes.tag import annotations, conll
-from stoker.recipes.tag.documents import LINK, Document, Span, from_record
+from stoker.recipes.tag import annotations, conll, tables
+from stoker.recipes.tag.documents import LINK, Document, Span, from_record, is_outside
 
 MARKDOWN = {".md", ".markdown", ".mdown", ".mkd", ".mdx", ".qmd", ".rmd"}
 HTML = {".html", ".htm", ".xhtml"}
@@ -29,6 +30,7 @@ SUFFIXES = MARKDOWN | HTML | _CONLL | {".jsonl", ".ndjson", ".parquet"}
 """What is read of a folder or an archive. A lone file may have any name."""
 
 _LINES_THAT_SHOW_A_LAYOUT = 5000
+_ROWS_THAT_SHOW_A_TOOL = 200
 _LEAST_PLAIN_WORDS = 5
 # A character of a script without spaces counts as a word.
 _WORD = re.compile(
@@ -102,7 +104,7 @@ class Reader:
             yield Document(file.name, file.name, text, links, is_article=True), None
 
     def _rows(self, found: Sniffed) -> Iterator[Document]:
-        file, layout = found.file, _conll_layout(found)
+        file, layout = found.file, self._layout(found)
         header = layout.token_name if layout else None
         if found.has_records:
             rows = self._records(found)
@@ -122,13 +124,17 @@ class Reader:
         for number, document in enumerate(rows, 1):
             yield document if self.labelled else dataclasses.replace(document, row=(file.name, number))
 
+    def _layout(self, found: Sniffed) -> conll.Layout | None:
+        return _conll_layout(found)
+
     def _tokens(self, found: Sniffed) -> Iterator[Document]:
-        """A table with a row for each token."""
+        """A table with a row for each token; or, if it has lists and no tags, for each text."""
         find = functools.partial(grids.find_header, wanted=[*conll.TOKEN_NAMES, *conll.TAG_NAMES])
         table = read_rows(dataclasses.replace(found, guessed=False), find)
-        layout = conll.layout_of(
-            [row.cells for row in itertools.islice(table.rows, _LINES_THAT_SHOW_A_LAYOUT) if any(row.cells)]
-        )
+        first = [row.cells for row in itertools.islice(table.rows, _LINES_THAT_SHOW_A_LAYOUT)]
+        layout = conll.layout_of([cells for cells in first if any(cells)])
+        if layout is None and any(map(structured, (cell for row in first for cell in row))):
+            return self._texts(found)
         if layout is None or not layout.has_header:
             raise _unknown_form(found.file)
         self.told += table.notes()
@@ -139,23 +145,34 @@ class Reader:
         return conll.sentences(read, layout, table.name, table.unit, self.labelled)
 
     def _texts(self, found: Sniffed) -> Iterator[Document]:
-        table = read_table(dataclasses.replace(found, guessed=False), ["text"], keep_blank=True)
-        yield from _texts_as_given(found, table)
+        """A table with a row for each text."""
+        unnoted = dataclasses.replace(found, guessed=False)
+        table = read_table(unnoted, tables.COLUMNS, keep_blank=not self.labelled)
+        yield from self._documents((table.place(row), own) for row, own in tables.records(found, table))
         self.told += table.notes()
 
     def _records(self, found: Sniffed) -> Iterator[Document]:
-        for number, (line, record) in enumerate(found.records(not self.labelled), 1):
-            place = f"{found.file.name}, {found.unit} {line}"
-            kept = annotations.accepted(record, place) if self.labelled else annotations.unwrapped(record)
-            self.oddities["rows were rejected, skipped or never annotated, and were left out"] += kept is None
-            if kept is not None:
-                yield from_record(kept, number, place, self.label_names, self.labelled)
+        where = f"{found.file.name}, {found.unit}"
+        return self._documents((f"{where} {line}", own) for line, own in found.records(not self.labelled))
+
+    def _documents(self, records: Iterator[tuple[str, annotations.Record]]) -> Iterator[Document]:
+        first = list(itertools.islice(records, _ROWS_THAT_SHOW_A_TOOL * self.labelled))
+        is_minimal = any(annotations.is_minimal_export(record) for _, record in first)
+        for number, (place, record) in enumerate(itertools.chain(first, records), 1):
+            if not self.labelled:
+                yield from_record(annotations.unwrapped(record), number, place, self.label_names, False)
+            elif (kept := annotations.accepted(record, place, is_minimal)) is None:
+                self.oddities["rows were rejected, skipped or never annotated, and were left out"] += 1
+            else:
+                document = from_record(kept, number, place, self.label_names, True)
+                inside = [span for span in document.spans if not is_outside(span.label.strip())]
+                yield dataclasses.replace(document, spans=inside)
 
 
 def _unknown_form(file: PlainFile) -> InputError:
     return InputError(
-        f"{file.name} is not Markdown (.md), HTML (.html), JSON Lines, Parquet, or CoNLL with a token and "
-        "its tag on each line. Save it as one of them."
+        f"{file.name} is not Markdown (.md), HTML (.html), JSON, a table with text and spans, or CoNLL "
+        "with a token and its tag on each line. Save it as one of them."
     )
 
 
@@ -178,21 +195,6 @@ def _conll_layout(found: Sniffed) -> conll.Layout | None:
     if layout.bare_tags and not layout.has_header and (layout.tag != -1 or 2 * len(set(tags)) > len(tags)):
         return None
     return layout if 2 * sum(map(bool, tags)) > len(tags) > 1 and ("O" in tags or layout.has_header) else None
-
-
-def _texts_as_given(found: Sniffed, table: Table) -> Iterator[Document]:
-    """A table's reader tidies its cells, and offsets have to count in a text as the file has it."""
-    find, name = functools.partial(grids.find_header, wanted=["text"]), table.name
-    if found.kind == "workbook":
-        grid = grids.workbook(found.file.path, name, find, found.sheet, lambda note: None)
-    else:
-        grid = grids.delimited(found.lines, name, find)[1]
-    column, id_ = table.require("text"), table.find("id")
-    for number, row in enumerate(table.rows, 1):
-        if text := row.cells[column]:
-            values = next((values for line, values in grid if line == row.line), [])
-            text = next((v for v in values if isinstance(v, str) and cell_text(v) == text), text)
-        yield Document(number if id_ is None else row.cells[id_], table.place(row), text, [])
 
 
 def _without_link_lists(prose: Prose) -> tuple[str, list[Span], int]:
