@@ -66,10 +66,11 @@ def test_prose_that_begins_like_a_header_is_no_table(tmp_path):
     assert read(write(tmp_path / "a.txt", "\n".join(lines))) == lines
 
 
-@pytest.mark.parametrize("mark", "\t,;")
-def test_a_table_that_is_named_txt_is_not_read_as_lines(tmp_path, mark):
-    rows = [["id", "document", "label"], *([str(n), f"oak {n}", "1"] for n in range(5))]
-    path = write(tmp_path / "a.txt", "\n".join(map(mark.join, rows)))
+@pytest.mark.parametrize("title", ["", "Export of May\n\n"])
+@pytest.mark.parametrize("mark", ["\t", ",", ";", ", "])
+def test_a_table_that_is_named_txt_is_not_read_as_lines(tmp_path, mark, title):
+    rows = [["id", "document", "label (mine)"], *([str(n), f"oak {n}", "1"] for n in range(5))]
+    path = write(tmp_path / "a.txt", title + "\n".join(map(mark.join, rows)))
     with pytest.raises(InputError, match=r"document.*--field"):
         read(path)
     assert read(path, "document") == [f"oak {n}" for n in range(5)]
@@ -80,6 +81,18 @@ def test_a_table_that_is_named_txt_is_not_read_as_lines(tmp_path, mark):
 )
 def test_lines_with_the_same_marks_are_no_table(tmp_path, line):
     assert read(write(tmp_path / "a.txt", f"{line}\n" * 5)) == [line.strip()] * 5
+
+
+def test_lines_with_tabs_are_texts_under_the_header_that_the_error_names(tmp_path):
+    lines = ["1\tthe oak, too", "2\tthe sea", "3\tmoss"]
+    with pytest.raises(InputError, match='make "text" the first line'):
+        read(write(tmp_path / "a.txt", "\n".join(lines)))
+    assert read(write(tmp_path / "a.txt", "\n".join(["text", *lines]))) == lines
+
+
+@pytest.mark.parametrize("name", ["a.json", "piped"])
+def test_a_json_list_of_strings_is_a_corpus(tmp_path, name):
+    assert read(write(tmp_path / name, json.dumps(TEXTS))) == TEXTS
 
 
 def test_nested_fields_give_each_text_and_rows_without_one_are_counted(tmp_path):

@@ -1,5 +1,6 @@
 """A distilled encoder for onnxruntime and for plain transformers."""
 
+import functools
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from stoker.inputs.tables import _GAPS, cell_text
-from stoker.nn.encoders import quietly
+from stoker.nn.encoders import ONLY_OWN_CODE, quietly
 from stoker.nn.unpadded import padded_means
 from stoker.recipes.distill.predict import Embedder, load
 from stoker.recipes.distill.windows import PASSAGE
@@ -57,8 +58,8 @@ import torch
 import transformers
 
 folder = {folder!r}
-tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-model = transformers.AutoModel.from_pretrained(folder)
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+model = transformers.AutoModel.from_pretrained(folder, {own_code})
 
 
 {windows}
@@ -98,11 +99,13 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
 
 
 def to_hf(folder: ModelFolder, out: Path) -> Exported:
+    embedder = load(folder, "cpu")
     for name in read_manifest(folder.path / MANIFEST)["files"]:
         shutil.copyfile(folder.path / name, out / name)
+    embedder.network.config.to_json_file(out / "config.json")  # as it was loaded, which names no kernel
     tokenizing = "tokenizer.encode(passage, add_special_tokens=False, verbose=False)"
     with quietly():
-        return _checked(_HF, tokenizing, load(folder, "cpu"), out)
+        return _checked(_HF, tokenizing, embedder, out)
 
 
 def _checked(template: str, tokenizing: str, embedder: Embedder, out: Path) -> Exported:
@@ -117,7 +120,9 @@ def _checked(template: str, tokenizing: str, embedder: Embedder, out: Path) -> E
         after=windower.after,
         blank=windower.windows([""])[0][0].tolist(),
     )
-    exec(template.format(folder=str(out), windows=windows), names := dict[str, Any]())
+    own_code = ", ".join(f"{name}={value}" for name, value in ONLY_OWN_CODE.items())
+    program = functools.partial(template.format, windows=windows, own_code=own_code)
+    exec(program(folder=str(out)), names := dict[str, Any]())
     found = np.vstack([names["embed"](text) for text in _CHECKED])
-    usage = f"```python\n{template.format(folder='.', windows=windows)}\n```"
+    usage = f"```python\n{program(folder='.')}\n```"
     return Exported(usage, difference(found, embedder.vectors(map(cell_text, _CHECKED))))

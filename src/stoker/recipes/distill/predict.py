@@ -16,6 +16,7 @@ from stoker.engine.public import Device
 from stoker.errors import InputError, Say, StokerError, warn
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.tables import cell_text
+from stoker.nn.encoders import read_config
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import Tokens, in_passes
 from stoker.nn.unpadded import token_states
@@ -82,7 +83,7 @@ class Embedder:
 
 
 def load(folder: ModelFolder, device: str) -> Embedder:
-    setup = transformers.AlbertConfig.from_json_file(folder.path / "config.json")
+    setup = read_config(str(folder.path), "Copy the model folder again.")
     network = rebuilt(folder, lambda: transformers.AlbertModel(setup))
     windower = Windower(
         Tokenizer.from_file(str(folder.path / "tokenizer.json")), setup.max_position_embeddings

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import functools
 import itertools
 import re
@@ -12,7 +13,7 @@ from typing import Any
 
 from stoker.errors import InputError, listing, suggest
 from stoker.inputs.cache import key_of
-from stoker.inputs.grids import column_key
+from stoker.inputs.grids import DELIMITERS, column_key
 from stoker.inputs.records import rows_within
 from stoker.inputs.sniffing import Sniffed, sniff
 from stoker.inputs.tables import cell_text, read_table
@@ -23,7 +24,9 @@ SUFFIXES = TABLE_SUFFIXES | {".md", ".text"}
 NO_TEXT = "rows have no text"
 _USUAL_FIELD = "text"
 _ROWS_THAT_SHOW_COLUMNS = 20
-_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w-]+){0,2})?(?<!\.)")
+_MOST_TITLE_LINES = 3
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w()-]+){0,2})?(?<!\.)")
+_LIST_OF_STRINGS = re.compile(r'\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 # So that a misspelt field is refused without reading all of a large file.
 _ROWS_TO_FIND_A_FIELD = 10_000
 
@@ -90,6 +93,8 @@ class Reader:
         name = found.file.name
         if found.is_blank():
             return self._of_lines(found.lines(), name) if self._keep_blank else iter(())
+        if found.kind == "text" and _LIST_OF_STRINGS.match(found.start):  # a pipe has no suffix
+            found = dataclasses.replace(found, kind="json")
         if not found.has_records and self._is_table(found):
             return self._of_table(found)
         self._notes += found.notes()
@@ -143,7 +148,8 @@ class Reader:
         if waiting:
             raise InputError(
                 f'{name} has no column or field "{self._fields[0]}". {suggest(self._fields[0], offered)} '
-                "Name the one that holds the text with --field. A table needs a header."
+                "Name the one that holds the text with --field. A table needs a header; if each line is "
+                'one text, make "text" the first line.'
             )
 
 
@@ -154,15 +160,20 @@ def require_fields(fields: Iterable[str], found: Collection[str], name: str) -> 
 
 
 def _has_columns(start: str) -> bool:
-    """Whether the first line is a row of names, and the next lines have as many cells."""
-    lines = [line for line in start.splitlines() if line.strip()][:_ROWS_THAT_SHOW_COLUMNS] or [""]
-    return any(
-        min(len(header), len(body)) > 1
-        and header[-1] != ""  # a verse ends in a comma
-        and all(map(_COLUMN_NAME.fullmatch, header))
-        and sum(len(row) == len(header) for row in body) >= 0.8 * len(body)
-        for header, *body in (csv.reader(lines, delimiter=mark) for mark in ",;|")
-    )
+    """Whether one of the first lines is a row of names, and the next lines have as many cells."""
+    lines = [line for line in start.splitlines() if line.strip()][:_ROWS_THAT_SHOW_COLUMNS]
+    for at, mark in itertools.product(range(min(len(lines), 1 + _MOST_TITLE_LINES)), DELIMITERS):
+        header, *body = csv.reader(lines[at:], delimiter=mark, skipinitialspace=True)
+        if (
+            len(header) > 1 + (f"{mark} " in lines[at])  # prose has a space after its commas too
+            and len(body) > 1 + at
+            and header[-1] != ""  # a verse ends in a comma
+            and any(header[:-1])
+            and all(map(_COLUMN_NAME.fullmatch, header))
+            and sum(len(row) == len(header) for row in body) >= 0.8 * len(body)
+        ):
+            return True
+    return False
 
 
 def _text(value: object, field: str, place: str) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.errors import InputError
-from stoker.nn.encoders import quietly
+from stoker.nn.encoders import ONLY_OWN_CODE, config_of, quietly
 from stoker.nn.unpadded import padded_states
 from stoker.recipes.stored import predicting_on
 from stoker.recipes.tag import portable
@@ -38,7 +38,8 @@ import transformers
 
 import inputs  # in this folder
 
-network = transformers.AutoModelForTokenClassification.from_pretrained(".").requires_grad_(False)
+network = transformers.AutoModelForTokenClassification.from_pretrained(".", trust_remote_code=False)
+network.requires_grad_(False)
 tagger = inputs.Tagger(lambda feed: network(torch.tensor(feed["input_ids"])).logits.softmax(dim=2).numpy())
 spans = tagger("Anna Berg lives in Oslo.")
 ```"""
@@ -115,13 +116,15 @@ def to_hf(folder: ModelFolder, out: Path) -> Exported:
             "Use --to onnx, or train with --units words."
         )
     with quietly() as transformers:
-        config = transformers.AutoConfig.from_pretrained(folder.path / "encoder")
+        config = config_of(transformers, folder.path / "encoder")
         config.id2label, config.label2id = (
             dict(enumerate(model.tags)),
             {t: n for n, t in enumerate(model.tags)},
         )
         try:
-            plain = transformers.AutoModelForTokenClassification.from_config(config, dtype=torch.float32)
+            plain = transformers.AutoModelForTokenClassification.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
             plain.base_model.load_state_dict(model.encoder.network.state_dict())
             plain.classifier.load_state_dict(model.head.state_dict())
         except (ValueError, RuntimeError, AttributeError):
@@ -130,7 +133,7 @@ def to_hf(folder: ModelFolder, out: Path) -> Exported:
             ) from None
         plain.save_pretrained(out)
         _wrapped(transformers, model).save_pretrained(out)
-        network = transformers.AutoModelForTokenClassification.from_pretrained(out)
+        network = transformers.AutoModelForTokenClassification.from_pretrained(out, **ONLY_OWN_CODE)
     return export.checked(
         _HF, lambda feed: network(torch.tensor(feed["input_ids"])).logits.softmax(dim=2).numpy()
     )
