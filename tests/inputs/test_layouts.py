@@ -74,6 +74,7 @@ def test_only_the_rows_of_data_are_read(tmp_path, layout):
     "rows",
     [
         [HEADER[:2], *[["total", "12.50"], ["tax", "1.20"]] * 3, ["total", "9.90"]],
+        [["label", "amount"], *[["Good", "9"], ["Average", "5"]] * 3, ["Average", ""], ["Good", "8"]],
         [HEADER, *ROWS, ["total", "all of it is late", "1", "2"]],
         [HEADER, ["billing", "nothing is known", "unknown", "n/a"], *ROWS],
         [HEADER, ["rare", "nothing is known", "", ""], *ROWS],

@@ -81,7 +81,7 @@ class Shape:
             values = Counter(cells[2:] if len(cells) > 5 else [""])
             self._values.append((values, all(map(_FIGURE.match, values)), 5 * len(values) < len(cells)))
         self._names = [name.lower() for name in header if name]
-        self._wanted, self._has_total = set(map(column_key, wanted)), False
+        self._wanted, self._data_begins = set(map(column_key, wanted)), set[str]()
         self._lower_headers = [cells for cells in head[:2] if self._describes(cells)]
 
     def _describes(self, cells: list[str]) -> bool:
@@ -109,8 +109,8 @@ class Shape:
             return len(cells) == 1 and are_few and values[first] < 2
         ends = not following or (following != first and _TOTAL.fullmatch(following))
         lacks = not all(any(cells[at : at + 1]) for at in self._always_filled)
-        self._has_total |= not (lacks or (rest and total[1] and ends))
-        return lacks or not self._has_total
+        self._data_begins |= set() if lacks or (rest and total[1] and ends) else {first}  # a grade "Average"
+        return first not in self._data_begins and (lacks or not self._data_begins)
 
 
 def delimited(lines: Callable[[], Iterator[str]], name: str, find: Finder) -> tuple[str, Iterator[Line]]:

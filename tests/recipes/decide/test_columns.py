@@ -93,6 +93,12 @@ def test_a_column_that_is_the_answer_in_all_but_a_row_or_two_is_asked_about(tmp_
     assert prepare(table, Config(categorical=("outcome",))).schema.categorical == ["outcome"]
 
 
+def test_among_few_states_a_column_that_decides_alone_is_asked_about(tmp_path):
+    rows = [[["red", "blue"][n % 2], "SML"[n % 3], "ab"[n % 2]] for n in range(60)]
+    with pytest.raises(InputError, match=r'one to one.*--categorical "colour"'):
+        prepare(write_csv(tmp_path / "a.csv", ["colour", "size", "label"], rows), Config())
+
+
 def test_an_identifier_is_known_though_it_was_oversampled_with_its_record(tmp_path):
     chance = random.Random(0)
     rows = [[n, chance.random(), "ab"[n >= 20]] for n in range(100)]

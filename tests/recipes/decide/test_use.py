@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import json
 import random
 import re
@@ -130,7 +131,7 @@ def test_a_model_of_format_1_finds_its_codes_in_a_data_frame():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_every_format_of_a_table_gives_the_same_features_and_the_same_split(tmp_path, seed):
+def test_every_format_of_a_table_gives_the_same_features_split_and_answers(tmp_path, seed):
     chance, start = random.Random(seed), datetime.datetime(2024, 3, 30)
     makers = {
         "number": lambda: round(chance.uniform(-1e4, 1e4), chance.randrange(4)),
@@ -164,6 +165,20 @@ def test_every_format_of_a_table_gives_the_same_features_and_the_same_split(tmp_
     for other in others:
         assert list(stored_examples(other.splits["val"])) == list(stored_examples(first.splits["val"]))
         assert (other.fingerprints, other.schema.categories) == (first.fingerprints, first.schema.categories)
+    flags = ["--categorical", *config.categorical, "--steps", 2, "--out", tmp_path / "run"]
+    command("train", "decide", tmp_path / "a.parquet", *flags)
+    model = stoker.load(tmp_path / "run")
+    expected = [{"row": number} | line for number, line in enumerate(model.predict(frame), 1)]
+    gaps = {"keep_default_na": False, "na_values": ["", "NA"]}  # else pandas makes "None" one of them
+    for suffix, read in {
+        "csv": functools.partial(pd.read_csv, **gaps),
+        "xlsx": functools.partial(pd.read_excel, **gaps),
+        "parquet": pd.read_parquet,
+        "jsonl": functools.partial(pd.read_json, lines=True),
+    }.items():
+        assert command("predict", tmp_path / "run", tmp_path / f"a.{suffix}").lines == expected, suffix
+        lines = model.predict(read(tmp_path / f"a.{suffix}"))
+        assert [{"row": number} | line for number, line in enumerate(lines, 1)] == expected, suffix
 
 
 def test_predict_writes_a_numbered_line_for_each_row_and_abstains_on_blank_ones(run, tmp_path):

@@ -89,7 +89,14 @@ def inferred_kinds(
         if column in kinds and kinds[column].kind != "grid":
             giveaways.refuse_near_copy(table, column, sample.cells(column), sample.answers)
     unnamed = {c: v for c, v in again.items() if not giveaways.is_named_after(table.columns[c], [label])}
-    return kinds | unnamed if len(unnamed) == 1 and not others else kinds
+    if len(unnamed) == 1 and not others:
+        return kinds | unnamed
+    # Among so few states, it may as well be the one column that decides.
+    if len(unnamed) == 1 and 10 * len({tuple(row.cells[c] for c in others) for row in sample.rows}) <= len(
+        sample.rows
+    ):
+        raise giveaways.copy_or_feature(table, *unnamed, "one to one")
+    return kinds
 
 
 def _inherited(table: Table, name: str, before: Roles | None) -> Verdict | None:

@@ -64,15 +64,18 @@ def repeats_the_answer(
 def refuse_near_copy(table: Table, column: int, cells: Sequence[str], answers: Sequence[str]) -> None:
     """One to one but for a few rows: the answer before some were corrected, or a very strong feature."""
     pairs = Counter(pair for pair in zip(map(category_value, cells), answers, strict=True) if pair[0])
-    counts, name = Counter(answers), table.columns[column]
-    usual = Counter(dict(pairs.most_common(len(counts))))
+    usual = Counter(dict(pairs.most_common(len(set(answers)))))
     others, informative = pairs.total() - usual.total(), usual.total() - max(usual.values(), default=0)
     if 0 < others <= informative / 100 and 2 * usual.total() >= len(cells) and _is_one_to_one(usual):
-        raise InputError(
-            f'{table.name}: column "{name}" matches the answers in all but {others:,} of {len(cells):,} '
-            f'rows. If it is a copy of them, pass --ignore "{name}". If new rows will have it, '
-            f'pass --categorical "{name}".'
-        )
+        raise copy_or_feature(table, column, f"in all but {others:,} of {len(cells):,} rows")
+
+
+def copy_or_feature(table: Table, column: int, closely: str) -> InputError:
+    name = table.columns[column]
+    return InputError(
+        f'{table.name}: column "{name}" matches the answers {closely}. If it is a copy of them, '
+        f'pass --ignore "{name}". If new rows will have it, pass --categorical "{name}".'
+    )
 
 
 def one_hot(columns: Mapping[int, Sequence[str]], answers: Sequence[str]) -> list[int]:

@@ -20,6 +20,7 @@ _GAP_WORDS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "#NA", "
 _GAP_CATEGORIES = {word.lower() for word in _GAP_WORDS} - {"none"}
 _TYPED = re.compile(r"true|false|[-+]?\d+\.0+|\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.+z -]{0,20}", re.IGNORECASE)
 _DECIMAL = re.compile(r"(-?\d+)(?:\.(\d*?)0*)?")
+_TRUTH_VALUES = {"1": "true", "0": "false", "true": "1", "false": "0"}
 _MOST_DIGITS = 20
 
 
@@ -75,6 +76,8 @@ def _spellings(value: str) -> Iterator[str]:
     """The value, and then what training may have read where a typed file or a data frame has it."""
     yield value
     yield (value := category_value(value))
+    if value in _TRUTH_VALUES:  # pandas.read_excel makes numbers of them, if the column has a gap
+        yield _TRUTH_VALUES[value]
     if not value:
         yield from ["none", *sorted(_GAP_CATEGORIES)]
     elif number := _DECIMAL.fullmatch(value):
