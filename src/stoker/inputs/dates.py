@@ -87,8 +87,6 @@ def read_dates(
 def _parse(cell: str, order: str) -> tuple[int, int] | None:
     text = cell.lower().lstrip("'")
     with contextlib.suppress(ValueError, OverflowError):
-        if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's count of days
-            return round((float(text) - EXCEL_DAYS) * DAY_SECONDS), 0
         # As Unix time in thousandths, these would all fall in the 1970s.
         if compact := re.fullmatch(r"((?:19|20)\d{6})[t _]?(\d\d)(\d\d)(\d\d)?", text):
             text = f"{compact[1]} {compact[2]}:{compact[3]}:{compact[4] or '00'}"
@@ -105,11 +103,11 @@ def _parse(cell: str, order: str) -> tuple[int, int] | None:
 @functools.lru_cache(maxsize=1 << 16)
 def _day(text: str, order: str) -> int:
     """Raises ValueError for what is no date. A month or a quarter stands for its first day."""
+    if re.fullmatch(r"\d{5}(\.\d+)? *", text):  # a spreadsheet's count of days
+        return round((float(text) - EXCEL_DAYS) * DAY_SECONDS)
     if re.search(r"[^-/.,'\s\da-z年月日년월일]", text):
         raise ValueError(text)
     text = " ".join(re.findall(r"\d+|[a-z]+", re.sub(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*", "", text)))
-    if re.fullmatch(r"\d{5}", text):
-        return (int(text) - EXCEL_DAYS) * DAY_SECONDS
     if re.fullmatch(r"\d{4} w \d\d( \d)?", text):
         text = datetime.date.fromisoformat(text.replace(" ", "").upper()).isoformat()
     elif compact := re.fullmatch(r"((?:1[89]|2[01])\d\d)(\d\d)(\d\d)?", text):

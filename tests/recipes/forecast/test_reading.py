@@ -3,10 +3,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from stoker.errors import InputError
 from stoker.recipes.forecast import portable, reading
 from stoker.recipes.forecast.config import Format
+from stoker.recipes.forecast.data import History
 from stoker.recipes.forecast.panel import without_jumps, without_stale
 from stoker.recipes.forecast.prices import series
 
@@ -365,6 +367,17 @@ def test_an_exports_inputs_refuse_what_predict_would_not_answer_alike(tmp_path, 
     (tmp_path / "model.json").write_text(json.dumps({"horizon": 2, "market": False}))
     with pytest.raises(ValueError, match=cause):
         portable.build(prices, tmp_path)
+
+
+@pytest.mark.parametrize(("horizon", "market"), [(2, False), (45, True)])
+def test_an_exports_inputs_are_those_of_training(tmp_path, horizon, market):
+    prices = 50 * np.exp(np.random.default_rng(0).standard_t(3, (300, 6)).cumsum(0) / 100)
+    prices[250, 0] = np.nan
+    (tmp_path / "model.json").write_text(json.dumps({"horizon": horizon, "market": market}))
+    history = History(reading.Reader(Format(), print).read_frame(prices), horizon, market)
+    inputs, unit, _ = history.windows(torch.full([6], 299), torch.arange(6))
+    for found, expected in zip(portable.build(prices, tmp_path).values(), (*inputs, unit[:, 0]), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_a_row_of_units_under_the_header_names_no_asset(tmp_path):
