@@ -95,7 +95,7 @@ def inferred_kinds(
     if len(unnamed) == 1 and 10 * len({tuple(row.cells[c] for c in others) for row in sample.rows}) <= len(
         sample.rows
     ):
-        raise giveaways.copy_or_feature(table, *unnamed, "one to one")
+        raise giveaways.copy_or_feature(table, min(unnamed), "one to one")
     return kinds
 
 

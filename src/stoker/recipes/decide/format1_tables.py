@@ -4,13 +4,11 @@ It kept totals, second headers and a spreadsheet's errors, gave 32-bit numbers a
 neither merged cells, unnamed columns nor JSON below its second level.
 """
 
-import contextlib
 import datetime
 import functools
 import itertools
 import warnings
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,38 +17,27 @@ import pyarrow.parquet
 from stoker.errors import InputError
 from stoker.inputs import grids
 from stoker.inputs.grids import Finder, Line, column_key
-from stoker.inputs.sniffing import Sniffed, sniff
+from stoker.inputs.sniffing import Sniffed
 from stoker.inputs.tables import Row, Table, cell_text
-from stoker.inputs.unpacking import unpacked
 
 
-@contextlib.contextmanager
-def open_table(
-    path: Path,
-    wanted: Collection[str],
-    encoding: str | None = None,
-    lines_as: str | None = None,
-    *,
-    sheet: str | None = None,
-) -> Iterator[Table]:
-    """As `inputs.tables.open_table`. Format 1 chose the `sheet` itself."""
-    with unpacked(path) as plain:
-        found, find = sniff(plain, encoding), functools.partial(grids.find_header, wanted=wanted)
-        if found.is_blank():
-            raise InputError(f"{plain.name} is empty.")
-        table = Table(plain.name, [], iter(()), None, found.unit, found.notes())
-        if found.has_records:
-            lines = _records(found, set(map(column_key, wanted)))
-        elif found.kind == "workbook":
-            lines = _best_sheet(found, find)
-        elif lines_as is not None and plain.suffix in (".txt", "") and not found.is_table_with(wanted):
-            lines = enumerate([text] for text in itertools.chain([lines_as], found.lines()))
-        else:
-            table.delimiter, lines = grids.delimited(found.lines, plain.name, find)
-        header = [_cell(name) for name in next(lines, (0, []))[1]]
-        header = header if found.has_records else [" ".join(name.split()) for name in header]
-        table.columns, table.rows = list(filter(None, header)), _rows(lines, header, found.has_records)
-        yield table
+def read_table(found: Sniffed, wanted: Collection[str], lines_as: str | None) -> Table:
+    plain, find = found.file, functools.partial(grids.find_header, wanted=wanted)
+    if found.is_blank():
+        raise InputError(f"{plain.name} is empty.")
+    table = Table(plain.name, [], iter(()), None, found.unit, found.notes())
+    if found.has_records:
+        lines = _records(found, set(map(column_key, wanted)))
+    elif found.kind == "workbook":
+        lines = _best_sheet(found, find)
+    elif lines_as is not None and plain.suffix in (".txt", "") and not found.is_table_with(wanted):
+        lines = enumerate([text] for text in itertools.chain([lines_as], found.lines()))
+    else:
+        table.delimiter, lines = grids.delimited(found.lines, plain.name, find)
+    header = [_cell(name) for name in next(lines, (0, []))[1]]
+    header = header if found.has_records else [" ".join(name.split()) for name in header]
+    table.columns, table.rows = list(filter(None, header)), _rows(lines, header, found.has_records)
+    return table
 
 
 def _cell(value: object) -> str:

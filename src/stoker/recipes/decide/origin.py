@@ -47,8 +47,8 @@ def origins(launch: Launch, config: Config, tasks: Iterable[str]) -> dict[str, O
 def _for_a_new_task(roles: dict[str, Roles]) -> Roles:
     """A lone task may just have got a name. Of several, what any had to ignore stays ignored."""
     first, *others = roles.values()
-    ignored = {name: kind for own in roles.values() for name, kind in own.named.items() if kind == "ignore"}
-    return Roles(ignored) if others else first
+    ignored = [name for own in roles.values() for name, kind in own.named.items() if kind == "ignore"]
+    return Roles(dict.fromkeys(ignored, "ignore")) if others else first
 
 
 def _decoded(recorded: dict[str, Any]) -> dict[str, Roles]:

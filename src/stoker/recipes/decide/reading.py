@@ -1,5 +1,6 @@
 """From a training table to checked examples in the cache, a few thousand rows at a time."""
 
+import contextlib
 import dataclasses
 import json
 import tempfile
@@ -17,8 +18,9 @@ from stoker.inputs.cache import Arrays, Entry, Ragged, Writer, key_of, streamed
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.grids import column_key
 from stoker.inputs.names import folded
-from stoker.inputs.tables import Row, Table, open_table
-from stoker.inputs.unpacking import content_key
+from stoker.inputs.sniffing import sniff
+from stoker.inputs.tables import Row, Table, read_table
+from stoker.inputs.unpacking import content_key, unpacked
 from stoker.recipes.decide import format1_tables
 from stoker.recipes.decide.answers import Spelling, usual_spellings
 from stoker.recipes.decide.choices import Tally, declared
@@ -92,8 +94,7 @@ def read_scored(path: Path, spec: TaskSpec, schema: Schema, training: Source) ->
     """The file of --val or --test."""
 
     def write(writer: Writer) -> dict[str, Any]:
-        opened = open_table if schema.folds else format1_tables.open_table
-        with opened(path, wanted_columns(schema, labelled=True), spec.encoding, sheet=spec.sheet) as table:
+        with _opened(path, wanted_columns(schema, labelled=True), None, spec, not schema.folds) as table:
             _add(writer, _answered(table, schema, spec), schema.folds)
         if not writer.length("cells"):
             raise _no_answers(table, [])
@@ -101,6 +102,15 @@ def read_scored(path: Path, spec: TaskSpec, schema: Schema, training: Source) ->
 
     key = [training.key, content_key(path)]
     return Source.of(path, key, streamed("scored", key, write))
+
+
+@contextlib.contextmanager
+def _opened(
+    path: Path, wanted: list[str], lines_as: str | None, spec: TaskSpec, format1: bool
+) -> Iterator[Table]:
+    read = format1_tables.read_table if format1 else read_table
+    with unpacked(path) as plain:
+        yield read(sniff(plain, spec.encoding, spec.sheet), wanted, lines_as)
 
 
 def _answered(table: Table, schema: Schema, spec: TaskSpec) -> Iterator[_Read]:
@@ -122,8 +132,7 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None, origin: Orig
     wanted = [spec.label, CHOICES_COLUMN, *spec.votes, *filter(None, [spec.acceptable, spec.state])]
     lone_text = teacher.lone_text if teacher else None
     wanted += [*teacher.schema.answers.names, *teacher.schema.columns] if teacher else []
-    opened = format1_tables.open_table if origin.format1 else open_table
-    with opened(spec.data, wanted, spec.encoding, lone_text, sheet=spec.sheet) as table:
+    with _opened(spec.data, wanted, lone_text, spec, origin.format1) as table:
         spec = as_the_teachers(table, spec, teacher.schema.answers) if teacher else spec
         answers, places = answer_columns(table, spec, teacher.schema.answers if teacher else None)
         spec = with_inherited(table, spec, origin.roles, answers.names) if origin.roles else spec
@@ -141,7 +150,7 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None, origin: Orig
     notes += table.notes()
     if spec.unlabelled is not None and teacher is not None:
         wanted = [*wanted_columns(schema, labelled=False), *teacher.schema.columns]
-        with opened(spec.unlabelled, wanted, spec.encoding, lone_text, sheet=spec.sheet) as more:
+        with _opened(spec.unlabelled, wanted, lone_text, spec, origin.format1) as more:
             _add(writer, reading.read(more, more.rows, labelled=False), schema.folds)
         notes += more.notes()
     if not writer.length("cells"):
