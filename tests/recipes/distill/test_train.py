@@ -201,13 +201,16 @@ def test_pure_minilmv2_learns_from_the_relations_alone_and_scores_the_test_texts
     assert summary(tmp_path)["scored_on"] == {"split": "test", "rows": rows, "unit": "texts"}
 
 
-def test_init_takes_over_an_earlier_student_token_by_token(arguments, run, tmp_path):
-    flags = "--init", run, "--steps", 1, "--lr", 0, "--vocabulary", 1000
-    command(*arguments(*flags, "--max-tokens", 16), "--out", tmp_path / "more")
+def test_init_takes_over_an_earlier_student_token_by_token_with_its_teacher(files, run, tmp_path):
+    sizes = [*SIZES[:4], "--relation-heads", 4, "--precision", "fp32"]
+    again = "train", "distill", files / "corpus.txt", *sizes, "--init", run, "--steps", 1, "--lr", 0
+    command(*again, "--vocabulary", 1000, "--max-tokens", 16, "--heads", 2, "--out", tmp_path / "more")
+    recorded = [json.loads((one / "run.json").read_text()) for one in (run, tmp_path / "more")]
+    assert len({(own["command"]["settings"]["teacher"], own["config"]["layers"]) for own in recorded}) == 1
     assert summary(tmp_path / "more")["vocabulary"]["tokens"] > summary(run)["vocabulary"]["tokens"]
     embeddings = (stoker.load(folder).embed(["바다 under the oak"]) for folder in (run, tmp_path / "more"))
     np.testing.assert_array_equal(*embeddings)
-    assert "of these sizes" in command(*arguments(*flags), "--out", tmp_path / "other", code=2).err
+    assert "Pass --heads 2 --max-tokens 16." in command(*again, "--out", tmp_path / "other", code=2).err
 
 
 def test_a_resume_with_another_teacher_is_refused(usual, run, teacher_of, tmp_path):

@@ -120,3 +120,12 @@ def test_a_run_of_format_1_hears_what_symusic_does_track_by_track():
     assert [(t.program, t.drums) for t in played.tracks] == [(t.program, t.is_drum) for t in theirs]
     notes = ([at, n.time, n.duration, n.pitch, n.velocity] for at, t in enumerate(theirs) for n in t.notes)
     assert played.notes.tolist() == sorted(notes)
+
+
+def test_songs_off_their_bar_lines_train_only_on_request(tmp_path):
+    for number in range(4):
+        late = [(onset + 0.1, length, pitch) for onset, length, pitch in notes_of(number)]
+        write_midi(tmp_path / f"{number}.mid", [(0, late)])
+    with pytest.raises(InputError, match=r"bar lines.*--unaligned"):
+        split(tmp_path)
+    assert sum(map(len, split(tmp_path, unaligned=True).values())) == 4

@@ -21,11 +21,13 @@ from stoker.recipes.music.config import PRESETS, Config
 from stoker.recipes.music.data import Piece
 from stoker.recipes.music.generation import Request, _Draft, compose
 from stoker.recipes.music.keys import parse_key
+from stoker.recipes.music.latents import repertoire_of
 from stoker.recipes.music.midi import read_song
 from stoker.recipes.music.model import Composer
 from stoker.recipes.music.sequences import collate_slots
 from stoker.recipes.music.song import Meter, Track, transposed
 from stoker.recipes.music.splits import prepare
+from stoker.recipes.music.train import _take_over
 from stoker.runs.model_folder import open_model
 
 SMALL = [
@@ -198,6 +200,22 @@ def test_a_new_head_trains_on_a_frozen_vae(run, songs, tmp_path):
     assert all(torch.equal(old[name], new[name]) for name in old if name.startswith(("encoder.", "decoder.")))
     scored = json.loads(command("evaluate", tmp_path, songs / "slow" / "0.mid", "--all-rows", "--json").out)
     assert scored["scored_on"]["rows"] == 23
+
+
+def test_init_keeps_the_mambas_labels_when_a_style_is_added(run, songs, tmp_path):
+    more, notes = shutil.copytree(songs, tmp_path / "songs"), []
+    for number in range(3):
+        write_tune(more / "added" / f"{number}.mid", number, 2, bars=3 + number)
+    parent = stoker.load(run)._model
+    repertoire = repertoire_of(prepare(more, Config(), Lineage())[0]["train"])
+    child = Composer(dataclasses.replace(parent.setup, repertoire=repertoire))
+    _take_over(child, stoker.read_weights(run), Config(init=run), notes.append)
+    assert repertoire.styles == ["added", *parent.setup.repertoire.styles] and not notes
+    theirs, ours = parent.prior.labels.weight, child.prior.labels.weight
+    assert torch.equal(torch.cat([ours[:1], ours[2:]]), theirs)
+    deeper = Composer(dataclasses.replace(parent.setup, prior_layers=2))
+    _take_over(deeper, stoker.read_weights(run), Config(init=run), notes.append)
+    assert "--prior-layers" in notes[0]
 
 
 def test_evaluate_leaves_out_the_songs_that_the_model_trained_on(run, songs, tmp_path):

@@ -118,3 +118,10 @@ def test_spellings_of_a_label_are_one_and_show_the_commonest_or_the_parents(corp
 def test_tags_with_their_role_last_are_refused(corpus):
     with pytest.raises(InputError, match="Write such tags as B-PER and I-PER"):
         corpus([{"tokens": ["Anna", "Berg"], "tags": ["PER_B", "PER_I"]}])
+
+
+def test_scores_after_a_model_without_a_record_say_what_they_rest_on(tmp_path):
+    train, val = (write_jsonl(tmp_path / f"{n}.jsonl", rows([n])) for n in range(2))
+    for ancestors, count in ((Lineage(), 0), (Lineage(({},)), 1)):
+        read_corpus(train, Config(val=val), ancestors, (notes := []).append)
+        assert sum("no full record" in note for note in notes) == count

@@ -8,13 +8,16 @@ from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError
 from stoker.recipes.config import Reading, TrainConfig
 
+TEACHER = "sentence-transformers/all-MiniLM-L6-v2"
+LAYERS = 3
 _LARGEST = {"width": 6144, "embedding_width": 6144, "ffn_width": 4 * 6144, "layers": 48}
 
 
 @dataclass(frozen=True)
 class Config(TrainConfig):
-    teacher: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A Hugging Face encoder by name or folder: BERT, RoBERTa, XLM-R, DistilBERT or ELECTRA."""
+    teacher: str | None = None
+    """A Hugging Face encoder by name or folder: BERT, RoBERTa, XLM-R, DistilBERT or ELECTRA. By default that
+    of --init, or else sentence-transformers/all-MiniLM-L6-v2."""
     teacher_layer: int | None = None
     """The teacher's layer to learn from, counted from 1. By default the last."""
     field: tuple[str, ...] = ()
@@ -31,8 +34,8 @@ class Config(TrainConfig):
     """The size of the student's word vectors."""
     width: int = 192
     """The size of the student's states, and of its embeddings of texts."""
-    layers: int = 3
-    """How many times the student applies its one layer."""
+    layers: int | None = None
+    """How many times the student applies its one layer. By default as that of --init, or else 3."""
     heads: int = 6
     """The student's attention heads."""
     ffn_width: int | None = None

@@ -22,7 +22,9 @@ from stoker.runs.files import digest_of
 class _Reader(Reader):
     """Only equal texts are copies, and a text file is a table only if its header names a field."""
 
-    key = staticmethod(key_of)
+    @staticmethod
+    def key(text: str) -> int:
+        return key_of(text)
 
     def _is_table(self, found: Sniffed) -> bool:
         header = found.start.partition("\n")[0]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stoker.nn.packing import Tokens
 from stoker.nn.unpadded import prepare, token_states
-from stoker.recipes.distill.config import Config
+from stoker.recipes.distill.config import LAYERS, Config
 from stoker.recipes.distill.teacher import Teacher, View, tapped
 from stoker.recipes.distill.vocabulary import Vocabulary
 
@@ -32,7 +32,7 @@ class Student(nn.Module):
             vocab_size=len(vocabulary),
             embedding_size=config.embedding_width,
             hidden_size=config.width,
-            num_hidden_layers=config.layers,
+            num_hidden_layers=config.layers or LAYERS,
             num_attention_heads=config.heads,
             intermediate_size=config.ffn_width or 4 * config.width,
             hidden_act="gelu",
@@ -81,14 +81,6 @@ class Student(nn.Module):
         axes = _principal_axes(states)[:, : self.axes.shape[1]]
         left, _, right = torch.linalg.svd((states @ axes).T @ own_states.cpu(), full_matrices=False)
         self.axes.copy_(axes @ left @ right)
-
-    def fits(self, stored: Mapping[str, Tensor]) -> bool:
-        """Whether an earlier student has the same sizes, but for its vocabulary."""
-
-        def shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-            return {name: tensor.shape[name == _WORDS :] for name, tensor in weights.items()}
-
-        return shapes(stored) == shapes(self.albert.state_dict())
 
     @torch.no_grad()
     def take_over(self, stored: Mapping[str, Tensor], rows: Mapping[int, int]) -> None:

@@ -121,11 +121,11 @@ def _placed(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
 def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The frozen model's score on a probe, in the shape of a run's summary."""
     from stoker.recipes.distill.probe import read_probe, tf_idf  # scikit-learn takes a second to import
-    from stoker.recipes.distill.splits import KIND, rows_trained_on
+    from stoker.recipes.distill.splits import has_record, rows_trained_on
 
     assert embedder.folder is not None
     lineage = Lineage() if options.all_rows else lineage_of(embedder.folder)
-    if not all(KIND in each and len(each[KIND].keys) for each in lineage.generations):
+    if not has_record(lineage):
         say(f"The model has no full record of its training texts. The score holds if none of {path} is one.")
     seen = functools.partial(rows_trained_on, lineage)
     probe = read_probe(path, options, _MOST_ROWS_SCORED, say, seen, "Pass --all-rows to score them too.")

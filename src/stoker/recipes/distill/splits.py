@@ -52,6 +52,8 @@ def prepare(
 ) -> Splits:
     ancestors = _complete(ancestors) if config.new_data else ancestors
     probe = None
+    if not has_record(ancestors) and (config.probe or sources.keys() - {"train"}):
+        say("The model of --init has no record of its texts. The scores hold if no scored text is one.")
     if config.probe is not None:
         seen = functools.partial(rows_trained_on, ancestors)
         way_out = "Pass a --probe that the model of --init never saw."
@@ -87,6 +89,10 @@ def read_corpus(
 
 def _keys(texts: Sequence[str]) -> Keys:
     return np.array([Reader.key(part) for text in texts for part in passages(text)], np.int64)
+
+
+def has_record(lineage: Lineage) -> bool:
+    return all(KIND in each and len(each[KIND].keys) for each in lineage.generations)
 
 
 def _complete(lineage: Lineage) -> Lineage:

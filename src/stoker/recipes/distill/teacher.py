@@ -15,7 +15,7 @@ from stoker.nn.compiling import uncompiled
 from stoker.nn.encoders import Pretrained, read_config, read_pretrained
 from stoker.nn.packing import Tokens
 from stoker.nn.unpadded import is_packable, token_states
-from stoker.recipes.distill.config import Config
+from stoker.recipes.distill.config import TEACHER, Config
 
 # Where the layers are, and in each the projections to queries, keys and values.
 _BERT = ("encoder.layer", ("attention.self.query", "attention.self.key", "attention.self.value"))
@@ -93,7 +93,7 @@ class Teacher:
 
 def load_teacher(config: Config) -> Teacher:
     """Whatever can be told from its settings is refused before its weights are fetched."""
-    name = config.teacher
+    name = config.teacher or TEACHER
     setup = read_config(name, _ADVICE)
     if setup.model_type not in _LAYOUTS or not is_packable(setup):
         kind = setup.model_type + " (a decoder, or with relative positions)" * (setup.model_type in _LAYOUTS)

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 
 from stoker.engine.public import Device, Optim, Recipe, Result, Stage, Task
-from stoker.errors import InputError
 from stoker.nn.inference import fix_weights, release_weights
 from stoker.nn.packing import Tokens
 from stoker.recipes.config import Launch
@@ -21,13 +19,13 @@ from stoker.recipes.distill.data import Noise, Rows
 from stoker.recipes.distill.finish import Comparison, HeldOut
 from stoker.recipes.distill.loss import Objective
 from stoker.recipes.distill.model import Student
+from stoker.recipes.distill.parent import settled, take_over
 from stoker.recipes.distill.predict import batches_of
 from stoker.recipes.distill.sources import sources_of
 from stoker.recipes.distill.splits import KIND, prepare
 from stoker.recipes.distill.teacher import Teacher, load_teacher
 from stoker.recipes.distill.vocabulary import Vocabulary
 from stoker.recipes.distill.windows import Windower
-from stoker.runs.model_folder import open_model
 
 _TOKENS_A_STEP = 1024
 _LEAST_STEPS = 2000
@@ -38,6 +36,7 @@ _TOKENS_AN_AXIS = 100
 def train(config: Config, launch: Launch) -> Result:
     device = Device.of(launch.runtime)
     paths, stored = config.split_paths(launch.data), launch.first_weights(config)
+    config, launch = settled(config, launch)
     sources = {name: sources_of(path, config.field, config.sheet) for name, path in paths.items()}
     teacher = load_teacher(config)
     cutter = Windower(teacher.tokenizer, config.max_tokens)
@@ -54,8 +53,8 @@ def train(config: Config, launch: Launch) -> Result:
 
     undistilled = functools.partial(_new_student, config, vocabulary, teacher)
     student = undistilled()
-    if stored is not None:
-        _take_over(student, vocabulary, config)
+    if stored is not None and config.init is not None:
+        take_over(student, vocabulary, config.init)
     count = sum(parameter.numel() for parameter in student.parameters())
     launch.say(f"The student has {count:,} parameters and {len(vocabulary):,} tokens")
     fingerprints = {"train": corpus.fingerprint, "teacher": teacher.fingerprint(), **splits.fingerprints}
@@ -95,21 +94,6 @@ def _new_student(config: Config, vocabulary: Vocabulary, teacher: Teacher) -> St
     if config.svd:
         student.start_embeddings(teacher, vocabulary)
     return student
-
-
-def _take_over(student: Student, vocabulary: Vocabulary, config: Config) -> None:
-    assert config.init is not None
-    earlier = open_model(config.init)
-    if earlier.recipe != "distill" or not student.fits(earlier.weights()):
-        raise InputError(
-            f"--init {config.init} is not a distilled student of these sizes. Pass that run's --width, "
-            "--embedding-width, --ffn-width and --max-tokens."
-        )
-    theirs = Tokenizer.from_file(str(earlier.path / "tokenizer.json")).get_vocab()
-    ours = vocabulary.tokenizer.get_vocab()
-    student.take_over(
-        earlier.weights(), {ours[token]: theirs[token] for token in ours.keys() & theirs.keys()}
-    )
 
 
 def _choose_targets(student: Student, objective: Objective, rows: Rows, noise: Noise, device: Device) -> None:

@@ -18,6 +18,8 @@ _WIDEST, _MOST_LAYERS = 2048, 48
 class Config(TrainConfig):
     songs: Path | None = None
     """A table whose column song names files, with a column style, a column split, or both."""
+    unaligned: bool = False
+    """Train although the bar lines seem not to be where the music has them, as in free playing."""
     width: int = 192
     """Of the VAE's transformers."""
     layers: int = 2

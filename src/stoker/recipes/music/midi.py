@@ -35,6 +35,7 @@ SUFFIXES = {".mid", ".midi", ".kar", ".rmi"}
 LARGEST_BYTES = 1 << 24
 NOTES, ON_GRID, BARS, ODD_BARS = "notes", "on the grid", "bars", "bars of one beat"
 """Counted beside the notes that were dropped or cut, whose keys say why."""
+UNALIGNED = "so the bar lines are probably not where the music has them"
 
 # Ticks between onsets, and how far in ticks an onset may stray. The first that fits all of a beat's onsets
 # wins. The finer grids ask for more, as loose playing would fit them by chance.
@@ -159,8 +160,5 @@ def reading_notes(counts: Counter[str]) -> list[str]:
     notes += [f"{count:,} notes {why}" for why, count in counts.items() if count and why.startswith("were")]
     if on_grid < 0.6 or (odd > 0.5 and counts[BARS] > 8):
         cause = "Few onsets lie on the grid" if on_grid < 0.6 else "Most bars have a single beat"
-        notes.append(
-            f"warning: {cause}, so the bar lines are probably not where the music has them. "
-            "Align the files to their beats first."
-        )
+        notes.append(f"warning: {cause}, {UNALIGNED}")
     return notes

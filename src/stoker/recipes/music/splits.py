@@ -13,7 +13,7 @@ from stoker.recipes.lineage import Lineage
 from stoker.recipes.music.catalogue import Catalogue, Listing
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.data import Split, read_songs
-from stoker.recipes.music.midi import Player
+from stoker.recipes.music.midi import UNALIGNED, Player
 from stoker.recipes.music.playback import play
 
 Splits = dict[str, Split]
@@ -23,8 +23,17 @@ MOST_HELD_OUT = 200
 def prepare(data: Path, config: Config, ancestors: Lineage) -> tuple[Splits, list[str]]:
     """The splits "train", "val" and perhaps "test", and notes on how they were read."""
     splits, notes = given_splits(data, config, play, least_in_a_folder=2)
+    if not config.unaligned and (doubt := next((note for note in notes if UNALIGNED in note), None)):
+        raise InputError(
+            f"{doubt.removeprefix('warning: ')}, and a model would learn no rhythm from these songs. "
+            "Align the files to their beats, or pass --unaligned to train on them as they are."
+        )
     for name in sorted(splits.keys() - {"train"}):
         seen = ancestors.trained_on(splits[name].keys)
+        if not (seen | ancestors.unseen(splits[name].keys)).all():
+            notes.append(
+                f"The model of --init has no full record of its songs. Scores hold if no {name} song is one."
+            )
         _leave_out(splits, name, seen, "songs that the model of --init trained on", notes)
     for name, scored in (("val", "test"), ("train", "test"), ("train", "val")):
         if name in splits and scored in splits:

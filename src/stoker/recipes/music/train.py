@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stoker.engine.public import Optim, Recipe, Result, Stage, Task
-from stoker.errors import InputError
+from stoker.errors import InputError, Say
 from stoker.recipes.config import Launch
 from stoker.recipes.lineage import Trained
 from stoker.recipes.music import format1
@@ -24,11 +24,13 @@ from stoker.recipes.music.model import Composer, Setup
 from stoker.recipes.music.phrases import Phrase, augment, collate
 from stoker.recipes.music.sequences import Slots, collate_slots, forget_labels
 from stoker.recipes.music.splits import prepare
-from stoker.recipes.stored import write_setup
+from stoker.recipes.stored import read_setup, write_setup
+from stoker.runs.model_folder import open_model
 
 _VALIDATION_PHRASES = 2000
 _SONGS_A_STEP = 4
 _LEAST_STEPS = 50
+_LABELS = "prior.labels.weight"
 # What an epoch of each stage costs against one of the autoencoder. It divides a budget.
 _EPOCH_COSTS = (0.4, 1.0, 1.0, 0.25)
 
@@ -45,7 +47,7 @@ def train(config: Config, launch: Launch) -> Result:
     sizes = {field.name: getattr(config, field.name) for field in dataclasses.fields(Setup)[:-1]}
     model = Composer(Setup(**sizes, repertoire=repertoire_of(splits["train"])))
     if stored is not None:
-        _take_over(model, stored, config)
+        _take_over(model, stored, config, launch.say)
     final = "test" if "test" in splits else "val"
     fingerprints = {name: split.fingerprint for name, split in splits.items()}
     finish = functools.partial(_finish, splits=splits, final=final)
@@ -57,9 +59,11 @@ def train(config: Config, launch: Launch) -> Result:
     return launch.fit(recipe, model, stages, config, budget, trained=trained)
 
 
-def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config) -> None:
+def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config, say: Say) -> None:
     """The VAE has to fit. Of the prior, whatever does is taken too, unless it is to be new."""
     own = model.state_dict()
+    if _LABELS in stored and stored[_LABELS].shape[1] == own[_LABELS].shape[1]:
+        stored = {**stored, _LABELS: _with_own_styles(model, stored[_LABELS], config)}
     fitting = {
         name: tensor for name, tensor in stored.items() if name in own and own[name].shape == tensor.shape
     }
@@ -67,8 +71,29 @@ def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config) ->
         raise InputError(
             f"The VAE of {config.init} does not fit. Pass that run's --width, --layers and --sigma-reparam."
         )
+    unfit = {name for name in {*own, *stored} if name.startswith("prior.")} - fitting.keys()
+    if unfit and not config.freeze_vae:
+        say(
+            f"The Mamba of {config.init} differs from this one, which starts partly anew. To go on with it, "
+            "pass that run's --prior-width, --prior-layers and --head."
+        )
     kept = {name: t for name, t in fitting.items() if not (config.freeze_vae and name.startswith("prior."))}
     model.load_state_dict(kept, strict=False)
+
+
+def _with_own_styles(model: Composer, theirs: Tensor, config: Config) -> Tensor:
+    """The prior's label vectors, of which the first stands for no style and the next for the styles."""
+    repertoire, rows = model.setup.repertoire, model.prior.labels.weight.detach().clone()
+    others = len(rows) - 1 - len(repertoire.styles)
+    rows[0], rows[-others:] = theirs[0], theirs[-others:]
+    try:
+        names = read_setup(open_model(str(config.init)), Setup).repertoire.styles
+    except InputError:  # a checkpoint has no names
+        return theirs if len(theirs) == len(rows) else rows
+    for row, name in enumerate(names, 1):
+        if style := repertoire.spelt(name):
+            rows[1 + repertoire.styles.index(style)] = theirs[row]
+    return rows
 
 
 def _optim(config: Config, lr: float) -> Optim:

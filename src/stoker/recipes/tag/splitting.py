@@ -41,10 +41,10 @@ def choose(
             leave_out(name, copies, f"copies of {_NAMES[of]} texts", f"Pass --{of} with other texts.")
 
     for name in list(paths)[1:]:
-        cause = "texts that the model of --init trained on"
-        leave_out(
-            name, keys[name].trained_on(ancestors), cause, f"Pass --{name} with texts that it never saw."
-        )
+        seen, cause = keys[name].trained_on(ancestors), "texts that the model of --init trained on"
+        leave_out(name, seen, cause, f"Pass --{name} with texts that it never saw.")
+        if not (seen | keys[name].unseen(ancestors)).all():
+            say(f"The model of --init has no full record of its texts. Scores hold if no {name} text is one.")
     leave_out_copies("train", of="test")
     if "val" in paths:
         leave_out_copies("val", of="test")

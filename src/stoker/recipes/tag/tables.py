@@ -18,7 +18,7 @@ COLUMNS = ("text", "tokens", "input_ids")
 def records(found: Sniffed, table: Table) -> Iterator[tuple[Row, dict[str, Any]]]:
     """A table's reader tidies its cells, and offsets have to count in a text as the file has it."""
     if all(table.find(name) is None for name in COLUMNS):
-        table.require("text")
+        table.require("text", "A table needs a header, with that name over its texts.")
     column, id_ = table.find("text"), table.find("id")
     for row, values in _in_workbook(found, table) if found.kind == "workbook" else _in_lines(found, table):
         record = {name: _value(cell) for name, cell in zip(table.columns, row.cells, strict=True)}
@@ -49,7 +49,7 @@ def _in_lines(found: Sniffed, table: Table) -> Iterator[tuple[Row, list[str]]]:
     with found.file.path.open(encoding=found.encoding, newline="") as file:
         for row, after in itertools.pairwise(itertools.chain(table.rows, [None])):
             assert row is not None
-            lines = list(itertools.islice(file, row.line - at, after and after.line - at))
+            lines = list(itertools.islice(file, row.line - at, after.line - at if after else None))
             at = row.line + len(lines)
             quoted = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded), [])
             yield row, quoted + "".join(lines[:1]).rstrip("\r\n").split(delimiter)
