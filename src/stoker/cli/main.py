@@ -21,11 +21,12 @@ _COMMANDS = {
     "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
     "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
     "generate": ("use", "RUN --out FILE.mid", "write a new song with a music model"),
-    "status": ("status", "RUN...", "show where runs stand, and how they differ"),
+    "status": ("status", "RUN...", "show runs' status and metrics, and how they differ"),
     "report": ("status", "RUN", "write the run's report.html"),
     "replay": ("explain", "RUN --step N", "take one step again, and list its rows by loss"),
     "check": ("explain", "SCRIPT.py", "try your own fit call for the usual silent faults"),
     "doctor": ("doctor", "[--device D]", "try this machine: training, exact resume, speed and disk"),
+    "cache": ("cache", "[--clear]", "show or clear the cache of prepared datasets"),
     "export": (
         "export",
         "RUN --to onnx|hf --out DIR",

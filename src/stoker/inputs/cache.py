@@ -1,7 +1,6 @@
-"""Prepared data: built once, keyed by content and settings, and read through memory maps."""
+"""The cache of prepared datasets: built once, keyed by content and settings, and read through memory maps."""
 
 import contextlib
-import functools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,11 +13,11 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
+from stoker.inputs.cache_versions import KINDS, versions_of
+from stoker.inputs.eviction import MANIFEST, cap_bytes, evict, open_in_use, stored_entries
 from stoker.runs.files import Damaged, checksum, digest_of, read_manifest, verify, write_manifest, writing
-from stoker.version import __version__
 
 Arrays = Mapping[str, NDArray[Any]]
-_MANIFEST = "entry.json"
 _HEADER_BYTES = 128  # NumPy pads its header so that the first axis can grow in place
 
 
@@ -29,7 +28,7 @@ class Entry:
 
 
 def key_of(name: str) -> int:
-    """A name as a number that fits an int64 array. Stored models hold these, so it may never change."""
+    """A hash that fits an int64 array. Stored models hold these, so it may never change."""
     return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1
 
 
@@ -82,7 +81,7 @@ class Writer:
                 file.close()
                 checksums[f"{name}.npy"] = checksum(self._folder / f"{name}.npy")
             # Not synced: whatever a power cut leaves fails its checksum, and is built again.
-            write_manifest(self._folder / _MANIFEST, {"facts": facts}, checksums)
+            write_manifest(self._folder / MANIFEST, {"facts": facts}, checksums)
 
     def _close(self) -> None:
         for file in self._files.values():
@@ -91,7 +90,7 @@ class Writer:
 
 
 def cached(kind: str, key: object, build: Callable[[], Entry]) -> Entry:
-    """As `streamed`, for arrays that are made whole."""
+    """As `streamed`, for arrays that are built in memory."""
 
     def write(writer: Writer) -> Mapping[str, Any]:
         writer.add_all((entry := build()).arrays)
@@ -102,28 +101,33 @@ def cached(kind: str, key: object, build: Callable[[], Entry]) -> Entry:
 
 def streamed(kind: str, key: object, write: Callable[[Writer], Mapping[str, Any]]) -> Entry:
     """The entry for `key`. Of several processes that ask at once, one writes it and the others wait."""
-    path = cache_folder() / f"{kind}-{digest_of([_code(), key])}"
+    path, most_bytes = cache_folder() / f"{kind}-{digest_of([versions_of(kind), key])}", cap_bytes()
     lock = FileLock(path.with_suffix(".lock"))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     try:
         try:
-            manifest = verify(path / _MANIFEST)
+            manifest, built = verify(path / MANIFEST), False
         except Damaged:
-            manifest = _write(path, write)
+            manifest, built = _write(path, write), True
+        arrays = {Path(name).stem: _memory_map(path / name) for name in manifest["files"]}
+        with contextlib.suppress(OSError):
+            os.utime(path)  # the time of last use, for eviction
     finally:
         lock.release()
-    # As plain arrays over the map, which are much quicker to slice than np.memmap.
-    arrays = {Path(name).stem: np.asarray(np.load(path / name, mmap_mode="r")) for name in manifest["files"]}
+    if built:
+        evict(stored_entries(path.parent, KINDS), most_bytes)
     return Entry(arrays, manifest["facts"])
 
 
-@functools.cache
-def _code() -> list[str]:
-    """An entry outlives the code that wrote it, and an install from git need not change the version."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return [__version__, *map(checksum, sources)]
+def _memory_map(path: Path) -> NDArray[Any]:
+    """The map inherits the file's lock, so the entry is in use for as long as a view of the array lives."""
+    with open_in_use(path) as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        # As a plain array, which is much quicker to slice than np.memmap.
+        return np.asarray(np.memmap(file, dtype, "r", _HEADER_BYTES, shape))
 
 
 def _write(path: Path, write: Callable[[Writer], Mapping[str, Any]]) -> dict[str, Any]:
@@ -137,16 +141,16 @@ def _write(path: Path, write: Callable[[Writer], Mapping[str, Any]]) -> dict[str
         writer._close()
         shutil.rmtree(path, ignore_errors=True)
         raise
-    return read_manifest(path / _MANIFEST)
+    return read_manifest(path / MANIFEST)
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """Rows of unequal length, end to end in one array."""
+    """Variable-length rows, concatenated in one array without padding."""
 
     values: NDArray[Any]
     starts: NDArray[np.int64]
-    """One more than there are rows."""
+    """Each row's offset in `values`, and then the total length."""
 
     @classmethod
     def of(cls, rows: Iterable[Sequence[Any] | NDArray[Any]], dtype: DTypeLike) -> "Ragged":

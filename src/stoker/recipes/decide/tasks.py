@@ -17,6 +17,7 @@ from stoker.decoding import decode_fields
 from stoker.engine.settings import require_count
 from stoker.errors import InputError
 from stoker.inputs.cache import cache_folder
+from stoker.inputs.eviction import generated_folder
 from stoker.inputs.text import read_toml
 from stoker.recipes.decide import plugins
 from stoker.recipes.decide.config import Config, TaskConfig
@@ -146,9 +147,8 @@ def _plain(value: Any) -> Any:
 
 def _write_rows(name: str, lines: Iterator[str]) -> Path | None:
     """A file in the cache, named by its content. None if there is no row."""
-    partial = cache_folder() / "generated" / f".{name}-{os.getpid()}"
+    partial = generated_folder(cache_folder()) / f".{name}-{os.getpid()}"
     with writing(partial):
-        partial.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("w", encoding="ascii") as file:
                 file.writelines(lines)

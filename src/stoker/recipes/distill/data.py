@@ -62,7 +62,7 @@ def tokenized(source: Source, windower: Windower, encoding: str | None, kind: ty
         facts = {"texts": texts, "fingerprint": digest.hexdigest(), "fields": sorted(reader.found)}
         return facts | {"notes": [*reader.notes(), told]}
 
-    settings = [kind.__module__, digest_of(tokenizer.to_str()), windower.max_tokens]
+    settings = [kind is Reader, digest_of(tokenizer.to_str()), windower.max_tokens]
     return streamed("corpus", [reader.cache_key(), *settings], write)
 
 
