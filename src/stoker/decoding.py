@@ -1,4 +1,8 @@
-"""From JSON or TOML values to dataclasses, with every key and type checked."""
+"""From JSON or TOML values to dataclasses, with every key and type checked.
+
+Not msgspec, which ignores a dataclass's unknown keys. Nor pydantic, which takes `steps = true` as 1 or, if
+strict, no dict for a dataclass; rewording its errors and suggesting a key would take about as much code.
+"""
 
 import dataclasses
 import types
@@ -9,7 +13,7 @@ from stoker.errors import InputError, suggest
 
 T = TypeVar("T")
 
-_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", Path: "a path"}
+_TYPE_NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", Path: "a path"}
 
 
 def decode(kind: type[T], value: object, source: str) -> T:
@@ -53,5 +57,5 @@ def _decode(kind: Any, value: Any, source: str, key: str) -> Any:
     if origin is Literal:
         wanted = "one of " + ", ".join(map(str, arguments))
     else:
-        wanted = _WORDS.get(kind, "a list" if origin in (list, tuple) else "a table")
+        wanted = _TYPE_NAMES.get(kind, "a list" if origin in (list, tuple) else "a table")
     raise InputError(f'{source}: "{key}" must be {wanted}, not {value!r}.')

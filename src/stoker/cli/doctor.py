@@ -1,6 +1,7 @@
 """The command that tries a machine: doctor."""
 
 import dataclasses
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,4 +53,4 @@ def doctor(arguments: list[str]) -> None:
 def _format(found: "Examination") -> str:
     ranks = f", {found.ranks} ranks" * (found.ranks > 1)
     heading = f"{found.device} in {found.precision}, torch {found.torch}{ranks}"
-    return "\n".join([heading, *map(format_finding, found.checks)])
+    return "\n".join([heading, *(format_finding(check, sys.stdout) for check in found.checks)])

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
+import shutil
 import sys
-import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import tyro
 
@@ -125,10 +125,15 @@ def _format_replay(found: "Replay", most: int) -> str:
     return "\n".join(lines + [f"and {len(found.rows) - most:,} more rows"] * (len(found.rows) > most))
 
 
-def format_finding(finding: "Finding", place: str = "") -> str:
+def format_finding(finding: "Finding", output: TextIO, place: str = "") -> str:
+    """Each is printed as soon as it is known, so the columns have fixed widths."""
     verdict = {True: "ok", False: "FAILED", None: "skipped"}[finding.passed]
-    words = f"{verdict:<8}{finding.check:<13}{f'[{place}] ' * bool(place)}{finding.message}"
-    return textwrap.fill(words, 110, subsequent_indent=" " * 21)
+    row = [
+        f"{verdict:<7}",
+        f"{finding.check:<11}",
+        f"[{place}] " * bool(place) + " ".join(finding.message.split()),
+    ]
+    return format_table([row], 3, shutil.get_terminal_size().columns if output.isatty() else None)
 
 
 def check(arguments: list[str]) -> None:
@@ -144,7 +149,9 @@ def check(arguments: list[str]) -> None:
         for place, finding in checking.findings(call, again):
             failed += finding.passed is False
             text = (
-                to_json({"place": place, **vars(finding)}) if parsed.json else format_finding(finding, place)
+                to_json({"place": place, **vars(finding)})
+                if parsed.json
+                else format_finding(finding, output, place)
             )
             print(text, file=output, flush=True)
         if failed:

@@ -1,82 +1,133 @@
-"""Showing a run's events on standard error: a live line in a terminal, plain lines elsewhere."""
+"""A run's events on standard error: a progress bar in a terminal, a line now and then in a log."""
 
+import atexit
+import contextlib
+import functools
 import math
-import shutil
+import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from stoker.errors import printable
 from stoker.units import format_seconds
 
-_LIVE_SECONDS = 0.1
-_PLAIN_SECONDS = 15.0
-_SMOOTHING = 0.95
-_BAR_WIDTH = 20
-_CLEAR_LINE = "\r\x1b[K"
+_REDRAW_SECONDS = 0.2
+_LOG_SECONDS = 15.0
+_LOSS_SMOOTHING = 0.95
+_METRICS_IN_A_LOG_LINE = 3
+_ERASE_BELOW = "\r\x1b[J"
+
+_bar = contextlib.ExitStack()
+"""Closing it takes the bar off the screen."""
+atexit.register(_bar.close)
 
 
 def say(message: str) -> None:
-    """One line on standard error, over the live line if there is one."""
-    print((_CLEAR_LINE if sys.stderr.isatty() else "") + printable(message), file=sys.stderr, flush=True)
+    """One line on standard error."""
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 class Progress:
     """Pass one as `fit(..., on_event=Progress())`."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._begin(step=0, steps=0)
+        self._in_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._begin_stage(step=0, steps=0)
 
-    def _begin(self, step: int, steps: int) -> None:
+    def _begin_stage(self, step: int, steps: int) -> None:
         self._first_step, self._steps = step, steps
         self._started = self._shown_at = time.monotonic()
-        self._loss = self._loss_weight = 0.0
+        self._loss_sum = self._loss_weight = 0.0
+        self._validation: dict[str, Any] | None = None
 
     def __call__(self, event: dict[str, Any]) -> None:
         stage, step = event["stage"], event["step"]
         match event["event"]:
             case "train":
-                self._step(event)
+                self._on_step(event)
+            case "eval":
+                self._validation = event
             case "start" | "resume":
                 doing = "Training" if event["event"] == "start" else f"Resuming {stage} at step {step:,}"
                 ranks = f", {event['ranks']} ranks" if event["ranks"] > 1 else ""
                 say(f"{doing} on {event['device']} in {event['precision']}{ranks}")
             case "stage":
-                self._begin(step, event["steps"])
+                self._begin_stage(step, event["steps"])
                 say(f"{stage}: {self._steps:,} steps, {self._steps / event['steps_an_epoch']:.1f} epochs")
-            case "eval":
-                overall = {name: value for name, value in event["metrics"].items() if "/" not in name}
-                scores = "  ".join(f"{name} {value:.4g}" for name, value in overall.items())
-                say(f"{stage} {step:,}/{self._steps:,}  validation: {scores}{'  (best)' * event['best']}")
+                if self._in_terminal:
+                    _draw_bar(stage, step, self._steps, "", [])
             case "stage_end":
                 how = "stopped early" if event["stopped_early"] else "done"
-                kept = event["selected_step"]
+                kept, metrics = event["selected_step"], _format_metrics(event["metrics"])
                 keeping = f", keeping the weights of step {kept:,}" if kept != step else ""
-                say(f"{stage}: {how} in {format_seconds(event['seconds'])}{keeping}")
+                validation = f"; validation {metrics}" if metrics else ""
+                say(f"{stage}: {how} in {format_seconds(event['seconds'])}{keeping}{validation}")
             case "stop":
                 say(f"Saving {stage} at step {step:,}")
-            case _ if self._live:  # a warning is about to be printed
-                print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+            case "error":
+                _bar.close()
 
-    def _step(self, event: dict[str, Any]) -> None:
+    def _on_step(self, event: dict[str, Any]) -> None:
         if math.isfinite(event["loss"]):
-            self._loss = _SMOOTHING * self._loss + event["loss"]
-            self._loss_weight = _SMOOTHING * self._loss_weight + 1
-        now, step = time.monotonic(), event["step"]
-        if now - self._shown_at < (_LIVE_SECONDS if self._live else _PLAIN_SECONDS) or not self._loss_weight:
+            self._loss_sum = _LOSS_SMOOTHING * self._loss_sum + event["loss"]
+            self._loss_weight = _LOSS_SMOOTHING * self._loss_weight + 1
+        now, step, last = time.monotonic(), event["step"], self._validation
+        interval = _REDRAW_SECONDS if self._in_terminal else _LOG_SECONDS
+        if now - self._shown_at < interval or not self._loss_weight:
             return
         self._shown_at = now
-        left = (now - self._started) / max(1, step - self._first_step) * (self._steps - step)
+        seconds_left = (now - self._started) / max(1, step - self._first_step) * (self._steps - step)
+        left = f"{format_seconds(seconds_left)} left"
         unit = "tokens" if event["tokens_per_second"] else "rows"
-        loss = self._loss / self._loss_weight
-        line = (
-            f"{step:,}/{self._steps:,}  loss {loss:.4g}  {format_seconds(left)} left  "
-            f"lr {event['lr']:.2g}  {event[f'{unit}_per_second']:,.0f} {unit}/s"
-        )
-        if not self._live:
-            say(f"{event['stage']} {line}")
-            return
-        bar = ("#" * (_BAR_WIDTH * step // self._steps)).ljust(_BAR_WIDTH, "-")
-        fitted = f"{event['stage']} [{bar}] {line}"[: shutil.get_terminal_size().columns - 1]
-        print(_CLEAR_LINE + fitted, end="", file=sys.stderr, flush=True)
+        speed = f"{event[f'{unit}_per_second']:,.0f} {unit}/s"
+        lines = [f"loss {self._loss_sum / self._loss_weight:.4g}  lr {event['lr']:.2g}  {speed}"]
+        if last is not None:
+            metrics = _format_metrics(last["metrics"], None if self._in_terminal else _METRICS_IN_A_LOG_LINE)
+            lines.append(f"validation at step {last['step']:,}{' (best)' * last['best']}: {metrics}")
+        if self._in_terminal:
+            _draw_bar(event["stage"], step, self._steps, left, lines)
+        else:
+            say("  ".join([f"{event['stage']} {step:,}/{self._steps:,}", left, *lines]))
+            self._validation = None  # a log has it once
+
+
+def _format_metrics(metrics: dict[str, float], most: int | None = None) -> str:
+    """Those of the whole stage, without each task's own."""
+    return "  ".join([f"{name} {value:.4g}" for name, value in metrics.items() if "/" not in name][:most])
+
+
+def _draw_bar(stage: str, step: int, steps: int, time_left: str, lines: list[str]) -> None:
+    from rich.console import Console
+    from rich.progress_bar import ProgressBar
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    console = Console(file=sys.stderr, force_jupyter=False)
+    top = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True)
+    top.add_row(Text(printable(stage)), ProgressBar(steps, step), Text(f"{step:,}/{steps:,}  {time_left}"))
+    with console.capture() as captured:
+        console.print(top, *(Text(printable(line)) for line in lines), sep="\n", width=100)
+    _show_below_cursor(captured.get().rstrip("\n"))
+
+
+def _show_below_cursor(frame: str) -> None:
+    """Until anything else is written to the terminal: a warning, a traceback, a user's print.
+
+    Not rich's Live, which hides the cursor and reformats all output until it is stopped. No event says that
+    `fit` has raised, so nothing here may depend on being stopped.
+    """
+    terminal, height = sys.stderr, frame.count("\n") + 1
+
+    def erase_and_write(write: Callable[[str], int], text: str) -> int:
+        _bar.close()
+        return write(text)
+
+    _bar.close()
+    _bar.callback(print, _ERASE_BELOW, end="", file=terminal, flush=True)
+    print(f"\n{frame}\r\x1b[{height}A", end="", file=terminal, flush=True)
+    for stream in (sys.stdout, terminal):
+        if stream.isatty():
+            _bar.callback(setattr, stream, "write", stream.write)
+            stream.write = functools.partial(erase_and_write, stream.write)  # type: ignore[method-assign]

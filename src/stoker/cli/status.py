@@ -7,8 +7,8 @@ from typing import Any
 import tyro
 
 from stoker.errors import InputError, printable
+from stoker.report.run_status import environment, format_value, read_status, settings
 from stoker.report.scores import format_metric, format_table
-from stoker.report.standing import machine, settings, spelt, standing
 from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
 from stoker.units import format_seconds
@@ -18,7 +18,7 @@ _LONGEST_VALUE = 48
 
 @dataclass(frozen=True)
 class _Status:
-    """Show where runs stand. Of several, also the settings in which they differ."""
+    """Show each run's status and metrics, and the settings in which several runs differ."""
 
     runs: tyro.conf.Positional[tuple[Path, ...]]
     """Run folders."""
@@ -28,7 +28,7 @@ class _Status:
 
 @dataclass(frozen=True)
 class _Report:
-    """Write a run's report.html, as far as the run has come."""
+    """Write a run's report.html, also while it is unfinished."""
 
     run: tyro.conf.Positional[Path]
     """The run folder."""
@@ -40,7 +40,8 @@ def status(arguments: list[str]) -> None:
         raise InputError("Name at least one run folder.")
     folders = [RunFolder(path) for path in parsed.runs]
     runs: list[dict[str, Any]] = [
-        standing(folder) | {"differs": own} for folder, own in zip(folders, _differing(folders), strict=True)
+        read_status(folder) | {"differs": own}
+        for folder, own in zip(folders, _differing(folders), strict=True)
     ]
     if parsed.json:
         print("\n".join(map(to_json, runs)))
@@ -51,20 +52,14 @@ def status(arguments: list[str]) -> None:
         if remark := run.get("reason") or run.get("verdict"):
             print(printable(f"{run['run']}: {remark}"))
     if len(runs) > 1:
-        rows = [[name, *(_brief(run["differs"][name]) for run in runs)] for name in runs[0]["differs"]]
+        rows = [[name, *(_truncated(run["differs"][name]) for run in runs)] for name in runs[0]["differs"]]
         header = ["setting", *(run["run"] for run in runs)]
-        print(
-            "\n"
-            + (
-                format_table([header, *rows], len(header))
-                if rows
-                else "Their recorded settings are the same."
-            )
-        )
+        print()
+        print(format_table([header, *rows], len(header)) if rows else "Their recorded settings are the same.")
 
 
 def _split_of(run: dict[str, Any]) -> str:
-    """What its metrics were taken on."""
+    """The dataset split that its metrics were computed on."""
     scored = run.get("tasks", {"": run}).values()
     splits = {part.get("scored_on", {}).get("split", "val") for part in scored}
     return " and ".join(sorted(split.replace("val", "validation") for split in splits))
@@ -84,7 +79,7 @@ def _table(split: str, runs: list[dict[str, Any]]) -> str:
 def _differing(folders: list[RunFolder]) -> list[dict[str, Any]]:
     """Each run's value of every setting that is not the same in all."""
     records = [folder.require_record() for folder in folders]
-    own = [settings(record) | machine(record) for record in records]
+    own = [settings(record) | environment(record) for record in records]
     if len({record["recipe"] for record in records}) > 1:  # all else would differ for that reason
         return [{"recipe": record["recipe"]} for record in records]
     names = dict.fromkeys(name for values in own for name in values)
@@ -92,8 +87,8 @@ def _differing(folders: list[RunFolder]) -> list[dict[str, Any]]:
     return [{name: values.get(name) for name in differing} for values in own]
 
 
-def _brief(value: object) -> str:
-    text = spelt(value)
+def _truncated(value: object) -> str:
+    text = format_value(value)
     return text if len(text) <= _LONGEST_VALUE else "..." + text[3 - _LONGEST_VALUE :]
 
 

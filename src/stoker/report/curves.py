@@ -9,16 +9,16 @@ from stoker.report.pictures import Chart, Mark, Series
 from stoker.runs.events import Event
 
 _POINTS = 200
-_MOST_MARKS_OF_A_KIND = 60
-_MOST_METRICS = 8
+_MAX_MARKS_PER_KIND = 60
+_MAX_METRICS = 8
 _CURVES = {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm, before clipping"}
-_SPEEDS = {"tokens_per_second": "tokens a second", "rows_per_second": "rows a second"}
+_SPEEDS = {"tokens_per_second": "tokens per second", "rows_per_second": "rows per second"}
 _INCIDENTS = ("skip", "rollback", "resume", "stop", "out_of_memory", "warning", "error")
 
 
 @dataclass
 class _Bucket:
-    """Some steps in a row. The extremes are kept, so that no spike is averaged away."""
+    """Consecutive steps, drawn as one point. The extremes are kept, so that no spike is averaged away."""
 
     step: int = 0
     count: int = 0
@@ -33,7 +33,7 @@ class _Bucket:
 
 
 _Trace = dict[tuple[int, int], _Bucket]
-"""By the rollbacks before it, then by its first step."""
+"""Keyed by (rollbacks so far, the bucket's first step)."""
 
 
 @dataclass
@@ -41,14 +41,14 @@ class StageCurves:
     name: str
     incidents: list[Mark] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    _steps_a_point: int = 1
+    _steps_per_point: int = 1
     _traces: dict[str, dict[str, _Trace]] = field(default_factory=lambda: defaultdict(dict))
     """By quantity, then by the name of the line."""
 
     def add(self, event: Event) -> None:
         kind, step = event["event"], event["step"]
         if kind == "stage":
-            self._steps_a_point = math.ceil(event["steps"] / _POINTS)
+            self._steps_per_point = math.ceil(event["steps"] / _POINTS)
         elif kind == "train":
             for key in (*_CURVES, *_SPEEDS):
                 line = event.get("task", "training") if key != "lr" else "training"
@@ -59,14 +59,14 @@ class StageCurves:
                 self._record(f"validation {metric}", task or "validation", step, value)
         elif kind in _INCIDENTS:
             self.counts[kind] += 1
-            if self.counts[kind] <= _MOST_MARKS_OF_A_KIND:
+            if self.counts[kind] <= _MAX_MARKS_PER_KIND:
                 text = event.get("message") or event.get("reason") or event.get("checkpoint") or ""
                 self.incidents.append(Mark(step, kind.replace("_", " "), text))
 
     def _record(self, quantity: str, line: str, step: int, value: float | None) -> None:
         if value is not None:
             trace = self._traces[quantity].setdefault(line, {})
-            key = self.counts["rollback"], step - (step - 1) % self._steps_a_point
+            key = self.counts["rollback"], step - (step - 1) % self._steps_per_point
             (trace.get(key) or trace.setdefault(key, _Bucket())).add(step, value)
 
     def charts(self) -> list[Chart]:
@@ -74,15 +74,15 @@ class StageCurves:
         titles = {
             key: title for key, title in (_CURVES | {speed: "Throughput"}).items() if key in self._traces
         }
-        scored = [key for key in self._traces if key.startswith("validation ")][:_MOST_METRICS]
+        validation = [key for key in self._traces if key.startswith("validation ")][:_MAX_METRICS]
         marks = [mark for mark in self.incidents if mark.kind != "warning"]
         return [
             self._chart(key, title, marks)
-            for key, title in (titles | {k: f"V{k[1:]}" for k in scored}).items()
+            for key, title in (titles | {k: f"V{k[1:]}" for k in validation}).items()
         ]
 
     def _chart(self, quantity: str, title: str, marks: list[Mark]) -> Chart:
-        series, scored = [], quantity.startswith("validation ")
+        series, validation = [], quantity.startswith("validation ")
         for line, trace in self._traces[quantity].items():
             for attempt in dict.fromkeys(attempt for attempt, _ in trace):
                 buckets = [bucket for (own, _), bucket in trace.items() if own == attempt]
@@ -90,7 +90,7 @@ class StageCurves:
                     *((b.step, b.mean, b.low, b.high) for b in buckets), strict=True
                 )
                 series += [Series.of(line, steps, lows, "area", highs)] * (lows != highs and quantity != "lr")
-                series.append(Series.of(line, steps, means, "line with dots" if scored else "line"))
+                series.append(Series.of(line, steps, means, "line with dots" if validation else "line"))
         values = [y for one in series for y in one.y if y is not None]
         log = quantity not in ("lr", *_SPEEDS) and max(values) > 30 * min(values) > 0
         return Chart(title, "step", _SPEEDS.get(quantity, ""), series, marks, log_y=log)

@@ -11,7 +11,7 @@ import jinja2
 
 from stoker.decoding import decode
 from stoker.errors import InputError
-from stoker.report import drawing, standing
+from stoker.report import drawing, run_status
 from stoker.report.curves import curves
 from stoker.report.pictures import Pictures
 from stoker.report.scores import sections
@@ -42,7 +42,7 @@ def _pictures(folder: RunFolder) -> Pictures:
         return Pictures()
 
 
-def _facts(found: Mapping[str, Any]) -> dict[str, str]:
+def _overview(found: Mapping[str, Any]) -> dict[str, str]:
     facts = {"status": found["status"], "recipe": found["recipe"]}
     if "seconds" not in found:
         return facts | {"stage": found["stage"], "step": f"{found['step']:,}"}
@@ -57,17 +57,20 @@ def _facts(found: Mapping[str, Any]) -> dict[str, str]:
 
 
 def render(folder: RunFolder) -> str:
-    record, found = folder.require_record(), standing.standing(folder)
+    record, found = folder.require_record(), run_status.read_status(folder)
     return _template().render(
         name=folder.path.resolve().name,
-        facts={name: value for name, value in _facts(found).items() if value},
+        facts={name: value for name, value in _overview(found).items() if value},
         reason=found.get("reason"),
         sections=sections(found),
         pictures=_pictures(folder) if found["status"] == "finished" else Pictures(),
         stages=curves(read_events(folder.log)),
         results={stage["name"]: stage for stage in found.get("stages", ())},
-        settings={"Settings": standing.settings(record), "Hardware and versions": standing.machine(record)},
-        spelt=standing.spelt,
+        settings={
+            "Settings": run_status.settings(record),
+            "Hardware and versions": run_status.environment(record),
+        },
+        format_value=run_status.format_value,
         drawing=drawing,
     )
 
@@ -78,8 +81,10 @@ def write_report(folder: RunFolder) -> Path:
     except jinja2.UndefinedError as error:
         raise Damaged(f"{folder.summary} lacks a key ({error}). Delete it, and resume the run.") from error
     if folder.report.exists() and _SIGNATURE.encode() not in folder.report.read_bytes()[:1000]:
-        raise InputError(f"{folder.report} was not written by Stoker, and stays. Move it to get the report.")
+        raise InputError(
+            f"{folder.report} was not written by Stoker, so it is not overwritten. Move it to get the report."
+        )
     write_text(folder.report, page)
-    for left in folder.report.parent.glob(f".{folder.report.name}.*.partial"):  # by a kill
-        left.unlink(missing_ok=True)
+    for partial in folder.report.parent.glob(f".{folder.report.name}.*.partial"):  # left by a kill
+        partial.unlink(missing_ok=True)
     return folder.path / folder.report.name

@@ -32,7 +32,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Mark:
-    """Something that happened at one x."""
+    """An event, such as a rollback, drawn as a vertical line."""
 
     x: float
     kind: str
@@ -53,7 +53,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Counts:
-    """A table whose cells are shaded by their share of their row."""
+    """A confusion matrix. A cell is shaded by its fraction of its row."""
 
     title: str
     columns: list[str]
@@ -62,6 +62,8 @@ class Counts:
 
 @dataclass(frozen=True)
 class Stretch:
+    """A part of a passage: plain text, or a span with its outcome."""
+
     text: str
     kind: Literal["", "right", "wrong", "missed"] = ""
     label: str = ""

@@ -9,6 +9,7 @@ from stoker.errors import printable
 Table = list[list[str]]
 """Its first row is the header."""
 
+_NO_LIMIT = 1 << 30
 _SPLITS = {"test": "test ", "val": "validation "}
 
 
@@ -21,15 +22,21 @@ class Section:
     sentences: list[str]
 
 
-def format_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+def format_table(rows: Sequence[Sequence[str]], left_aligned: int = 1, wrap_at: int | None = None) -> str:
+    """Plain text. Nothing is cut or wrapped, except the last column if `wrap_at` gives a width."""
+    import rich.console
+    import rich.table
+    import rich.text
+
+    table, last = rich.table.Table.grid(padding=(0, 2)), len(rows[0]) - 1
+    for place in range(last + 1):
+        table.add_column(justify="left" if place < left_aligned else "right", no_wrap=place < last)
+    table.columns[last].overflow = "fold"
+    for row in rows:
+        table.add_row(*(rich.text.Text(printable(cell).expandtabs()) for cell in row))
+    console = rich.console.Console(width=wrap_at or _NO_LIMIT, height=_NO_LIMIT)
     return "\n".join(
-        "  ".join(
-            cell.ljust(width) if place < left_aligned else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
+        "".join(s.text for s in line).rstrip() for line in console.render_lines(table, pad=False)
     )
 
 

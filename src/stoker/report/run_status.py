@@ -1,4 +1,4 @@
-"""Where a run stands, and the settings that it has."""
+"""A run's status and settings, for `stoker status` and the report."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,8 +11,8 @@ from stoker.runs.folder import RunFolder
 _TAIL_BYTES = 1 << 20
 
 
-def standing(folder: RunFolder) -> dict[str, Any]:
-    """The summary; or of a run that has none yet, what its log tells."""
+def read_status(folder: RunFolder) -> dict[str, Any]:
+    """The run's summary or, if it has none yet, the latest step and metrics in its event log."""
     found = {"run": str(folder.path), "recipe": folder.require_record()["recipe"]}
     found |= {"stage": None, "step": 0, "saved_steps": folder.saved_steps(), "metrics": {}}
     for event in read_events(folder.log, _TAIL_BYTES):
@@ -25,7 +25,7 @@ def standing(folder: RunFolder) -> dict[str, Any]:
     if folder.in_use():
         return found | {"status": "running"}
     if folder.summary.exists():
-        return found | {"status": "unknown", "reason": "summary.json is damaged; a resume writes it anew"}
+        return found | {"status": "unknown", "reason": "summary.json is damaged; a resume rewrites it"}
     return found | {
         "status": "stopped",
         "reason": "killed without notice; it resumes from its last checkpoint",
@@ -33,27 +33,27 @@ def standing(folder: RunFolder) -> dict[str, Any]:
 
 
 def settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a run.json, by dotted name. A recipe's own say it best; without any, the plan's do."""
+    """A run.json's settings by dotted name: the recipe's config or, for a user's own model, the stages'."""
     plan = record["plan"]
     own = record["config"] or {"shapes of the weights": digest_of(plan["model"]), **plan["stages"]}
     whole = {"recipe": record["recipe"], "seed": plan["seed"], "budget": plan["budget"], **own}
     whole["init"] = record["command"].get("settings", {}).get("init")
-    return dict(_flat(whole | {"data": record["data"]}))
+    return dict(_flatten(whole | {"data": record["data"]}))
 
 
-def machine(record: Mapping[str, Any]) -> dict[str, Any]:
+def environment(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**record["hardware"], **record["versions"]}
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         elif value is not None and value != []:
             yield prefix + name, value
 
 
-def spelt(value: object) -> str:
+def format_value(value: object) -> str:
     return (
         "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     )
