@@ -15,7 +15,7 @@ from torch import nn
 
 import stoker
 from stoker import Mean, Optim, Runtime, Select, Stage, Task
-from stoker.engine import ranks
+from stoker.engine.hardware import ranks
 from stoker.nn.transformer import Block
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")

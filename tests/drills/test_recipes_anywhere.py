@@ -12,7 +12,7 @@ from support.processes import on_ranks, succeed
 from support.toy import assert_identical, events, history, summary
 
 from benchmarks.commits.runs import DATA, RECIPES
-from stoker.engine import workers
+from stoker.engine.data import workers
 from stoker.nn.compiling import compiled
 from stoker.recipes.music import assessment, vae
 

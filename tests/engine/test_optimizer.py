@@ -10,8 +10,8 @@ from torch import nn
 
 import stoker
 from stoker import Mean, Optim, Runtime, Stage, Task
-from stoker.engine.optimizer import Optimizer, _orthogonalize
-from stoker.engine.parameters import roles
+from stoker.engine.optim.optimizer import Optimizer, _orthogonalize
+from stoker.engine.optim.parameters import roles
 
 
 def network():

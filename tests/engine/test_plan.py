@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker import Task
-from stoker.engine.plan import BatchPlan, permute
-from stoker.engine.splitting import Limits, split_by_length, split_packed
+from stoker.engine.data.micro_batches import Limits, split_by_length, split_packed
+from stoker.engine.data.sampler import BatchPlan, permute
 
 
 def task(rows, weight=None):

@@ -5,7 +5,7 @@ import pytest
 from support.toy import Toy, checkpoints
 
 from stoker import Guard
-from stoker.engine.guard import anchor_due
+from stoker.engine.safety.guard import anchor_due
 from stoker.engine.state import Anchor, Progress, Recovery, StageState
 
 

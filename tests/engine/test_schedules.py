@@ -6,8 +6,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from stoker import Optim
-from stoker.engine.clipping import NormHistory, clipped_norm
-from stoker.engine.schedules import rate_factor
+from stoker.engine.optim.clipping import NormHistory, clipped_norm
+from stoker.engine.optim.schedules import rate_factor
 
 
 def torch_rates(make, count):

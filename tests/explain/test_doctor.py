@@ -8,7 +8,7 @@ from support.commands import as_program, command
 from support.processes import Process, on_ranks
 from support.torchrun import LOOPBACK, free_port
 
-from stoker.engine.ranks import Ranks
+from stoker.engine.hardware.ranks import Ranks
 from stoker.explain.doctor import disk, examination
 from stoker.explain.doctor.children import run_children
 from stoker.runs import locks
@@ -82,7 +82,7 @@ def test_a_device_that_hangs_or_crashes_is_reported(program, seconds, told):
 def with_locks_of_one_node(folder):
     import torch
 
-    from stoker.engine.ranks import join_ranks
+    from stoker.engine.hardware.ranks import join_ranks
 
     ranks = join_ranks(torch.device("cpu"))
     if not ranks.first:

@@ -17,8 +17,8 @@ from torch import nn
 
 import stoker
 from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
-from stoker.engine.plan import BatchPlan
-from stoker.engine.seeds import derive
+from stoker.engine.data.sampler import BatchPlan
+from stoker.engine.data.seeds import derive
 
 CLASS_WEIGHTS = torch.tensor([1.0, 25.0, 3.0])
 _signalled = []

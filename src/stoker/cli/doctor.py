@@ -36,7 +36,7 @@ def doctor(arguments: list[str]) -> None:
         raise InputError(f"--folder: {parsed.folder} is not a folder. Make it, or name the one above it.")
     import torch
 
-    from stoker.engine.ranks import join_ranks
+    from stoker.engine.hardware.ranks import join_ranks
     from stoker.explain.doctor.examination import examine
 
     ranks = join_ranks(torch.device("cpu"))

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from stoker.cli import exits
 from stoker.cli.progress import say
-from stoker.engine.stop import counting_from_now
+from stoker.engine.safety.stop import counting_from_now
 from stoker.errors import InputError, StokerWarning, Stopped, suggest
 from stoker.recipes import RECIPES
 from stoker.version import __version__

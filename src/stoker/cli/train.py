@@ -14,8 +14,8 @@ import tyro
 from stoker.cli.overwriting import refuse_training_into_inputs
 from stoker.cli.progress import Progress, say
 from stoker.decoding import decode_fields
+from stoker.engine.safety.stop import start_time
 from stoker.engine.settings import Runtime
-from stoker.engine.stop import start_time
 from stoker.errors import InputError, suggest
 from stoker.inputs.text import read_toml
 from stoker.recipes import RECIPES, recipe_module

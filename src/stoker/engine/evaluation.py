@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.engine.batches import Share
-from stoker.engine.devices import is_out_of_memory
-from stoker.engine.modes import set_train_mode
-from stoker.engine.ranks import losing_peers
-from stoker.engine.replica import require_mean
-from stoker.engine.seeds import seed_all
-from stoker.engine.splitting import Limits
+from stoker.engine.data.batches import Share
+from stoker.engine.data.micro_batches import Limits
+from stoker.engine.data.seeds import seed_all
+from stoker.engine.hardware.devices import is_out_of_memory
+from stoker.engine.hardware.ranks import losing_peers
+from stoker.engine.hardware.replica import require_mean
+from stoker.engine.optim.modes import set_train_mode
 from stoker.engine.step import Stepper
 from stoker.engine.task import Mean, Task, as_float
 from stoker.errors import InputError, StokerError

@@ -10,20 +10,22 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from stoker.engine import opening, product, seeds
-from stoker.engine.allocator import reusing_memory
-from stoker.engine.code_changes import check_code, check_code_by_validation
-from stoker.engine.devices import Device, kernels
-from stoker.engine.identity import Allowed
-from stoker.engine.modes import keeping_users_modes
-from stoker.engine.opening import Init
-from stoker.engine.parameters import check_stage
-from stoker.engine.product import Recipe, Result
-from stoker.engine.ranks import join_ranks
+from stoker.engine.data import seeds
+from stoker.engine.hardware.allocator import reusing_memory
+from stoker.engine.hardware.devices import Device, kernels
+from stoker.engine.hardware.ranks import join_ranks
+from stoker.engine.optim.modes import keeping_users_modes
+from stoker.engine.optim.parameters import check_stage
+from stoker.engine.resume import open_run as opening
+from stoker.engine.resume import write_model as product
+from stoker.engine.resume.code_changes import check_code, check_code_by_validation
+from stoker.engine.resume.identity import Allowed
+from stoker.engine.resume.open_run import Init
+from stoker.engine.resume.write_model import Recipe, Result
 from stoker.engine.run import Run
+from stoker.engine.safety.stop import StopRequests
 from stoker.engine.settings import Budget, Runtime, require_count
-from stoker.engine.stages import run_stage
-from stoker.engine.stop import StopRequests
+from stoker.engine.stage import run_stage
 from stoker.engine.task import Stage
 from stoker.errors import InputError, Stopped
 from stoker.runs.checkpoints import Checkpoint

@@ -9,14 +9,14 @@ from typing import NoReturn
 from torch import Tensor
 
 from stoker.decoding import decode
-from stoker.engine import guard
-from stoker.engine.budget import eval_every
 from stoker.engine.evaluation import evaluate
-from stoker.engine.guard import Trouble
+from stoker.engine.optim.budget import eval_every
 from stoker.engine.run import Run
-from stoker.engine.selection import record_scores
+from stoker.engine.safety import guard
+from stoker.engine.safety.guard import Trouble
 from stoker.engine.state import Anchor, Progress, Recovery, RunState
 from stoker.engine.step import Outcome, Stepper
+from stoker.engine.validation import record_scores
 from stoker.errors import StokerError, Stopped, listing, one_line
 from stoker.runs.tensors import local
 

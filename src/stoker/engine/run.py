@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from stoker.engine.devices import Device
-from stoker.engine.identity import Allowed
-from stoker.engine.ranks import Ranks
-from stoker.engine.saving import Saver
+from stoker.engine.hardware.devices import Device
+from stoker.engine.hardware.ranks import Ranks
+from stoker.engine.resume.checkpoints import Saver
+from stoker.engine.resume.identity import Allowed
+from stoker.engine.safety.stop import StopRequests
 from stoker.engine.settings import Budget, Runtime
 from stoker.engine.state import RunState
-from stoker.engine.stop import StopRequests
 from stoker.engine.task import Task
 from stoker.errors import warn
 from stoker.runs.checkpoints import Checkpoint, CheckpointStore

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.engine.clipping import NormHistory
+from stoker.engine.optim.clipping import NormHistory
 
 
 @dataclass

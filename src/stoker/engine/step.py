@@ -8,18 +8,23 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from stoker.engine.batches import Batches, Share
-from stoker.engine.buffers import Buffers
-from stoker.engine.clipping import clipped_norm
-from stoker.engine.devices import Device, insist_on_determinism, is_out_of_memory, lacks_deterministic_kernel
-from stoker.engine.optimizer import Optimizer
-from stoker.engine.plan import BatchPlan, Draw
-from stoker.engine.ranks import Ranks, losing_peers
-from stoker.engine.replica import Replica
-from stoker.engine.schedules import rate_factor
-from stoker.engine.seeds import derive, seed_all
+from stoker.engine.data.batches import Batches, Share
+from stoker.engine.data.micro_batches import Limits
+from stoker.engine.data.sampler import BatchPlan, Draw
+from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.hardware.devices import (
+    Device,
+    insist_on_determinism,
+    is_out_of_memory,
+    lacks_deterministic_kernel,
+)
+from stoker.engine.hardware.ranks import Ranks, losing_peers
+from stoker.engine.hardware.replica import Replica
+from stoker.engine.optim.clipping import clipped_norm
+from stoker.engine.optim.optimizer import Optimizer
+from stoker.engine.optim.schedules import rate_factor
+from stoker.engine.safety.buffers import Buffers
 from stoker.engine.settings import Runtime
-from stoker.engine.splitting import Limits
 from stoker.engine.state import Progress, StageState
 from stoker.engine.task import Stage, Task
 from stoker.errors import InputError, StokerError, listing

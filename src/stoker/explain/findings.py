@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from stoker.engine.batches import Assembler, MicroBatch
-from stoker.engine.buffers import Buffers
-from stoker.engine.devices import Device
-from stoker.engine.modes import training
-from stoker.engine.parameters import only_training
-from stoker.engine.plan import BatchPlan
-from stoker.engine.replica import require_mean
-from stoker.engine.seeds import seed_all
+from stoker.engine.data.batches import Assembler, MicroBatch
+from stoker.engine.data.sampler import BatchPlan
+from stoker.engine.data.seeds import seed_all
+from stoker.engine.hardware.devices import Device
+from stoker.engine.hardware.replica import require_mean
+from stoker.engine.optim.modes import training
+from stoker.engine.optim.parameters import only_training
+from stoker.engine.safety.buffers import Buffers
 from stoker.engine.settings import Runtime
 from stoker.engine.task import Mean, Stage, Task, as_float
 from stoker.errors import listing

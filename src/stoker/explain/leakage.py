@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.fingerprints import row_digest
-from stoker.engine.plan import permute
-from stoker.engine.seeds import seed_all
+from stoker.engine.data.fingerprints import row_digest
+from stoker.engine.data.sampler import permute
+from stoker.engine.data.seeds import seed_all
 from stoker.engine.task import Rows, Task
 from stoker.errors import listing
 from stoker.explain.findings import Finding

@@ -11,10 +11,10 @@ import time
 import numpy as np
 import torch
 
+from stoker.engine.data.sampler import permute
+from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.fit import fit
-from stoker.engine.modes import set_train_mode
-from stoker.engine.plan import permute
-from stoker.engine.seeds import derive, seed_all
+from stoker.engine.optim.modes import set_train_mode
 from stoker.engine.settings import Optim, Select
 from stoker.engine.task import Stage, Task
 from stoker.explain.findings import Finding, Trial

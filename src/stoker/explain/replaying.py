@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from stoker.engine import opening
 from stoker.engine.fit import Call, opened, run_stages
-from stoker.engine.identity import describe, differences
+from stoker.engine.resume import open_run as opening
+from stoker.engine.resume.identity import describe, differences
 from stoker.engine.run import Run
 from stoker.engine.settings import Runtime, require_count
 from stoker.engine.step import Outcome, Stepper

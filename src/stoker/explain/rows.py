@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from stoker.engine.batches import Assembler, MicroBatch, TrainJob, row_seed
-from stoker.engine.seeds import derive, seed_all
-from stoker.engine.splitting import Limits
+from stoker.engine.data.batches import Assembler, MicroBatch, TrainJob, row_seed
+from stoker.engine.data.micro_batches import Limits
+from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.data.workers import NO_ROW
 from stoker.engine.state import StageState
 from stoker.engine.step import Stepper
 from stoker.engine.task import Mean, as_float
-from stoker.engine.workers import NO_ROW
 from stoker.errors import one_line
 from stoker.explain.tracing import Fault, first_fault, gradients
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker.engine.opening import state_of
+from stoker.engine.resume.open_run import state_of
 from stoker.errors import InputError, suggest
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import Event, located_events

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from stoker.engine.ranks import Ranks
+from stoker.engine.hardware.ranks import Ranks
 
 _POLL_SECONDS = 0.05
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from stoker.engine.ranks import Ranks
+from stoker.engine.hardware.ranks import Ranks
 from stoker.explain.findings import Finding
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.folder import RunFolder

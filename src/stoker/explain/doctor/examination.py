@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from stoker.engine.hardware.ranks import Ranks
 from stoker.engine.public import Device, Runtime
-from stoker.engine.ranks import Ranks
-from stoker.engine.stop import start_time
+from stoker.engine.safety.stop import start_time
 from stoker.errors import StokerError, listing
 from stoker.explain.doctor import disk, trial
 from stoker.explain.doctor.children import run_children

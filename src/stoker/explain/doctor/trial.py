@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stoker.engine.hardware.ranks import join_ranks
 from stoker.engine.public import Device, Mean, Optim, Runtime, Stage, Task, fit
-from stoker.engine.ranks import join_ranks
 from stoker.errors import StokerError
 from stoker.nn.transformer import Block
 from stoker.runs.events import Event, read_events

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stoker.engine.fingerprints import fingerprint, warn_if_unrepeatable
+from stoker.engine.data.fingerprints import fingerprint, warn_if_unrepeatable
 from stoker.engine.settings import Budget
 from stoker.engine.state import RunState
 from stoker.engine.task import Stage, Task

@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from stoker.engine.stop import STOP_SIGNALS
+from stoker.engine.safety.stop import STOP_SIGNALS
 from stoker.errors import StokerError
 
 Job = TypeVar("Job")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from stoker.engine.parameters import within
+from stoker.engine.optim.parameters import within
 
 BATCH_NORM = nn.modules.batchnorm._BatchNorm
 _DROPOUT = nn.modules.dropout._DropoutNd

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from stoker.engine.guard import has_diverged
+from stoker.engine.safety.guard import has_diverged
 from stoker.engine.settings import Select
 from stoker.engine.state import Best, StageState
 from stoker.errors import InputError, suggest

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from stoker.engine.guard import far_above_first, has_diverged, has_relapsed
 from stoker.engine.run import Run
+from stoker.engine.safety.guard import far_above_first, has_diverged, has_relapsed
 from stoker.engine.state import Best, LossTrend, Progress
 from stoker.engine.step import Stepper
 from stoker.errors import StokerError

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from stoker.engine.evaluation import score_share
-from stoker.engine.modes import set_train_mode
+from stoker.engine.optim.modes import set_train_mode
 from stoker.engine.run import Run
 from stoker.engine.state import StageState
 from stoker.engine.step import Stepper

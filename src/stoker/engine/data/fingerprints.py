@@ -16,10 +16,10 @@ import torch
 import xxhash
 from torch.utils.data import Subset, TensorDataset
 
-from stoker.engine.plan import permute
-from stoker.engine.seeds import derive, seed_all
+from stoker.engine.data.sampler import permute
+from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.data.workers import RowMarker, Workers
 from stoker.engine.task import Rows
-from stoker.engine.workers import RowMarker, Workers
 from stoker.errors import warn
 
 # A data set that has to be read row by row is read for this long, in a shuffled order.

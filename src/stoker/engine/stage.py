@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from stoker.engine.batches import Assembler, Batches
-from stoker.engine.budget import planned_steps
-from stoker.engine.devices import fast_at_bf16
-from stoker.engine.divergence import judge_ending
-from stoker.engine.identity import MENDED_ADVICE, describe_data, differences, length_digest
+from stoker.engine.data.batches import Assembler, Batches
+from stoker.engine.data.sampler import BatchPlan
+from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.hardware.devices import fast_at_bf16
+from stoker.engine.hardware.replica import Replica
 from stoker.engine.loop import Loop
-from stoker.engine.modes import BATCH_NORM, coupling_layers, training
-from stoker.engine.optimizer import Optimizer
-from stoker.engine.parameters import only_training
-from stoker.engine.plan import BatchPlan
-from stoker.engine.replica import Replica
+from stoker.engine.optim.budget import planned_steps
+from stoker.engine.optim.modes import BATCH_NORM, coupling_layers, training
+from stoker.engine.optim.optimizer import Optimizer
+from stoker.engine.optim.parameters import only_training
+from stoker.engine.resume.identity import MENDED_ADVICE, describe_data, differences, length_digest
 from stoker.engine.run import Run
-from stoker.engine.seeds import derive, seed_all
+from stoker.engine.safety.divergence import judge_ending
 from stoker.engine.settings import Runtime
 from stoker.engine.state import Progress, StageResult, StageState
 from stoker.engine.step import Stepper

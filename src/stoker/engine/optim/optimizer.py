@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from stoker.engine.parameters import Role, roles
+from stoker.engine.optim.parameters import Role, roles
 from stoker.engine.settings import Optim
 from stoker.runs.tensors import gathered, local, local_rows
 

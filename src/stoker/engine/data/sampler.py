@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine.seeds import derive
+from stoker.engine.data.seeds import derive
 from stoker.engine.task import Task
 
 Indices = NDArray[np.int64]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.engine import opening
 from stoker.engine.evaluation import evaluate
-from stoker.engine.modes import BATCH_NORM
+from stoker.engine.optim.modes import BATCH_NORM
+from stoker.engine.resume import open_run as opening
 from stoker.engine.run import Run
-from stoker.engine.stages import stepper_of, tasks_of
+from stoker.engine.stage import stepper_of, tasks_of
 from stoker.engine.state import RunState, StageState
 from stoker.engine.step import Stepper
 from stoker.engine.task import Stage

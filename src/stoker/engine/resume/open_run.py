@@ -12,17 +12,17 @@ import numpy as np
 import torch
 
 from stoker.decoding import decode
-from stoker.engine.identity import (
+from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.resume.choose_checkpoint import Choice, choose_checkpoint, discard_after
+from stoker.engine.resume.identity import (
     describe,
     differences,
     keep_selection_as_begun,
     length_digest,
     refuse_changes,
 )
-from stoker.engine.product import Recipe, state_in_summary
-from stoker.engine.resuming import Choice, choose_checkpoint, discard_after
+from stoker.engine.resume.write_model import Recipe, state_in_summary
 from stoker.engine.run import Run
-from stoker.engine.seeds import derive, seed_all
 from stoker.engine.state import RunState
 from stoker.engine.task import Stage
 from stoker.errors import InputError, StokerError, listing

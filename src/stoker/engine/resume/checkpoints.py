@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from stoker.engine.ranks import Ranks
+from stoker.engine.hardware.ranks import Ranks
 from stoker.engine.settings import Runtime
 from stoker.engine.state import RunState
 from stoker.runs.checkpoints import CheckpointStore

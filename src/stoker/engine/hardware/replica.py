@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stoker.engine.ranks import Ranks
+from stoker.engine.hardware.ranks import Ranks
 from stoker.engine.settings import Runtime
 from stoker.engine.task import Mean
 from stoker.errors import InputError

@@ -11,11 +11,17 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from stoker.engine.plan import BatchPlan, Indices
-from stoker.engine.seeds import derive, seed_all
-from stoker.engine.splitting import Limits, split_by_length, split_coupled, split_evenly, split_packed
+from stoker.engine.data.micro_batches import (
+    Limits,
+    split_by_length,
+    split_coupled,
+    split_evenly,
+    split_packed,
+)
+from stoker.engine.data.sampler import BatchPlan, Indices
+from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.data.workers import NO_ROW, RowMarker, Workers
 from stoker.engine.task import Rows, Task
-from stoker.engine.workers import NO_ROW, RowMarker, Workers
 from stoker.errors import StokerError, listing
 
 # Validation rows are sorted by length this many batches at a time.

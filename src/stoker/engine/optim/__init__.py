@@ -1,0 +1,1 @@
+"""What trains, by which optimiser and schedule, and for how many steps."""

@@ -1,0 +1,1 @@
+"""What a run is, what may change, and what it saves."""

@@ -1,0 +1,1 @@
+"""Skipped steps, rollbacks, divergence and signals."""
