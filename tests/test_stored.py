@@ -12,6 +12,7 @@ from torch import nn
 
 import stoker
 from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
+from stoker.engine.resume.identity import plan_differences
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 FORMATS = sorted((Path(__file__).parent / "stored").glob("format-*"))
@@ -67,7 +68,8 @@ def test_a_stored_run_of_a_recipe_resumes_with_the_rows_that_it_began_with(store
     assert summary(run)["status"] == "finished"
     for stage in list(plan["stages"].values())[1:] if recipe == "music" else ():  # which had not begun
         stage["select"] = stage["select"] and stage["select"] | {"from_start": True}
-    assert json.loads((run / "run.json").read_text())["plan"] == plan  # whatever the default rates are now
+    now = json.loads((run / "run.json").read_text())["plan"]
+    assert plan_differences(plan, now) == []  # whatever the default learning rates are now
 
 
 @pytest.mark.parametrize("recipe", RECIPE_RUNS)

@@ -20,12 +20,12 @@ if TYPE_CHECKING:
         Select,
         Stage,
         Task,
-        fit,
     )
     from stoker.explain.replaying import replay
     from stoker.nn.packing import Tokens
     from stoker.nn.unpadded import token_states
     from stoker.recipes import load
+    from stoker.report.fitting import fit
     from stoker.runs.model_folder import read_weights
 
 __all__ = [
@@ -58,6 +58,7 @@ _HOMES = {
     "Progress": "cli.progress",
     "Tokens": "nn.packing",
     "token_states": "nn.unpadded",
+    "fit": "report.fitting",
     "load": "recipes",
     "replay": "explain.replaying",
     "read_weights": "runs.model_folder",

@@ -1,5 +1,7 @@
 """A resume with other data, another model or another schedule."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -135,3 +137,34 @@ def test_a_seeded_generator_of_the_users_own_is_warned_of(tmp_path, workers, whe
 
     with pytest.warns(StokerWarning, match=f"{where} twice"):
         fit_rows(tmp_path, Noisy(), workers=workers, augment=lambda row: row + own.random(2))
+
+
+@pytest.mark.parametrize("change", [{"split": False}, {"length": len}, {"packed": True}], ids=str)
+def test_another_way_to_cut_batches_is_refused(tmp_path, change):
+    def fit(**cutting):
+        stage = Stage("main", Task(torch.ones(8, 2), first_of, **cutting), 4, 4)
+        stoker.fit(nn.Linear(2, 1), stage, tmp_path, runtime=Runtime(stop_after="1 step"))
+
+    with pytest.raises(stoker.Stopped):
+        fit()
+    with pytest.raises(InputError, match=f"data.task.{next(iter(change))}: was"):
+        fit(**change)
+
+
+def test_a_setting_that_a_stored_run_lacks_has_its_default(tmp_path):
+    toy = TOY.but(select=Select())
+    with pytest.raises(stoker.Stopped):
+        toy.but(stop_after="5 steps").fit(tmp_path)
+    record = json.loads((tmp_path / "run.json").read_text())
+    stage = record["plan"]["stages"]["stage1"]
+    del (
+        stage["optim"]["betas"],
+        stage["optim"]["zclip"],
+        stage["select"]["min_gain"],
+        stage["guard"]["bad_steps"],
+    )
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match=r"optim.zclip: was \(none\), is now true"):
+        toy.but(optim=Optim(lr=0.02, zclip=True)).fit(tmp_path)
+    toy.fit(tmp_path)
+    assert summary(tmp_path)["status"] == "finished"

@@ -142,6 +142,6 @@ def test_a_compiled_loss_is_the_same_and_serves_other_shapes(tmp_path, monkeypat
         raise Compared
 
     torch.compiler.reset()
-    monkeypatch.setattr("stoker.engine.public.fit", compare)
+    monkeypatch.setattr("stoker.report.fitting.fit", compare)
     with pytest.raises(Compared):
         train(recipe, tmp_path)

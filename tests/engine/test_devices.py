@@ -19,11 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 def test_every_tensor_of_a_batch_is_moved_whatever_holds_it():
     pair, one = collections.namedtuple("Pair", "left right"), torch.ones(1)
     batch = {"a": [pair(one, "text")], "b": Tokens(one, (1,)), "c": transformers.BatchEncoding({"ids": one})}
-    moved = Device(torch.device("meta"), "fp32").place(batch)
+    moved = Device(torch.device("meta"), "fp32").move(batch)
     assert all(tensor.is_meta for tensor in (moved["a"][0].left, moved["b"].ids, moved["c"]["ids"]))
     assert (moved["a"][0].right, dataclasses.replace(moved["b"], ids=None)) == ("text", Tokens(None, (1,)))
     assert batch["b"].ids is one
-    packed = Device(torch.device("meta"), "fp32").place(torch.nn.utils.rnn.pack_sequence([one]))
+    packed = Device(torch.device("meta"), "fp32").move(torch.nn.utils.rnn.pack_sequence([one]))
     assert (packed.data.is_meta, packed.batch_sizes.is_cpu) == (True, True)
 
 

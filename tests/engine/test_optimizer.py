@@ -10,7 +10,8 @@ from torch import nn
 
 import stoker
 from stoker import Mean, Optim, Runtime, Stage, Task
-from stoker.engine.optim.optimizer import Optimizer, _orthogonalize
+from stoker.engine.optim.muon import orthogonalize
+from stoker.engine.optim.optimizer import Optimizer
 from stoker.engine.optim.parameters import roles
 
 
@@ -77,7 +78,7 @@ def test_muon_maps_each_singular_value_by_its_polynomial(shape, rank):
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
     expected = left * values @ right
-    assert (_orthogonalize(matrix) - expected).norm() < 0.01 * expected.norm()
+    assert (orthogonalize(matrix) - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_parameter_without_a_gradient_neither_moves_nor_ages():

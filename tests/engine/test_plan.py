@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stoker import Task
 from stoker.engine.data.micro_batches import Limits, split_by_length, split_packed
-from stoker.engine.data.sampler import BatchPlan, permute
+from stoker.engine.data.sampler import StepSampler, permute
 
 
 def task(rows, weight=None):
@@ -18,7 +18,7 @@ def task(rows, weight=None):
     ("rows", "batch_size"), [(1, 4), (10, 3), (64, 8), (70_001, 1000), (300_000, 70_000)]
 )
 def test_every_row_is_seen_once_an_epoch_in_a_new_order(rows, batch_size):
-    plan = BatchPlan({"": task(rows)}, batch_size, seed=1)
+    plan = StepSampler({"": task(rows)}, batch_size, seed=1)
     steps = -(-rows // batch_size)
     epochs = [np.concatenate([plan.at(e * steps + step).rows for step in range(steps)]) for e in range(2)]
     for order in epochs:
@@ -27,7 +27,7 @@ def test_every_row_is_seen_once_an_epoch_in_a_new_order(rows, batch_size):
 
 
 def test_a_steps_rows_do_not_depend_on_which_steps_came_before():
-    walked, sought = (BatchPlan({"a": task(50), "b": task(100_000)}, 8, seed=3) for _ in range(2))
+    walked, sought = (StepSampler({"a": task(50), "b": task(100_000)}, 8, seed=3) for _ in range(2))
     draws = [walked.at(step) for step in range(3000)]
     for step in (2999, 7, 1500):
         assert np.array_equal(sought.at(step).rows, draws[step].rows)
@@ -35,13 +35,13 @@ def test_a_steps_rows_do_not_depend_on_which_steps_came_before():
 
 
 def test_mixed_tasks_get_their_exact_shares_evenly_spread():
-    plan = BatchPlan({"a": task(9, 0.5), "b": task(1000, 0.3), "c": task(5, 0.2)}, 4, seed=0)
+    plan = StepSampler({"a": task(9, 0.5), "b": task(1000, 0.3), "c": task(5, 0.2)}, 4, seed=0)
     for start in range(0, 100, 10):
         assert Counter(plan.at(step).task for step in range(start, start + 10)) == {"a": 5, "b": 3, "c": 2}
 
 
 def test_without_weights_an_epoch_of_a_mixture_sees_every_row_once():
-    plan = BatchPlan({"a": task(10), "b": task(33)}, 4, seed=0)
+    plan = StepSampler({"a": task(10), "b": task(33)}, 4, seed=0)
     draws = [plan.at(step) for step in range(plan.steps_an_epoch)]
     seen = sorted((draw.task, row) for draw in draws for row in draw.rows)
     assert seen == [("a", row) for row in range(10)] + [("b", row) for row in range(33)]

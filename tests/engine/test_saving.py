@@ -5,8 +5,9 @@ import pytest
 from support.toy import Toy, checkpoints
 
 from stoker import Guard
+from stoker.engine.parts import Anchor
 from stoker.engine.safety.guard import anchor_due
-from stoker.engine.state import Anchor, Progress, Recovery, StageState
+from stoker.engine.state import TrainState
 
 
 @pytest.mark.parametrize(("writer_seconds", "saved"), [(0.0, [0, 6, 12, 18]), (0.5, [0, 10])])
@@ -33,7 +34,8 @@ def test_checkpoints_come_once_a_minute_unless_they_cost_too_much(
 )
 def test_rollback_targets_lie_further_apart_in_a_long_stage_or_for_a_large_model(steps, parameters, every):
     def due(step):
-        state = StageState(steps, progress=Progress(step), recovery=Recovery([Anchor(0, "first")]))
+        state = TrainState()
+        state.stage.steps, state.position.step, state.rollbacks.anchors = steps, step, [Anchor(0, "first")]
         return anchor_due(Guard(), state, parameters)
 
     assert (due(every - 1), due(every)) == (False, True)

@@ -6,8 +6,9 @@ import torch
 from torch.optim import lr_scheduler
 
 from stoker import Optim
-from stoker.engine.optim.clipping import NormHistory, clipped_norm
-from stoker.engine.optim.schedules import rate_factor
+from stoker.engine.optim.clipping import clipped_norm
+from stoker.engine.optim.schedules import lr_factor
+from stoker.engine.parts import NormHistory
 
 
 def torch_rates(make, count):
@@ -32,7 +33,7 @@ def test_schedules_warm_up_and_then_agree_with_torch(settings, make):
     optim = Optim(warmup=10, floor=0.1, period=7, **settings)
     expected = [step / 10 for step in range(1, 11)] + torch_rates(make, 90)
     steps = {2: 115, 1: 101}[optim.period_growth] if optim.schedule == "restarts" else 100  # whole cycles
-    assert [rate_factor(optim, step, steps) for step in range(100)] == pytest.approx(expected)
+    assert [lr_factor(optim, step, steps) for step in range(100)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -41,20 +42,20 @@ def test_schedules_warm_up_and_then_agree_with_torch(settings, make):
 )
 def test_the_last_cycle_of_restarts_anneals_fully(growth, steps, restarts):
     optim = Optim(schedule="restarts", warmup=0, floor=0, period=100, period_growth=growth)
-    rates = [rate_factor(optim, step, steps) for step in range(steps)]
+    rates = [lr_factor(optim, step, steps) for step in range(steps)]
     assert (np.flatnonzero(np.diff(rates) > 0) + 1).tolist() == restarts
     assert rates[-1] < 1e-3
 
 
 def test_constant_then_decay_falls_over_its_last_share():
     optim = Optim(schedule="constant-then-decay", warmup=2, decay=0.4)
-    assert [rate_factor(optim, step, 10) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [lr_factor(optim, step, 10) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant", "constant-then-decay", "restarts"])
 @pytest.mark.parametrize("steps", [1, 2, 3, 50])
 def test_every_step_has_a_rate_above_zero(schedule, steps):
-    assert all(0 < rate_factor(Optim(schedule=schedule), step, steps) <= 1 for step in range(steps))
+    assert all(0 < lr_factor(Optim(schedule=schedule), step, steps) <= 1 for step in range(steps))
 
 
 def test_zclip_follows_its_formula():

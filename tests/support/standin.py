@@ -164,15 +164,19 @@ def _set_data(tensor, values):
 @contextlib.contextmanager
 def counting_steps():
     """Gives the waits of each training step taken inside."""
-    by_step, step = [], Stepper.step
+    by_step = []
 
-    def counted(stepper, state):
-        before = len(waits)
-        outcome = step(stepper, state)
-        by_step.append(waits[before:])
-        return outcome
+    def counted(half, starts_step):
+        def call(*arguments):
+            before = len(waits)
+            result = half(*arguments)
+            by_step.append(waits[before:] if starts_step else by_step.pop() + waits[before:])
+            return result
 
-    with unittest.mock.patch.object(Stepper, "step", counted):
+        return call
+
+    halves = {"compute": counted(Stepper.compute, True), "update": counted(Stepper.update, False)}
+    with unittest.mock.patch.multiple(Stepper, **halves):
         yield by_step
 
 

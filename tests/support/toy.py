@@ -17,7 +17,7 @@ from torch import nn
 
 import stoker
 from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
-from stoker.engine.data.sampler import BatchPlan
+from stoker.engine.data.sampler import StepSampler
 from stoker.engine.data.seeds import derive
 
 CLASS_WEIGHTS = torch.tensor([1.0, 25.0, 3.0])
@@ -158,7 +158,7 @@ class Toy:
 
     @functools.cached_property
     def _plan(self):
-        return BatchPlan({"": Task(range(self.row_count), loss)}, self.batch_size, derive(0, "stage1"))
+        return StepSampler({"": Task(range(self.row_count), loss)}, self.batch_size, derive(0, "stage1"))
 
     def rows_of(self, step):
         return self._plan.at(step - 1).rows.tolist()

@@ -20,7 +20,7 @@ from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from stoker.engine.fit import Call
+    from stoker.engine.run import Call
     from stoker.explain.findings import Finding
     from stoker.explain.replaying import Replay
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.engine.data.batches import Share
+from stoker.engine.data.batches import RankBatch
 from stoker.engine.data.micro_batches import Limits
 from stoker.engine.data.seeds import seed_all
 from stoker.engine.hardware.devices import is_out_of_memory
@@ -25,10 +25,10 @@ from stoker.errors import InputError, StokerError
 Scores = dict[str, Mean | Tensor]
 
 
-def evaluate(stepper: Stepper, limits: Limits, interrupted: Callable[[], bool]) -> dict[str, float] | None:
+def evaluate(stepper: Stepper, interrupted: Callable[[], bool]) -> dict[str, float] | None:
     """The metrics of all tasks, or None if interrupted. It leaves no trace in the model.
 
-    In a mixture, "task/metric" is one task's, and "metric" the mean by the tasks' shares.
+    In a mixture, "task/metric" is one task's, and "metric" the mean weighted by the tasks' steps.
     """
     model = stepper.replica.model
     model.eval()
@@ -37,7 +37,7 @@ def evaluate(stepper: Stepper, limits: Limits, interrupted: Callable[[], bool]) 
         by_task = {}
         for name, task in stepper.tasks.items():
             if task.val is not None:
-                if (metrics := _within_memory(stepper, name, limits, interrupted)) is None:
+                if (metrics := _within_memory(stepper, name, stepper.limits(), interrupted)) is None:
                     return None
                 by_task[name] = metrics
     finally:
@@ -46,7 +46,7 @@ def evaluate(stepper: Stepper, limits: Limits, interrupted: Callable[[], bool]) 
     merged: dict[str, Mean] = defaultdict(lambda: Mean(0.0, 0.0))
     for name, metrics in by_task.items():
         for key, value in metrics.items():
-            merged[key] += Mean(value * stepper.plan.shares[name], stepper.plan.shares[name])
+            merged[key] += Mean(value * stepper.sampler.fractions[name], stepper.sampler.fractions[name])
     each = {
         f"{name}/{key}": value for name, values in by_task.items() if name for key, value in values.items()
     }
@@ -65,7 +65,7 @@ def _within_memory(
                 raise
             if (
                 limits.rows == 1
-                or stepper.ranks.count > 1
+                or stepper.run.ranks.count > 1
                 or not stepper.tasks[name].splits_into_micro_batches
             ):
                 raise StokerError(
@@ -79,13 +79,13 @@ def _evaluate_task(
 ) -> dict[str, float] | None:
     task = stepper.tasks[name]
     chunks = []
-    for share in stepper.batches.validation(name, limits):
+    for rank_batch in stepper.batches.validation(name, limits):
         if interrupted():
             return None
-        chunks.append(score_share(stepper, task, share))
+        chunks.append(score_chunk(stepper, task, rank_batch))
     # In the order of the rows, so that the sums do not depend on the number of ranks.
     values: dict[str, list[Any]] = defaultdict(list)
-    for turn in zip(*stepper.ranks.gather(chunks), strict=True):
+    for turn in zip(*stepper.run.ranks.gather(chunks), strict=True):
         for scores in (scores for chunk in turn for scores in chunk):
             for key, value in scores.items():
                 values[key].append(value)
@@ -107,14 +107,14 @@ def _evaluate_task(
 
 
 @torch.no_grad()
-def score_share(stepper: Stepper, task: Task, share: Share) -> list[Scores]:
+def score_chunk(stepper: Stepper, task: Task, rank_batch: RankBatch) -> list[Scores]:
     device, results = stepper.device, []
-    for number in range(stepper.replica.passes(len(share.micro_batches))):
-        micro = share.micro_batches[min(number, len(share.micro_batches) - 1)]
+    for number in range(stepper.replica.passes(len(rank_batch.micro_batches))):
+        micro = rank_batch.micro_batches[min(number, len(rank_batch.micro_batches) - 1)]
         seed_all(micro.seed, device.where)
         with losing_peers(), device.autocast():
-            scores = stepper.replica.apply(functools.partial(_score, task), device.place(micro.batch))
-        if number < len(share.micro_batches) and not share.stand_in:
+            scores = stepper.replica.apply(functools.partial(_score, task), device.move(micro.batch))
+        if number < len(rank_batch.micro_batches) and not rank_batch.is_filler:
             results.append(scores)
     return results
 

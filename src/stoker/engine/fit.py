@@ -1,57 +1,42 @@
 """`fit`: run the stages in a folder, or go on from where they were."""
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import torch
 from torch import nn
 
-from stoker.engine.data import seeds
-from stoker.engine.hardware.allocator import reusing_memory
-from stoker.engine.hardware.devices import Device, kernels
-from stoker.engine.hardware.ranks import join_ranks
-from stoker.engine.optim.modes import keeping_users_modes
 from stoker.engine.optim.parameters import check_stage
-from stoker.engine.resume import open_run as opening
-from stoker.engine.resume import write_model as product
-from stoker.engine.resume.code_changes import check_code, check_code_by_validation
+from stoker.engine.parts import StageResult
 from stoker.engine.resume.identity import Allowed
-from stoker.engine.resume.open_run import Init
-from stoker.engine.resume.write_model import Recipe, Result
-from stoker.engine.run import Run
-from stoker.engine.safety.stop import StopRequests
-from stoker.engine.settings import Budget, Runtime, require_count
-from stoker.engine.stage import run_stage
+from stoker.engine.resume.open_run import begin_or_resume, open_run
+from stoker.engine.resume.write_model import kept_part, summarizing_faults, write_model
+from stoker.engine.run import Call, Init, held
+from stoker.engine.settings import Budget, Recipe, Runtime, require_count
+from stoker.engine.stage import run_stages
 from stoker.engine.task import Stage
-from stoker.errors import InputError, Stopped
-from stoker.runs.checkpoints import Checkpoint
+from stoker.errors import InputError
 from stoker.runs.events import Event
 from stoker.runs.folder import RunFolder
-from stoker.runs.model_folder import read_weights
-
-
-@dataclass(frozen=True)
-class Call:
-    """The arguments of `fit`."""
-
-    model: nn.Module
-    stages: list[Stage]
-    folder: RunFolder
-    seed: int
-    runtime: Runtime
-    budget: Budget | None = None
-    init: Init | None = None
-    allowed: Allowed = Allowed(longer=False, mended_rows=False)  # noqa: RUF009
-    on_event: Callable[[Event], None] | None = None
-    recipe: Recipe | None = None
-
 
 DIVERSION: ContextVar[Callable[[Call], None] | None] = ContextVar("diversion", default=None)
 """Sees each call first while a user's script is checked or replayed, and raises to end it."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    path: Path
+    metrics: dict[str, Any]
+    """The validation metrics of the final weights, unless a recipe gave others."""
+    stages: list[StageResult]
+    summary: dict[str, Any]
+    """All of summary.json."""
 
 
 def fit(
@@ -95,47 +80,21 @@ def fit(
     runtime = runtime or Runtime()
     require_count("seed", seed, least=0, most=math.inf)
     _check(model, stages, budget)
-    product.kept_part(model, recipe)  # a wrong name must not wait for the end of training
+    kept_part(model, recipe)  # a wrong name must not wait for the end of training
     allowed = Allowed(extend, mended_rows, changed_code)
     call = Call(model, stages, RunFolder(out), seed, runtime, budget, init, allowed, on_event, recipe)
     if (diversion := DIVERSION.get()) is not None:
         diversion(call)
-    with opened(call) as run:
-        _carry_out(run, stages, init, recipe)
+    with held(call) as run:
+        if (opening := open_run(run)) is not None:
+            with run.events.opened(call.folder, runtime.track), summarizing_faults(run):
+                begin_or_resume(run, opening)
+                run_stages(run)
+                write_model(run)
         model.eval()
         summary = run.ranks.on_first(call.folder.read_summary)
     assert summary is not None
-    return Result(call.folder.path, summary["metrics"], run.state.finished, summary)
-
-
-@contextlib.contextmanager
-def opened(call: Call) -> Iterator[Run]:
-    """With the folder locked, the ranks joined and the model on its device."""
-    model, runtime = call.model, call.runtime
-    device, stop = Device.of(runtime), StopRequests(runtime)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(stop.listening())
-        stack.enter_context(seeds.preserved())
-        stack.enter_context(kernels(device.where, runtime.deterministic))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(reusing_memory())
-        stack.enter_context(keeping_users_modes(model))
-        ranks = join_ranks(device.where)
-        ranks.on_first(lambda: stack.enter_context(call.folder.locked()))
-        if not (runtime.shard and ranks.count > 1):
-            model.to(device.where)
-        yield Run(
-            model,
-            call.folder,
-            call.seed,
-            call.budget,
-            runtime,
-            device,
-            ranks,
-            stop,
-            call.on_event,
-            call.allowed,
-        )
+    return Result(call.folder.path, summary["metrics"], run.state.history.finished, summary)
 
 
 def _check(model: nn.Module, stages: list[Stage], budget: Budget | None) -> None:
@@ -151,60 +110,3 @@ def _check(model: nn.Module, stages: list[Stage], budget: Budget | None) -> None
         if budget is None and stage.steps is None and stage.epochs is None:
             raise InputError(f'Stage "{stage.name}" has no length. Give it steps or epochs, or fit a budget.')
         check_stage(model, stage)
-
-
-def _carry_out(run: Run, stages: list[Stage], init: Init | None, recipe: Recipe | None) -> None:
-    with run.interruptible():
-        found = run.ranks.on_first(lambda: opening.inspect_folder(run, stages, recipe))
-    if found.choice.name is not None:
-        check_code(run, stages, found)
-    if found.only_the_model:
-        product.kept_part(run.model, recipe).load_state_dict(read_weights(run.folder.model))
-        if not (recipe and recipe.keeps):
-            check_code_by_validation(run, stages[-1], found)
-        run.state = product.state_in_summary(run.folder) or run.state
-        return
-    resumed = opening.take_up(run, found, stages)
-    trained = len(run.state.finished) == len(stages)
-    if trained and run.ranks.on_first(lambda: product.is_delivered(run)):
-        if not run.folder.report.exists():
-            product.leave_report(run)
-        return
-    run.ranks.on_first(lambda: opening.prepare_folder(run, found, recipe))
-    try:
-        with run.logging():
-            _train_and_deliver(run, stages, found, resumed, init, recipe)
-    except Exception:
-        product.leave_report(run)
-        raise
-    product.leave_report(run)  # not after a stop, which may have only seconds to spare
-
-
-def _train_and_deliver(
-    run: Run,
-    stages: list[Stage],
-    found: opening.Opening,
-    resumed: Checkpoint | None,
-    init: Init | None,
-    recipe: Recipe | None,
-) -> None:
-    try:
-        run.stage_name = stages[min(len(run.state.finished), len(stages) - 1)].name
-        opening.announce(run, found)
-        run_stages(run, stages, resumed, init)
-        run.model.eval()
-        run.ranks.on_first(lambda: product.deliver(run, recipe))
-    except Stopped as stopped:
-        product.write_unfinished(run, "stopped", reason=str(stopped))
-        raise
-    except Exception as error:
-        product.write_unfinished(run, "failed", reason=str(error) or type(error).__name__)
-        raise
-
-
-def run_stages(run: Run, stages: list[Stage], resumed: Checkpoint | None, init: Init | None) -> None:
-    if resumed is None:
-        opening.initialize(run, init)
-    while len(run.state.finished) < len(stages):
-        run_stage(run, stages, resumed)
-        resumed = None

@@ -1,9 +1,8 @@
 """The engine's public interface: all that a recipe, or a user, builds on."""
 
-from stoker.engine.fit import fit
+from stoker.engine.fit import Result, fit
 from stoker.engine.hardware.devices import Device
-from stoker.engine.resume.write_model import Recipe, Result
-from stoker.engine.settings import Budget, Guard, Optim, Runtime, Select
+from stoker.engine.settings import Budget, Guard, Optim, Recipe, Runtime, Select
 from stoker.engine.task import Mean, Stage, Task
 
 __all__ = [

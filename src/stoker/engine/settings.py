@@ -3,9 +3,10 @@
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 from stoker.errors import InputError, suggest
 from stoker.units import parse_seconds
@@ -23,17 +24,17 @@ class Optim:
     lr: float = 1e-3
     """The peak learning rate."""
     kind: OptimizerKind = "adamw"
-    """Muon takes the hidden weight matrices, and leaves the rest to AdamW at the same rate."""
+    """Muon takes the hidden weight matrices, and leaves the rest to AdamW at the same learning rate."""
     weight_decay: float = 0.01
     """Decoupled decay of weight matrices. Norms, biases and embeddings get none."""
     schedule: Schedule = "cosine"
-    """What the rate does after the warm-up."""
+    """The learning-rate schedule after warm-up."""
     warmup: float = 0.05
-    """A share of the stage if below 1, else a number of steps."""
+    """A fraction of the stage if below 1, else a number of steps."""
     floor: float = 0.0
-    """Where the rate ends, as a share of the peak."""
+    """The final learning rate, as a fraction of the peak."""
     decay: float = 0.2
-    """The share of the stage over which "constant-then-decay" falls."""
+    """The fraction of the stage over which "constant-then-decay" falls."""
     period: int = 1000
     """The steps before the first warm restart."""
     period_growth: int = 2
@@ -41,9 +42,9 @@ class Optim:
     clip: float | None = 1.0
     """The largest gradient norm; None for no limit."""
     zclip: bool = False
-    """Also cut norms that are outliers against their own recent history."""
+    """Also clip gradient norms that are outliers against their recent history (ZClip)."""
     rates: Mapping[str, float] = field(default_factory=dict)
-    """Peak rates for sub-modules or parameters, by name. The longest matching name wins."""
+    """Peak learning rates for sub-modules or parameters, by name. The longest matching name wins."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: float = 1e-8
@@ -149,7 +150,7 @@ class Runtime:
     """Where and how a run executes. All of it may change between resumes."""
 
     device: str = "auto"
-    """cpu, mps, cuda or cuda:N. auto takes the first there is of cuda, mps and cpu."""
+    """cpu, mps, cuda or cuda:N. auto takes the machine's accelerator if it has one."""
     precision: Precision = "auto"
     """auto is bf16 where the hardware is fast at it, else fp32."""
     micro_batch: int | None = None
@@ -170,6 +171,8 @@ class Runtime:
     """With several ranks, shard weights and optimiser state (FSDP2) instead of copying them (DDP)."""
     deterministic: bool = True
     """Use only kernels that repeat their results, which exact resume needs."""
+    reuse_memory: bool = True
+    """With glibc, keep freed memory for the next step. That is faster, but the process stays larger."""
     price_per_hour: float | None = None
     """What the machine costs, for the summary."""
     track: tuple[Tracker, ...] = ()
@@ -195,6 +198,26 @@ class Runtime:
         if count := re.fullmatch(r"\s*(\d+)\s*steps?\s*", str(self.stop_after)):
             return math.inf, int(count[1])
         return parse_seconds(self.stop_after, "stop_after"), math.inf
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a program that wraps `fit` adds to a run."""
+
+    name: str
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Its settings, as JSON values. A resume with others is refused."""
+    data: Mapping[str, Any] = field(default_factory=dict)
+    """Fingerprints of its files. A resume with others is refused."""
+    command: Mapping[str, Any] = field(default_factory=dict)
+    """What it takes to start the program again. It is recorded, and may change."""
+    finish: Callable[[Any, Path], Mapping[str, Any]] | None = None
+    """`finish(model, folder)` runs on the first rank after the last stage. What it writes into the folder
+    joins the weights in model/, and what it returns joins the summary."""
+    keeps: str = ""
+    """The sub-module whose weights model/ holds, under their own names. By default the whole model."""
+    prepare: Callable[[Path], None] | None = None
+    """`prepare(run_folder)` runs on the first rank whenever the run starts or resumes, to add files to it."""
 
 
 def require_one_of(name: str, value: object, options: tuple[str, ...]) -> None:

@@ -1,148 +1,143 @@
-"""Everything but tensors that decides a future step. A checkpoint stores it as JSON."""
+"""`TrainState`: all that decides a future step, as named parts.
 
-from dataclasses import dataclass, field
-from typing import Any
+A checkpoint, a rollback, a budget's trial and a replay are each a snapshot or a restore of it. A new `Part`
+becomes an attribute here, or is attached for a stage. It is then saved, resumed and rolled back too.
+"""
 
-from stoker.engine.optim.clipping import NormHistory
+import contextlib
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
+from torch import Tensor, nn
 
-@dataclass
-class LossTrend:
-    """What one task's loss has been like."""
+from stoker.engine import parts
+from stoker.engine.parts import Part, Trouble, Values
+from stoker.runs.checkpoints import Checkpoint
+from stoker.runs.tensors import HostTensors, gathered
 
-    count: int = 0
-    first: float | None = None
-    first_step: int = 0
-    """The index of the step that had the first loss."""
-    first_mean: float = 0.0
-    mean: float = 0.0
-    lowest_mean: float = 0.0
-    variance: float = 0.0
-    high_steps: int = 0
-    high_since: int = 0
+KEPT_BY_A_ROLLBACK = ("history", "stage", "rollbacks", "selection")
 
 
-@dataclass
-class Progress:
-    """The part of a stage's state that a rollback takes back."""
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of the state in host memory. A `Checkpoint` is one on disk."""
 
-    step: int = 0
-    """Steps done, which is also the index of the next one."""
-    updates: int = 0
-    evaluated_at: int | None = None
-    loss_scale: float = 1024.0
-    steps_at_scale: int = 0
-    backoff: float = 1.0
-    bad_steps: int = 0
-    bad_since: int = 0
-    norms: NormHistory = field(default_factory=NormHistory)
-    trends: dict[str, LossTrend] = field(default_factory=dict)
+    values: Mapping[str, Values]
+    copies: Mapping[str, HostTensors]
+
+    def tensors(self, part: str) -> Mapping[str, Tensor]:
+        return self.copies[part].named() if part in self.copies else {}
 
 
-@dataclass
-class Anchor:
-    """A checkpoint that a rollback may return to."""
+class TrainState:
+    def __init__(self, model: nn.Module | None = None) -> None:
+        """Without a model, it is only for reading a checkpoint's values."""
+        self.history = parts.History()
+        self._tensor_parts: dict[str, Part] = {} if model is None else {"model": parts.Weights(model)}
+        self._clocked_at = time.monotonic()
+        self._updating = False
+        self.start_stage()
 
-    step: int
-    checkpoint: str
+    def start_stage(self) -> None:
+        self.stage = parts.StageState()
+        self.position = parts.Position()
+        self.loss_scale = parts.LossScale()
+        self.clipping = parts.NormHistory()
+        self.guard = parts.GuardState()
+        self.rollbacks = parts.Rollbacks()
+        self.selection = parts.Selection()
+        self.trouble: Trouble | None = None
+        """From the step that calls for a rollback until that is made."""
+        self.resumed_from: Checkpoint | None = None
 
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {
+            name: part for name, part in vars(self).items() if isinstance(part, Part)
+        } | self._tensor_parts
 
-@dataclass
-class Recovery:
-    """What a stage has learnt from its rollbacks."""
+    def snapshot(self, *, whole: bool = False) -> Snapshot:
+        """Of a sharded tensor it has this rank's rows, or all if `whole`, for which every rank has to ask."""
+        tensors = {name: part.tensors() for name, part in self.parts.items()}
+        if whole:
+            tensors = {name: {key: gathered(t) for key, t in own.items()} for name, own in tensors.items()}
+        return Snapshot(
+            {name: values for name, part in self.parts.items() if (values := part.values())},
+            {name: HostTensors.of(own) for name, own in tensors.items() if own},
+        )
 
-    anchors: list[Anchor] = field(default_factory=list)
-    passed_over: list[list[int]] = field(default_factory=list)
-    """Ranges [start, stop) of step indices that make no update."""
-    strikes: int = 0
-    """Rollbacks since the last progress."""
-    trouble_until: int = 0
-    calm_steps: int = 0
+    def restore(self, snapshot: Snapshot | Checkpoint, only: Collection[str] | None = None) -> None:
+        for name, part in self.parts.items():
+            if only is None or name in only:
+                part.load(snapshot.values.get(name, {}), snapshot.tensors(name))
 
+    def resume(self, checkpoint: Checkpoint) -> "TrainState":
+        """Restore all parts, and later those that its stage attaches."""
+        self.restore(checkpoint)
+        self.resumed_from = checkpoint
+        return self
 
-@dataclass
-class Best:
-    step: int
-    score: float
-    """The selected metric, negated if higher is better."""
-    metrics: dict[str, float | None]
-    checkpoint: str
-    diverged: bool = False
-    """Whether the training loss had by then lost what it had gained."""
+    @contextlib.contextmanager
+    def attached(self, **added: Part) -> Iterator[None]:
+        """With the parts that exist only while a stage runs: its optimiser, and its replica of the model."""
+        before, self._tensor_parts = self._tensor_parts, self._tensor_parts | added
+        try:
+            if self.resumed_from is not None and self.stage.steps:
+                self.restore(self.resumed_from, only=added.keys() - before.keys())
+            yield
+        finally:
+            self._tensor_parts = before
 
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Around a trial, after which all is as it was."""
+        snapshot = self.snapshot(whole=True)
+        try:
+            yield
+        finally:
+            self.restore(snapshot)
 
-@dataclass
-class StageState:
-    steps: int = 0
-    """The planned length; 0 until the stage is opened."""
-    planned_from: str = ""
-    """A digest of the settings that gave that length."""
-    rows: dict[str, list[int]] = field(default_factory=dict)
-    derived: dict[str, Any] = field(default_factory=dict)
-    """For derived data: its "fingerprints", and the "layout" that gave it."""
-    entry: str | None = None
-    """The checkpoint whose weights the stage's data is derived from."""
-    micro_batch: int | None = None
-    """The rows in a micro-batch that memory was found to allow."""
-    progress: Progress = field(default_factory=Progress)
-    recovery: Recovery = field(default_factory=Recovery)
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    best: Best | None = None
-    score_to_beat: float | None = None
-    evaluations_without_gain: int = 0
-    stopped_early: bool = False
-    skipped: int = 0
-    rollbacks: int = 0
-    seconds: float = 0.0
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around a change to several parts. If that raises, they no longer belong together."""
+        self._updating = True
+        yield
+        self._updating = False
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether a run could go on from a snapshot taken now."""
+        return not self._updating and self.trouble is None
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(isinstance(part, parts.Weights) and part.sharded for part in self._tensor_parts.values())
 
     @property
     def done(self) -> bool:
-        return self.stopped_early or self.progress.step >= self.steps
-
-
-@dataclass
-class StageResult:
-    """How a stage went."""
-
-    name: str
-    planned_steps: int
-    steps: int
-    selected_step: int
-    """The step whose weights the stage ended with."""
-    metrics: dict[str, float | None]
-    """The validation metrics of those weights."""
-    stopped_early: bool
-    skipped: int
-    rollbacks: int
-    trained_parameters: int
-    seconds: float
-
-
-@dataclass
-class RunState:
-    finished: list[StageResult] = field(default_factory=list)
-    stage: StageState = field(default_factory=StageState)
-    """Of the stage after the finished ones."""
-    last_step: str | None = None
-    """Once all stages are finished: the checkpoint from which a lengthened run goes on."""
-    last_planned_from: str = ""
-    first_checkpoints: list[str] = field(default_factory=list)
-    """Of the stages before the last, from which a later start checks that their code is unchanged."""
-    seconds: float = 0.0
-    log_bytes: int = 0
-    layout: dict[str, Any] = field(default_factory=dict)
+        """Whether the stage has taken its last step."""
+        return self.selection.stopped_early or self.position.step >= self.stage.steps
 
     @property
-    def finished_steps(self) -> int:
-        return sum(result.steps for result in self.finished)
+    def stage_index(self) -> int:
+        return len(self.history.finished)
 
-    def needs(self) -> list[str]:
-        """The checkpoints that a run going on from here may read."""
-        stage = self.stage
-        names = [
-            self.last_step,
-            stage.entry,
-            stage.best.checkpoint if stage.best else None,
-            *self.first_checkpoints,
-        ]
-        return sorted({*filter(None, names), *(anchor.checkpoint for anchor in stage.recovery.anchors)})
+    @property
+    def earlier_steps(self) -> int:
+        return sum(result.steps for result in self.history.finished)
+
+    def clock(self) -> float:
+        """Bring the times up to date, and return the seconds that the run has worked."""
+        elapsed = time.monotonic() - self._clocked_at
+        self._clocked_at += elapsed
+        self.history.seconds += elapsed
+        self.stage.seconds += elapsed
+        return self.history.seconds
+
+    def needed_checkpoints(self) -> list[str]:
+        """Those that a run going on from here may read."""
+        best = self.selection.best
+        names = [self.history.last_step, self.stage.entry, best.checkpoint if best else None]
+        names += [*self.history.first_checkpoints, *(anchor.checkpoint for anchor in self.rollbacks.anchors)]
+        return sorted({name for name in names if name})

@@ -1,36 +1,79 @@
-"""Keeping track of a stage's best weights, and of how long it has gone without a gain."""
+"""When a stage evaluates, which weights are its best, and when it stops early."""
 
 import math
 from collections.abc import Mapping
 
+from stoker.engine.evaluation import evaluate
+from stoker.engine.parts import Best
+from stoker.engine.run import Run
 from stoker.engine.safety.guard import has_diverged
 from stoker.engine.settings import Select
-from stoker.engine.state import Best, StageState
+from stoker.engine.step import Stepper
+from stoker.engine.task import Stage
 from stoker.errors import InputError, suggest
 
 
-def record_scores(select: Select | None, state: StageState, metrics: Mapping[str, float], name: str) -> bool:
-    """Note an evaluation. If it is the best so far, the caller has to save the checkpoint `name`."""
-    state.metrics = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-    state.progress.evaluated_at = state.progress.step
-    if select is None:
-        return False
-    if select.metric not in metrics:
-        raise InputError(
-            f'There is no metric "{select.metric}" to select by. {suggest(select.metric, metrics)}'
+def eval_every(stage: Stage, steps: int, steps_an_epoch: int) -> int:
+    return stage.eval_every or max(math.ceil(steps / 100), min(steps_an_epoch, math.ceil(steps / 5)))
+
+
+class Validation:
+    def __init__(self, run: Run, stepper: Stepper) -> None:
+        self._run, self._stepper, self._select = run, stepper, run.stage.selection
+        self._has_rows = any(task.val is not None for task in stepper.tasks.values())
+        self._every = eval_every(run.stage, run.state.stage.steps, stepper.sampler.steps_an_epoch)
+
+    def due(self) -> bool:
+        state = self._run.state
+        step = state.position.step
+        if not self._has_rows or state.position.evaluated_at == step:
+            return False
+        if step == 0:
+            return self._select is not None and self._select.from_start
+        return step % self._every == 0 or step == state.stage.steps
+
+    def evaluate(self) -> None:
+        """A signal cuts it short, and it then stays due."""
+        run, state = self._run, self._run.state
+        metrics = evaluate(self._stepper, lambda: any(run.ranks.max([run.stop.signal_code()])))
+        if metrics is None:
+            return
+        with state.updating():
+            state.selection.metrics = {
+                k: value if math.isfinite(value) else None for k, value in metrics.items()
+            }
+            state.position.evaluated_at = state.position.step
+            best = self._select is not None and self._compare(self._select, metrics)
+        run.events.emit("eval", metrics=metrics, best=best)
+        if not math.isfinite(metrics["loss"]):
+            run.events.warn(f"The validation loss at step {state.position.step} is not finite.")
+
+    def _compare(self, select: Select, metrics: Mapping[str, float]) -> bool:
+        """Whether these are the best weights so far. If so, the next checkpoint is noted as holding them."""
+        if select.metric not in metrics:
+            raise InputError(
+                f'There is no metric "{select.metric}" to select by. {suggest(select.metric, metrics)}'
+            )
+        state = self._run.state
+        step, seen = state.position.step, state.selection
+        score = metrics[select.metric] * (1 if select.mode == "min" else -1)
+        finite = math.isfinite(score)
+        # Gains count from the last score that renewed the patience, so that small ones add up.
+        if step == 0:
+            pass  # a warm-up may make things worse for a while
+        elif finite and (seen.score_to_beat is None or score < seen.score_to_beat - select.min_gain):
+            seen.score_to_beat, seen.evaluations_without_gain = score, 0
+        else:
+            seen.evaluations_without_gain += 1
+        if (
+            select.patience is not None
+            and seen.evaluations_without_gain >= select.patience
+            and not state.done
+        ):
+            seen.stopped_early = True
+        if not finite or (seen.best is not None and score >= seen.best.score):
+            return False
+        seen.best = Best(
+            step, score, seen.metrics, self._run.checkpoints.next_name, has_diverged(state.guard)
         )
-    score = metrics[select.metric] * (1 if select.mode == "min" else -1)
-    finite = math.isfinite(score)
-    # Gains count from the last score that renewed the patience, so that small ones add up.
-    if state.progress.step == 0:
-        pass  # a warm-up may make things worse for a while
-    elif finite and (state.score_to_beat is None or score < state.score_to_beat - select.min_gain):
-        state.score_to_beat, state.evaluations_without_gain = score, 0
-    else:
-        state.evaluations_without_gain += 1
-    if select.patience is not None and state.evaluations_without_gain >= select.patience and not state.done:
-        state.stopped_early = True
-    if finite and (state.best is None or score < state.best.score):
-        state.best = Best(state.progress.step, score, state.metrics, name, has_diverged(state.progress))
         return True
-    return False

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from stoker.engine.fit import Call, fit
+from stoker.engine.fit import fit
+from stoker.engine.run import Call
 from stoker.engine.settings import Runtime
 from stoker.engine.task import Stage, Task
 from stoker.errors import StokerError, StokerWarning, listing

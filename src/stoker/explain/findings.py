@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stoker.engine.data.batches import Assembler, MicroBatch
-from stoker.engine.data.sampler import BatchPlan
+from stoker.engine.data.sampler import StepSampler
 from stoker.engine.data.seeds import seed_all
 from stoker.engine.hardware.devices import Device
 from stoker.engine.hardware.replica import require_mean
@@ -44,14 +44,14 @@ class Trial:
 
     def batches(self, task: Task, rows: int, step: int, most_rows: int, seed: int = 0) -> list[MicroBatch]:
         """The `seed` changes all that is drawn, but not which rows a step has."""
-        assembler = Assembler({"": task}, BatchPlan({"": task}, rows, seed=0), seed, rank=0, ranks=1)
+        assembler = Assembler({"": task}, StepSampler({"": task}, rows, seed=0), seed, rank=0, ranks=1)
         return micro_batches(assembler, step, most_rows)
 
     def loss(self, task: Task, micro: MicroBatch) -> Mean:
         """In fp32, so that no rounding looks like a fault."""
         device = Device.of(self.runtime)
         seed_all(micro.seed, device.where)
-        return require_mean(task.loss(self.model, device.place(micro.batch)))
+        return require_mean(task.loss(self.model, device.move(micro.batch)))
 
 
 def _sums(trial: Trial, task: Task, rows: int, step: int, most_rows: int) -> Iterator[list[Mean]]:

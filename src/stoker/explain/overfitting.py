@@ -20,7 +20,7 @@ from stoker.engine.task import Stage, Task
 from stoker.explain.findings import Finding, Trial
 from stoker.explain.scripts import Done
 from stoker.runs.events import Event
-from stoker.runs.tensors import Snapshot
+from stoker.runs.tensors import HostTensors
 
 _ROWS, _OTHER_ROWS = 16, 48
 _STEPS, _SECONDS = 300, 60
@@ -54,7 +54,7 @@ def overfitting(trial: Trial, task: Task) -> Finding:
         task, rows=rows[:count], val=rows[:count], augment=None, score=None, summarize=None
     )
     others = dataclasses.replace(few, rows=rows[count:]) if rows[count:] else None
-    weights = Snapshot.of(trial.model.state_dict()).tensors
+    weights = HostTensors.of(trial.model.state_dict()).tensors
     # A low rate is no fault, and only needs more steps than a check has.
     tries = [dataclasses.replace(trial.stage.optim, schedule="constant", warmup=5), Optim(3e-2), Optim(1e-3)]
     results = []

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from stoker.engine.fit import Call, opened, run_stages
-from stoker.engine.resume import open_run as opening
-from stoker.engine.resume.identity import describe, differences
-from stoker.engine.run import Run
+from stoker.engine.resume.identity import describe, plan_differences
+from stoker.engine.resume.open_run import initialize
+from stoker.engine.run import Call, Init, Run, held
 from stoker.engine.settings import Runtime, require_count
-from stoker.engine.step import Outcome, Stepper
+from stoker.engine.stage import run_stages
+from stoker.engine.state import TrainState
+from stoker.engine.step import Gradients, Stepper
 from stoker.engine.task import Stage
 from stoker.errors import InputError, Say, StokerError, StokerWarning, one_line
 from stoker.explain.rows import RowLoss, fault_of, row_losses
@@ -33,7 +34,6 @@ from stoker.recipes.recorded import recorded_command
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import Event, read_events
 from stoker.runs.folder import RunFolder
-from stoker.runs.tensors import Snapshot
 
 _MOST_DIFFERENCES = 8
 
@@ -71,7 +71,7 @@ def replay(
     stage: str | None = None,
     model: nn.Module | None = None,
     stages: Stage | Sequence[Stage] | None = None,
-    init: opening.Init | None = None,
+    init: Init | None = None,
     device: str = "auto",
 ) -> Replay:
     """Rebuild one step from the checkpoint before it, without changing the run.
@@ -86,11 +86,8 @@ def replay(
     if model is None or stages is None:
         return replayer.of_recipe()
     listed = [stages] if isinstance(stages, Stage) else list(stages)
-    weights = Snapshot.of(model.state_dict()).tensors
-    try:
+    with TrainState(model).undone():
         return replayer(Call(model, listed, replayer.folder, 0, Runtime(), init=init))
-    finally:
-        model.load_state_dict(weights)
 
 
 class Replayer:
@@ -147,8 +144,10 @@ class Replayer:
             # The run gave its warnings when it took these steps.
             stack.enter_context(warnings.catch_warnings(action="ignore", category=StokerWarning))
             runtime = _runtime(target, self._device)
-            run = stack.enter_context(opened(Call(call.model, stages, scratch, plan["seed"], runtime)))
-            return _go_to(run, stages, call.init, target, route)
+            run = stack.enter_context(
+                held(Call(call.model, stages, scratch, plan["seed"], runtime, init=call.init))
+            )
+            return _go_to(run, target, route)
 
 
 def _runtime(target: Target, device: str) -> Runtime:
@@ -160,7 +159,7 @@ def _refuse_another_run(call: Call, plan: Mapping[str, Any], folder: RunFolder) 
     now = describe(call.model, call.stages, plan["seed"], None, dict(plan), workers=0)
     changed = [
         str(change)
-        for change in differences(plan, now)
+        for change in plan_differences(dict(plan), now)
         if change.key[0] != "budget" and change.key[2:3] not in (("steps",), ("epochs",), ("guard",))
     ]
     if changed:
@@ -181,21 +180,18 @@ def _borrow_checkpoints(folder: RunFolder, scratch: RunFolder, route: Route) -> 
             shutil.copytree(folder.checkpoints / name, scratch.checkpoints / name)
 
 
-def _go_to(run: Run, stages: list[Stage], init: opening.Init | None, target: Target, route: Route) -> Replay:
+def _go_to(run: Run, target: Target, route: Route) -> Replay:
     found: list[Replay] = []
 
     def before_step(stepper: Stepper) -> None:
         if run.stop.steps_taken == route.steps:
-            if (run.stage_name, run.state.stage.progress.step + 1) == (
-                target.event["stage"],
-                target.event["step"],
-            ):
+            if (run.stage.name, run.state.position.step + 1) == (target.event["stage"], target.event["step"]):
                 found.append(_look_into(run, stepper, target, route))
             raise Done
 
     def compare_start(event: Event) -> None:
         if event["event"] == "train" and route.first is not None:
-            run.on_event = None
+            run.events.on_event = None
             if not math.isclose(event["loss"], route.first["loss"] or event["loss"], rel_tol=0.01):
                 raise InputError(
                     "No checkpoint before that step is left, and the run does not begin again as it did: its "
@@ -203,13 +199,14 @@ def _go_to(run: Run, stages: list[Stage], init: opening.Init | None, target: Tar
                     "is seeded as it was, or choose a later step."
                 )
 
-    run.before_step, resumed = before_step, None
+    run.before_step = before_step
     if route.checkpoint is None:
-        run.on_event = compare_start
+        run.events.on_event = compare_start
+        initialize(run)
     else:
-        resumed = opening.load(run, route.checkpoint)
-    with run.logging(), contextlib.suppress(Done):
-        run_stages(run, stages, resumed, init)
+        run.checkpoints.resume(route.checkpoint)
+    with run.events.opened(run.folder, track=()), contextlib.suppress(Done):
+        run_stages(run)
     if not found:
         raise StokerError(
             "The replay took another way than the run did, so it never came to that step. Replay on the "
@@ -219,40 +216,29 @@ def _go_to(run: Run, stages: list[Stage], init: opening.Init | None, target: Tar
 
 
 def _look_into(run: Run, stepper: Stepper, target: Target, route: Route) -> Replay:
-    state, model, logged = run.state.stage, stepper.replica.model, target.event
-    weights, task = Snapshot.of(model.state_dict()).tensors, stepper.plan.at(state.progress.step).task
-    try:
-        outcome, error = stepper.step(state), None
-    except Exception as raised:
-        outcome, error = None, one_line(raised)
-    model.load_state_dict(weights)
-    loss, norm = (outcome.loss, outcome.grad_norm) if outcome else (math.nan, math.nan)
-    fault = fault_of(stepper, state) if outcome and _is_unsound(outcome) else None
-    exact = _agrees(outcome, logged) if outcome else error == logged.get("reason")
+    index, logged = run.state.position.step, target.event
+    with run.state.undone():
+        try:
+            stepper.update(gradients := stepper.compute(index))
+            loss, norm, error, exact = gradients.loss, gradients.norm, None, _agrees(gradients, logged)
+            not_finite = gradients.not_finite or (gradients.weight and not math.isfinite(loss + norm))
+        except Exception as raised:
+            loss, norm, error, not_finite = math.nan, math.nan, one_line(raised), None
+            exact = error == logged.get("reason")
+    fault = fault_of(stepper, index) if not_finite else None
     doubts = route.doubts + [
         f"{key} was {target.layout[key]}, is now {now}"
         for key, now in run.layout().items()
         if target.layout[key] != now
     ]
-    found = (
-        loss,
-        norm,
-        logged,
-        exact,
-        [] if exact else doubts,
-        fault,
-        row_losses(stepper, state.progress.step),
+    step = logged["stage"], logged["step"], stepper.sampler.at(index).task, route.checkpoint
+    return Replay(
+        *step, loss, norm, logged, exact, [] if exact else doubts, fault, row_losses(stepper, index), error
     )
-    return Replay(logged["stage"], logged["step"], task, route.checkpoint, *found, error)
 
 
-def _is_unsound(outcome: Outcome) -> bool:
-    finite = math.isfinite(outcome.loss + outcome.grad_norm)
-    return outcome.verdict == "buffer" or not (finite or outcome.verdict == "weightless")
-
-
-def _agrees(outcome: Outcome, logged: Event) -> bool:
+def _agrees(gradients: Gradients, logged: Event) -> bool:
     if logged["event"] != "train":
-        return logged["event"] == "skip" and logged["reason"].startswith(outcome.verdict)
-    own = [value if math.isfinite(value) else None for value in (outcome.loss, outcome.grad_norm)]
+        return logged["event"] == "skip" and logged["reason"] == f"{gradients.not_finite} is not finite"
+    own = [value if math.isfinite(value) else None for value in (gradients.loss, gradients.norm)]
     return own == [logged["loss"], logged["grad_norm"]]

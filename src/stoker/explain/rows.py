@@ -12,7 +12,6 @@ from stoker.engine.data.batches import Assembler, MicroBatch, TrainJob, row_seed
 from stoker.engine.data.micro_batches import Limits
 from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.data.workers import NO_ROW
-from stoker.engine.state import StageState
 from stoker.engine.step import Stepper
 from stoker.engine.task import Mean, as_float
 from stoker.errors import one_line
@@ -47,16 +46,15 @@ def without_dropout(model: nn.Module) -> None:
 def _loss(stepper: Stepper, task: str, micro: MicroBatch) -> Mean:
     seed_all(micro.seed, stepper.device.where)
     with stepper.device.autocast():
-        return stepper.replica.loss(stepper.tasks[task].loss, stepper.device.place(micro.batch))
+        return stepper.replica.loss(stepper.tasks[task].loss, stepper.device.move(micro.batch))
 
 
-def fault_of(stepper: Stepper, state: StageState) -> Fault | None:
+def fault_of(stepper: Stepper, step: int) -> Fault | None:
     """In the step's own micro-batches, with its own dropout."""
-    step = state.progress.step
-    task, model = stepper.plan.at(step).task, stepper.replica.model
+    task, model = stepper.sampler.at(step).task, stepper.replica.model
     stepper.buffers.remember()
     try:
-        for micro in stepper.batches.at(step, stepper.limits(state)).micro_batches:
+        for micro in stepper.batches.at(step, stepper.limits()).micro_batches:
             loss = functools.partial(_loss, stepper, task, micro)
             if fault := first_fault(model, loss, stepper.optimizer.parameters):
                 return fault
@@ -73,17 +71,17 @@ def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
 
     Empty if all raise, as a loss need not take a single row, nor work in eval mode.
     """
-    draw, assembler, found = stepper.plan.at(step), stepper.batches.assembler, []
-    task = dataclasses.replace(stepper.tasks[draw.task], split=True)
+    sample, assembler, found = stepper.sampler.at(step), stepper.batches.assembler, []
+    task = dataclasses.replace(stepper.tasks[sample.task], split=True)
     without_dropout(stepper.replica.model)
     try:
         singles = micro_batches(
-            dataclasses.replace(assembler, tasks={draw.task: task}, coupled=False), step, 1
+            dataclasses.replace(assembler, tasks={sample.task: task}, coupled=False), step, 1
         )
     except Exception:
         return []
     for micro in singles:
-        index, facts = int(draw.rows[micro.members[0]]), _alone(stepper, draw.task, micro)
+        index, facts = int(sample.rows[micro.members[0]]), _alone(stepper, sample.task, micro)
         seed_all(row_seed(derive(assembler.seed, step), micro.members[0]))  # an index may stand for a draw
         found.append(RowLoss(index, task.place(index) if task.place else None, *facts))
     return [] if all(row.error for row in found) else sorted(found, key=_worst_first)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from stoker.engine.fit import DIVERSION, Call
+from stoker.engine.fit import DIVERSION
+from stoker.engine.run import Call
 from stoker.errors import InputError, StokerError, Stopped
 
 T = TypeVar("T")

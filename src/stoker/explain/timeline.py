@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker.engine.resume.open_run import state_of
+from stoker.engine.state import TrainState
 from stoker.errors import InputError, suggest
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import Event, located_events
@@ -62,16 +62,18 @@ def route_to(folder: RunFolder, target: Target) -> Route:
     names, stage = store.names(), len(target.planned_steps) - 1
     for name in names:
         try:
-            state = state_of(store.open(name, check=False))
-            if state.log_bytes > target.offset or len(state.finished) > stage:
+            state = TrainState().resume(store.open(name, check=False))
+            if state.history.log_bytes > target.offset or state.stage_index > stage:
                 continue
             # Within its stage, only the weights that the data is derived from are sure to be read.
-            needs = state.needs() if len(state.finished) < stage else filter(None, [state.stage.entry])
+            needs = (
+                state.needed_checkpoints() if state.stage_index < stage else filter(None, [state.stage.entry])
+            )
             for need in {name, *needs}:
                 store.open(need)
         except Damaged:
             continue
-        checkpoint, start = name, state.log_bytes
+        checkpoint, start = name, state.history.log_bytes
         break
     steps, first, doubts, layout = 0, None, dict[str, None](), Event()
     planned: dict[str, int] = {}

@@ -16,7 +16,8 @@ def compiled(function: Callable[Arguments, Result], **settings: Any) -> Callable
     graphs = torch.compile(function, dynamic=True, **settings)
 
     def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        with shapes.patch(use_duck_shape=False):  # or sizes that are equal by chance have to stay equal
+        # With duck shapes, sizes that are equal by chance would have to stay equal.
+        with shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return graphs(*arguments, **named)
 
     return call
@@ -24,4 +25,4 @@ def compiled(function: Callable[Arguments, Result], **settings: Any) -> Callable
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For code that plans its work by a batch's shape. `torch.compiler.disable` would import the compiler."""
-    return torch._disable_dynamo(function)
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]

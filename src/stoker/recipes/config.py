@@ -151,9 +151,10 @@ class Launch:
 
         `trained` has the keys of the training rows, which no later run and no evaluation will score.
         """
-        from stoker.engine.public import fit
         from stoker.recipes.lineage import Lineage
+        from stoker.report.fitting import fit
 
+        recipe = _saving_pictures(recipe, RunFolder(self.out))
         if trained is not None:
             recipe = _recording(recipe, Lineage((*self.ancestors(config).generations, trained)))
         if self.runtime.shard:
@@ -186,6 +187,19 @@ def _on_device(work: Callable[..., Any], runtime: Runtime) -> Callable[..., Any]
             model.to(home)
 
     return lent
+
+
+def _saving_pictures(recipe: "Recipe", run: RunFolder) -> "Recipe":
+    """Those that `finish` returns go beside model/, as they may show the user's rows."""
+    from stoker.report.page import save_pictures
+
+    def finish(model: Any, folder: Path) -> Mapping[str, Any]:
+        summary = dict(recipe.finish(model, folder)) if recipe.finish else {}
+        if "pictures" in summary:
+            save_pictures(run, summary.pop("pictures"))
+        return summary
+
+    return dataclasses.replace(recipe, finish=finish)
 
 
 def _recording(recipe: "Recipe", lineage: "Lineage") -> "Recipe":

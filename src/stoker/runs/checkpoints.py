@@ -1,6 +1,7 @@
 """The checkpoints/ folder: commit by rename, verify on reading, and delete only what Stoker wrote."""
 
 import contextlib
+import functools
 import re
 import shutil
 from collections.abc import Mapping
@@ -8,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker.runs import format1
 from stoker.runs.files import Damaged, read_manifest, sync, verify, write_manifest, writing
-from stoker.runs.tensors import Snapshot, StoredTensors
+from stoker.runs.tensors import HostTensors, StoredTensors
 
 MANIFEST = "state.json"
 _NAME = re.compile(r"(\d{6,})-stage\d+-step\d+")
+_SHARD_SUFFIX = re.compile(r"(-\d{5})?\.safetensors$")
 _OWN_FILE = re.compile(r"state\.json|(model|optimizer)(-\d{5})?\.safetensors")
 
 
@@ -21,9 +24,14 @@ class Checkpoint:
     path: Path
     manifest: dict[str, Any]
 
+    @functools.cached_property
+    def values(self) -> Mapping[str, Mapping[str, Any]]:
+        """The plain values of each part of the training state."""
+        return format1.values_by_part(self.manifest)
+
     def tensors(self, part: str) -> Mapping[str, Any]:
-        """The tensors of "model" or "optimizer"; none if that part was not saved."""
-        names = sorted(name for name in self.manifest["files"] if name.startswith(part))
+        """Of a part such as "model" or "optimizer"; none if it saved none."""
+        names = sorted(name for name in self.manifest["files"] if _SHARD_SUFFIX.sub("", name) == part)
         return StoredTensors([self.path / name for name in names]) if names else {}
 
 
@@ -52,7 +60,7 @@ class CheckpointStore:
         path = self.path / name
         return Checkpoint(path, (verify if check else read_manifest)(path / MANIFEST))
 
-    def write_tensors(self, name: str, parts: Mapping[str, Snapshot], shard: int | None) -> dict[str, str]:
+    def write_tensors(self, name: str, parts: Mapping[str, HostTensors], shard: int | None) -> dict[str, str]:
         """Write one rank's files beside the checkpoint's final place, and return their checksums."""
         suffix = ".safetensors" if shard is None else f"-{shard:05}.safetensors"
         partial = self._partial(name)
@@ -83,8 +91,12 @@ class CheckpointStore:
         path = self.path / name
         if path.is_symlink():
             return
+        files = set(_own_files(path))
+        with contextlib.suppress(Damaged):
+            listed = self.open(name, check=False).manifest["files"]
+            files |= {file for file in path.iterdir() if file.name in listed}
         with writing(path):
-            for file in _own_files(path):
+            for file in sorted(files, key=lambda file: file.name == MANIFEST):  # which lists the others
                 file.unlink()
         with contextlib.suppress(OSError):  # it stays if it holds a file of the user's
             path.rmdir()

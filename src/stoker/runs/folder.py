@@ -9,6 +9,7 @@ from typing import Any
 from stoker.errors import InputError, StokerError
 from stoker.runs import locks
 from stoker.runs.files import FORMAT, Damaged, check_format, read_json, read_manifest, writing
+from stoker.runs.format1 import values_by_part
 
 # A killed run's workers share its lock, and take a moment to notice that they are orphans.
 _LOCK_WAIT_SECONDS = 2.0
@@ -78,8 +79,10 @@ class RunFolder:
         """The steps, over all stages, that the newest checkpoint holds."""
         for manifest in sorted(self.checkpoints.glob("[0-9]*[0-9]/state.json"), reverse=True):
             with contextlib.suppress(Damaged):
-                state = read_manifest(manifest)["state"]
-                return sum(stage["steps"] for stage in state["finished"]) + state["stage"]["progress"]["step"]
+                state = values_by_part(read_manifest(manifest))
+                return (
+                    sum(stage["steps"] for stage in state["history"]["finished"]) + state["position"]["step"]
+                )
         return 0
 
     def began_in_format(self) -> int:

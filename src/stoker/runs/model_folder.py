@@ -14,7 +14,7 @@ from stoker.errors import InputError, warn
 from stoker.runs import checkpoints
 from stoker.runs.files import Damaged, checksum, read_json, sync, verify, write_manifest, writing
 from stoker.runs.folder import RunFolder
-from stoker.runs.tensors import Snapshot, StoredTensors
+from stoker.runs.tensors import HostTensors, StoredTensors
 from stoker.version import __version__
 
 MANIFEST = "stoker.json"
@@ -45,7 +45,7 @@ def staging(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def commit(staged: Path, path: Path, weights: Snapshot, recipe: str | None) -> None:
+def commit(staged: Path, path: Path, weights: HostTensors, recipe: str | None) -> None:
     """Move the files in one by one, which spares the user's own, and the manifest last."""
     with writing(path):
         weights.write(staged / WEIGHTS)
@@ -113,7 +113,11 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 
 
 def _selected(checkpoint: checkpoints.Checkpoint) -> str:
-    state = checkpoint.manifest["state"]
-    best, compared = state["stage"]["best"], state["stage"]["progress"]["evaluated_at"]
+    state = checkpoint.values
+    best, compared = state["selection"]["best"], state["position"]["evaluated_at"]
     # Until an evaluation has compared them with others, a run's very first weights are no choice.
-    return str(best["checkpoint"]) if best and (compared or state["finished"]) else checkpoint.path.name
+    return (
+        str(best["checkpoint"])
+        if best and (compared or state["history"]["finished"])
+        else checkpoint.path.name
+    )

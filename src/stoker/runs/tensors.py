@@ -15,7 +15,7 @@ from stoker.runs.files import checksum, sync
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HostTensors:
     """Copies of tensors in host memory, which training can no longer change."""
 
     tensors: dict[str, Tensor]
@@ -25,9 +25,9 @@ class Snapshot:
     """The names of which this is only one rank's rows."""
 
     @classmethod
-    def of(cls, named: Mapping[str, object]) -> "Snapshot":
+    def of(cls, named: Mapping[str, object]) -> "HostTensors":
         """Copy `named`, as given by `state_dict(keep_vars=True)`, where tied weights are one object."""
-        snapshot = cls({})
+        copies = cls({})
         first_names: dict[int, str] = {}
         for name, tensor in named.items():
             if not isinstance(tensor, Tensor):
@@ -36,13 +36,16 @@ class Snapshot:
                     "tensors: keep it in a buffer, or return a tensor from get_extra_state."
                 )
             if (first := first_names.setdefault(id(tensor), name)) != name:
-                snapshot.aliases[name] = first
+                copies.aliases[name] = first
                 continue
             if is_sharded(tensor):
-                snapshot.sharded.append(name)
+                copies.sharded.append(name)
             values = local(tensor.detach())
-            snapshot.tensors[name] = torch.empty(values.shape, dtype=values.dtype).copy_(values)
-        return snapshot
+            copies.tensors[name] = torch.empty(values.shape, dtype=values.dtype).copy_(values)
+        return copies
+
+    def named(self) -> dict[str, Tensor]:
+        return self.tensors | {alias: self.tensors[name] for alias, name in self.aliases.items()}
 
     def write(self, path: Path) -> str:
         """Write the file through to the disk, and return its checksum."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from stoker.engine.data.micro_batches import (
     split_evenly,
     split_packed,
 )
-from stoker.engine.data.sampler import BatchPlan, Indices
+from stoker.engine.data.sampler import Indices, StepSampler
 from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.data.workers import NO_ROW, RowMarker, Workers
 from stoker.engine.task import Rows, Task
@@ -32,7 +31,7 @@ _VAL_BATCHES_A_CHUNK = 8
 class MicroBatch:
     batch: Any
     members: list[int]
-    """The places of its rows among the share's."""
+    """The positions of its rows in the rank's batch."""
     seed: int
     """For the forward pass."""
 
@@ -42,12 +41,12 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatch:
     """One rank's part of a step or of a chunk of validation rows."""
 
     micro_batches: list[MicroBatch]
     tokens: int
-    stand_in: bool
+    is_filler: bool
     """The rank has no rows here. It runs another's, uncounted, as every rank has to take part."""
 
 
@@ -76,7 +75,7 @@ class Assembler:
     """Fetches, augments, sorts, cuts and collates. It holds no state, so any process can do any job."""
 
     tasks: Mapping[str, Task]
-    plan: BatchPlan
+    sampler: StepSampler
     seed: int
     rank: int
     ranks: int
@@ -89,27 +88,27 @@ class Assembler:
         tasks = {name: dataclasses.replace(task, **unused) for name, task in self.tasks.items()}
         return vars(self) | {"tasks": tasks}
 
-    def __call__(self, job: TrainJob | ValJob, marker: RowMarker) -> Share:
+    def __call__(self, job: TrainJob | ValJob, marker: RowMarker) -> RankBatch:
         if isinstance(job, TrainJob):
-            draw = self.plan.at(job.step)
-            name, indices, seed = draw.task, draw.rows, derive(self.seed, job.step)
+            sample = self.sampler.at(job.step)
+            name, indices, seed = sample.task, sample.rows, derive(self.seed, job.step)
             # Every rank takes all of a batch that may not be cut. Its sums then grow alike, and cancel.
             whole = self.tasks[name].split is False or (self.coupled and len(indices) < 2 * self.ranks)
-            places = np.arange(len(indices)) if whole else np.arange(self.rank, len(indices), self.ranks)
+            positions = np.arange(len(indices)) if whole else np.arange(self.rank, len(indices), self.ranks)
         else:
             name, seed, whole = job.task, derive(self.seed, "val", job.task, job.start), False
             indices = np.arange(job.start, job.stop) if job.start < job.stop else np.arange(1)
-            places = np.arange(job.stop - job.start)
-        stand_in = len(places) == 0
-        if stand_in:
-            places = np.arange(min(2, len(indices)))
+            positions = np.arange(job.stop - job.start)
+        is_filler = len(positions) == 0
+        if is_filler:
+            positions = np.arange(min(2, len(indices)))
         task = self.tasks[name]
         source = task.rows if isinstance(job, TrainJob) else task.val
         assert source is not None
-        part = _Part(name, task, source, indices[places], places.tolist(), seed, job, self.coupled)
+        part = _Part(name, task, source, indices[positions], positions.tolist(), seed, job, self.coupled)
         tensors = _plain_tensors(source, part.indices) if part.untouched else None
         micro_batches, tokens = part.gather(*tensors) if tensors else part.fetch(marker)
-        return Share(micro_batches, 0 if stand_in or (whole and self.rank) else tokens, stand_in)
+        return RankBatch(micro_batches, 0 if is_filler or (whole and self.rank) else tokens, is_filler)
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class _Part:
     task: Task
     source: Rows
     indices: Indices
-    places: list[int]
+    positions: list[int]
     """Each row's position in the whole batch, which seeds it whatever the ranks and micro-batches."""
     seed: int
     job: TrainJob | ValJob
@@ -145,9 +144,9 @@ class _Part:
 
     def fetch(self, marker: RowMarker) -> tuple[list[MicroBatch], int]:
         rows, lengths = [], []
-        for index, place in zip(self.indices.tolist(), self.places, strict=True):
+        for index, position in zip(self.indices.tolist(), self.positions, strict=True):
             marker[0] = index
-            seed_all(row_seed(self.seed, place))
+            seed_all(row_seed(self.seed, position))
             try:
                 row = self.source[index]
                 if self.task.augment is not None and self.augments:
@@ -172,25 +171,25 @@ class _Part:
 
     def _collate(self, rows: list[Any], group: list[int]) -> Any:
         if self.task.collate is not None:
-            seed_all(derive(self.seed, "collate", self.places[group[0]]))
+            seed_all(derive(self.seed, "collate", self.positions[group[0]]))
         try:
             return (self.task.collate or default_collate)([rows[member] for member in group])
         except Exception as error:
             raise self._fault(f"Collating rows {listing(self.indices[group], 10)}", error) from error
 
     def _micro_batch(self, batch: Any, group: list[int]) -> MicroBatch:
-        return MicroBatch(batch, group, derive(self.seed, "forward", self.places[group[0]]))
+        return MicroBatch(batch, group, derive(self.seed, "forward", self.positions[group[0]]))
 
     def _fault(self, doing: str, error: Exception) -> StokerError:
         task = f' of task "{self.name}"' if self.name else ""
         return StokerError(
             f"{doing}{task} for {self.job} raised {type(error).__name__}: {error}. "
-            "Mend the cause, and start the run again."
+            "Fix the cause, and start the run again."
         )
 
 
-def row_seed(seed_of_step: int, place: int) -> int:
-    return derive(seed_of_step, "row", place)
+def row_seed(seed_of_step: int, position: int) -> int:
+    return derive(seed_of_step, "row", position)
 
 
 def _plain_tensors(rows: Rows, indices: Indices) -> tuple[tuple[torch.Tensor, ...], Indices] | None:
@@ -201,36 +200,33 @@ def _plain_tensors(rows: Rows, indices: Indices) -> tuple[tuple[torch.Tensor, ..
 
 
 class Batches:
-    """Hands out shares by step, with the following steps under way in the workers."""
+    """Hands out this rank's batches by step, with the following steps under way in the workers."""
 
     def __init__(self, assembler: Assembler, batch_size: int, workers: int) -> None:
         self.assembler, self._batch_size = assembler, batch_size
-        self._workers: Workers[TrainJob | ValJob, Share] = Workers(assembler, workers)
-        self._ahead: Iterator[Share] = iter(())
-        self._fetched: Share | None = None
+        self._workers: Workers[TrainJob | ValJob, RankBatch] = Workers(assembler, workers)
+        self._ahead: Iterator[RankBatch] = iter(())
+        self._fetched: RankBatch | None = None
         self._next: tuple[int, Limits] | None = None
-        self.waited_seconds = 0.0
 
     def prefetch(self, prepare: Callable[[Any], Any]) -> None:
-        """Fetch the next step's share now. If that fails, it fails again in its own step."""
+        """Fetch the next step's batch now. If that fails, it fails again in its own step."""
         upcoming, self._next = self._next, None
         with contextlib.suppress(StokerError):
-            share = next(self._ahead)
-            ready = [dataclasses.replace(micro, batch=prepare(micro.batch)) for micro in share.micro_batches]
-            self._fetched, self._next = dataclasses.replace(share, micro_batches=ready), upcoming
+            batch = next(self._ahead)
+            ready = [dataclasses.replace(micro, batch=prepare(micro.batch)) for micro in batch.micro_batches]
+            self._fetched, self._next = dataclasses.replace(batch, micro_batches=ready), upcoming
 
-    def at(self, step: int, limits: Limits) -> Share:
-        started = time.perf_counter()
+    def at(self, step: int, limits: Limits) -> RankBatch:
         if self._next != (step, limits):
             self._fetched = None
             self._ahead = self._workers.map(TrainJob(later, limits) for later in range(step, 1 << 62))
         self._next = None  # until it has come: a failure ends the stream
-        share, self._fetched = self._fetched or next(self._ahead), None
+        batch, self._fetched = self._fetched or next(self._ahead), None
         self._next = step + 1, limits
-        self.waited_seconds += time.perf_counter() - started
-        return share
+        return batch
 
-    def validation(self, name: str, limits: Limits) -> Iterator[Share]:
+    def validation(self, name: str, limits: Limits) -> Iterator[RankBatch]:
         """This rank's chunks of a task's validation rows. All ranks get the same number."""
         self._next = None
         task, rank, ranks = self.assembler.tasks[name], self.assembler.rank, self.assembler.ranks

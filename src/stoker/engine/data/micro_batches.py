@@ -34,22 +34,22 @@ def split_coupled(rows: int, lengths: Sequence[int] | None, limits: Limits) -> l
 
 
 def split_packed(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
-    """Places in `lengths`, in few groups of about the same number of tokens, the longest rows first."""
+    """Indices in `lengths`, in few groups of about the same number of tokens, the longest rows first."""
     even = sum(lengths) / max(1, -(-sum(lengths) // limits.tokens))
     groups: list[list[int]] = []
     tokens = 0
-    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
-        full = tokens > even or tokens + lengths[place] > limits.tokens
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        full = tokens > even or tokens + lengths[index] > limits.tokens
         if not groups or full or len(groups[-1]) == limits.rows:
             groups.append([])
             tokens = 0
-        groups[-1].append(place)
-        tokens += lengths[place]
+        groups[-1].append(index)
+        tokens += lengths[index]
     return groups
 
 
 def split_by_length(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
-    """Places in `lengths`, grouped so that padding and the number of passes together cost least.
+    """Indices in `lengths`, grouped so that padding and the number of passes together cost least.
 
     The longest rows come first, so that a lack of memory shows at once.
     """

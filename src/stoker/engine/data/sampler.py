@@ -19,7 +19,7 @@ _LONGEST_PERIOD = 100_000
 
 
 @dataclass(frozen=True)
-class Draw:
+class Sample:
     """The rows of one step, all from one task."""
 
     task: str
@@ -27,7 +27,7 @@ class Draw:
     epoch: int
 
 
-class BatchPlan:
+class StepSampler:
     def __init__(self, tasks: Mapping[str, Task], batch_size: int, seed: int, coupled: bool = False) -> None:
         """If rows are `coupled` or a task refuses splitting, one row left over joins the last batch."""
         self._names = list(tasks)
@@ -41,7 +41,9 @@ class BatchPlan:
         self.steps_an_epoch = sum(sizes)
         weights = [task.weight for task in tasks.values()]
         self._turns = _turns([weight or 1.0 for weight in weights]) if any(weights) else _lowest_terms(sizes)
-        self.shares = {name: turns / sum(self._turns) for name, turns in zip(tasks, self._turns, strict=True)}
+        self.fractions = {
+            name: turns / sum(self._turns) for name, turns in zip(tasks, self._turns, strict=True)
+        }
         # One period holds each task's exact number of turns, spread as evenly as they go.
         owner = np.repeat(np.arange(len(tasks)), self._turns)
         turn = np.concatenate([np.arange(turns) for turns in self._turns])
@@ -52,13 +54,13 @@ class BatchPlan:
         """The index of each task's first step."""
         return sorted(self._owner.index(task) for task in range(len(self._names)))
 
-    def at(self, step: int) -> Draw:
-        """The draw of the step with this index, counted from 0."""
-        period, place = divmod(step, len(self._owner))
-        task = self._owner[place]
+    def at(self, step: int) -> Sample:
+        """The sample of the step with this index, counted from 0."""
+        period, position = divmod(step, len(self._owner))
+        task = self._owner[position]
         shuffle = self._shuffles[task]
-        epoch, batch = divmod(period * self._turns[task] + self._turn[place], shuffle.steps_an_epoch)
-        return Draw(self._names[task], shuffle.batch(epoch, batch), epoch)
+        epoch, batch = divmod(period * self._turns[task] + self._turn[position], shuffle.steps_an_epoch)
+        return Sample(self._names[task], shuffle.batch(epoch, batch), epoch)
 
 
 def _turns(weights: list[float]) -> list[int]:
@@ -94,24 +96,24 @@ class _Shuffle:
         block, within = divmod(batch, self._batches_a_block)
         if self._held != (epoch, block):
             size = self._batches_a_block * self._batch_size
-            places = np.arange(block * size, min((block + 1) * size, self._rows))
-            self._block = permute(places, self._rows, derive(self._seed, epoch))
+            positions = np.arange(block * size, min((block + 1) * size, self._rows))
+            self._block = permute(positions, self._rows, derive(self._seed, epoch))
             self._held = epoch, block
         return self._block[within * self._batch_size : (within + 1) * self._batch_size]
 
 
-def permute(places: Indices, rows: int, seed: int) -> Indices:
-    """The values at `places` of a seeded permutation of range(rows).
+def permute(positions: Indices, rows: int, seed: int) -> Indices:
+    """The values at `positions` of a seeded permutation of range(rows).
 
     It rests on no library's generator, so a stored run sees the same rows after any upgrade.
     """
     if rows <= _SORTED_SHUFFLE_ROWS:
-        return np.argsort(_mix(np.arange(rows, dtype=np.uint64), seed), kind="stable")[places]
+        return np.argsort(_mix(np.arange(rows, dtype=np.uint64), seed), kind="stable")[positions]
     # A Feistel network permutes a range of 4^k numbers without storing it. Whatever lands beyond
     # the rows goes through again, which keeps the map one to one.
     half = np.uint64(((rows - 1).bit_length() + 1) // 2)
     mask = np.uint64((1 << int(half)) - 1)
-    values = places.astype(np.uint64)
+    values = positions.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
         left, right = values[pending] >> half, values[pending] & mask

@@ -9,9 +9,9 @@ import torch
 import xxhash
 
 
-def derive(*place: int | str) -> int:
-    """A 64-bit seed for a place, such as (seed, stage, step, position)."""
-    return xxhash.xxh3_64_intdigest("\0".join(map(str, place)).encode())
+def derive(*key: int | str) -> int:
+    """A 64-bit seed for a key, such as (seed, stage, step, position)."""
+    return xxhash.xxh3_64_intdigest("\0".join(map(str, key)).encode())
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:

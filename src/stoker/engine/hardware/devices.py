@@ -46,11 +46,11 @@ class Device:
             return contextlib.nullcontext()
         return torch.autocast(self.where.type, dtype=_DTYPES[self.precision])
 
-    def place(self, batch: Any) -> Any:
+    def move(self, batch: Any) -> Any:
         """The batch with all its tensors on the device."""
-        return batch if self.where.type == "cpu" else _map_tensors(batch, self._move)
+        return batch if self.where.type == "cpu" else _map_tensors(batch, self._move_one)
 
-    def _move(self, value: Any) -> Any:
+    def _move_one(self, value: Any) -> Any:
         return to_device(value, self.where) if isinstance(value, torch.Tensor) else value.to(self.where)
 
     def pin(self, batch: Any) -> Any:
@@ -127,9 +127,16 @@ def lacks_deterministic_kernel(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "deterministic implementation" in str(error)
 
 
-def insist_on_determinism(insist: bool) -> None:
+@contextlib.contextmanager
+def only_deterministic_kernels(enabled: bool) -> Iterator[None]:
     """For a training step. Where torch may only warn, its attention kernels keep their unordered sums."""
-    torch._C._set_deterministic_algorithms(True, warn_only=not insist)
+    if enabled:
+        torch._C._set_deterministic_algorithms(True, warn_only=False)
+    try:
+        yield
+    finally:
+        if enabled:
+            torch._C._set_deterministic_algorithms(True, warn_only=True)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from stoker.engine.settings import Runtime
 from stoker.engine.task import Mean
 from stoker.errors import InputError
 from stoker.nn.compiling import compiled
-from stoker.runs.tensors import is_sharded, local, local_rows
+from stoker.runs.tensors import gathered, is_sharded, local
 
 
 class _Root(nn.Module):
@@ -99,7 +99,7 @@ class Replica:
                 counted.append(gradients[-1])
         return gradients, counted
 
-    def share_buffers(self, buffers: list[Tensor]) -> None:
+    def broadcast_buffers(self, buffers: list[Tensor]) -> None:
         """Give all ranks the first one's buffers, which are those that a checkpoint holds."""
         if self._ranks.count > 1 and buffers:
             torch._C._distributed_c10d._broadcast_coalesced(
@@ -107,12 +107,12 @@ class Replica:
             )
 
     @torch.no_grad()
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        if not self.sharded:
-            self.model.load_state_dict(dict(weights))
-            return
-        for name, tensor in self.model.state_dict().items():
-            local(tensor).copy_(local_rows(weights[name], tensor))
+    def copy_shards_to(self, model: nn.Module) -> None:
+        """The user's model, which is the replica's own unless that is sharded."""
+        if self.sharded:
+            whole = model.state_dict()
+            for name, tensor in self.model.state_dict().items():
+                whole[name].copy_(gathered(tensor))
 
     def close(self) -> None:
         if self._wrapped is not None:

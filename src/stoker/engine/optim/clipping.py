@@ -1,22 +1,13 @@
 """Gradient clipping: to a fixed norm, and adaptively (ZClip, Kumar et al. 2025)."""
 
 import math
-from dataclasses import dataclass
 
+from stoker.engine.parts import NormHistory
 from stoker.engine.settings import Optim
 
 _WARMUP_STEPS = 25
 _THRESHOLD = 2.5
 _DECAY = 0.99
-
-
-@dataclass
-class NormHistory:
-    """ZClip's running statistics of the gradient norm."""
-
-    count: int = 0
-    mean: float = 0.0
-    variance: float = 0.0
 
 
 def clipped_norm(norm: float, optim: Optim, history: NormHistory) -> float:

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
+from stoker.engine.optim.muon import orthogonalize
 from stoker.engine.optim.parameters import Role, roles
+from stoker.engine.parts import Part, Values
 from stoker.engine.settings import Optim
 from stoker.runs.tensors import gathered, local, local_rows
-
-_NEWTON_SCHULZ_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class _Slot:
     state: dict[str, Tensor]
 
 
-class Optimizer:
+class Optimizer(Part):
     def __init__(self, model: nn.Module, optim: Optim, fast_bf16: bool) -> None:
         self._optim = optim
         self._newton_schulz_dtype = torch.bfloat16 if fast_bf16 else torch.float32
@@ -41,35 +42,27 @@ class Optimizer:
                 # The fused kernel reads a parameter, its gradient and its state as one layout.
                 parameter.data = parameter.data.contiguous()
             self._groups[role, parameter.dtype].append(_Slot(name, parameter, self._fresh(parameter, role)))
-        # A group's step counts are views of one tensor, so that one operation advances them all.
-        self._counts = {
-            key: torch.zeros(len(s), dtype=torch.float32, device=s[0].parameter.device)
-            for key, s in self._groups.items()
-        }
-        for key, slots in self._groups.items():
-            for slot, count in zip(slots, self._counts[key], strict=True):
-                if "mean" in slot.state:
-                    slot.state["step"] = count
+        self._used = False
         self.parameters = [slot.parameter for slots in self._groups.values() for slot in slots]
 
     def _fresh(self, parameter: nn.Parameter, role: Role) -> dict[str, Tensor]:
         rounded = parameter.dtype == torch.bfloat16
         names = ["momentum"] if self._optim.kind == "sgd" or role.orthogonalized else ["mean", "square"]
         dtype = torch.float32 if rounded else parameter.dtype
-        return {name: torch.zeros_like(parameter, dtype=dtype) for name in names + ["residual"] * rounded}
+        state = {name: torch.zeros_like(parameter, dtype=dtype) for name in names + ["residual"] * rounded}
+        if "mean" in state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+        return state
 
     @torch.no_grad()
-    def step(self, rate_factor: float, divisor: float = 1.0) -> None:
+    def step(self, lr_factor: float, divisor: float = 1.0) -> None:
         """Update by the gradients over `divisor`. A parameter without one does not decay either."""
+        self._used = True
         for (role, dtype), group in self._groups.items():
             slots = [slot for slot in group if slot.parameter.grad is not None]
             if not slots:
                 continue
-            if "step" in slots[0].state:
-                whole = len(slots) == len(group)
-                for count in [self._counts[role, dtype]] if whole else [slot.state["step"] for slot in slots]:
-                    count.add_(1)
-            lr, gradients = role.lr * rate_factor, [g for s in slots if (g := s.parameter.grad) is not None]
+            lr, gradients = role.lr * lr_factor, [g for s in slots if (g := s.parameter.grad) is not None]
             if dtype != torch.bfloat16:
                 self._update(role, slots, [slot.parameter for slot in slots], gradients, lr, divisor)
                 continue
@@ -90,12 +83,12 @@ class Optimizer:
         decay = self._optim.weight_decay if role.decays else 0.0
         weights = [_real(local(weight)) for weight in whole_weights]
         gradients = [_real(local(gradient)) for gradient in whole_gradients]
-        adamw = "step" in slots[0].state
+        is_adamw = "step" in slots[0].state
         # The fused kernel can divide as it reads, which saves a pass over all gradients.
-        fuses = adamw and (weights[0].is_cpu or weights[0].is_cuda) and 1e-30 < divisor < 1e30
+        fuses = is_adamw and (weights[0].is_cpu or weights[0].is_cuda) and 1e-30 < divisor < 1e30
         if not fuses:
             torch._foreach_mul_(gradients, 1 / divisor)
-        if adamw:
+        if is_adamw:
             self._adamw(slots, weights, gradients, lr, decay, divisor if fuses else None)
             return
         if decay:
@@ -115,13 +108,14 @@ class Optimizer:
         divisor: float | None,
     ) -> None:
         steps = [slot.state["step"] for slot in slots]
-        torch._fused_adamw_(
+        adamw(
             weights,
             gradients,
             [_real(local(slot.state["mean"])) for slot in slots],
             [_real(local(slot.state["square"])) for slot in slots],
             [],
             steps,
+            fused=True,
             lr=lr,
             beta1=self._optim.betas[0],
             beta2=self._optim.betas[1],
@@ -145,55 +139,30 @@ class Optimizer:
             average = slot.state["momentum"]
             average.lerp_(gradient, 1 - momentum)
             matrix = gathered(gradient.lerp(average, momentum)).flatten(1)
-            # Scaled to the size of a typical AdamW update, so that one rate serves both.
-            direction = _orthogonalize(matrix.to(self._newton_schulz_dtype)).to(gradient.dtype)
+            # Scaled to the size of a typical AdamW update, so that one learning rate serves both.
+            direction = orthogonalize(matrix.to(self._newton_schulz_dtype)).to(gradient.dtype)
             direction = direction.reshape(gradient.shape) * (0.2 * math.sqrt(max(matrix.shape)))
             directions.append(local_rows(direction, slot.parameter))
         return directions
 
-    def state(self) -> dict[str, Tensor]:
+    def _state(self) -> dict[str, Tensor]:
         slots = (slot for group in self._groups.values() for slot in group)
         return {f"{slot.name}/{key}": tensor for slot in slots for key, tensor in slot.state.items()}
 
+    def tensors(self) -> Mapping[str, Tensor]:
+        """None before the first step, when all are zero."""
+        return self._state() if self._used else {}
+
     @torch.no_grad()
-    def load(self, stored: Mapping[str, Tensor]) -> None:
-        """Take whole tensors, whatever the sharding. With none stored, start afresh."""
-        for name, tensor in self.state().items():
-            if stored and (name in stored or not name.endswith("/residual")):  # which format 1 lacks
-                local(tensor).copy_(local_rows(stored[name], tensor))
+    def load(self, values: Values, tensors: Mapping[str, Tensor]) -> None:
+        """Take whole tensors, whatever the sharding."""
+        self._used = bool(tensors)
+        for name, tensor in self._state().items():
+            if tensors and (name in tensors or not name.endswith("/residual")):  # which format 1 lacks
+                local(tensor).copy_(local_rows(tensors[name], tensor))
             else:
                 local(tensor).zero_()
 
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _orthogonalize(matrix: Tensor) -> Tensor:
-    """Bring the singular values near 1 by Muon's five Newton-Schulz steps (Jordan et al. 2024)."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix  # [short side, long side]
-    x = x / x.norm().clamp(min=1e-7)
-    # In bf16, rounding would give the Gram matrix negative eigenvalues, which the steps blow up.
-    if x.dtype != torch.bfloat16 and x.shape[1] >= 2 * x.shape[0]:
-        x = _steps_on_gram(x @ x.T) @ x
-    else:
-        for _ in range(_NEWTON_SCHULZ_STEPS):
-            x = _step_factor(x @ x.T) @ x
-    return x.T if tall else x
-
-
-def _step_factor(gram: Tensor) -> Tensor:
-    factor = torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-    factor.diagonal().add_(3.4445)
-    return factor
-
-
-def _steps_on_gram(gram: Tensor) -> Tensor:
-    """The product of all the steps' factors, which spares them the matrix's long side."""
-    product = factor = _step_factor(gram)
-    for _ in range(_NEWTON_SCHULZ_STEPS - 1):
-        gram = factor @ gram @ factor
-        factor = _step_factor(gram)
-        product = factor @ product
-    return product

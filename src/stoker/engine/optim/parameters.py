@@ -1,4 +1,4 @@
-"""Which parameters a stage trains, at what rate, and which of them decay."""
+"""Which parameters a stage trains, at what learning rate, and which of them decay."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

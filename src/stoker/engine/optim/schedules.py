@@ -1,11 +1,11 @@
-"""The learning rate as a function of the step, in shares of the peak."""
+"""The learning rate as a function of the step, as a fraction of the peak."""
 
 import math
 
 from stoker.engine.settings import Optim
 
 
-def rate_factor(optim: Optim, step: int, steps: int) -> float:
+def lr_factor(optim: Optim, step: int, steps: int) -> float:
     """The factor for the step with index `step`. With a floor of 0 the last step still moves."""
     warmup = round(optim.warmup * steps) if optim.warmup < 1 else int(optim.warmup)
     if step < warmup:

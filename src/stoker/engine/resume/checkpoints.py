@@ -1,81 +1,139 @@
-"""Saving checkpoints: copy, write in the background, commit, and only then prune."""
+"""When to save the state, and how: snapshot, write in the background, commit, and only then prune."""
 
-import dataclasses
+import contextlib
 import threading
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
+from stoker.engine.events import Events
+from stoker.engine.hardware.devices import Device
 from stoker.engine.hardware.ranks import Ranks
 from stoker.engine.settings import Runtime
-from stoker.engine.state import RunState
-from stoker.runs.checkpoints import CheckpointStore
-from stoker.runs.files import sync, writing
-from stoker.runs.tensors import Snapshot
+from stoker.engine.state import TrainState
+from stoker.errors import StokerError
+from stoker.runs.checkpoints import Checkpoint, CheckpointStore
+from stoker.runs.files import Damaged, sync, writing
+from stoker.runs.folder import RunFolder
 
 _LEAST_SECONDS_BETWEEN = 60.0
 _MOST_SECONDS_BETWEEN = 1800.0
-_MOST_SHARE_STALLED = 0.01
+_MOST_TIME_STALLED = 0.01
 
 
-class Saver:
+class Checkpoints:
     def __init__(
-        self, store: CheckpointStore, log: Path, ranks: Ranks, runtime: Runtime, on_cpu: bool
+        self,
+        folder: RunFolder,
+        state: TrainState,
+        events: Events,
+        ranks: Ranks,
+        runtime: Runtime,
+        device: Device,
     ) -> None:
-        self._on_cpu = on_cpu
-        self._store, self._log, self._ranks, self._runtime = store, log, ranks, runtime
-        self._serial = ranks.on_first(store.next_serial)
+        self.store = CheckpointStore(folder.checkpoints)
+        self.latest: str | None = None
+        self._log, self._state, self._events = folder.log, state, events
+        self._ranks, self._runtime, self._on_cpu = ranks, runtime, device.where.type == "cpu"
+        self._serial = ranks.on_first(self.store.next_serial)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._due_at = time.monotonic() + _LEAST_SECONDS_BETWEEN
+        self._note_saved()
 
-    def due(self, step: int) -> bool:
+    @property
+    def next_name(self) -> str:
+        """What a checkpoint saved now would be called. A state that refers to it makes it due."""
+        return self.store.name(self._serial, self._state.stage_index, self._state.position.step)
+
+    def due(self) -> bool:
         self._raise_failure()
-        if (every := self._runtime.checkpoint_every) is not None:
-            return step % every == 0
-        return time.monotonic() >= self._due_at
+        step = self._state.position.step
+        if self._milestone() != self._saved_milestone or self.next_name in self._state.needed_checkpoints():
+            return True
+        every = self._runtime.checkpoint_every
+        return step != self._saved_step and (step % every == 0 if every else time.monotonic() >= self._due_at)
 
-    def next_name(self, state: RunState) -> str:
-        """What a checkpoint of `state` will be called, so that the state can refer to it."""
-        return self._store.name(self._serial, len(state.finished), state.stage.progress.step)
+    def _milestone(self) -> tuple[object, ...]:
+        """What is saved as soon as it changes: a stage's start, a rollback, and what memory allows."""
+        state = self._state
+        return state.stage_index, state.stage.steps > 0, state.rollbacks.count, state.stage.micro_batch
 
-    def save(self, state: RunState, parts: Mapping[str, Mapping[str, object]], sharded: bool) -> None:
-        started = time.monotonic()
-        name, facts, needs = self.next_name(state), dataclasses.asdict(state), state.needs()
+    def _note_saved(self) -> None:
+        self._saved_milestone, self._saved_step = self._milestone(), self._state.position.step
+
+    def resume(self, name: str) -> None:
+        """From a checkpoint that has been verified."""
+        self._state.resume(self.store.open(name, check=False))
+        self._note_saved()
+
+    def save(self, *, wait: bool = False) -> None:
+        started, state, ranks = time.monotonic(), self._state, self._ranks
+        self.latest = name = self.next_name
         self._serial += 1
+        self._note_saved()
+        state.clock()
+        self._events.flush()
         self.wait()
+        if ranks.first or state.is_sharded:
+            snapshot, needs = state.snapshot(), state.needed_checkpoints()
+        self._schedule(stalled := time.monotonic() - started)
 
         def commit(files: Mapping[str, str]) -> None:
             with writing(self._log):
-                sync(self._log)  # the checkpoint vouches for the log up to its recorded length
-            self._store.commit(name, facts, needs, files)
-            self._store.prune(self._runtime.keep)
+                sync(self._log)  # the checkpoint relies on the log up to its recorded length
+            self.store.commit(name, snapshot.values, needs, files)
+            self.store.prune(self._runtime.keep)
 
-        writes = sharded or self._ranks.first
-        copies = {part: Snapshot.of(tensors) for part, tensors in parts.items() if writes}
-        if sharded:  # the ranks have to meet before the commit, which only this thread may do
-            each = self._ranks.on_each(lambda: self._store.write_tensors(name, copies, self._ranks.rank))
-            self._ranks.on_first(
-                lambda: commit({file: digest for files in each for file, digest in files.items()})
-            )
-        self._schedule((copied := time.monotonic()) - started)
-        if writes and not sharded:
+        def write_in_background() -> None:
+            try:
+                commit(self.store.write_tensors(name, snapshot.copies, None))
+                # A busy writer holds up all the threads of a step on a CPU, which wait for each other.
+                self._schedule(stalled + self._on_cpu * 2 * time.thread_time())
+            except BaseException as error:
+                self._failure = error
+                self.store.clear_partials()
 
-            def write() -> None:
-                try:
-                    commit(self._store.write_tensors(name, copies, None))
-                    # A busy writer holds up all the threads of a step on a CPU, which wait for each other.
-                    self._schedule(copied - started + self._on_cpu * 2 * time.thread_time())
-                except BaseException as error:
-                    self._failure = error
-                    self._store.clear_partials()
-
-            self._thread = threading.Thread(target=write, name="stoker-checkpoint", daemon=True)
+        if state.is_sharded:  # the ranks have to meet before the commit, which only this thread may do
+            each = ranks.on_each(lambda: self.store.write_tensors(name, snapshot.copies, ranks.rank))
+            ranks.on_first(lambda: commit({file: digest for files in each for file, digest in files.items()}))
+            self._schedule(time.monotonic() - started)
+        elif ranks.first:
+            self._thread = threading.Thread(target=write_in_background, name="stoker-checkpoint", daemon=True)
             self._thread.start()
+        if wait:
+            self.wait()
+
+    @contextlib.contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """Keep the steps taken. Not with several ranks, as the others may be gone."""
+        try:
+            yield
+        except Exception:
+            state = self._state
+            if state.position.step != self._saved_step and state.is_between_steps and self._ranks.count == 1:
+                with contextlib.suppress(StokerError):
+                    self.save(wait=True)
+            raise
+
+    def open(self, name: str) -> Checkpoint | None:
+        """One that the first rank has verified; None, with a warning, if it is damaged."""
+        self.wait()
+
+        def damage() -> str | None:
+            try:
+                self.store.open(name)
+            except Damaged as error:
+                return str(error)
+            return None
+
+        if (found := self._ranks.on_first(damage)) is not None:
+            self._events.warn(f"{found}, so that checkpoint cannot be used.")
+            return None
+        return self.store.open(name, check=False)
 
     def _schedule(self, stalled_seconds: float) -> None:
         between = min(
-            max(_LEAST_SECONDS_BETWEEN, stalled_seconds / _MOST_SHARE_STALLED), _MOST_SECONDS_BETWEEN
+            max(_LEAST_SECONDS_BETWEEN, stalled_seconds / _MOST_TIME_STALLED), _MOST_SECONDS_BETWEEN
         )
         self._due_at = time.monotonic() + between
 

@@ -2,18 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.engine.data.derived import tasks_of_stage
 from stoker.engine.evaluation import evaluate
 from stoker.engine.optim.modes import BATCH_NORM
-from stoker.engine.resume import open_run as opening
 from stoker.engine.run import Run
-from stoker.engine.stage import stepper_of, tasks_of
-from stoker.engine.state import RunState, StageState
+from stoker.engine.stage import stepper_of_stage
+from stoker.engine.state import TrainState
 from stoker.engine.step import Stepper
-from stoker.engine.task import Stage
 from stoker.errors import InputError, warn
 from stoker.runs.events import events_from, located_events
 from stoker.runs.files import Damaged
@@ -36,31 +34,31 @@ class _Recorded:
     layout: dict[str, Any]
 
 
-def check_code(run: Run, stages: Sequence[Stage], found: opening.Opening) -> None:
+def check_code(run: Run, before: dict[str, Any], failed: bool) -> None:
     """For each stage that has begun. This writes nothing, and leaves any weights in the model."""
     # Format 1 cut batches under BatchNorm, and trained one that was in eval mode.
-    other_rules = found.before["format"] == 1 and any(isinstance(m, BATCH_NORM) for m in run.model.modules())
-    if run.allowed.other_numbers or other_rules:
+    other_rules = before["format"] == 1 and any(isinstance(m, BATCH_NORM) for m in run.model.modules())
+    if run.call.allowed.other_numbers or other_rules:
         return
     with run.interruptible():
         for recorded in run.ranks.on_first(lambda: _recorded_steps(run)):
-            if (difference := _difference(run, stages, recorded)) is None:
+            if (difference := _difference(run, recorded)) is None:
                 continue
-            if not found.failed:
+            if not failed:
                 raise _refusal(run, difference)
             if run.ranks.first:
                 warn(f"{difference} As the run had failed, that is taken for the fix, and it goes on.")
             break
 
 
-def check_code_by_validation(run: Run, stage: Stage, found: opening.Opening) -> None:
+def check_code_by_validation(run: Run, before: dict[str, Any]) -> None:
     """For a finished run without checkpoints, whose final weights are in the model."""
     was = (run.folder.read_summary() or {})["stages"][-1]["metrics"].get("loss")
-    if run.allowed.other_numbers or was is None or callable(stage.task):
+    if run.call.allowed.other_numbers or was is None or callable(run.stage.task):
         return
-    with run.interruptible(), stepper_of(run, stage, stage.named(stage.task), None) as stepper:
-        now = (evaluate(stepper, stepper.limits(StageState()), lambda: False) or {})["loss"]
-    same = run.layout().items() <= found.before["hardware"].items()
+    with run.interruptible(), stepper_of_stage(run, tasks_of_stage(run)) as stepper:
+        now = (evaluate(stepper, lambda: False) or {})["loss"]
+    same = run.layout().items() <= before["hardware"].items()
     if not math.isclose(now, was, rel_tol=_ROUNDING if same else _ROUNDING_IN_16_BITS, abs_tol=1e-7):
         raise _refusal(run, f"The validation loss of its weights was {was:.6g}, and is now {now:.6g}.")
 
@@ -76,29 +74,29 @@ def _refusal(run: Run, difference: str) -> InputError:
 
 def _recorded_steps(run: Run) -> list[_Recorded]:
     """The latest of each stage, unless it came before a change that was accepted."""
-    log, by_stage = run.folder.log, dict[int, _Recorded]()
+    log, store, by_stage = run.folder.log, run.checkpoints.store, dict[int, _Recorded]()
     accepted_at = max((at for at, event in located_events(log) if event.get("changed_code")), default=0)
-    for name in run.store.names():
+    for name in store.names():
         try:
-            state = opening.state_of(run.store.open(name, check=False))
-            if len(state.finished) in by_stage or state.log_bytes < accepted_at:
+            state = TrainState().resume(store.open(name, check=False))
+            if state.stage_index in by_stage or state.history.log_bytes < accepted_at:
                 continue
             if (recorded := _step_after(run, name, state)) is not None:
-                run.store.open(name)
-                if state.stage.entry and state.stage.progress.step > 0:
-                    run.store.open(state.stage.entry)
-                by_stage[len(state.finished)] = recorded
+                store.open(name)
+                if state.stage.entry and state.position.step > 0:
+                    store.open(state.stage.entry)
+                by_stage[state.stage_index] = recorded
         except Damaged:
             continue
     return [by_stage[number] for number in sorted(by_stage)]
 
 
-def _step_after(run: Run, checkpoint: str, state: RunState) -> _Recorded | None:
-    layout = state.layout
-    for event in events_from(run.folder.log, state.log_bytes) if state.stage.steps else ():
+def _step_after(run: Run, checkpoint: str, state: TrainState) -> _Recorded | None:
+    layout = state.history.layout
+    for event in events_from(run.folder.log, state.history.log_bytes) if state.stage.steps else ():
         if event["event"] == "resume":
             layout = {key: event.get(key) for key in layout}
-        elif event["event"] == "train" and event["step"] == state.stage.progress.step + 1:
+        elif event["event"] == "train" and event["step"] == state.position.step + 1:
             finite = event["loss"] is not None and event["grad_norm"] is not None
             return _Recorded(checkpoint, event["loss"], event["grad_norm"], layout) if finite else None
         elif event["event"] not in ("stage", "eval", "warning", "stop"):
@@ -106,20 +104,20 @@ def _step_after(run: Run, checkpoint: str, state: RunState) -> _Recorded | None:
     return None
 
 
-def _difference(run: Run, stages: Sequence[Stage], recorded: _Recorded) -> str | None:
-    checkpoint = opening.load(run, recorded.checkpoint)
-    stage, state = stages[len(run.state.finished)], run.state.stage
-    tasks = tasks_of(run, stage, checkpoint)
-    run.derived = {state.entry: tasks} if state.entry else {}
-    with stepper_of(run, stage, tasks, checkpoint) as stepper:
-        now = stepper.measure(state)
+def _difference(run: Run, recorded: _Recorded) -> str | None:
+    run.checkpoints.resume(recorded.checkpoint)
+    step, entry = run.state.position.step, run.state.stage.entry
+    tasks = tasks_of_stage(run)
+    run.derived = {entry: tasks} if entry else {}
+    with stepper_of_stage(run, tasks) as stepper:
+        now = stepper.measure(step)
         margins = _margins(run, stepper, recorded, now)
     for name, was, found, margin in zip(
         ("loss", "gradient norm"), (recorded.loss, recorded.grad_norm), now, margins, strict=True
     ):
         if not abs(found - was) <= margin:
-            place = f'Step {state.progress.step + 1:,} of stage "{stage.name}"'
-            return f"{place} had a {name} of {was:.6g}, and the same weights and rows now give {found:.6g}."
+            where = f'Step {step + 1:,} of stage "{run.stage.name}"'
+            return f"{where} had a {name} of {was:.6g}, and the same weights and rows now give {found:.6g}."
     return None
 
 
@@ -136,14 +134,14 @@ def _margins(run: Run, stepper: Stepper, recorded: _Recorded, now: tuple[float, 
     margins = [rounding * abs(was[0]) + floor, 10 * (rounding * was[1] + floor)]
     if all(abs(a - b) <= margin for a, b, margin in zip(was, now, margins, strict=True)):
         return margins
-    if same and stepper.measure(run.state.stage) == now:
+    if same and stepper.measure(run.state.position.step) == now:
         return margins
     cut_otherwise = any(
         layout[key] != recorded.layout[key] for key in ("ranks", "micro_batch", "micro_tokens")
     )
-    task = stepper.tasks[stepper.plan.at(run.state.stage.progress.step).task]
+    task = stepper.tasks[stepper.sampler.at(run.state.position.step).task]
     if cut_otherwise and (stepper.batches.assembler.coupled or task.split == "ranks"):
         return [math.inf, math.inf]  # its loss depends on the cut
-    tries = [stepper.measure(run.state.stage, salt) for salt in range(1, _SEEDS + 1)]
+    tries = [stepper.measure(run.state.position.step, salt) for salt in range(1, _SEEDS + 1)]
     spreads = [statistics.stdev(v) if math.isfinite(sum(v)) else math.inf for v in zip(*tries, strict=True)]
     return [margin + _DEVIATIONS * spread for margin, spread in zip(margins, spreads, strict=True)]

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from stoker.engine.data.fingerprints import fingerprint, warn_if_unrepeatable
-from stoker.engine.settings import Budget
-from stoker.engine.state import RunState
+from stoker.engine.settings import Budget, Guard, Optim, Select
+from stoker.engine.state import TrainState
 from stoker.engine.task import Stage, Task
 from stoker.errors import InputError
 from stoker.runs.files import digest_of, to_json
@@ -18,6 +18,7 @@ from stoker.runs.files import digest_of, to_json
 Plan = dict[str, Any]
 _ABSENT = "(none)"
 _MOST_SHOWN = 12
+_CUTTING = ("split", "length", "packed")
 MENDED_ADVICE = "If you mended some rows, or another machine rounds them differently, pass mended_rows=True."
 
 
@@ -56,6 +57,7 @@ def describe_data(tasks: Mapping[str, Task], before: Plan, workers: int) -> Plan
         own = described[name or "task"] = dict[str, Any](
             weight=task.weight, augmented=task.augment is not None
         )
+        own |= {"split": task.split, "length": task.length is not None, "packed": task.packed}
         for part, rows in (("rows", task.rows), ("val", task.val)):
             if rows is not None:
                 own[part] = fingerprint(rows, earlier.get(part), workers)
@@ -85,9 +87,9 @@ def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Pl
     }
 
 
-def keep_selection_as_begun(plan: Plan, earlier: Plan, state: RunState) -> None:
+def _keep_selection_as_begun(plan: Plan, earlier: Plan, state: TrainState) -> None:
     """A stage that is past its first weights can no longer count them, or leave them out."""
-    begun = list(earlier["stages"])[: len(state.finished) + (state.stage.steps > 0)]
+    begun = list(earlier["stages"])[: state.stage_index + (state.stage.steps > 0)]
     for was, now in ((earlier["stages"][name], plan["stages"].get(name, {})) for name in begun):
         if was["select"] and now.get("select"):
             now["select"]["from_start"] = was["select"]["from_start"]
@@ -122,6 +124,29 @@ def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Diffe
         yield Difference(key, was, now)
 
 
+def plan_differences(was: Plan, now: Plan) -> list[Difference]:
+    """`was` may be from a version that knew fewer settings."""
+    return [difference for difference in differences(was, now) if not _is_new_setting(difference)]
+
+
+def data_differences(was: Plan, now: Plan) -> list[Difference]:
+    """Between two results of `describe_data`."""
+    return [found for found in differences(was, now) if found.was != _ABSENT or found.key[-1] not in _CUTTING]
+
+
+def _is_new_setting(difference: Difference) -> bool:
+    """One that a stored run lacks had its default. How its batches were cut, a format-1 run does not tell."""
+    if difference.was != _ABSENT:
+        return False
+    match difference.key:
+        case ("stages", _, "optim" | "select" | "guard" as group, name):
+            defaults = vars({"optim": Optim, "select": Select, "guard": Guard}[group]())
+            return bool(difference.now == json.loads(to_json(defaults[name])))
+        case ("stages", _, "data", _, name):
+            return name in _CUTTING
+    return False
+
+
 @dataclasses.dataclass(frozen=True)
 class Allowed:
     """The changes that a resume was told to accept."""
@@ -135,23 +160,24 @@ class Allowed:
         return self.mended_rows or self.changed_code
 
 
-def changes(was: Plan, now: Plan, state: RunState) -> list[Difference]:
+def _changes(was: Plan, now: Plan, state: TrainState) -> list[Difference]:
     """Between two run records, without those that no step taken so far depends on."""
     # A recipe's own settings and files say it best, so they come first.
     found = [
         difference
         for part in ("recipe", "config", "data")
         for difference in differences(was[part], now[part], (part,))
-    ] or list(differences(was["plan"], now["plan"]))
-    unselected = list(was["plan"]["stages"])[len(state.finished) + (state.stage.best is not None) :]
+    ] or plan_differences(was["plan"], now["plan"])
+    unselected = list(was["plan"]["stages"])[state.stage_index + (state.selection.best is not None) :]
     free = {("stages", name, "guard") for name in was["plan"]["stages"]}
     free |= {("stages", name, setting) for name in unselected for setting in ("select", "eval_every")}
     return [difference for difference in found if difference.key[:3] not in free]
 
 
-def refuse_changes(folder: Path, was: Plan, now: Plan, state: RunState, allowed: Allowed) -> None:
-    names, found = list(was["plan"]["stages"]), changes(was, now, state)
-    ahead = names[min(len(state.finished), len(names) - 1) :]
+def refuse_changes(folder: Path, was: Plan, now: Plan, state: TrainState, allowed: Allowed) -> None:
+    _keep_selection_as_begun(now["plan"], was["plan"], state)
+    names, found = list(was["plan"]["stages"]), _changes(was, now, state)
+    ahead = names[min(state.stage_index, len(names) - 1) :]
     longer = [difference for difference in found if _lengthens(difference, ahead)]
     mended = [difference for difference in found if difference.key[-1] == "content"]
     accepted = longer * allowed.longer + mended * allowed.mended_rows

@@ -1,71 +1,88 @@
-"""Opening a run folder: start the run, or check that it is the same one and take up its state."""
+"""Opening a run folder: start the run, or check that it is the same one and restore its state."""
 
 import dataclasses
 import json
-import os
 import platform
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker.decoding import decode
 from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.resume.choose_checkpoint import Choice, choose_checkpoint, discard_after
-from stoker.engine.resume.identity import (
-    describe,
-    differences,
-    keep_selection_as_begun,
-    length_digest,
-    refuse_changes,
-)
-from stoker.engine.resume.write_model import Recipe, state_in_summary
+from stoker.engine.resume.code_changes import check_code, check_code_by_validation
+from stoker.engine.resume.identity import describe, differences, length_digest, refuse_changes
+from stoker.engine.resume.write_model import finished_stages, kept_part
 from stoker.engine.run import Run
-from stoker.engine.state import RunState
-from stoker.engine.task import Stage
+from stoker.engine.state import TrainState
 from stoker.errors import InputError, StokerError, listing
-from stoker.runs.checkpoints import Checkpoint
 from stoker.runs.files import FORMAT, to_json, write_json
 from stoker.runs.model_folder import read_weights
 from stoker.version import __version__
-
-Init = str | os.PathLike[str] | Callable[[Any], None]
 
 
 @dataclass(frozen=True)
 class Opening:
     record: dict[str, Any]
+    """The new run.json."""
+    before: dict[str, Any]
+    """That of the last start, if there was one."""
     choice: Choice
-    only_the_model: bool = False
+    failed: bool
+    """The last start ended in an error."""
+    only_the_model: bool
     """The run is finished, and its owner has deleted its checkpoints."""
-    failed: bool = False
-    """Its last start ended in an error."""
-    before: dict[str, Any] = field(default_factory=dict)
-    """The record of that start."""
 
 
-def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> Opening:
-    """On the first rank: refuse a run that differs from the folder's. This writes nothing."""
-    before = run.folder.read_record()
-    if before is None and run.store.names():
-        raise InputError(
-            f"{run.folder.record} is missing. Restore it, or start a new run from these weights."
-        )
+def open_run(run: Run) -> Opening | None:
+    """None if the run is finished. Its weights are then in the model, and nothing has been written."""
+    state, recipe = run.state, run.call.recipe
+    with run.interruptible():
+        opening = run.ranks.on_first(lambda: _inspect_folder(run))
+    if opening.only_the_model:
+        kept_part(run.model, recipe).load_state_dict(read_weights(run.folder.model))
+        state.history.finished = run.ranks.on_first(lambda: finished_stages(run.folder) or [])
+        if not (recipe and recipe.keeps):
+            check_code_by_validation(run, opening.before)
+        return None
+    if opening.choice.name is not None:
+        check_code(run, opening.before, opening.failed)
+        _restore(run, opening.choice.name)
+    trained = state.stage_index == len(run.call.stages)
+    if trained and run.ranks.on_first(lambda: finished_stages(run.folder)) == state.history.finished:
+        return None
+    run.ranks.on_first(lambda: _prepare_folder(run, opening))
+    return opening
+
+
+def _inspect_folder(run: Run) -> Opening:
+    """Refuse a run that differs from the folder's."""
+    folder, store, before = run.folder, run.checkpoints.store, run.folder.read_record()
+    if before is None and store.names():
+        raise InputError(f"{folder.record} is missing. Restore it, or start a new run from these weights.")
     if before is None:
-        run.folder.refuse_foreign_files()
-    finished = None if run.store.names() else state_in_summary(run.folder)
-    choice = Choice(None, {}) if finished else choose_checkpoint(run.folder)
-    state = state_of(run.store.open(choice.name, check=False)) if choice.name else finished
-    failed = (run.folder.read_summary() or {}).get("status") == "failed"
-    if (
-        state
-        and failed
-        and not (state.finished or state.stage.progress.updates or state.stage.rollbacks or choice.damaged)
+        folder.refuse_foreign_files()
+    finished, state = None if store.names() else finished_stages(folder), TrainState()
+    choice = Choice(None, {}) if finished else choose_checkpoint(folder)
+    state.history.finished = finished or []
+    if choice.name is not None:
+        state.resume(store.open(choice.name, check=False))
+    failed = (folder.read_summary() or {}).get("status") == "failed"
+    if failed and not (
+        state.stage_index or state.position.updates or state.rollbacks.count or choice.damaged
     ):
-        state, choice = None, Choice(None, {})  # nothing was learnt, so whatever mends it may change the plan
-    earlier = before["plan"] if before and state else {}
+        choice = Choice(None, {})  # nothing was learnt, so the fix may change the plan
+    earlier = before if before and (finished or choice.name) else None
+    record = _record(run, earlier["plan"] if earlier else {})
+    if earlier is not None:
+        allowed = dataclasses.replace(run.call.allowed, longer=run.call.allowed.longer and not finished)
+        refuse_changes(folder.path, earlier, record, state, allowed)
+    return Opening(record, before or {}, choice, failed, bool(finished))
+
+
+def _record(run: Run, earlier_plan: dict[str, Any]) -> dict[str, Any]:
+    call, recipe = run.call, run.call.recipe
     record = {
         "format": FORMAT,
         "began_in_format": run.folder.began_in_format(),
@@ -73,7 +90,7 @@ def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> 
         "config": dict(recipe.config) if recipe else {},
         "data": dict(recipe.data) if recipe else {},
         "command": dict(recipe.command) if recipe else {},
-        "plan": describe(run.model, stages, run.seed, run.budget, earlier, run.runtime.workers),
+        "plan": describe(run.model, call.stages, call.seed, call.budget, earlier_plan, run.runtime.workers),
         "versions": {
             "stoker": __version__,
             "python": platform.python_version(),
@@ -82,82 +99,63 @@ def inspect_folder(run: Run, stages: Sequence[Stage], recipe: Recipe | None) -> 
         },
         "hardware": {"system": platform.platform(), **run.layout()},
     }
-    record = json.loads(to_json(record))
-    if before is not None and state is not None:
-        keep_selection_as_begun(record["plan"], earlier, state)
-        allowed = dataclasses.replace(run.allowed, longer=run.allowed.longer and finished is None)
-        refuse_changes(run.folder.path, before, record, state, allowed)
-    return Opening(record, choice, finished is not None, failed, before or {})
+    return dict(json.loads(to_json(record)))
 
 
-def take_up(run: Run, opening: Opening, stages: Sequence[Stage]) -> Checkpoint | None:
-    """Load the chosen checkpoint's state and weights."""
-    if opening.choice.name is None:
-        return None
-    checkpoint = load(run, opening.choice.name)
-    state = run.state
-    lengthened = length_digest(stages[len(state.finished) - 1], run.budget) != state.last_planned_from
-    if state.last_step is not None and lengthened:
-        # Training goes on from the last step's weights and optimiser, not from the selected weights.
-        if run.checkpoint(state.last_step) is None:
+def _restore(run: Run, name: str) -> None:
+    run.checkpoints.resume(name)
+    history = run.state.history
+    digest = length_digest(run.call.stages[run.state.stage_index - 1], run.call.budget)
+    if (last_step := history.last_step) is not None and digest != history.last_planned_from:
+        # A lengthened run goes on from the last step's weights and optimiser, not from the selected weights.
+        if run.checkpoints.open(last_step) is None:
             raise StokerError(
-                f"{run.store.path / state.last_step} is damaged, so the run cannot be lengthened."
+                f"{run.folder.checkpoints / last_step} is damaged, so the run cannot be lengthened."
             )
-        checkpoint = load(run, state.last_step)
-        run.state = dataclasses.replace(run.state, log_bytes=state.log_bytes, seconds=state.seconds)
-    return checkpoint
+        log_bytes, seconds = history.log_bytes, history.seconds
+        run.checkpoints.resume(last_step)
+        history.log_bytes, history.seconds = log_bytes, seconds
 
 
-def load(run: Run, name: str) -> Checkpoint:
-    checkpoint = run.store.open(name, check=False)
-    run.state = state_of(checkpoint)
-    run.model.load_state_dict(dict(checkpoint.tensors("model")))
-    return checkpoint
-
-
-def state_of(checkpoint: Checkpoint) -> RunState:
-    return decode(RunState, checkpoint.manifest["state"], str(checkpoint.path))
-
-
-def prepare_folder(run: Run, opening: Opening, recipe: Recipe | None) -> None:
-    """On the first rank, once there is work to do."""
+def _prepare_folder(run: Run, opening: Opening) -> None:
     if opening.choice.name is None:
         run.folder.log.unlink(missing_ok=True)
-    discard_after(run.store, opening.choice)
+    discard_after(run.checkpoints.store, opening.choice)
     write_json(run.folder.record, opening.record)
-    if recipe and recipe.prepare:
+    if (recipe := run.call.recipe) and recipe.prepare:
         recipe.prepare(run.folder.path)
     run.folder.summary.unlink(missing_ok=True)
 
 
-def announce(run: Run, opening: Opening) -> None:
+def begin_or_resume(run: Run, opening: Opening) -> None:
+    """Log which it is, and give a new run its first weights."""
+    events, history, layout, name = run.events, run.state.history, run.layout(), opening.choice.name
+    events.stage_name = run.stage.name
     for damage in opening.choice.damaged.values():
-        run.notify("warning", f"{damage}. Falling back to {opening.choice.name}.")
-    layout = run.layout()
-    if opening.choice.name is None:
-        run.emit("start", **layout)
+        events.warn(f"{damage}. Falling back to {name}.")
+    if name is None:
+        events.emit("start", **layout)
     else:
-        changed = {"changed_code": True} if run.allowed.other_numbers or opening.failed else {}
-        run.emit("resume", checkpoint=opening.choice.name, **changed, **layout)
-        if changes := list(differences(run.state.layout, layout)):
+        changed = {"changed_code": True} if run.call.allowed.other_numbers or opening.failed else {}
+        events.emit("resume", checkpoint=name, **changed, **layout)
+        if changes := list(differences(history.layout, layout)):
             run.state.stage.micro_batch = None  # it was found for another machine or setting
             listed = "; ".join(str(change).strip() for change in changes)
-            run.notify(
-                "warning", f"The run goes on with the same rows, but its numbers may now differ ({listed})."
-            )
+            events.warn(f"The run goes on with the same rows, but its numbers may now differ ({listed}).")
     if run.runtime.deterministic and run.device.where.type == "mps":
-        run.notify(
-            "warning",
+        events.warn(
             "torch does not promise that MPS kernels repeat their results, so a resume sees the same rows "
             "but may not give the same bits. `stoker doctor` tells whether it does here.",
         )
-    run.state.layout = layout
+    history.layout = layout
+    if name is None:
+        initialize(run)
 
 
-def initialize(run: Run, init: Init | None) -> None:
+def initialize(run: Run) -> None:
     """Give a new run its first weights, the same on every rank."""
-    if callable(init):
-        seed_all(derive(run.seed, "init"), run.device.where)
+    if callable(init := run.call.init):
+        seed_all(derive(run.call.seed, "init"), run.device.where)
         with run.interruptible(), torch.no_grad():
             init(run.model)
     elif init is not None:
@@ -167,9 +165,7 @@ def initialize(run: Run, init: Init | None) -> None:
             raise InputError(f"No weight in {init} has the name and shape of one in this model.")
         run.model.load_state_dict(fitting, strict=False)
         if left := [name for name in own if name not in fitting]:
-            run.notify(
-                "warning", f"{init} has nothing of the right shape for {listing(left)}, which start afresh."
-            )
+            run.events.warn(f"{init} has nothing of the right shape for {listing(left)}, which start afresh.")
     if run.ranks.count > 1:
         for tensor in run.model.state_dict().values():
             run.ranks.broadcast(tensor)

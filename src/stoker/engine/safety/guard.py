@@ -1,49 +1,90 @@
-"""Judging each step: back off after a bad one, and call for a rollback when the trouble lasts."""
+"""Judging each step: lower the learning rate after a bad one, and call for a rollback if that lasts."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
+from torch import Tensor
+
+from stoker.engine.parts import GuardState, LossTrend, Trouble
+from stoker.engine.run import Run
 from stoker.engine.settings import Guard
-from stoker.engine.state import Anchor, LossTrend, Progress, Recovery, StageState
+from stoker.engine.state import TrainState
+from stoker.engine.step import Gradients, Stepper
+from stoker.runs.tensors import local
 
-_LOWEST_BACKOFF = 1 / 64
+LOWEST_BACKOFF = 1 / 64
 _RECOVERY_A_STEP = 2 ** (1 / 10)
 _TREND_WARMUP_STEPS = 20
 _TREND_DECAY = 0.98
-_CALM_STEPS_OF_PROGRESS = 20
+_CALM_STEPS_TO_BE_STABLE = 20
 _PARAMETERS_A_STEP = 250_000  # between anchors, as a larger model costs more to save
 
 
-@dataclass(frozen=True)
-class Trouble:
-    reason: str
-    since: int
-    """The index of the first step under suspicion: the one before the symptom, whose update caused it."""
+class StepGuard:
+    def __init__(self, run: Run, stepper: Stepper) -> None:
+        self._settings, self._state, self._ranks = run.stage.guard, run.state, run.ranks
+        self._trained = stepper.optimizer.parameters
+        self._parameter_count = sum(parameter.numel() for parameter in run.model.parameters())
+        self._infinite_on_purpose = self._count_weights(Tensor.isinf)
+
+    def judge(self, gradients: Gradients | None, index: int) -> Trouble | None:
+        """After the step with this index. It has no gradients if it was passed over."""
+        settings, state, trouble = self._settings, self._state, None
+        if settings is None:
+            return None
+        if gradients is not None and gradients.not_finite:
+            trouble = _after_bad_step(settings, state, index)
+        elif gradients is not None and gradients.usable:
+            trouble = _after_update(settings, state, index, gradients.sample.task, gradients.loss)
+        # Check the weights after the last step, as no later loss would reveal a NaN.
+        if trouble is None and state.done:
+            broken = self._count_weights(lambda weights: ~weights.isfinite()) > self._infinite_on_purpose
+            if self._ranks.max([broken])[0]:
+                return Trouble("the weights are not finite", max(0, index - state.guard.bad_steps))
+        return trouble
+
+    def anchor_due(self) -> bool:
+        return self._settings is not None and anchor_due(self._settings, self._state, self._parameter_count)
+
+    def _count_weights(self, test: Callable[[Tensor], Tensor]) -> int:
+        return sum(int(test(local(parameter.detach())).sum()) for parameter in self._trained)
 
 
-def after_bad_step(guard: Guard, state: StageState, index: int) -> Trouble | None:
-    progress = state.progress
-    if progress.bad_steps == 0:
-        progress.bad_since = index
-    progress.bad_steps += 1
-    # Only steps in a row compound, or a bad row in every tenth batch would hold the rate down for good.
-    progress.backoff = max(_LOWEST_BACKOFF, min(progress.backoff, 0.5**progress.bad_steps))
-    if progress.bad_steps < guard.bad_steps:
+def anchor_due(settings: Guard, state: TrainState, parameters: int) -> bool:
+    """Anchors go by steps alone, so a rollback's target does not depend on timed saves or on kills."""
+    anchors, guard = state.rollbacks.anchors, state.guard
+    if state.done or not anchors:
+        return not state.done
+    usual = min(1000, max(20, state.stage.steps // 20, parameters // _PARAMETERS_A_STEP))
+    if state.position.step < anchors[-1].step + (settings.anchor_every or usual):
+        return False
+    return guard.bad_steps == 0 and not any(trend.high_steps for trend in guard.trends.values())
+
+
+def _after_bad_step(settings: Guard, state: TrainState, index: int) -> Trouble | None:
+    guard = state.guard
+    state.stage.skipped += 1
+    if guard.bad_steps == 0:
+        guard.bad_since = index
+    guard.bad_steps += 1
+    # Only steps in a row compound, or a bad row in every tenth batch would lower the learning rate for good.
+    guard.backoff = max(LOWEST_BACKOFF, min(guard.backoff, 0.5**guard.bad_steps))
+    if guard.bad_steps < settings.bad_steps:
         return None
-    # A loss that climbed before it overflowed dates the trouble.
-    onset = min([progress.bad_since, *(t.high_since for t in progress.trends.values() if t.high_steps)])
-    return Trouble(f"{progress.bad_steps} steps in a row were not finite", max(0, onset - 1))
+    # If the loss climbed before it overflowed, the trouble began there.
+    onset = min([guard.bad_since, *(trend.high_since for trend in guard.trends.values() if trend.high_steps)])
+    return Trouble(f"{guard.bad_steps} steps in a row were not finite", max(0, onset - 1))
 
 
-def after_update(guard: Guard, state: StageState, index: int, task: str, loss: float) -> Trouble | None:
-    progress, recovery = state.progress, state.recovery
-    progress.bad_steps = 0
-    trend = progress.trends.get(task) or progress.trends.setdefault(task, LossTrend())
-    if guard.spike_steps is not None and _is_high(trend, loss):
+def _after_update(settings: Guard, state: TrainState, index: int, task: str, loss: float) -> Trouble | None:
+    guard, rollbacks = state.guard, state.rollbacks
+    guard.bad_steps = 0
+    trend = guard.trends.get(task) or guard.trends.setdefault(task, LossTrend())
+    if settings.spike_steps is not None and _is_high(trend, loss):
         if trend.high_steps == 0:
             trend.high_since = index
         trend.high_steps += 1
-        if trend.high_steps < guard.spike_steps:
+        if trend.high_steps < settings.spike_steps:
             return None
         reason = f"the loss stayed far above its usual {trend.mean:.3g} for {trend.high_steps} steps"
         return Trouble(reason, max(0, trend.high_since - 1))
@@ -51,11 +92,11 @@ def after_update(guard: Guard, state: StageState, index: int, task: str, loss: f
     if trend.count == 0:
         trend.first, trend.first_step = loss, index
     _follow(trend, loss)
-    if index >= recovery.trouble_until:
-        progress.backoff = min(1.0, progress.backoff * _RECOVERY_A_STEP)
-        recovery.calm_steps += 1
-        if recovery.calm_steps >= _CALM_STEPS_OF_PROGRESS:
-            recovery.strikes = 0
+    if index >= rollbacks.trouble_until:
+        guard.backoff = min(1.0, guard.backoff * _RECOVERY_A_STEP)
+        rollbacks.calm_steps += 1
+        if rollbacks.calm_steps >= _CALM_STEPS_TO_BE_STABLE:
+            rollbacks.strikes = 0
     return None
 
 
@@ -69,10 +110,10 @@ def _is_high(trend: LossTrend, loss: float) -> bool:
 
 def _follow(trend: LossTrend, loss: float) -> None:
     trend.count += 1
-    share = max(1 / trend.count, 1 - _TREND_DECAY)
+    fraction = max(1 / trend.count, 1 - _TREND_DECAY)
     distance = loss - trend.mean
-    trend.mean += share * distance
-    trend.variance = (1 - share) * (trend.variance + share * distance**2)
+    trend.mean += fraction * distance
+    trend.variance = (1 - fraction) * (trend.variance + fraction * distance**2)
     if trend.count <= _TREND_WARMUP_STEPS:
         trend.first_mean = trend.lowest_mean = trend.mean
     trend.lowest_mean = min(trend.lowest_mean, trend.mean)
@@ -91,50 +132,7 @@ def far_above_first(trend: LossTrend, loss: float) -> bool:
     return known and loss > (first := trend.first or 0) + max(2 * abs(first), 1)
 
 
-def has_diverged(progress: Progress) -> bool:
+def has_diverged(guard: GuardState) -> bool:
     """Whether every task's loss has relapsed, or blew up before there was a usual loss to compare with."""
-    trends = progress.trends.values()
+    trends = guard.trends.values()
     return bool(trends) and all(has_relapsed(t) or far_above_first(t, t.mean) for t in trends)
-
-
-def is_calm(progress: Progress) -> bool:
-    return progress.bad_steps == 0 and not any(trend.high_steps for trend in progress.trends.values())
-
-
-def anchor_due(guard: Guard | None, state: StageState, parameters: int) -> bool:
-    """Anchors go by steps alone, so a rollback's target does not depend on timed saves or on kills."""
-    step, anchors = state.progress.step, state.recovery.anchors
-    if guard is None or state.done:
-        return False
-    every = guard.anchor_every or min(1000, max(20, state.steps // 20, parameters // _PARAMETERS_A_STEP))
-    return not anchors or (step >= anchors[-1].step + every and is_calm(state.progress))
-
-
-def rollback_targets(guard: Guard, recovery: Recovery, trouble: Trouble) -> list[Anchor]:
-    """The anchors to try, best first.
-
-    If the last rollback did not help, go further back. A run that gives up keeps the newest.
-    """
-    before = [anchor for anchor in recovery.anchors if anchor.step <= trouble.since] or recovery.anchors[:1]
-    return before if 0 < recovery.strikes < guard.rollbacks else before[::-1]
-
-
-def is_passed_over(recovery: Recovery, index: int) -> bool:
-    return any(start <= index < stop for start, stop in recovery.passed_over)
-
-
-def record_rollback(state: StageState, trouble: Trouble, target: Anchor, restored: Progress) -> None:
-    recovery = state.recovery
-    recovery.passed_over.append([trouble.since, state.progress.step])
-    recovery.trouble_until = max(recovery.trouble_until, state.progress.step)
-    recovery.strikes += 1
-    recovery.calm_steps = 0
-    restored.backoff = max(_LOWEST_BACKOFF, restored.backoff / 2**recovery.strikes)
-    state.rollbacks += 1
-    return_to(state, target, restored)
-
-
-def return_to(state: StageState, target: Anchor, restored: Progress) -> None:
-    state.progress = restored
-    state.recovery.anchors = [anchor for anchor in state.recovery.anchors if anchor.step <= target.step]
-    state.evaluations_without_gain = 0

@@ -11,7 +11,7 @@ from stoker.engine.hardware.ranks import Ranks
 from stoker.explain.findings import Finding
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.folder import RunFolder
-from stoker.runs.tensors import Snapshot
+from stoker.runs.tensors import HostTensors
 
 LEAST_FREE_BYTES = 10**9
 """About what the checkpoints of the recipes' default encoder take."""
@@ -23,7 +23,7 @@ def write_bytes_per_second(scratch: Path) -> float:
     """Of a checkpoint, through to the disk and with its checksum. A slow disk gets a smaller one."""
     store = CheckpointStore(scratch / "checkpoints")
     for size in _CHECKPOINT_BYTES:
-        weights = Snapshot({"weights": torch.rand(size // 4)})  # random, as some disks compress
+        weights = HostTensors({"weights": torch.rand(size // 4)})  # random, as some disks compress
         name, started = store.name(1, 0, 0), time.perf_counter()
         store.commit(name, {}, [], store.write_tensors(name, {"model": weights}, None))
         seconds = time.perf_counter() - started

@@ -77,7 +77,7 @@ class Judge:
     def _score(self, batches: Iterable[Batch]) -> tuple[Scores, Answers]:
         parts = []
         for batch in batches:
-            placed = self.device.place(batch)
+            placed = self.device.move(batch)
             scores = self.model(self.task, placed), self.model.lexical(self.task, placed)
             parts.append([*scores, batch.offered, batch.shares, batch.acceptable, batch.any_of])
         own, lexical, offered, shares, acceptable, any_of = map(_stacked, zip(*parts, strict=True))

@@ -99,7 +99,7 @@ class Composer(nn.Module):
         """The means and log variances, on the host. Both are 0 for silence."""
         found = torch.zeros(2, len(phrases), LATENT)
         for rows in _in_parts([place for place, phrase in enumerate(phrases) if len(phrase.notes)]):
-            batch = Device(self.centre.device, "fp32").place(collate([phrases[row] for row in rows]))
+            batch = Device(self.centre.device, "fp32").move(collate([phrases[row] for row in rows]))
             found[:, rows] = torch.stack(self.encoder(batch)).cpu()
         return found[0], found[1]
 

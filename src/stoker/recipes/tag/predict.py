@@ -59,7 +59,7 @@ def log_probabilities(model: Tagger, data: Encoded, device: Device) -> Floats:
     scores, rows = np.empty((len(data.words), len(model.tags)), np.float32), Windows(data)
     for indices in in_passes(np.diff(data.windows.starts)):
         batch = collate([rows[index] for index in indices])
-        scores[batch.words.numpy()] = model(device.place(batch)).log_softmax(dim=1).cpu().numpy()
+        scores[batch.words.numpy()] = model(device.move(batch)).log_softmax(dim=1).cpu().numpy()
     if np.isnan(scores).any():
         raise StokerError("The model gives scores that are not finite. Train it again at a lower rate.")
     return scores

@@ -1,0 +1,197 @@
+"""The parts of a `TrainState`. The optimiser is one too."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker.decoding import decode
+from stoker.runs.tensors import local, local_rows
+
+Values = Mapping[str, Any]
+Metrics = dict[str, float | None]
+
+
+class Part:
+    """Gives and takes plain values and tensors. A dataclass has its fields as values, and needs no more."""
+
+    def values(self) -> Values:
+        return dataclasses.asdict(self) if dataclasses.is_dataclass(self) else {}
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return {}
+
+    def load(self, values: Values, tensors: Mapping[str, Tensor]) -> None:
+        """What a checkpoint lacks, as it is older than the part or the field, gets its default."""
+        vars(self).update(vars(decode(type(self), values, "A checkpoint's state.json")))
+
+
+class Weights(Part):
+    """A model's parameters and buffers."""
+
+    def __init__(self, model: nn.Module, sharded: bool = False) -> None:
+        self._model, self.sharded = model, sharded
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self._model.state_dict(keep_vars=True)
+
+    @torch.no_grad()
+    def load(self, values: Values, tensors: Mapping[str, Tensor]) -> None:
+        if not self.sharded:
+            self._model.load_state_dict(dict(tensors))
+            return
+        for name, tensor in self._model.state_dict().items():
+            local(tensor).copy_(local_rows(tensors[name], tensor))
+
+
+@dataclass
+class StageResult:
+    """How a stage went."""
+
+    name: str
+    planned_steps: int
+    steps: int
+    selected_step: int
+    """The step whose weights the stage ended with."""
+    metrics: Metrics
+    """The validation metrics of those weights."""
+    stopped_early: bool
+    skipped: int
+    rollbacks: int
+    trained_parameters: int
+    seconds: float
+
+
+@dataclass
+class History(Part):
+    """Of the whole run. All other parts start afresh with each stage."""
+
+    finished: list[StageResult] = field(default_factory=list)
+    last_step: str | None = None
+    """Once all stages are finished: the checkpoint from which a lengthened run goes on."""
+    last_planned_from: str = ""
+    first_checkpoints: list[str] = field(default_factory=list)
+    """Of the stages before the last, from which a later start checks that their code is unchanged."""
+    seconds: float = 0.0
+    log_bytes: int = 0
+    layout: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class StageState(Part):
+    steps: int = 0
+    """The planned length; 0 until the stage has begun."""
+    planned_from: str = ""
+    """A digest of the settings that gave that length."""
+    rows: dict[str, list[int]] = field(default_factory=dict)
+    derived: dict[str, Any] = field(default_factory=dict)
+    """For derived data: its "fingerprints", and the "layout" that gave it."""
+    entry: str | None = None
+    """The checkpoint whose weights the stage's data is derived from."""
+    micro_batch: int | None = None
+    """The rows in a micro-batch that memory was found to allow."""
+    skipped: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class Position(Part):
+    step: int = 0
+    """Steps done, which is also the index of the next one."""
+    updates: int = 0
+    evaluated_at: int | None = None
+
+
+@dataclass
+class LossScale(Part):
+    """For fp16, whose small gradients would underflow."""
+
+    scale: float = 1024.0
+    steps_at_scale: int = 0
+
+
+@dataclass
+class NormHistory(Part):
+    """ZClip's running statistics of the gradient norm."""
+
+    count: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+
+@dataclass
+class LossTrend:
+    """What one task's training loss has been like."""
+
+    count: int = 0
+    first: float | None = None
+    first_step: int = 0
+    """The index of the step that had the first loss."""
+    first_mean: float = 0.0
+    mean: float = 0.0
+    lowest_mean: float = 0.0
+    variance: float = 0.0
+    high_steps: int = 0
+    high_since: int = 0
+
+
+@dataclass
+class GuardState(Part):
+    backoff: float = 1.0
+    """A factor on the learning rate, below 1 after a bad step."""
+    bad_steps: int = 0
+    bad_since: int = 0
+    trends: dict[str, LossTrend] = field(default_factory=dict)
+
+
+@dataclass
+class Anchor:
+    """A checkpoint that a rollback may return to."""
+
+    step: int
+    checkpoint: str
+
+
+@dataclass
+class Rollbacks(Part):
+    count: int = 0
+    anchors: list[Anchor] = field(default_factory=list)
+    passed_over: list[list[int]] = field(default_factory=list)
+    """Ranges [start, stop) of step indices that make no update."""
+    strikes: int = 0
+    """Rollbacks since training was last stable."""
+    trouble_until: int = 0
+    calm_steps: int = 0
+
+
+@dataclass
+class Best:
+    step: int
+    score: float
+    """The selected metric, negated if higher is better."""
+    metrics: Metrics
+    checkpoint: str
+    diverged: bool = False
+    """Whether the training loss had by then lost what it had gained."""
+
+
+@dataclass
+class Selection(Part):
+    metrics: Metrics = field(default_factory=dict)
+    """Of the latest evaluation."""
+    best: Best | None = None
+    score_to_beat: float | None = None
+    evaluations_without_gain: int = 0
+    stopped_early: bool = False
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """Why the guard calls for a rollback."""
+
+    reason: str
+    since: int
+    """The index of the first step under suspicion: the one before the symptom, whose update caused it."""
