@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_stoker
-from stoker.recipes.distill.reading import Reader
-from stoker.recipes.distill.sources import Source
+from stoker.recipes.distill.data.reading import Reader
+from stoker.recipes.distill.data.sources import Source
 
 TASKS = {"english": ["stsb", "sst2"], "korean": ["nsmc", "kote"]}
 FLAGS = {

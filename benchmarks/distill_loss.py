@@ -18,12 +18,12 @@ import stoker
 from benchmarks.reporting import print_table, spread
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import Tokens
-from stoker.recipes.distill import loss
 from stoker.recipes.distill.config import PRESETS, Config
-from stoker.recipes.distill.model import Student
-from stoker.recipes.distill.relations import relation_loss
-from stoker.recipes.distill.teacher import load_teacher
-from stoker.recipes.distill.vocabulary import Vocabulary
+from stoker.recipes.distill.data.vocabulary import Vocabulary
+from stoker.recipes.distill.model import losses as loss
+from stoker.recipes.distill.model.network import Student
+from stoker.recipes.distill.model.relations import relation_loss
+from stoker.recipes.distill.model.teacher import load_teacher
 
 ROWS, TOKENS, STEPS = 16, 128, 8
 Loss = Callable[[Tensor, Tensor, Sequence[int], int], Tensor]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.reporting import chosen_jobs, print_table
-from stoker.recipes.config import Launch
+from stoker.kit.launch import Launch
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.train import train
 

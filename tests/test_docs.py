@@ -17,7 +17,7 @@ from support.songs import write_tune
 from support.tables import WORDS, tickets
 
 import stoker
-from stoker.recipes.distill.sources import sources_of
+from stoker.recipes.distill.data.sources import sources_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.reporting import print_table, spread
 from stoker.recipes.music.config import Config
-from stoker.recipes.music.mamba import EXPANSION, STATE
-from stoker.recipes.music.scan import scan_step, selective_scan
+from stoker.recipes.music.model.mamba import EXPANSION, STATE
+from stoker.recipes.music.model.scan import scan_step, selective_scan
 
 POSITIONS, ROWS, ROUNDS = 512, 4, 7
 

@@ -60,7 +60,7 @@ def pad(rows: list[Row]) -> dict[str, Tensor]:
 
 
 def _paragraphs(articles: Path, count: int) -> list[Row]:
-    from stoker.recipes.tag.reading import Reader
+    from stoker.recipes.tag.data.reading import Reader
 
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(NAME), []
     for document, _ in Reader(labelled=True).read(articles):

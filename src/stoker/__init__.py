@@ -22,9 +22,9 @@ if TYPE_CHECKING:
         Task,
     )
     from stoker.explain.replaying import replay
+    from stoker.kit.registry import load
     from stoker.nn.packing import Tokens
     from stoker.nn.unpadded import token_states
-    from stoker.recipes import load
     from stoker.report.fitting import fit
     from stoker.runs.model_folder import read_weights
 
@@ -59,7 +59,7 @@ _HOMES = {
     "Tokens": "nn.packing",
     "token_states": "nn.unpadded",
     "fit": "report.fitting",
-    "load": "recipes",
+    "load": "kit.registry",
     "replay": "explain.replaying",
     "read_weights": "runs.model_folder",
 }

@@ -11,7 +11,7 @@ import pytest
 from support.commands import command
 
 from stoker.cli import main
-from stoker.recipes.outputs import written
+from stoker.kit.outputs import written
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 

@@ -14,7 +14,8 @@ from support.toy import assert_identical, events, history, summary
 from benchmarks.commits.runs import DATA, RECIPES
 from stoker.engine.data import workers
 from stoker.nn.compiling import compiled
-from stoker.recipes.music import assessment, vae
+from stoker.recipes.music.evaluation import assessment
+from stoker.recipes.music.model import vae
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 INPUTS = {"decide-table": "table.csv", "music": "music.mid"}

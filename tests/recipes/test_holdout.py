@@ -7,8 +7,8 @@ import pytest
 
 from stoker import InputError
 from stoker.inputs.cache import key_of
-from stoker.recipes.holdout import hold_out
-from stoker.recipes.lineage import Lineage, Trained, lineage_of
+from stoker.kit.holdout import hold_out
+from stoker.kit.lineage import Lineage, Trained, lineage_of
 from stoker.runs.folder import RunFolder
 
 

@@ -5,7 +5,7 @@ import pandas
 import pytest
 
 from stoker.errors import InputError
-from stoker.recipes.outputs import written
+from stoker.kit.outputs import written
 
 LINES = [
     {"choice": "=1+1", "probabilities": {"=1+1": 0.75, "-1": 0.25}, "abstain": False, "id": 1},

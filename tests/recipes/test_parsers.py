@@ -13,21 +13,21 @@ from support.songs import write_tune
 
 from stoker.errors import InputError
 from stoker.inputs.unpacking import PlainFile
-from stoker.recipes.decide.answers import items_of
-from stoker.recipes.decide.grids import parse_grid
-from stoker.recipes.distill.reading import Reader as CorpusReader
-from stoker.recipes.distill.sources import Source
+from stoker.recipes.decide.data.columns.answers import items_of
+from stoker.recipes.decide.data.columns.grids import parse_grid
+from stoker.recipes.distill.data.reading import Reader as CorpusReader
+from stoker.recipes.distill.data.sources import Source
 from stoker.recipes.forecast.config import Format, Predicting
-from stoker.recipes.forecast.reading import Reader as PriceReader
-from stoker.recipes.music.catalogue import Catalogue
-from stoker.recipes.music.keys import Key, parse_key
-from stoker.recipes.music.midi import parse_song
-from stoker.recipes.music.midi_file import Malformed
+from stoker.recipes.forecast.data.reading import Reader as PriceReader
+from stoker.recipes.music.data.catalogue import Catalogue
+from stoker.recipes.music.data.keys import Key, parse_key
+from stoker.recipes.music.data.midi import parse_song
+from stoker.recipes.music.data.midi_file import Malformed
+from stoker.recipes.music.data.song import Meter
 from stoker.recipes.music.predict import _parse_meter
-from stoker.recipes.music.song import Meter
 from stoker.recipes.tag.config import Config as TagConfig
-from stoker.recipes.tag.documents import from_record
-from stoker.recipes.tag.reading import Reader as SpanReader
+from stoker.recipes.tag.data.documents import from_record
+from stoker.recipes.tag.data.reading import Reader as SpanReader
 
 WORDS = st.text("abcé字", min_size=1, max_size=4)
 QUICK = settings(max_examples=40)

@@ -1,7 +1,7 @@
 import importlib
 import json
 import sys
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 import pytest
 from support.commands import as_program, command
@@ -101,3 +101,12 @@ def test_a_name_that_became_a_windows_path_is_still_looked_for_on_the_hub(name, 
     (tmp_path / "me/churn/model/stoker.json").touch()
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: tmp_path / repo)
     assert located(PureWindowsPath(name)) == tmp_path / "me/churn"
+
+
+def test_a_format_1_model_that_lists_cells_is_not_pushed(monkeypatch):
+    pushed, stored = [], Path(__file__).parents[1] / "stored" / "format-1"
+    monkeypatch.setattr("stoker.shipping.hub.push", lambda repo, *_: pushed.append(repo))
+    refused = command("export", stored / "table-finished", "--push-to-hub", "me/records", code=2)
+    command("export", stored / "decide-finished", "--push-to-hub", "me/texts")
+    assert "lists values of the training rows" in refused.err
+    assert pushed == ["me/texts"]

@@ -8,12 +8,12 @@ import time
 import traceback
 from pathlib import Path
 
-from stoker.recipes import RECIPES
+from stoker.kit.registry import BUILT_IN
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch.distributed.fsdp", "torch._dynamo", "pytest", "transformers.models.bert.modeling_bert"]
-    + [f"stoker.recipes.{recipe}.train" for recipe in RECIPES]
+    + [f"stoker.recipes.{recipe}.train" for recipe in BUILT_IN]
 )
 
 

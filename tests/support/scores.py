@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from stoker.recipes.decide import metrics
-from stoker.recipes.decide.calibration import Scores
-from stoker.recipes.decide.schema import AnswerColumns, Schema
+from stoker.recipes.decide.data.schema import AnswerColumns, Schema
+from stoker.recipes.decide.evaluation import metrics
+from stoker.recipes.decide.model.calibration import Scores
 
 
 def hard(labels, choices=5):

@@ -2,8 +2,8 @@
 
 import random
 
-from stoker.recipes.decide import data
-from stoker.recipes.decide.tasks import read_tasks
+from stoker.recipes.decide.data import prepare as data
+from stoker.recipes.decide.data.tasks import read_tasks
 from support.commands import write_csv
 
 TOPICS = {

@@ -44,7 +44,7 @@ class _Export:
 
 def export(arguments: list[str]) -> None:
     parsed = tyro.cli(_Export, args=arguments, prog="stoker export")
-    from stoker.recipes.exporting import export as write_export
+    from stoker.kit.exporting import export as write_export
     from stoker.runs.model_folder import MANIFEST, open_model
 
     model, repo = open_model(hub.located(parsed.run)), parsed.push_to_hub

@@ -10,7 +10,6 @@ from stoker.cli import exits
 from stoker.cli.progress import say
 from stoker.engine.safety.stop import counting_from_now
 from stoker.errors import InputError, StokerWarning, Stopped, suggest
-from stoker.recipes import RECIPES
 from stoker.version import __version__
 
 # Each command's module, its arguments and what it does.
@@ -36,13 +35,14 @@ _COMMANDS = {
 
 
 def _help() -> str:
+    from stoker.kit.registry import describe_recipes
+
     commands = [f"  {f'{name} {takes}':<35}{does}" for name, (_, takes, does) in _COMMANDS.items()]
-    recipes = [f"  {name:<10}{does}" for name, does in RECIPES.items()]
     return "\n".join(
         [
             "usage: stoker COMMAND [--help]\n",
             "Train PyTorch models in runs that resume bit for bit and survive faults.\n",
-            *("commands:", *commands, "\nrecipes:", *recipes),
+            *("commands:", *commands, "\nrecipes:", describe_recipes()),
         ]
     )
 

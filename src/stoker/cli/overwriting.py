@@ -70,7 +70,7 @@ def _files_of_model(folder: Path) -> list[str]:
 
 def _data_of(run: Path, out: Path) -> Iterator[tuple[str, Path]]:
     """Of the run that the model belongs to, and of any that the output is in."""
-    from stoker.recipes.recorded import recorded_paths
+    from stoker.kit.recorded import recorded_paths
 
     for folder in filter(_is_run, [run, run.resolve().parent, *out.resolve().parents]):
         with contextlib.suppress(StokerError):

@@ -18,9 +18,11 @@ from stoker.engine.safety.stop import start_time
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError, suggest
 from stoker.inputs.text import read_toml
-from stoker.recipes import RECIPES, recipe_module
-from stoker.recipes.config import ENCODERS, Launch, TrainConfig
-from stoker.recipes.recorded import recorded_command
+from stoker.kit.config import ENCODERS, TrainConfig
+from stoker.kit.launch import Launch
+from stoker.kit.recorded import recorded_command
+from stoker.kit.registry import describe_recipes, find_recipe, recipes
+from stoker.kit.spec import RecipeSpec
 from stoker.report.scores import format_scores
 from stoker.runs.files import to_json, writing
 from stoker.runs.folder import RunFolder
@@ -74,17 +76,17 @@ def train(arguments: list[str]) -> None:
     if arguments[:1] in (["-h"], ["--help"]):
         print("usage: stoker train RECIPE DATA --out RUN\n")
         print("recipes (stoker train RECIPE --help lists the flags):")
-        print("\n".join(f"  {name:<10}{does}" for name, does in RECIPES.items()))
+        print(describe_recipes())
         return
     if not arguments:
-        raise InputError(f"Name a recipe: {', '.join(RECIPES)}.")
+        raise InputError(f"Name a recipe: {', '.join(recipes())}.")
     recipe, *rest = arguments
-    module = recipe_module(recipe, "config")
-    settings, runtime = _defaults(module, rest)
+    spec = find_recipe(recipe)
+    settings, runtime = _defaults(spec, rest)
     command: Any = dataclasses.make_dataclass(
         "Train",
         [
-            ("settings", Annotated[module.Config, _Flat], field(default=settings)),
+            ("settings", Annotated[spec.config, _Flat], field(default=settings)),
             ("runtime", Annotated[Runtime, _Flat], field(default=runtime)),
         ],
         bases=(_Train,),
@@ -94,37 +96,37 @@ def train(arguments: list[str]) -> None:
     _launch(recipe, parsed.settings, parsed.data, parsed.out, parsed.runtime, parsed.extend)
 
 
-def _defaults(module: Any, arguments: list[str]) -> tuple[TrainConfig, Runtime]:
+def _defaults(spec: RecipeSpec[TrainConfig, Any], arguments: list[str]) -> tuple[TrainConfig, Runtime]:
     """The recipe's defaults under the preset and the settings file, which the flags then override."""
     peek = argparse.ArgumentParser(prog="stoker train", add_help=False, allow_abbrev=False)
     for flag in ("--config", "--preset", "--steps", "--budget"):
         peek.add_argument(flag)
     early, _ = peek.parse_known_args(arguments)
-    if early.preset is not None and early.preset not in module.PRESETS:
-        raise InputError(f'There is no preset "{early.preset}". {suggest(early.preset, module.PRESETS)}')
-    values = dict(module.PRESETS.get(early.preset, {}))
+    if early.preset is not None and early.preset not in spec.presets:
+        raise InputError(f'There is no preset "{early.preset}". {suggest(early.preset, spec.presets)}')
+    values = dict(spec.presets.get(early.preset, {}))
     runtime_names = [field.name for field in dataclasses.fields(Runtime)]
     runtime = {name: values.pop(name) for name in runtime_names if name in values}
     if early.config is not None:
         path = Path(early.config)
         given = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
-        known = [field.name for field in dataclasses.fields(module.Config)] + runtime_names
+        known = [field.name for field in dataclasses.fields(spec.config)] + runtime_names
         for key in given.keys() - set(known):
             raise InputError(f'{path}: unknown key "{key}". {suggest(key, known)}')
         runtime |= decode_fields(Runtime, {k: given.pop(k) for k in runtime_names if k in given}, str(path))
-        for key, value in decode_fields(module.Config, given, str(path)).items():
+        for key, value in decode_fields(spec.config, given, str(path)).items():
             values[key] = path.parent / value if isinstance(value, Path) else value
             if key in ENCODERS and isinstance(value, str) and (path.parent / value / "config.json").exists():
                 values[key] = str(path.parent / value)
     if early.steps or early.budget:  # either flag replaces the file's length, of whichever kind
         values.update(steps=None, budget=None)
-    return module.Config(**values), Runtime(**runtime)
+    return spec.config(**values), Runtime(**runtime)
 
 
 def resume(arguments: list[str]) -> None:
     folder = RunFolder(tyro.cli(_Resume, args=arguments, prog="stoker resume").run)
     record = folder.require_record()
-    if record["recipe"] not in RECIPES:
+    if record["recipe"] not in recipes():
         raise InputError(f"{folder.path} was started by your own script. Run that script again to resume it.")
     settings, data, runtime = recorded_command(folder)
     parsed = tyro.cli(_Resume, args=arguments, default=_Resume(folder.path, runtime=runtime))
@@ -137,15 +139,17 @@ def demo(arguments: list[str]) -> None:
     from stoker.inputs.cache import cache_folder
 
     parsed = tyro.cli(_Demo, args=arguments, prog="stoker demo")
-    module, folder = recipe_module(parsed.recipe, "demo"), cache_folder() / f"demo-{parsed.recipe}"
-    _say(f"Demo: {module.ABOUT}")
+    spec, folder = find_recipe(parsed.recipe), cache_folder() / f"demo-{parsed.recipe}"
+    if spec.demo is None:
+        raise InputError(f"The recipe {parsed.recipe} has no demo.")
+    _say(f"Demo: {spec.demo.about}")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        data, values, example = module.write_demo(folder)
-    settings = recipe_module(parsed.recipe, "config").Config(**values)
+        data, values, example = spec.demo.write(folder)
+    settings = spec.config(**values)
     out = parsed.out or Path("runs", f"demo-{parsed.recipe}")
     _launch(parsed.recipe, settings, data, out, parsed.runtime, extend=False)
-    _say(f"Try it: stoker {module.TRY.format(run=shlex.quote(str(out)), file=shlex.quote(str(example)))}")
+    _say(f"Try it: stoker {spec.demo.then.format(run=shlex.quote(str(out)), file=shlex.quote(str(example)))}")
 
 
 def _say(note: str) -> None:
@@ -170,7 +174,7 @@ def _launch(
         "runtime": dataclasses.asdict(runtime),
     }
     launch = Launch(data, out, runtime, extend, json.loads(to_json(command)), Progress(), _say, start_time())
-    result = recipe_module(recipe, "train").train(settings, launch)
+    result = find_recipe(recipe).train(settings, launch)
     if _is_first_rank():
         print(format_scores(result.summary))
         say(f"The model is in {out / 'model'}, and its report in {out / 'report.html'}")

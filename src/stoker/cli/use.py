@@ -1,11 +1,11 @@
 """The commands that use a trained model: predict, evaluate and generate."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any, TextIO
 
 import tyro
@@ -13,9 +13,8 @@ import tyro
 from stoker.cli.overwriting import refuse_overwriting
 from stoker.cli.progress import say
 from stoker.errors import InputError
-from stoker.recipes import load, recipe_module
-from stoker.recipes.config import Reading
-from stoker.recipes.music.config import Generating
+from stoker.kit.config import Reading
+from stoker.kit.registry import find_recipe, load
 from stoker.report.scores import format_scores
 from stoker.runs.files import Damaged, read_json, replacing, to_json, writing
 from stoker.shipping.hub import located
@@ -32,12 +31,10 @@ class _Use:
     trust_code: bool = False
     """Run the Python code that the model's author gave it, if it has any."""
 
-    def open(self) -> tuple[ModuleType, Any]:
+    def load(self) -> Any:
         if str(self.input) != "-" and not self.input.exists():
             raise InputError(f"{self.input}: there is no such file.")
-        folder = located(self.run)
-        predictor = load(folder, self.device, trust_code=self.trust_code)
-        return recipe_module(str(_recipe_of(str(folder))), "predict"), predictor
+        return load(self.run, self.device, trust_code=self.trust_code)
 
 
 @dataclass(frozen=True)
@@ -68,28 +65,30 @@ class _Generate:
     """Also draw the piano roll, as PNG, SVG or PDF."""
     device: str = "auto"
     """cpu, mps, cuda or cuda:N."""
-    options: Annotated[Generating, tyro.conf.arg(name="")] = field(default_factory=Generating)
 
 
-def _parse(command: type, options_name: str, arguments: list[str]) -> Any:
-    """The command's own flags, and under `options` those of the recipe whose model is named."""
-    prog, about = f"stoker {command.__name__[1:].lower()}", command.__doc__
+def _parse(command: type, arguments: list[str], usual_recipe: str | None = None) -> tuple[Any, Any]:
+    """The flags, with the recipe's under `options`; and the recipe's function for the command."""
+    name = command.__name__[1:].lower()
+    cli = functools.partial(tyro.cli, args=arguments, prog=f"stoker {name}", description=command.__doc__)
     recipe = next(filter(None, map(_recipe_of, arguments)), None)
-    if recipe is None:  # perhaps a name on the hub
+    if recipe is None and arguments[:1] not in (["-h"], ["--help"]):  # perhaps a name on the hub
         run = next(iter(arguments), "-")
-        if run.startswith("-"):
-            run = tyro.cli(command, args=arguments, prog=prog, description=about, return_unknown_args=True)[
-                0
-            ].run
+        run = cli(command, return_unknown_args=True)[0].run if run.startswith("-") else run
         recipe = _recipe_of(str(located(run)))
-    options = getattr(recipe_module(recipe, "config"), options_name) if recipe else Reading
+    known = recipe or usual_recipe
+    action = getattr(find_recipe(known), name) if known else None
+    if recipe and action is None:
+        only = f"only a {usual_recipe} model {name}s" if usual_recipe else f"its recipe cannot {name}"
+        raise InputError(f"That run holds a {recipe} model, and {only}.")
+    options = action.options if action else Reading
     flat = Annotated[options, tyro.conf.arg(name="")]  # type: ignore[valid-type]
     whole = make_dataclass(
         "Use", [("options", flat, field(default=options()))], bases=(command,), frozen=True
     )
-    if recipe is None:  # its flags cannot be judged, and opening the folder will say what is wrong
-        return tyro.cli(whole, args=arguments, prog=prog, description=about, return_unknown_args=True)[0]
-    return tyro.cli(whole, args=arguments, prog=prog, description=about)
+    if action is None:  # its flags cannot be judged, and loading the model will say what is wrong
+        return cli(whole, return_unknown_args=True)[0], None
+    return cli(whole), action.run
 
 
 def _recipe_of(argument: str) -> str | None:
@@ -100,11 +99,11 @@ def _recipe_of(argument: str) -> str | None:
 
 
 def predict(arguments: list[str]) -> None:
-    parsed = _parse(_Predict, "Predicting", arguments)
+    parsed, run = _parse(_Predict, arguments)
     _spare_inputs(parsed, {"the input": parsed.input})
-    recipe, predictor = parsed.open()
+    predictor = parsed.load()
     with _output(parsed.out) as output:
-        for line in recipe.predict_file(predictor, parsed.input, parsed.out, parsed.options, say):
+        for line in run(predictor, parsed.input, parsed.out, parsed.options, say):
             if isinstance(line, bytes):  # a piece of a file that is not text
                 output.buffer.write(line)
             else:
@@ -144,18 +143,15 @@ def _output(path: Path | None) -> Iterator[TextIO]:
 
 
 def evaluate(arguments: list[str]) -> None:
-    parsed = _parse(_Evaluate, "Evaluating", arguments)
-    recipe, predictor = parsed.open()
-    scores = recipe.evaluate_file(predictor, parsed.input, parsed.options, say)
+    parsed, run = _parse(_Evaluate, arguments)
+    predictor = parsed.load()
+    scores = run(predictor, parsed.input, parsed.options, say)
     print(to_json(scores, indent=2) if parsed.json else format_scores(scores))
 
 
 def generate(arguments: list[str]) -> None:
-    parsed = tyro.cli(_Generate, args=arguments, prog="stoker generate")
+    parsed, run = _parse(_Generate, arguments, usual_recipe="music")
     _spare_inputs(parsed, {})
-    if (recipe := _recipe_of(str(located(parsed.run)))) not in (None, "music"):
-        raise InputError(f"{parsed.run} holds a {recipe} model, and only a music model generates.")
-    predictor = load(parsed.run, parsed.device)
-    song = recipe_module("music", "predict").generate_file(predictor, parsed.options, parsed.picture)
+    song = run(load(parsed.run, parsed.device), parsed.options, parsed.picture)
     with _output(parsed.out) as output:
         output.buffer.write(song)

@@ -28,9 +28,9 @@ from stoker.explain.rows import RowLoss, fault_of, row_losses
 from stoker.explain.scripts import Done, instead_of_fit
 from stoker.explain.timeline import Route, Target, find_step, route_to
 from stoker.explain.tracing import Fault
-from stoker.recipes import RECIPES, recipe_module
-from stoker.recipes.config import Launch
-from stoker.recipes.recorded import recorded_command
+from stoker.kit.launch import Launch
+from stoker.kit.recorded import recorded_command
+from stoker.kit.registry import find_recipe, recipes
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import Event, read_events
 from stoker.runs.folder import RunFolder
@@ -109,7 +109,7 @@ class Replayer:
         return ours != theirs and (call.folder.read_summary() or {}).get("status") == "finished"
 
     def of_recipe(self) -> Replay:
-        if (recipe := self._record["recipe"]) not in RECIPES:
+        if (recipe := self._record["recipe"]) not in recipes():
             raise InputError(
                 f"{self.folder.path} holds your own model, which only your code can build. "
                 "Pass --script SCRIPT.py, or model= and stages= to stoker.replay."
@@ -117,9 +117,7 @@ class Replayer:
         settings, data, _ = recorded_command(self.folder)
         anew = route_to(self.folder, self._target).checkpoint is None
         launch = Launch(data, self.folder.path, _runtime(self._target, self._device), from_the_start=anew)
-        return instead_of_fit(
-            functools.partial(recipe_module(recipe, "train").train, settings, launch), recipe, self
-        )
+        return instead_of_fit(functools.partial(find_recipe(recipe).train, settings, launch), recipe, self)
 
     def __call__(self, call: Call) -> Replay:
         target, plan = self._target, self._record["plan"]

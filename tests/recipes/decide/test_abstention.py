@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from stoker.recipes.decide.abstention import RISK, Evidence, rows_needed
+from stoker.recipes.decide.model.abstention import RISK, Evidence, rows_needed
 
 
 def draw(chance, rows, overconfidence):

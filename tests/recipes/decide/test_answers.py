@@ -6,7 +6,7 @@ from support.tables import prepare
 
 from stoker import InputError
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.schema import stored_examples
+from stoker.recipes.decide.data.schema import stored_examples
 
 
 def read(tmp_path, cells, columns=("label",), **settings):

@@ -10,7 +10,7 @@ from support.tables import prepare
 
 from stoker import InputError
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.schema import stored_examples
+from stoker.recipes.decide.data.schema import stored_examples
 
 
 def prepared_with(tmp_path, name, cell, **settings):

@@ -5,9 +5,10 @@ from support.commands import write_csv
 from support.tables import customers, prepare, tickets
 
 from stoker import InputError
-from stoker.recipes.decide import baselines, data
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.schema import stored_examples
+from stoker.recipes.decide.data import prepare as data
+from stoker.recipes.decide.data.schema import stored_examples
+from stoker.recipes.decide.evaluation import baselines
 
 COLUMNS = {
     "note": lambda n: f"the parcel number {n} came late",

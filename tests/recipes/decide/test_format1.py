@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import prepare_all
-from stoker.recipes.decide.origin import Origin
-from stoker.recipes.decide.tasks import read_tasks
+from stoker.recipes.decide.data.prepare import prepare_all
+from stoker.recipes.decide.data.splits.origin import Origin
+from stoker.recipes.decide.data.tasks import read_tasks
 
 HEADER = ["label", "size", "town"]
 ROWS = [["ab"[n // 20], n * n % 37 / 10, ["Zürich", "São Paulo", "Oslo"][n % 3]] for n in range(40)]

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.losses import Loss
-from stoker.recipes.decide.schema import AnswerColumns, Schema
+from stoker.recipes.decide.data.schema import AnswerColumns, Schema
+from stoker.recipes.decide.model.losses import Loss
 
 SCORES = torch.randn(6, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 SHARES = SCORES.flip(0).softmax(dim=1)

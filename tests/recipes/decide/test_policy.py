@@ -5,10 +5,10 @@ import pytest
 import scipy.special
 from support.scores import draw, hard, scores, soft
 
-from stoker.recipes.decide.assessment import measure
-from stoker.recipes.decide.policy import Policy, fit_policy, with_evidence
-from stoker.recipes.decide.schema import Example
-from stoker.recipes.decide.teacher import with_teacher
+from stoker.recipes.decide.data.schema import Example
+from stoker.recipes.decide.data.teacher import with_teacher
+from stoker.recipes.decide.evaluation.assessment import measure
+from stoker.recipes.decide.model.policy import Policy, fit_policy, with_evidence
 
 
 def test_rows_with_an_unseen_choice_get_a_temperature_of_their_own():

@@ -12,10 +12,10 @@ from support.toy import summary
 
 import stoker
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import prepare
-from stoker.recipes.decide.schema import stored_examples
-from stoker.recipes.decide.tasks import read_tasks
-from stoker.recipes.decide.teacher import Teacher
+from stoker.recipes.decide.data.prepare import prepare
+from stoker.recipes.decide.data.schema import stored_examples
+from stoker.recipes.decide.data.tasks import read_tasks
+from stoker.recipes.decide.data.teacher import Teacher
 
 
 @pytest.fixture(scope="module")

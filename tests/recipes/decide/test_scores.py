@@ -8,10 +8,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_union
 from support.scores import draw, hard, scores, soft
 
-from stoker.recipes.decide import metrics
-from stoker.recipes.decide.calibration import Calibration, calibrate, fit_calibration, isotonic
-from stoker.recipes.decide.lexicon import Lexicon
-from stoker.recipes.decide.policy import f1_threshold
+from stoker.recipes.decide.data.lexicon import Lexicon
+from stoker.recipes.decide.evaluation import metrics
+from stoker.recipes.decide.model.calibration import Calibration, calibrate, fit_calibration, isotonic
+from stoker.recipes.decide.model.policy import f1_threshold
 
 
 @pytest.mark.parametrize("choices", [2, 7])

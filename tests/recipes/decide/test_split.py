@@ -11,13 +11,13 @@ from support.toy import summary
 
 import stoker
 from stoker import InputError
-from stoker.recipes.config import Launch
+from stoker.kit.launch import Launch
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import prepare_all
-from stoker.recipes.decide.origin import origins
-from stoker.recipes.decide.schema import stored_examples
-from stoker.recipes.decide.tasks import read_tasks
-from stoker.recipes.decide.teacher import Teacher
+from stoker.recipes.decide.data.prepare import prepare_all
+from stoker.recipes.decide.data.schema import stored_examples
+from stoker.recipes.decide.data.splits.origin import origins
+from stoker.recipes.decide.data.tasks import read_tasks
+from stoker.recipes.decide.data.teacher import Teacher
 from stoker.report.scores import format_scores
 
 HEADER = ["a", "b", "secret", "label"]

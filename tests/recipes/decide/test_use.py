@@ -20,8 +20,8 @@ from support.tables import prepare
 import stoker
 from stoker.inputs.cache import key_of
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.privacy import hidden
-from stoker.recipes.decide.schema import stored_examples
+from stoker.recipes.decide.data.schema import stored_examples
+from stoker.recipes.decide.model.privacy import hidden
 
 STORED = Path(__file__).parents[2] / "stored" / "format-1"
 HEADER = ["email", "salary", "branch", "zip", "question", "label"]

@@ -15,14 +15,15 @@ from tokenizers import Tokenizer, models
 
 from stoker.errors import InputError
 from stoker.inputs.cache import key_of
-from stoker.recipes.distill import data, format1, splits
+from stoker.kit.lineage import Lineage
 from stoker.recipes.distill.config import Config
-from stoker.recipes.distill.data import Noise, Rows
-from stoker.recipes.distill.reading import Reader
-from stoker.recipes.distill.sources import Source, sources_of
-from stoker.recipes.distill.vocabulary import Vocabulary
-from stoker.recipes.distill.windows import Windower, passages
-from stoker.recipes.lineage import Lineage
+from stoker.recipes.distill.data import format1, splits
+from stoker.recipes.distill.data import prepare as data
+from stoker.recipes.distill.data.prepare import Noise, Rows
+from stoker.recipes.distill.data.reading import Reader
+from stoker.recipes.distill.data.sources import Source, sources_of
+from stoker.recipes.distill.data.vocabulary import Vocabulary
+from stoker.recipes.distill.data.windows import Windower, passages
 
 TEXTS = ['"Quoted", at the start', "바다 near café", "{not json", "007"]
 every_kind = pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cosine, pdist
 
 from stoker.nn.packing import Tokens
-from stoker.recipes.distill import relations
 from stoker.recipes.distill.config import Config
-from stoker.recipes.distill.loss import hidden_loss
-from stoker.recipes.distill.model import Student
-from stoker.recipes.distill.relations import relation_loss
-from stoker.recipes.distill.teacher import load_teacher
-from stoker.recipes.distill.vocabulary import Vocabulary
+from stoker.recipes.distill.data.vocabulary import Vocabulary
+from stoker.recipes.distill.model import relations
+from stoker.recipes.distill.model.losses import hidden_loss
+from stoker.recipes.distill.model.network import Student
+from stoker.recipes.distill.model.relations import relation_loss
+from stoker.recipes.distill.model.teacher import load_teacher
 
 
 def by_the_paper(student, teacher, lengths, heads):

@@ -6,7 +6,7 @@ from support.commands import write_csv
 
 from stoker.errors import InputError
 from stoker.recipes.distill.config import Evaluating
-from stoker.recipes.distill.probe import Probe, read_probe, tf_idf
+from stoker.recipes.distill.evaluation.probe import Probe, read_probe, tf_idf
 
 
 def read(path, label=None, most=1000):

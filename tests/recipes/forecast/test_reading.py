@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from stoker.errors import InputError
-from stoker.recipes.forecast import portable, reading
 from stoker.recipes.forecast.config import Format
-from stoker.recipes.forecast.data import History
-from stoker.recipes.forecast.panel import without_jumps, without_stale
-from stoker.recipes.forecast.prices import series
+from stoker.recipes.forecast.data import portable, reading
+from stoker.recipes.forecast.data.panel import without_jumps, without_stale
+from stoker.recipes.forecast.data.prepare import History
+from stoker.recipes.forecast.data.prices import series
 
 DATES = pd.bdate_range("2021-01-04", periods=40, name="Date")
 STEPS = np.random.default_rng(0).normal(0, 0.02, (40, 2))

@@ -6,14 +6,15 @@ import torch
 from arch import arch_model
 from scipy import stats
 
-from stoker.recipes.forecast import baselines, metrics, student
-from stoker.recipes.forecast.copula import CopulaHead, running_components
-from stoker.recipes.forecast.data import History
-from stoker.recipes.forecast.model import LEVELS, WINDOW, Marginals
-from stoker.recipes.forecast.outlook import Outlook
-from stoker.recipes.forecast.panel import Panel
-from stoker.recipes.forecast.risk import Sampler
-from stoker.recipes.forecast.scoring import _breaches
+from stoker.recipes.forecast.data.panel import Panel
+from stoker.recipes.forecast.data.prepare import History
+from stoker.recipes.forecast.evaluation import baselines, metrics
+from stoker.recipes.forecast.evaluation.assessment import _breaches
+from stoker.recipes.forecast.model import student
+from stoker.recipes.forecast.model.copula import CopulaHead, running_components
+from stoker.recipes.forecast.model.network import LEVELS, WINDOW, Marginals
+from stoker.recipes.forecast.model.outlook import Outlook
+from stoker.recipes.forecast.model.risk import Sampler
 
 VALUES, MU, SCALE, NU = np.array(
     [[-30, -1, 0.1, 2, 9], [0, 1, 0.1, 0, -1], [1, 2, 0.5, 1, 3], [2.1, 3, 5, 30, 900]]

@@ -15,9 +15,9 @@ from support.toy import assert_identical, checkpoints, events, summary
 
 import stoker
 from stoker.recipes.forecast.config import Config, Format
-from stoker.recipes.forecast.data import History, split_origins, split_rows
-from stoker.recipes.forecast.reading import Reader
-from stoker.recipes.forecast.seen import Seen
+from stoker.recipes.forecast.data.prepare import History, split_origins, split_rows
+from stoker.recipes.forecast.data.reading import Reader
+from stoker.recipes.forecast.data.seen import Seen
 
 ASSETS = ["A", "B", "C", "D", "=1+1", "NA"]
 LOADINGS = np.array([[0.8, 0], [0.8, 0], [0.6, 0.6], [0.3, 0.8], [-0.6, 0], [0, 0]])

@@ -5,14 +5,15 @@ import pytest
 import scipy.linalg
 import torch
 
-from stoker.recipes.music import metrics, scan
-from stoker.recipes.music.heads import Flow, Guess
-from stoker.recipes.music.losses import divergences, spans_to_mask
-from stoker.recipes.music.mamba import Mamba
-from stoker.recipes.music.phrases import END, Phrase, collate
-from stoker.recipes.music.sequences import NEW, OVER, SILENT, kinds_of
-from stoker.recipes.music.song import MOST_NOTES, Meter, Song, Track
-from stoker.recipes.music.vae import LATENT, Decoder, Encoder
+from stoker.recipes.music.data.phrases import END, Phrase, collate
+from stoker.recipes.music.data.sequences import NEW, OVER, SILENT, kinds_of
+from stoker.recipes.music.data.song import MOST_NOTES, Meter, Song, Track
+from stoker.recipes.music.evaluation import metrics
+from stoker.recipes.music.model import scan
+from stoker.recipes.music.model.heads import Flow, Guess
+from stoker.recipes.music.model.losses import divergences, spans_to_mask
+from stoker.recipes.music.model.mamba import Mamba
+from stoker.recipes.music.model.vae import LATENT, Decoder, Encoder
 
 
 def plain_scan(inputs, steps, rates, into, out_of):

@@ -9,13 +9,13 @@ from support.commands import write_csv
 from support.songs import write_midi
 
 from stoker import InputError
-from stoker.recipes.lineage import Lineage, Trained
-from stoker.recipes.music import format1
+from stoker.kit.lineage import Lineage, Trained
 from stoker.recipes.music.config import Config
-from stoker.recipes.music.midi import read_song
-from stoker.recipes.music.midi_file import Event, MidiFile, format_midi
-from stoker.recipes.music.song import transposed
-from stoker.recipes.music.splits import prepare
+from stoker.recipes.music.data import format1
+from stoker.recipes.music.data.midi import read_song
+from stoker.recipes.music.data.midi_file import Event, MidiFile, format_midi
+from stoker.recipes.music.data.song import transposed
+from stoker.recipes.music.data.splits import prepare
 
 
 def notes_of(number):

@@ -15,18 +15,18 @@ from support.songs import write_midi, write_tune
 from support.toy import assert_identical, checkpoints, events, summary
 
 import stoker
-from stoker.recipes.exporting import export
-from stoker.recipes.lineage import Lineage
+from stoker.kit.exporting import export
+from stoker.kit.lineage import Lineage
 from stoker.recipes.music.config import PRESETS, Config
-from stoker.recipes.music.data import Piece
-from stoker.recipes.music.generation import Request, _Draft, compose
-from stoker.recipes.music.keys import parse_key
-from stoker.recipes.music.latents import repertoire_of
-from stoker.recipes.music.midi import read_song
-from stoker.recipes.music.model import Composer
-from stoker.recipes.music.sequences import collate_slots
-from stoker.recipes.music.song import Meter, Track, transposed
-from stoker.recipes.music.splits import prepare
+from stoker.recipes.music.data.keys import parse_key
+from stoker.recipes.music.data.midi import read_song
+from stoker.recipes.music.data.prepare import Piece
+from stoker.recipes.music.data.sequences import collate_slots
+from stoker.recipes.music.data.song import Meter, Track, transposed
+from stoker.recipes.music.data.splits import prepare
+from stoker.recipes.music.model.generation import Request, _Draft, compose
+from stoker.recipes.music.model.latents import repertoire_of
+from stoker.recipes.music.model.network import Composer
 from stoker.recipes.music.train import _take_over
 from stoker.runs.model_folder import open_model
 

@@ -10,7 +10,7 @@ from support.commands import command, write_jsonl
 from support.toy import summary
 
 import stoker
-from stoker.recipes.tag import portable
+from stoker.recipes.tag.data import portable
 
 # What stands before a name, the name, and what follows it.
 WORDS = [

@@ -6,9 +6,9 @@ import pyarrow.parquet
 import pytest
 
 from stoker import InputError
-from stoker.recipes.tag import format1
-from stoker.recipes.tag.documents import joined, spans_inside_words
-from stoker.recipes.tag.reading import Reader
+from stoker.recipes.tag.data import format1
+from stoker.recipes.tag.data.documents import joined, spans_inside_words
+from stoker.recipes.tag.data.reading import Reader
 
 
 def read(path, content=None, **options):

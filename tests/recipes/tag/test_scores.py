@@ -9,11 +9,11 @@ from seqeval.scheme import IOB2
 from sklearn.metrics import precision_recall_fscore_support
 
 from stoker.nn.fresh_encoder import fresh_encoder
-from stoker.recipes.tag import metrics
-from stoker.recipes.tag.baselines import Dictionary
-from stoker.recipes.tag.documents import from_tokens
-from stoker.recipes.tag.portable.decoding import decode
-from stoker.recipes.tag.windows import Windower
+from stoker.recipes.tag.data.documents import from_tokens
+from stoker.recipes.tag.data.portable.decoding import decode
+from stoker.recipes.tag.data.windows import Windower
+from stoker.recipes.tag.evaluation import metrics
+from stoker.recipes.tag.evaluation.baselines import Dictionary
 
 LABELS = ["a", "b"]
 

@@ -5,9 +5,9 @@ import pytest
 from support.commands import write_jsonl
 
 from stoker import InputError
-from stoker.recipes.lineage import Lineage
+from stoker.kit.lineage import Lineage
 from stoker.recipes.tag.config import Config
-from stoker.recipes.tag.data import read_corpus, read_for_scores
+from stoker.recipes.tag.data.prepare import read_corpus, read_for_scores
 
 
 def rows(numbers, **more):

@@ -8,9 +8,9 @@ from support.encoders import tiny_bert, tiny_deberta
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from stoker import InputError
-from stoker.recipes.tag.documents import Document, Span, from_record, from_tokens
-from stoker.recipes.tag.portable.cutting import window_ranges
-from stoker.recipes.tag.windows import Windower
+from stoker.recipes.tag.data.documents import Document, Span, from_record, from_tokens
+from stoker.recipes.tag.data.portable.cutting import window_ranges
+from stoker.recipes.tag.data.windows import Windower
 
 
 def byte_level():

@@ -1,1 +1,33 @@
-"""From a table of texts or records with answers, to calibrated probabilities over choices."""
+"""`decide`: calibrated probabilities over choices, from a table of texts or records."""
+
+from typing import TYPE_CHECKING
+
+from stoker.kit.spec import Demo, Evaluate, LazyModule, Predict, RecipeSpec
+from stoker.recipes.decide.config import PRESETS, Config, Evaluating, Predicting
+
+if TYPE_CHECKING:
+    from stoker.recipes.decide import demo as _demo
+    from stoker.recipes.decide import export as _export
+    from stoker.recipes.decide import predict as _predict
+    from stoker.recipes.decide import train as _train
+else:
+    _demo, _export, _predict, _train = (
+        LazyModule("decide", name) for name in ("demo", "export", "predict", "train")
+    )
+
+SPEC = RecipeSpec(
+    about="calibrated probabilities over choices, from a table of texts or records",
+    config=Config,
+    train=_train.train,
+    load=_predict.load,
+    predict=Predict(Predicting, _predict.predict_file),
+    evaluate=Evaluate(Evaluating, _predict.evaluate_file),
+    demo=Demo(
+        "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their "
+        "chemistry. The last two ship with scikit-learn",
+        _demo.write_demo,
+    ),
+    presets=PRESETS,
+    exports={"onnx": _export.to_onnx},
+    check_before_push=_export.refuse_cells,
+)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError
-from stoker.recipes.config import Reading, TrainConfig
+from stoker.kit.config import Reading, TrainConfig
 
 QuestionKind = Literal["one", "yes-no", "score", "several"]
 Repeats = Literal["copies", "real"]

@@ -10,11 +10,6 @@ import numpy as np
 
 from stoker.runs.files import write_text
 
-ABOUT = (
-    "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their chemistry. "
-    "The last two ship with scikit-learn"
-)
-TRY = "predict {run} {file}"
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 TASKS = {

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from stoker.errors import InputError, StokerWarning
 from stoker.inputs import names
 from stoker.inputs.tables import _GAPS as ERROR_CELLS
+from stoker.kit.stored import read_setup
 from stoker.nn.byte_encoder import ByteEncoder
 from stoker.nn.encoders import PretrainedEncoder
 from stoker.nn.unpadded import padded_means
-from stoker.recipes.decide import lexicon, portable, values
-from stoker.recipes.decide.calibration import FLOOR
-from stoker.recipes.decide.model import Decider, Words, key
-from stoker.recipes.decide.policy import Policy
+from stoker.recipes.decide.data import lexicon, portable, values
+from stoker.recipes.decide.data.schema import Schema
+from stoker.recipes.decide.model.calibration import FLOOR
+from stoker.recipes.decide.model.network import Decider, Words, key
+from stoker.recipes.decide.model.policy import Policy
+from stoker.recipes.decide.model.privacy import sealed
+from stoker.recipes.decide.model.stored import Setup
 from stoker.recipes.decide.predict import Predictor, load
-from stoker.recipes.decide.privacy import sealed
-from stoker.recipes.decide.schema import Schema
-from stoker.recipes.decide.stored import Setup
-from stoker.recipes.stored import read_setup
 from stoker.runs.files import write_json, write_text
 from stoker.runs.model_folder import ModelFolder
 from stoker.shipping.graphs import Exported, copy_inputs_package, difference, write_graph
@@ -192,6 +192,16 @@ def _own_answers(predictor: Predictor, task: str, schema: Schema) -> list[dict[s
     model.schemas[task] = dataclasses.replace(schema, knots=model.schemas[task].knots)
     with warnings.catch_warnings(action="ignore", category=StokerWarning):
         return predictor.predict(_made_up_rows(schema), task=task)
+
+
+def refuse_cells(folder: ModelFolder) -> None:
+    """A push uploads the model folder as it is, and one of format 1 may list cells of its training data."""
+    schemas = [task.schema for task in read_setup(folder, Setup).tasks.values()]
+    if any(not own.hashed and (own.knots or any(own.categories) or own.questions) for own in schemas):
+        raise InputError(
+            f"{folder.path / 'decide.json'} is of format 1, and lists values of the training rows, so "
+            "nothing was pushed. Train the model again, and push that."
+        )
 
 
 def to_onnx(folder: ModelFolder, out: Path) -> Exported:

@@ -14,21 +14,21 @@ from stoker.inputs.chunks import in_chunks
 from stoker.inputs.grids import column_key
 from stoker.inputs.records import records_of
 from stoker.inputs.tables import Row, Table, cell_text, from_records, open_table
-from stoker.recipes.decide.assessment import unreachable
+from stoker.kit.outputs import written
+from stoker.kit.stored import predicting_on
 from stoker.recipes.decide.config import Predicting
-from stoker.recipes.decide.evaluate import evaluate_file as evaluate_file
-from stoker.recipes.decide.examples import (
+from stoker.recipes.decide.data.examples import (
     ExampleReader,
     question_key,
     wanted_columns,
     with_first,
 )
-from stoker.recipes.decide.judge import ROWS_AT_ONCE, Judge
-from stoker.recipes.decide.policy import Decisions
-from stoker.recipes.decide.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example
-from stoker.recipes.decide.stored import load_model
-from stoker.recipes.outputs import written
-from stoker.recipes.stored import predicting_on
+from stoker.recipes.decide.data.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example
+from stoker.recipes.decide.evaluation.assessment import unreachable
+from stoker.recipes.decide.evaluation.evaluate import evaluate_file as evaluate_file
+from stoker.recipes.decide.model.judge import ROWS_AT_ONCE, Judge
+from stoker.recipes.decide.model.policy import Decisions
+from stoker.recipes.decide.model.stored import load_model
 from stoker.runs.model_folder import ModelFolder
 
 TASK_COLUMN = "task"

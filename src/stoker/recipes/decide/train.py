@@ -13,24 +13,24 @@ from torch import Tensor
 from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task
 from stoker.errors import InputError, Say
 from stoker.inputs.cache import Ragged
+from stoker.kit.launch import Launch
+from stoker.kit.lineage import Trained
 from stoker.nn.encoders import BYTES, PretrainedEncoder, load_encoder
-from stoker.recipes.config import Launch
-from stoker.recipes.decide import plugins
-from stoker.recipes.decide.baselines import baseline_scores
-from stoker.recipes.decide.batches import Batch, Row, Rows, as_array, collate
-from stoker.recipes.decide.calibration import Scores, fit_calibration
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import Prepared, prepare_all
-from stoker.recipes.decide.finish import finish
-from stoker.recipes.decide.losses import Loss
-from stoker.recipes.decide.metrics import Answers
-from stoker.recipes.decide.model import Decider
-from stoker.recipes.decide.origin import Origin, origins
-from stoker.recipes.decide.start import initialize
-from stoker.recipes.decide.tasks import read_tasks
-from stoker.recipes.decide.teacher import Teacher
-from stoker.recipes.decide.texts import encoded, tokenized
-from stoker.recipes.lineage import Trained
+from stoker.recipes.decide.data.batches import Batch, Row, Rows, as_array, collate
+from stoker.recipes.decide.data.prepare import Prepared, prepare_all
+from stoker.recipes.decide.data.splits.origin import Origin, origins
+from stoker.recipes.decide.data.tasks import read_tasks
+from stoker.recipes.decide.data.teacher import Teacher
+from stoker.recipes.decide.data.texts import encoded, tokenized
+from stoker.recipes.decide.evaluation.baselines import baseline_scores
+from stoker.recipes.decide.evaluation.finish import finish
+from stoker.recipes.decide.evaluation.metrics import Answers
+from stoker.recipes.decide.model import plugins
+from stoker.recipes.decide.model.calibration import Scores, fit_calibration
+from stoker.recipes.decide.model.losses import Loss
+from stoker.recipes.decide.model.network import Decider
+from stoker.recipes.decide.model.start import initialize
 from stoker.runs.files import checksum
 
 _SPLITS = ("train", "val")

@@ -20,9 +20,6 @@ from stoker.errors import InputError
 from stoker.nn.encoders import quietly
 from stoker.nn.fresh_encoder import fresh_encoder
 
-ABOUT = "distilling on Python's docstrings, from a stand-in teacher whose word vectors come from them too"
-TRY = "predict {run} {file}"
-
 _PACKAGES = (
     "asyncio",
     "email",

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from stoker.inputs.tables import _GAPS, cell_text
 from stoker.nn.encoders import ONLY_OWN_CODE, quietly
 from stoker.nn.unpadded import padded_means
+from stoker.recipes.distill.data.windows import PASSAGE
 from stoker.recipes.distill.predict import Embedder, load
-from stoker.recipes.distill.windows import PASSAGE
 from stoker.runs.files import read_manifest
 from stoker.runs.model_folder import MANIFEST, ModelFolder
 from stoker.shipping.graphs import Exported, difference, write_graph

@@ -16,17 +16,17 @@ from stoker.engine.public import Device
 from stoker.errors import InputError, Say, StokerError, warn
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.tables import cell_text
+from stoker.kit.lineage import Lineage, lineage_of
+from stoker.kit.outputs import Line, written
+from stoker.kit.stored import predicting_on, rebuilt
 from stoker.nn.encoders import read_config
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import Tokens, in_passes
 from stoker.nn.unpadded import token_states
 from stoker.recipes.distill.config import Evaluating, Predicting
-from stoker.recipes.distill.reading import NO_TEXT, Reader, require_fields
-from stoker.recipes.distill.sources import Source
-from stoker.recipes.distill.windows import Ids, Windower
-from stoker.recipes.lineage import Lineage, lineage_of
-from stoker.recipes.outputs import Line, written
-from stoker.recipes.stored import predicting_on, rebuilt
+from stoker.recipes.distill.data.reading import NO_TEXT, Reader, require_fields
+from stoker.recipes.distill.data.sources import Source
+from stoker.recipes.distill.data.windows import Ids, Windower
 from stoker.runs.model_folder import ModelFolder
 
 _MOST_ROWS_SCORED = 20_000
@@ -120,8 +120,11 @@ def _placed(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
 
 def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
     """The frozen model's score on a probe, in the shape of a run's summary."""
-    from stoker.recipes.distill.probe import read_probe, tf_idf  # scikit-learn takes a second to import
-    from stoker.recipes.distill.splits import has_record, rows_trained_on
+    from stoker.recipes.distill.data.splits import has_record, rows_trained_on
+    from stoker.recipes.distill.evaluation.probe import (  # scikit-learn takes a second to import
+        read_probe,
+        tf_idf,
+    )
 
     assert embedder.folder is not None
     lineage = Lineage() if options.all_rows else lineage_of(embedder.folder)

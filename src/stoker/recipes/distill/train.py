@@ -10,22 +10,22 @@ import numpy as np
 import torch
 
 from stoker.engine.public import Device, Optim, Recipe, Result, Stage, Task
+from stoker.kit.launch import Launch
 from stoker.nn.inference import fix_weights, release_weights
 from stoker.nn.packing import Tokens
-from stoker.recipes.config import Launch
-from stoker.recipes.distill import format1
 from stoker.recipes.distill.config import Config
-from stoker.recipes.distill.data import Noise, Rows
-from stoker.recipes.distill.finish import Comparison, HeldOut
-from stoker.recipes.distill.loss import Objective
-from stoker.recipes.distill.model import Student
-from stoker.recipes.distill.parent import settled, take_over
+from stoker.recipes.distill.data import format1
+from stoker.recipes.distill.data.prepare import Noise, Rows
+from stoker.recipes.distill.data.sources import sources_of
+from stoker.recipes.distill.data.splits import KIND, prepare
+from stoker.recipes.distill.data.vocabulary import Vocabulary
+from stoker.recipes.distill.data.windows import Windower
+from stoker.recipes.distill.evaluation.finish import Comparison, HeldOut
+from stoker.recipes.distill.model.losses import Objective
+from stoker.recipes.distill.model.network import Student
+from stoker.recipes.distill.model.parent import settled, take_over
+from stoker.recipes.distill.model.teacher import Teacher, load_teacher
 from stoker.recipes.distill.predict import batches_of
-from stoker.recipes.distill.sources import sources_of
-from stoker.recipes.distill.splits import KIND, prepare
-from stoker.recipes.distill.teacher import Teacher, load_teacher
-from stoker.recipes.distill.vocabulary import Vocabulary
-from stoker.recipes.distill.windows import Windower
 
 _TOKENS_A_STEP = 1024
 _LEAST_STEPS = 2000

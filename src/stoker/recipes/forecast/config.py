@@ -2,11 +2,11 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError
-from stoker.recipes.config import Reading, TrainConfig, named_numbers
+from stoker.kit.config import Reading, TrainConfig, named_numbers
 
 LONGEST_HORIZON = 64
 MOST_SAMPLES = 1_000_000
@@ -126,6 +126,3 @@ class Predicting(Using):
                 f"--weights: the largest size must be from {1 / LARGEST_SHARE:g} to {LARGEST_SHARE:g}."
             )
         return shares
-
-
-PRESETS: dict[str, dict[str, Any]] = {}

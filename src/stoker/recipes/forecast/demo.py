@@ -8,9 +8,6 @@ from arch.data import nasdaq, sp500
 
 from stoker.runs.files import write_text
 
-ABOUT = "ten-day return distributions of the S&P 500 and NASDAQ indices, from the data in the arch package"
-TRY = "predict {run} {file}"
-
 
 def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
     """Write the demo's files, and return its training data, its settings and a file to try."""

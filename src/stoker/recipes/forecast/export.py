@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from stoker.recipes.forecast import features, jumps, portable
 from stoker.recipes.forecast.config import Format, Predicting
-from stoker.recipes.forecast.features import Floats
-from stoker.recipes.forecast.model import LEVELS, Marginals
+from stoker.recipes.forecast.data import features, jumps, portable
+from stoker.recipes.forecast.data.features import Floats
+from stoker.recipes.forecast.data.prices.times import in_words
+from stoker.recipes.forecast.data.seen import Seen
+from stoker.recipes.forecast.model.network import LEVELS, Marginals
 from stoker.recipes.forecast.predict import Predictor, load_model
-from stoker.recipes.forecast.prices.times import in_words
-from stoker.recipes.forecast.seen import Seen
 from stoker.runs.files import write_json
 from stoker.runs.model_folder import ModelFolder
 from stoker.shipping.graphs import Exported, copy_inputs_package, difference, write_graph

@@ -14,18 +14,19 @@ import numpy as np
 from stoker.errors import InputError, Say, listing, suggest, warn
 from stoker.inputs.names import folded
 from stoker.inputs.tables import cell_text
-from stoker.recipes.forecast import lines, plots, scoring
+from stoker.kit.outputs import Line, written
+from stoker.kit.stored import predicting_on, read_setup, rebuilt
 from stoker.recipes.forecast.config import Evaluating, Format, Predicting, Using
-from stoker.recipes.forecast.data import History, Rows
-from stoker.recipes.forecast.features import LEAST_HISTORY, Floats
-from stoker.recipes.forecast.model import Forecaster
-from stoker.recipes.forecast.outlook import outlook_at
-from stoker.recipes.forecast.panel import Panel, without_jumps, without_stale
-from stoker.recipes.forecast.prices.times import in_words
-from stoker.recipes.forecast.reading import Reader
-from stoker.recipes.forecast.seen import Seen
-from stoker.recipes.outputs import Line, written
-from stoker.recipes.stored import predicting_on, read_setup, rebuilt
+from stoker.recipes.forecast.data.features import LEAST_HISTORY, Floats
+from stoker.recipes.forecast.data.panel import Panel, without_jumps, without_stale
+from stoker.recipes.forecast.data.prepare import History, Rows
+from stoker.recipes.forecast.data.prices.times import in_words
+from stoker.recipes.forecast.data.reading import Reader
+from stoker.recipes.forecast.data.seen import Seen
+from stoker.recipes.forecast.evaluation import assessment, pictures
+from stoker.recipes.forecast.model import lines
+from stoker.recipes.forecast.model.network import Forecaster
+from stoker.recipes.forecast.model.outlook import outlook_at
 from stoker.runs.model_folder import ModelFolder
 
 _CHARTS = (".png", ".svg", ".pdf")
@@ -205,9 +206,9 @@ def predict_file(
                 "A fan chart shows the distributions at the last row. Leave out --since and --paths."
             )
         drawn = list(found)
-        if len(drawn) > plots.MOST_FANS * predictor._setup.horizon:
-            say(f"The chart shows the first {plots.MOST_FANS} assets")
-        plots.fans(drawn).savefig(image := io.BytesIO(), format=out.suffix.lower()[1:])
+        if len(drawn) > pictures.MOST_FANS * predictor._setup.horizon:
+            say(f"The chart shows the first {pictures.MOST_FANS} assets")
+        pictures.fans(drawn).savefig(image := io.BytesIO(), format=out.suffix.lower()[1:])
         return iter([image.getvalue()])
     return written(found, out)
 
@@ -235,7 +236,7 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
             f"{panel.name} has no origin to score: that takes {LEAST_HISTORY} price moves before it and "
             f"{history.horizon} rows after it. Give a longer history or an earlier --since."
         )
-    summary = scoring.report(predictor._model, history, origins, str(path))
+    summary = assessment.report(predictor._model, history, origins, str(path))
     if seen > asked:
         period = f"the {seen:,} rows up to {panel.label(seen - 1)}, the period of its training and validation"
         summary["remarks"].append(f"The model is {'also' if options.all_rows else 'not'} scored on {period}.")

@@ -13,18 +13,19 @@ from torch.utils.data import TensorDataset
 
 from stoker.engine.public import Mean, Optim, Recipe, Result, Select, Stage, Task
 from stoker.errors import InputError, listing
-from stoker.recipes.config import Launch
-from stoker.recipes.forecast import lines, plots, scoring
+from stoker.kit.launch import Launch
+from stoker.kit.stored import write_setup
 from stoker.recipes.forecast.config import Config, Predicting
-from stoker.recipes.forecast.data import History, Rows, Splits, split_origins, split_rows, thinned
-from stoker.recipes.forecast.model import LEVELS, Forecaster, constant
-from stoker.recipes.forecast.outlook import marginals_at, outlook_at
-from stoker.recipes.forecast.panel import without_jumps, without_stale
+from stoker.recipes.forecast.data.panel import without_jumps, without_stale
+from stoker.recipes.forecast.data.prepare import History, Rows, Splits, split_origins, split_rows, thinned
+from stoker.recipes.forecast.data.reading import Reader
+from stoker.recipes.forecast.data.seen import Period, Seen
+from stoker.recipes.forecast.evaluation import assessment, pictures
+from stoker.recipes.forecast.model import lines
+from stoker.recipes.forecast.model.network import LEVELS, Forecaster, constant
+from stoker.recipes.forecast.model.outlook import marginals_at, outlook_at
+from stoker.recipes.forecast.model.student import log_density
 from stoker.recipes.forecast.predict import Setup
-from stoker.recipes.forecast.reading import Reader
-from stoker.recipes.forecast.seen import Period, Seen
-from stoker.recipes.forecast.student import log_density
-from stoker.recipes.stored import write_setup
 from stoker.report.pictures import Chart, Pictures
 
 _BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 512, 5, 200, 4000
@@ -73,9 +74,9 @@ def train(config: Config, launch: Launch) -> Result:
     def finish(model: Forecaster, folder: Path) -> dict[str, Any]:
         write_setup(folder, "forecast", setup)
         seen.write_for_model(folder)
-        summary = scoring.report(model, history, splits[final], final)
+        summary = assessment.report(model, history, splits[final], final)
         fans = _last_fans(model, history, splits[final][-1:])
-        return summary | {"pictures": Pictures([*plots.calibration(**summary["calibration"]), *fans])}
+        return summary | {"pictures": Pictures([*pictures.calibration(**summary["calibration"]), *fans])}
 
     stages = [_marginal_stage(history, splits, config)]
     if len(panel.assets) * config.horizon > 1:  # one value depends on nothing
@@ -103,11 +104,11 @@ def _last_fans(model: Forecaster, history: History, origin: Rows) -> list[Chart]
     outlook = dataclasses.replace(outlook, ready=np.isin(np.arange(len(panel.assets)), columns)[None])
     found = list(lines.of_assets(outlook, 0, assets, Predicting()))
     shown = zip(assets, followed, strict=True)
-    return [plots.fan(found, asset, panel.label(origin[0]), returns) for asset, returns in shown]
+    return [pictures.fan(found, asset, panel.label(origin[0]), returns) for asset, returns in shown]
 
 
 def _closing_seconds(history: History, origins: Rows) -> float:
-    assets, count = len(history.panel.assets), len(scoring.scored_origins(history, origins))
+    assets, count = len(history.panel.assets), len(assessment.scored_origins(history, origins))
     return assets * _SECONDS_A_FIT + count * (
         _SECONDS_AN_ORIGIN + assets * history.horizon * _SECONDS_A_TARGET
     )

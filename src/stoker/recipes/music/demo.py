@@ -7,8 +7,6 @@ from music21 import converter, corpus, midi
 
 from stoker.runs.files import replacing
 
-ABOUT = "writing chorales after 120 of Bach's, which ship with music21"
-TRY = "generate {run} --prompt {file} --bars 8 --out longer.mid"
 _CHORALES = 120
 
 

@@ -15,22 +15,22 @@ from numpy.typing import NDArray
 
 from stoker.engine.settings import require_within
 from stoker.errors import InputError, Say, suggest, warn
+from stoker.kit.lineage import Lineage, lineage_of
+from stoker.kit.stored import predicting_on, read_setup, rebuilt
 from stoker.nn.inference import fix_weights
-from stoker.recipes.lineage import Lineage, lineage_of
-from stoker.recipes.music.assessment import assess
 from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, Predicting
-from stoker.recipes.music.data import Piece, read_songs
-from stoker.recipes.music.generation import Request, compose
-from stoker.recipes.music.keys import Key, parse_key
-from stoker.recipes.music.midi import read_song, reading_notes
-from stoker.recipes.music.model import Composer, Setup
-from stoker.recipes.music.phrases import filled, slots_of
-from stoker.recipes.music.pictures import require_picture
-from stoker.recipes.music.sequences import Template
-from stoker.recipes.music.song import LONGEST_BAR, Meter, Song, transposed
-from stoker.recipes.music.vae import LATENT
-from stoker.recipes.music.writing import midi_bytes
-from stoker.recipes.stored import predicting_on, read_setup, rebuilt
+from stoker.recipes.music.data.keys import Key, parse_key
+from stoker.recipes.music.data.midi import read_song, reading_notes
+from stoker.recipes.music.data.phrases import filled, slots_of
+from stoker.recipes.music.data.prepare import Piece, read_songs
+from stoker.recipes.music.data.sequences import Template
+from stoker.recipes.music.data.song import LONGEST_BAR, Meter, Song, transposed
+from stoker.recipes.music.data.writing import midi_bytes
+from stoker.recipes.music.evaluation.assessment import assess
+from stoker.recipes.music.evaluation.pictures import require_picture
+from stoker.recipes.music.model.generation import Request, compose
+from stoker.recipes.music.model.network import Composer, Setup
+from stoker.recipes.music.model.vae import LATENT
 from stoker.runs.model_folder import ModelFolder
 
 Source = Song | str | os.PathLike[str]

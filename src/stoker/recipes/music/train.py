@@ -12,19 +12,19 @@ from torch import Tensor
 
 from stoker.engine.public import Optim, Recipe, Result, Stage, Task
 from stoker.errors import InputError, Say
-from stoker.recipes.config import Launch
-from stoker.recipes.lineage import Trained
-from stoker.recipes.music import format1
-from stoker.recipes.music.assessment import COMPARED_BARS, assess
+from stoker.kit.launch import Launch
+from stoker.kit.lineage import Trained
+from stoker.kit.stored import read_setup, write_setup
 from stoker.recipes.music.config import Config
-from stoker.recipes.music.data import Split
-from stoker.recipes.music.latents import count_stretches, fit_scale, repertoire_of, stretches
-from stoker.recipes.music.losses import KL_WEIGHT, Reconstruction, infilling_loss, prior_loss
-from stoker.recipes.music.model import Composer, Setup
-from stoker.recipes.music.phrases import Phrase, augment, collate
-from stoker.recipes.music.sequences import Slots, collate_slots, forget_labels
-from stoker.recipes.music.splits import prepare
-from stoker.recipes.stored import read_setup, write_setup
+from stoker.recipes.music.data import format1
+from stoker.recipes.music.data.phrases import Phrase, augment, collate
+from stoker.recipes.music.data.prepare import Split
+from stoker.recipes.music.data.sequences import Slots, collate_slots, forget_labels
+from stoker.recipes.music.data.splits import prepare
+from stoker.recipes.music.evaluation.assessment import COMPARED_BARS, assess
+from stoker.recipes.music.model.latents import count_stretches, fit_scale, repertoire_of, stretches
+from stoker.recipes.music.model.losses import KL_WEIGHT, Reconstruction, infilling_loss, prior_loss
+from stoker.recipes.music.model.network import Composer, Setup
 from stoker.runs.model_folder import open_model
 
 _VALIDATION_PHRASES = 2000

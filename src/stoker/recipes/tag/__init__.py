@@ -1,1 +1,32 @@
-"""Scored character spans, learnt from the links of articles or from span-labelled text."""
+"""`tag`: scored spans, from the links of articles or from span-labelled text."""
+
+from typing import TYPE_CHECKING
+
+from stoker.kit.spec import Demo, Evaluate, LazyModule, Predict, RecipeSpec
+from stoker.recipes.tag.config import PRESETS, Config, Evaluating, Predicting
+
+if TYPE_CHECKING:
+    from stoker.recipes.tag import demo as _demo
+    from stoker.recipes.tag import export as _export
+    from stoker.recipes.tag import predict as _predict
+    from stoker.recipes.tag import train as _train
+else:
+    _demo, _export, _predict, _train = (
+        LazyModule("tag", name) for name in ("demo", "export", "predict", "train")
+    )
+
+SPEC = RecipeSpec(
+    about="scored spans, from the links of articles or from span-labelled text",
+    config=Config,
+    train=_train.train,
+    load=_predict.load,
+    predict=Predict(Predicting, _predict.predict_file),
+    evaluate=Evaluate(Evaluating, _predict.evaluate_file),
+    demo=Demo(
+        "finding the links in the READMEs of the installed Python packages, with a small untrained encoder",
+        _demo.write_demo,
+    ),
+    presets=PRESETS,
+    exports={"onnx": _export.to_onnx, "hf": _export.to_hf},
+    hf_pipeline="token-classification",
+)

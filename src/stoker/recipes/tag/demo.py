@@ -6,8 +6,6 @@ from typing import Any
 
 from stoker.runs.files import write_text
 
-ABOUT = "finding the links in the READMEs of the installed Python packages, with a small untrained encoder"
-TRY = "predict {run} {file}"
 SETTINGS = {"encoder": "fresh", "max_tokens": 128, "steps": 400}
 
 

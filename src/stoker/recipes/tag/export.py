@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from stoker.errors import InputError
+from stoker.kit.stored import predicting_on
 from stoker.nn.encoders import ONLY_OWN_CODE, config_of, quietly
 from stoker.nn.unpadded import padded_states
-from stoker.recipes.stored import predicting_on
-from stoker.recipes.tag import portable
-from stoker.recipes.tag.documents import Document
-from stoker.recipes.tag.model import Tagger
-from stoker.recipes.tag.portable import cutting, decoding, units
+from stoker.recipes.tag.data import portable
+from stoker.recipes.tag.data.documents import Document
+from stoker.recipes.tag.data.portable import cutting, decoding, units
+from stoker.recipes.tag.model.network import Tagger
 from stoker.recipes.tag.predict import load_model, log_probabilities
 from stoker.runs.files import write_json
 from stoker.runs.model_folder import ModelFolder

@@ -17,22 +17,23 @@ from stoker.inputs.chunks import in_chunks
 from stoker.inputs.html import read_html
 from stoker.inputs.markdown import read_markdown
 from stoker.inputs.records import records_of
+from stoker.kit.lineage import Lineage, lineage_of
+from stoker.kit.outputs import written
+from stoker.kit.stored import predicting_on, read_setup, rebuilt, write_setup
 from stoker.nn.encoders import rebuild_pretrained
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import in_passes
-from stoker.recipes.lineage import Lineage, lineage_of
-from stoker.recipes.outputs import written
-from stoker.recipes.stored import predicting_on, read_setup, rebuilt, write_setup
-from stoker.recipes.tag import annotations, metrics, views
 from stoker.recipes.tag.config import Config, Evaluating, Predicting
-from stoker.recipes.tag.data import encode_split, read_for_scores
-from stoker.recipes.tag.documents import Document, from_record
-from stoker.recipes.tag.model import Tagger, Windows, collate
-from stoker.recipes.tag.portable.cutting import overlapping
-from stoker.recipes.tag.portable.decoding import Floats, decode, described, in_characters
-from stoker.recipes.tag.portable.units import Form, Units
-from stoker.recipes.tag.reading import Article, Reader, as_document
-from stoker.recipes.tag.windows import Encoded
+from stoker.recipes.tag.data import annotations
+from stoker.recipes.tag.data.documents import Document, from_record
+from stoker.recipes.tag.data.portable.cutting import overlapping
+from stoker.recipes.tag.data.portable.decoding import Floats, decode, described, in_characters
+from stoker.recipes.tag.data.portable.units import Form, Units
+from stoker.recipes.tag.data.prepare import encode_split, read_for_scores
+from stoker.recipes.tag.data.reading import Article, Reader, as_document
+from stoker.recipes.tag.data.windows import Encoded
+from stoker.recipes.tag.evaluation import metrics, views
+from stoker.recipes.tag.model.network import Tagger, Windows, collate
 from stoker.runs.model_folder import ModelFolder
 
 ENCODER_FOLDER = "encoder"

@@ -15,19 +15,19 @@ from torch import Tensor
 from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task
 from stoker.errors import InputError, Say, suggest
 from stoker.inputs.names import folded
+from stoker.kit.launch import Launch
 from stoker.nn.encoders import load_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
 from stoker.nn.transfers import to_device
-from stoker.recipes.config import Launch
-from stoker.recipes.tag import baselines, metrics, pictures
 from stoker.recipes.tag.config import MAX_TOKENS, Config
-from stoker.recipes.tag.data import Corpus, encode_split, place_of, read_corpus
-from stoker.recipes.tag.model import Batch, Tagger, Windows, collate, length
-from stoker.recipes.tag.parent import Parent, find_parent, keep_copy, settled
-from stoker.recipes.tag.portable.decoding import Floats, decode, in_characters
-from stoker.recipes.tag.portable.units import Form, Ints, Normal, Units
+from stoker.recipes.tag.data.portable.decoding import Floats, decode, in_characters
+from stoker.recipes.tag.data.portable.units import Form, Ints, Normal, Units
+from stoker.recipes.tag.data.prepare import Corpus, encode_split, place_of, read_corpus
+from stoker.recipes.tag.data.windows import Encoded, as_tagged
+from stoker.recipes.tag.evaluation import baselines, metrics, pictures
+from stoker.recipes.tag.model.network import Batch, Tagger, Windows, collate, length
+from stoker.recipes.tag.model.parent import Parent, find_parent, keep_copy, settled
 from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
-from stoker.recipes.tag.windows import Encoded, as_tagged
 from stoker.report.pictures import Pictures
 from stoker.runs.model_folder import open_model
 

@@ -1,0 +1,97 @@
+"""The settings that all recipes share."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stoker.engine.settings import Budget, require_count
+from stoker.errors import InputError
+
+if TYPE_CHECKING:
+    pass
+
+ENCODERS = ("encoder", "teacher")
+"""The settings that name either a folder or a model on the hub."""
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    val: Path | None = None
+    """Validation data. Without it, some of the training data is held out."""
+    test: Path | None = None
+    """Test data, scored once when the run finishes."""
+    seed: int = 0
+    """Decides the first weights, the order of the rows and all other randomness in training."""
+    steps: int | None = None
+    """The number of steps, over all stages."""
+    budget: str | None = None
+    """A time to finish in, such as 10m. The steps are planned to fit it."""
+    init: Path | None = None
+    """A run or model folder whose weights this run starts from."""
+    new_data: bool = False
+    """The model of --init trained on none of these rows, so any of them may be held out."""
+    encoding: str | None = None
+    """Of files that are not UTF-8, such as cp1252. By default it is detected."""
+    sheet: str | None = None
+    """The sheet to read, of a workbook that has several tables."""
+
+    def __post_init__(self) -> None:
+        require_count("seed", self.seed, least=0)
+        if self.steps is not None and self.budget is not None:
+            raise InputError("Give either --steps or --budget, not both.")
+        if self.steps is not None and self.steps < 1:
+            raise InputError(f"--steps {self.steps} would take no step.")
+        if self.budget is not None:
+            Budget(self.budget)
+
+    def split_paths(self, train: Path) -> dict[str, Path]:
+        """The splits that were given, the training data first."""
+        given = {"train": train, "val": self.val, "test": self.test}
+        return {name: path for name, path in given.items() if path}
+
+    def paths(self) -> dict[str, Path]:
+        """The settings that name a file or a folder, as an encoder may."""
+        found = {name: value for name, value in vars(self).items() if isinstance(value, Path)}
+        for name in ENCODERS:
+            if isinstance(value := getattr(self, name, None), str) and value:
+                folder = Path(value)
+                found |= {name: folder} if folder.is_absolute() or (folder / "config.json").exists() else {}
+        return found
+
+    def defining(self) -> dict[str, Any]:
+        """The settings that a resume must repeat. Files count by content, and `fit` watches the length."""
+        settings = dataclasses.asdict(self)
+        settings |= {name: path.resolve().name for name, path in self.paths().items()}
+        return {
+            k: v
+            for k, v in settings.items()
+            if k not in ("val", "test", "steps", "budget", "init", "new_data", "encoding", "sheet")
+        }
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file for a trained model. A recipe's `Predicting` and `Evaluating` add to it."""
+
+    encoding: str | None = None
+    """Of a file that is not UTF-8, such as cp1252. By default it is detected."""
+    sheet: str | None = None
+    """The sheet to read, of a workbook that has several tables."""
+
+
+def named_numbers(flag: str, given: Sequence[str], form: str, above: float = -math.inf) -> dict[str, float]:
+    """NAME=NUMBER pairs, apart or joined by commas. `form` says how to write one."""
+    numbers: dict[str, float] = {}
+    for pair in (pair for text in given for pair in text.split(",")):
+        name, _, spelt = (part.strip() for part in pair.rpartition("="))
+        try:
+            number = float(spelt)
+        except ValueError:
+            number = math.nan
+        if not name or name in numbers or not above < number < math.inf:
+            raise InputError(f'{flag}: write "{pair}" as {form}.')
+        numbers[name] = number
+    return numbers

@@ -1,0 +1,44 @@
+"""A model's files for other programs, with their model card."""
+
+from pathlib import Path
+
+from stoker.errors import InputError, Say
+from stoker.kit.registry import BUILT_IN, find_recipe, recipes
+from stoker.report.card import model_card
+from stoker.runs.files import write_text
+from stoker.runs.folder import RunFolder
+from stoker.runs.model_folder import ModelFolder
+from stoker.shipping.graphs import require_onnx
+
+
+def export(model: ModelFolder, form: str | None, into: Path, name: str, pushed: bool, say: Say) -> None:
+    """Without a `form`, only the card. `name` is that of the repository, if the model will be `pushed`."""
+    recipe, usage = model.recipe, []
+    spec = find_recipe(recipe) if recipe in recipes() else None
+    if pushed and spec and spec.check_before_push:
+        spec.check_before_push(model)
+    if form is not None:
+        if spec is None or form not in spec.exports:
+            able = ", ".join(name for name in BUILT_IN if form in find_recipe(name).exports)
+            kind = f"a {recipe} model" if recipe else "your own model, which only your code can build"
+            raise InputError(f"--to {form} takes models of {able}, and this is {kind}.")
+        if form == "onnx":
+            require_onnx()
+        exported = spec.exports[form](model, into)
+        program = "onnxruntime" if form == "onnx" else "plain transformers"
+        say(checked := f"In {program}, the outputs are within {exported.difference:.1g} of the model's own.")
+        usage += [exported.usage, checked]
+    if pushed and spec:
+        usage.append(f'With Stoker:\n\n```python\nimport stoker\n\nmodel = stoker.load("{name}")\n```')
+    elif pushed:
+        usage.append("The weights are in `model/model.safetensors`.")
+    run = RunFolder(model.path.resolve().parent)
+    record, summary = (
+        (run.read_record(), run.read_summary()) if run.model == model.path.resolve() else (None, None)
+    )
+    header: dict[str, object] = {"library_name": "transformers" if form == "hf" else "stoker"}
+    header |= {"tags": [tag for tag in ("stoker", recipe, form == "onnx" and form) if tag]}
+    header |= {"pipeline_tag": spec.hf_pipeline} if spec and spec.hf_pipeline and form == "hf" else {}
+    about = f"A model of Stoker's recipe `{recipe}`: {spec.about}." if spec else "Trained with Stoker."
+    finished = summary if summary and summary["status"] == "finished" else None
+    write_text(into / "README.md", model_card(name, about, header, "\n\n".join(usage), record, finished))

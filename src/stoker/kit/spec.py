@@ -1,0 +1,92 @@
+"""`RecipeSpec`: all that the commands know of a recipe."""
+
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from stoker.errors import InputError, Say
+from stoker.kit.config import TrainConfig
+from stoker.kit.launch import Launch
+
+if TYPE_CHECKING:
+    from stoker.engine.public import Result
+    from stoker.runs.model_folder import ModelFolder
+    from stoker.shipping.graphs import Exported
+
+Config = TypeVar("Config", bound=TrainConfig)
+Model = TypeVar("Model")
+Options = TypeVar("Options")
+
+
+@dataclass(frozen=True)
+class Predict(Generic[Model, Options]):
+    options: type[Options]
+    """A frozen dataclass, whose fields become the command's flags."""
+    run: Callable[[Model, Path, Path | None, Options, Say], Iterable[str | bytes]]
+    """`run(model, input, out, options, say)` gives lines, or pieces of a file that is not text."""
+
+
+@dataclass(frozen=True)
+class Evaluate(Generic[Model, Options]):
+    options: type[Options]
+    run: Callable[[Model, Path, Options, Say], Mapping[str, Any]]
+    """`run(model, data, options, say)` gives scores in the shape of a run's summary."""
+
+
+@dataclass(frozen=True)
+class Generate(Generic[Model, Options]):
+    options: type[Options]
+    run: Callable[[Model, Options, Path | None], bytes]
+    """`run(model, options, picture)` gives the file's content."""
+
+
+@dataclass(frozen=True)
+class Demo:
+    about: str
+    write: Callable[[Path], tuple[Path, dict[str, Any], Path]]
+    """Fills a folder. Returns the training data, the settings, and a file to try the model on."""
+    then: str = "predict {run} {file}"
+    """The command to suggest afterwards."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSpec(Generic[Config, Model]):
+    """A package registers one in the entry-point group `stoker.recipes`, under the recipe's name."""
+
+    about: str
+    config: type[Config]
+    """Its fields become the flags of `stoker train`."""
+    train: "Callable[[Config, Launch], Result]"
+    load: "Callable[[ModelFolder, str], Model]"
+    """From a verified model folder and a device's name to what `stoker.load` returns."""
+    predict: Predict[Model, Any]
+    evaluate: Evaluate[Model, Any] | None = None
+    generate: Generate[Model, Any] | None = None
+    demo: Demo | None = None
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    exports: "Mapping[str, Callable[[ModelFolder, Path], Exported]]" = field(default_factory=dict)
+    """By form: "onnx" or "hf"."""
+    hf_pipeline: str | None = None
+    """The task of its "hf" export, for the model card."""
+    check_before_push: "Callable[[ModelFolder], None] | None" = None
+    """Raises if the folder holds what must not be published."""
+
+
+class LazyModule:
+    """Stands for a module whose functions import it when called, so that `--help` does not wait for torch."""
+
+    def __init__(self, recipe: str, name: str) -> None:
+        self._recipe, self._name = recipe, name
+
+    def __getattr__(self, function: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            try:
+                module = importlib.import_module(f"stoker.recipes.{self._recipe}.{self._name}")
+            except ModuleNotFoundError as error:
+                install = f'pip install "stoker[{self._recipe}]"'
+                raise InputError(f"{self._recipe} needs the module {error.name}. Run: {install}") from error
+            return getattr(module, function)(*arguments)
+
+        return call

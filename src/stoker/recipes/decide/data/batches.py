@@ -1,0 +1,132 @@
+"""From a task's arrays to batches."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker.inputs.cache import Arrays, Ragged
+from stoker.nn.packing import Tokens
+from stoker.recipes.decide.data.schema import Schema
+from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Ints
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A column is a place among a row's scores: the task's choices, "none of these", then new choices."""
+
+    tokens: Tokens | None
+    vectors: Tensor | None
+    """In place of the tokens, where the texts have been encoded already."""
+    slots: Tensor
+    """[row, 1 + new choices]: which of those texts is the row's own, and which are its new choices."""
+    numbers: Tensor
+    categories: Tensor
+    grids: Tensor
+    states: tuple[str, ...]
+    questions: Tensor
+    terms: Tensor
+    term_weights: Tensor
+    term_starts: Tensor
+    offered: Tensor
+    """[row, column], as are the next two."""
+    shares: Tensor
+    acceptable: Tensor
+    any_of: Tensor
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a `Rows`, which stays in its arrays until it is collated."""
+
+    source: "Rows"
+    index: int
+
+    def length(self) -> int:
+        tokens, starts = self.source.tokens, self.source.arrays["texts_starts"]
+        assert tokens is not None
+        return int(tokens.starts[starts[self.index + 1]] - tokens.starts[starts[self.index]])
+
+
+@dataclass(frozen=True)
+class Rows:
+    arrays: Arrays
+    schema: Schema
+    fingerprint: str = ""
+    tokens: Ragged | None = None
+    """Of each of the arrays' texts."""
+    vectors: NDArray[np.float32] | None = None
+    vector_rows: Ints | None = None
+    """Each text's place in `vectors`, where equal texts share one."""
+
+    def __len__(self) -> int:
+        return len(self.arrays["any_of"])
+
+    def __getitem__(self, index: int) -> Row:
+        return Row(self, index)
+
+    @functools.cached_property
+    def most_new_choices(self) -> int:
+        return int(np.diff(self.arrays["texts_starts"]).max()) - 1
+
+    def _spread(self, rows: Ints, name: str, values: Any = True) -> NDArray[Any]:
+        """[row, column], with `values` at the places that the ragged array lists."""
+        places = Ragged.named(self.arrays, name).take(rows)
+        width = len(self.schema.places) + self.most_new_choices
+        spread = np.zeros((len(rows), width), np.asarray(values).dtype)
+        spread[np.repeat(np.arange(len(rows)), np.diff(places.starts)), places.values] = values
+        return spread
+
+    def offered(self, rows: Ints) -> Bools:
+        offered, schema = self._spread(rows, "offered"), self.schema
+        offered[~offered.any(axis=1), : len(schema.choices)] = True
+        offered[:, len(schema.choices) : len(schema.places)] = True
+        return offered
+
+    def answers(self, rows: Ints) -> Answers:
+        shares = self._spread(rows, "answers", Ragged.named(self.arrays, "shares").take(rows).values)
+        likeliest = (shares > 0) & (shares == shares.max(axis=1, keepdims=True))
+        acceptable = self._spread(rows, "acceptable") | likeliest
+        return Answers(shares.astype(np.float64), acceptable, self.arrays["any_of"][rows])
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        rows, arrays = np.asarray(indices), self.arrays
+        terms, weights = (Ragged.named(arrays, name).take(rows) for name in ("terms", "term_weights"))
+        starts, answers = arrays["texts_starts"], self.answers(rows)
+        texts = np.minimum(
+            starts[rows, None] + np.arange(1 + self.most_new_choices), starts[rows + 1, None] - 1
+        )
+        read, slots = np.unique(
+            texts if self.vector_rows is None else self.vector_rows[texts], return_inverse=True
+        )
+        return Batch(
+            tokens=None if self.tokens is None else Tokens.of([self.tokens[text] for text in read]),
+            vectors=None if self.vectors is None else torch.from_numpy(self.vectors[read]),
+            slots=torch.from_numpy(slots.reshape(texts.shape)),
+            numbers=torch.from_numpy(arrays["numbers"][rows]),
+            categories=torch.from_numpy(arrays["categories"][rows]),
+            grids=torch.from_numpy(arrays["grids"][rows]),
+            states=tuple(map(Ragged.named(arrays, "states").text, rows)) if self.schema.state else (),
+            questions=torch.from_numpy(arrays["questions"][rows]),
+            terms=torch.from_numpy(terms.values).long(),
+            term_weights=torch.from_numpy(weights.values),
+            term_starts=torch.from_numpy(terms.starts[:-1]),
+            offered=torch.from_numpy(self.offered(rows)),
+            shares=torch.from_numpy(answers.shares).float(),
+            acceptable=torch.from_numpy(answers.acceptable),
+            any_of=torch.from_numpy(answers.any_of),
+        )
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """On the host, with any floats in float64."""
+    return (tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()).numpy()
+
+
+def collate(rows: list[Row]) -> Batch:
+    return rows[0].source.batch([row.index for row in rows])

@@ -1,0 +1,214 @@
+"""How well one task is answered, in the shape of a run's summary."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import listing
+from stoker.recipes.decide.data.schema import MOST_CHOICES, Example, Schema
+from stoker.recipes.decide.evaluation import metrics
+from stoker.recipes.decide.evaluation.metrics import Answers, Bools
+from stoker.recipes.decide.model.abstention import RISK, rows_needed
+from stoker.recipes.decide.model.calibration import Scores, withheld
+from stoker.recipes.decide.model.judge import Judge
+from stoker.recipes.decide.model.policy import Decisions, Policy
+
+_CONFIDENT = 0.9
+
+
+def answerable(examples: Iterable[Example], schema: Schema, unknown: list[Example]) -> Iterator[Example]:
+    """The rows whose answers are on offer. The others go to `unknown`."""
+    for example in examples:
+        if example.offered is not None and not schema.takes_new_choices:
+            offered = {name: text for name, text in example.offered.items() if name in schema.places}
+            example = dataclasses.replace(example, offered=offered)
+        offers = example.offered is not None or schema.choices
+        if offers and all(
+            name in schema.places or name in (example.offered or ()) for name in example.answers
+        ):
+            yield example
+        else:
+            unknown.append(example)
+
+
+def as_questions(unknown: Iterable[Example], schema: Schema) -> list[Example]:
+    """Rows whose answer the model cannot give, as `predict` would get them."""
+    bare = (dataclasses.replace(example, answer=None, acceptable=None) for example in unknown)
+    return list(answerable(bare, schema, []))
+
+
+def _unknown_answers(unknown: Iterable[Example], schema: Schema) -> list[str]:
+    return sorted({name for example in unknown for name in example.answers} - schema.places.keys())
+
+
+def describe_unknown(unknown: Sequence[Example], schema: Schema) -> str:
+    named = listing(_unknown_answers(unknown, schema))
+    return f"{len(unknown):,} rows have an answer never seen in training ({named}), and count as wrong"
+
+
+def with_missed(right: Bools, unknown: Sequence[Example]) -> Bools:
+    return np.append(right, np.zeros(len(unknown), bool))
+
+
+def sets_with_missed(
+    picked: Bools, answers: Answers, unknown: Sequence[Example], schema: Schema
+) -> tuple[Bools, Bools]:
+    """What was picked and what is true, with a row for each of `unknown`, for which nothing was picked."""
+    new = _unknown_answers(unknown, schema)
+    places = schema.places | {name: place for place, name in enumerate(new, picked.shape[1])}
+    margins = (0, len(unknown)), (0, len(new))
+    true = np.pad(answers.shares >= 0.5, margins)
+    for row, example in enumerate(unknown, len(picked)):
+        true[row, [places[name] for name in example.answers]] = True
+    return np.pad(picked, margins), true
+
+
+def counting_missed(found: dict[str, float], answers: Answers, missed: int) -> dict[str, float]:
+    """With `missed` more rows, all wrong, in each accuracy. They have no probability to score."""
+    rows = {"accuracy": len(answers.any_of), "acceptable_accuracy": len(answers.any_of)}
+    return found | {
+        name: found[name] * n / (n + missed) for name, n in rows.items() if name in found and missed
+    }
+
+
+def measure(
+    decided: Decisions, answers: Answers, schema: Schema, unknown: Sequence[Example] = ()
+) -> dict[str, float]:
+    """The metrics that the task's kind and its labels call for. The `unknown` rows count as wrong."""
+    p, top = decided.probabilities, decided.top
+    if schema.kind == "several":
+        sets = metrics.score_sets(*sets_with_missed(decided.picked, answers, unknown, schema))
+        return metrics.score_several(p, decided.picked, decided.offered, answers) | sets
+    found = metrics.score(p, answers)
+    if answers.any_of.any() or (answers.acceptable & (answers.shares == 0)).any():
+        found["acceptable_accuracy"] = float(answers.accepts(top).mean())
+    if schema.kind == "score":
+        found["mae"] = float(np.abs((p - answers.targets(p)) @ schema.levels).mean())
+    if schema.kind == "yes-no" and len(set(yes := answers.shares[:, 1] >= 0.5)) == 2:
+        from sklearn.metrics import roc_auc_score
+
+        found["auroc"] = float(roc_auc_score(yes, p[:, 1]))
+    if schema.none is not None and 0 < (outside := answers.acceptable[:, len(schema.choices)]).mean() < 1:
+        found["in_scope_accuracy"] = float(with_missed(answers.accepts(top)[~outside], unknown).mean())
+        found["none_recall"] = float(answers.accepts(top)[outside].mean())
+    return counting_missed(found, answers, len(unknown))
+
+
+def assess(
+    judge: Judge,
+    examples: Sequence[Example],
+    scored: tuple[Scores, Answers],
+    unknown: Sequence[Example],
+    split: str,
+    max_error: float | None = None,
+    copies: float = 1,
+) -> dict[str, Any]:
+    (scores, answers), schema = scored, judge.schema
+    decided = judge.decide_scored(examples, scores, max_error)
+    right = with_missed(decided.right(answers, scores.apart), unknown)
+    found = measure(decided, answers, schema, unknown)
+    tables = {"rows by their choices": _by_choices(judge, decided, scores, answers, unknown)}
+    if schema.none is not None:
+        tables["with only wrong choices on offer"] = _without_answers(judge.policy, scores, answers)
+    headline = "acceptable_accuracy" if "acceptable_accuracy" in found else "accuracy"
+    summary: dict[str, Any] = {
+        "metrics": found,
+        "intervals": {} if scores.apart else {headline: metrics.accuracy_interval(right, copies)},
+        "scored_on": {"split": split, "rows": len(right), "unit": "rows", "unknown_answers": len(unknown)},
+        "tables": {title: table for title, table in tables.items() if table},
+    }
+    if unknown:
+        summary["scored_on"]["unknown_count_as_wrong"] = True
+    if (max_error := max_error or judge.policy.max_error) is not None:
+        strangers = as_questions(unknown, schema)
+        silent = judge.decide(strangers, max_error).abstain if strangers else np.zeros(0, bool)
+        answered = ~np.append(decided.abstain, silent)
+        right = right[: len(answered)]
+        summary |= _abstention(judge.policy, answered, right, max_error)
+    return summary
+
+
+def _by_choices(
+    judge: Judge, decided: Decisions, scores: Scores, answers: Answers, unknown: Sequence[Example]
+) -> dict[str, dict[str, float]]:
+    schema, unseen = judge.schema, scores.unseen
+    parts = {"all seen in training": ~unseen, "some unseen": unseen}
+    lines = {name: (decided.take(rows), answers.take(rows)) for name, rows in parts.items() if rows.any()}
+    new = _unknown_answers(unknown, schema)
+    if schema.takes_new_choices and 0 < len(new) <= MOST_CHOICES:
+        for name, offers in (
+            ("unseen answer, among all", [*schema.choices, *new]),
+            ("unseen answer, among the unseen", new),
+        ):
+            offered = dict.fromkeys(sorted(offers), "")
+            rows = [dataclasses.replace(e, offered=offered) for e in unknown if set(e.answers) <= set(offers)]
+            if len(offers) > 1 and rows:
+                their_scores, their_answers = judge.score(rows)
+                lines[name] = judge.policy.decide(their_scores), their_answers
+    table = {name: {"rows": len(part[0].top), **measure(*part, schema)} for name, part in lines.items()}
+    return table if len(table) > 1 else {}
+
+
+def _without_answers(policy: Policy, scores: Scores, answers: Answers) -> dict[str, dict[str, float]]:
+    """What "none of these" is for, beside what a softmax without it does."""
+    scores, _ = withheld(scores, answers)
+    if not len(scores.own):
+        return {}
+    p, none = policy.probabilities(scores), len(scores.schema.choices)
+    plain = dataclasses.replace(scores.schema, closed=False)
+    offered = scores.offered & (np.arange(p.shape[1]) != none)
+    without = policy.probabilities(dataclasses.replace(scores, schema=plain, offered=offered))
+    return {
+        name: {
+            "none_recall": float((chances.argmax(axis=1) == none).mean()),
+            "confident_error_rate": float((np.delete(chances, none, axis=1).max(axis=1) > _CONFIDENT).mean()),
+        }
+        for name, chances in (("model", p), (f'  without "{scores.schema.none}"', without))
+    }
+
+
+def _abstention(policy: Policy, answered: Bools, right: Bools, max_error: float) -> dict[str, Any]:
+    evidence = max(policy.evidence, policy.unseen_evidence, key=lambda found: len(found.confidences))
+    error, threshold = (
+        float(1 - right[answered].mean()) if answered.any() else None,
+        evidence.threshold(max_error),
+    )
+    where = f"above a confidence of {threshold:.4f}" if threshold else "at any confidence"
+    remark = unreachable(policy, max_error) or (
+        f"For an error of at most {100 * max_error:g}% with {1 - RISK:.0%} confidence, it answers {where}: "
+        f"{answered.mean():.1%} of these rows, with {error or 0:.2%} wrong."
+    )
+    found = {
+        "max_error": max_error,
+        "threshold": threshold,
+        "coverage": float(answered.mean()),
+        "error_rate": error,
+    }
+    return {"abstention": found, "remarks": [remark]}
+
+
+def unreachable(policy: Policy, max_error: float) -> str | None:
+    """Why the model abstains on every row, if it does."""
+    both = (policy.evidence, policy.unseen_evidence)
+    if any(evidence.threshold(max_error) < 1 for evidence in both):
+        return None
+    return (
+        f"It abstains on every row: its {sum(len(e.confidences) for e in both):,} true validation answers "
+        f"do not show an error of at most {100 * max_error:g}%, which takes {rows_needed(max_error):,} right "
+        "ones at the least. Allow a larger --max-error, or train with more validation rows."
+    )
+
+
+def combined(tasks: Mapping[str, dict[str, Any]], weights: Mapping[str, float]) -> dict[str, Any]:
+    """One task's summary as it is. Several, with the weighted mean of the metrics that they share."""
+    first, *others = tasks.values()
+    if not others:
+        return first
+    shared = [name for name in first["metrics"] if all(name in task["metrics"] for task in others)]
+    shares = [weights[name] for name in tasks]
+    means = {
+        key: float(np.average([t["metrics"][key] for t in tasks.values()], weights=shares)) for key in shared
+    }
+    return {"metrics": means, "tasks": dict(tasks)}

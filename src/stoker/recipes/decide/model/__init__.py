@@ -1,0 +1,1 @@
+"""The network, its losses, and what it needs to predict."""

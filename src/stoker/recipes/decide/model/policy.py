@@ -1,0 +1,135 @@
+"""From scores to decisions: all that is fitted on a task's validation rows."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Floats, Ints
+from stoker.recipes.decide.model.abstention import Evidence
+from stoker.recipes.decide.model.calibration import Calibration, Scores, calibrate
+
+_LEAST_ROWS = 30
+# A choice's own best threshold counts half when validation has this many rows with it.
+_ROWS_TO_TRUST = 50
+_LEAST_THRESHOLD = 0.01
+
+
+@dataclass(frozen=True)
+class Decisions:
+    probabilities: Floats
+    """[row, column], as are the next two."""
+    offered: Bools
+    picked: Bools
+    """The likeliest choice; with several answers, all that reach their thresholds."""
+    top: Ints
+    confidence: Floats
+    abstain: Bools
+
+    def take(self, rows: Bools) -> "Decisions":
+        return Decisions(*(array[rows] for array in vars(self).values()))
+
+    def right(self, answers: Answers, apart: bool) -> Bools:
+        return (self.picked == (answers.shares >= 0.5)).all(axis=1) if apart else answers.accepts(self.top)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Calibration does not carry over to choices unseen in training, so rows with one have their own."""
+
+    calibration: Calibration = field(default_factory=Calibration)
+    unseen_calibration: Calibration = field(default_factory=Calibration)
+    evidence: Evidence = field(default_factory=Evidence)
+    unseen_evidence: Evidence = field(default_factory=Evidence)
+    thresholds: list[float] = field(default_factory=list)
+    """With several answers: one for each of the task's choices, and a last one for new choices."""
+    max_error: float | None = None
+
+    def untempered(self) -> "Policy":
+        both = (self.calibration, self.unseen_calibration)
+        seen, unseen = (dataclasses.replace(calibration, temperature=1.0) for calibration in both)
+        return Policy(seen, unseen)
+
+    def probabilities(self, scores: Scores) -> Floats:
+        p = self.calibration.probabilities(scores)
+        if (unseen := scores.unseen).any():
+            columns = slice(len(scores.schema.places) * scores.apart, None)
+            p[unseen, columns] = self.unseen_calibration.probabilities(scores.take(unseen))[:, columns]
+        return p
+
+    def decide(self, scores: Scores, max_error: float | None = None) -> Decisions:
+        p, schema = self.probabilities(scores), scores.schema
+        top, columns = p.argmax(axis=1), np.arange(p.shape[1])
+        picked, confidence = columns == top[:, None], p.max(axis=1)
+        if scores.apart:
+            thresholds = np.array(self.thresholds or [0.5])
+            picked = scores.offered & (p >= thresholds[np.minimum(columns, len(thresholds) - 1)])
+            confidence = np.where(picked, p, 1 - p).prod(axis=1)
+        elif schema.closed and not (known := scores.offered[:, : len(schema.places)]).all():
+            # Among few choices a wrong one looks sure. The bound was found among all of them.
+            offered = np.hstack([known | ~scores.unseen[:, None], scores.offered[:, known.shape[1] :]])
+            confidence = self.probabilities(dataclasses.replace(scores, offered=offered))[
+                np.arange(len(p)), top
+            ]
+        abstain = (top == len(schema.choices)) & (schema.none is not None)
+        if (max_error := max_error or self.max_error) is not None:
+            least = (self.unseen_evidence.threshold(max_error), self.evidence.threshold(max_error))
+            least_here = np.where(scores.unseen, *least)
+            abstain |= (confidence <= least_here) | (least_here == 1)
+        return Decisions(p, scores.offered, picked, top, confidence, abstain)
+
+
+def fit_policy(scores: Scores, answers: Answers) -> Policy:
+    """All but the evidence for a bound."""
+    seen, unseen = ~scores.unseen, scores.unseen
+    of_seen = of_unseen = scores
+    if scores.apart:  # there, a new choice has no bearing on the others
+        is_known = np.arange(scores.own.shape[1]) < len(scores.schema.places)
+        of_seen, of_unseen = (
+            dataclasses.replace(scores, offered=scores.offered & c) for c in (is_known, ~is_known)
+        )
+        seen = np.asarray(of_seen.offered.any(axis=1))
+    calibration = calibrate(of_seen.take(seen), answers.take(seen)) if seen.any() else Calibration()
+    other = Calibration(lexical_share=calibration.lexical_share)
+    if unseen.sum() >= _LEAST_ROWS:
+        other = calibrate(of_unseen.take(unseen), answers.take(unseen))
+    policy = Policy(calibration, other)
+    if scores.apart:
+        p, true, known = policy.probabilities(scores), answers.shares >= 0.5, len(scores.schema.choices)
+        offered = scores.offered
+        columns = [*(slice(column, column + 1) for column in range(known)), slice(known, None)]
+        thresholds = [f1_threshold(p[:, at][offered[:, at]], true[:, at][offered[:, at]]) for at in columns]
+        policy = dataclasses.replace(policy, thresholds=thresholds)
+    return policy
+
+
+def with_evidence(
+    policy: Policy, parts: Sequence[tuple[Scores, Answers | None]], max_error: float | None
+) -> Policy:
+    """From validation rows with true answers. A part without `Answers` can only be answered wrongly."""
+    found = []
+    for scores, answers in parts:
+        decided = policy.decide(scores)
+        right = np.zeros(len(decided.top), bool) if answers is None else decided.right(answers, scores.apart)
+        found.append([array[~decided.abstain] for array in (decided.confidence, right, scores.unseen)])
+    confidence, right, unseen = map(np.concatenate, zip(*found, strict=True))
+    evidence, unseen_evidence = (Evidence.of(confidence[rows], right[rows]) for rows in (~unseen, unseen))
+    return dataclasses.replace(
+        policy, evidence=evidence, unseen_evidence=unseen_evidence, max_error=max_error
+    )
+
+
+def f1_threshold(probabilities: Floats, true: Bools) -> float:
+    """Between the threshold with the best F1 on these rows, and the best if the probabilities are true.
+
+    The first alone follows the noise of a rare choice.
+    """
+    if not true.any() and probabilities.sum() < 1:
+        return 0.5
+    order = np.argsort(-probabilities, kind="stable")
+    p, counts = probabilities[order], np.arange(1, len(order) + 1)
+    between = (p + np.append(p[1:], 0)) / 2
+    expected, observed = (int(np.argmax(np.cumsum(y) / (counts + y.sum()))) for y in (p, true[order]))
+    trust = true.sum() / (true.sum() + _ROWS_TO_TRUST)
+    return max(_LEAST_THRESHOLD, float(trust * between[observed] + (1 - trust) * between[expected]))

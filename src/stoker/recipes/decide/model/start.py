@@ -1,0 +1,89 @@
+"""The weights that a new run starts from."""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.errors import InputError, Say, listing
+from stoker.nn.inference import weights_fixed
+from stoker.recipes.decide.data.prepare import Prepared
+from stoker.recipes.decide.data.schema import choice_text, stored_examples
+from stoker.recipes.decide.model.network import Decider, Vectors, Words, key
+
+_EXAMPLES_FOR_CHOICES = 1024
+# Where answers overlap, the full scale would start the model sure of itself and wrong.
+_SCALE_FOR_OVERLAP = 10.0
+
+
+@torch.no_grad()
+def initialize(
+    model: Decider,
+    tasks: Mapping[str, Prepared],
+    stored: Mapping[str, Tensor] | None,
+    say: Say,
+) -> None:
+    if stored is not None:
+        left = model.take_over(stored)
+        if len(left) == len(list(model.parameters())):
+            raise InputError("No weight of the --init run fits this model. Is it a decide run?")
+        if left:
+            say(f"The --init run has nothing that fits {listing(left)}, which start afresh")
+    model.eval()
+    for name, data in tasks.items():
+        if data.schema.text and model.encoder is not None and model.encoder.pretrained:
+            with weights_fixed(model):
+                _start_from_text(model, model.vectors(name), data)
+        if (biases := model.vectors(name).biases) is not None:
+            odds = _log_odds(data).to(biases.weight.device)
+            biases.weight.copy_(odds[:, None])
+            words = dict(model.words).get(key(name))
+            if isinstance(words, Words) and len(words.bias) >= len(odds):
+                words.bias[: len(odds)] = odds
+    if stored is not None:
+        model.take_over(stored)  # only the new choices keep their start
+
+
+def _log_odds(data: Prepared) -> Tensor:
+    train, count = data.splits["train"], len(data.schema.choices)
+    true = np.bincount(train["answers"], train["shares"], count)[:count]
+    offered = (
+        np.bincount(train["offered"], minlength=count)[:count] + (np.diff(train["offered_starts"]) == 0).sum()
+    )
+    return torch.from_numpy(np.log((true + 1) / (offered - true + 1))).float()
+
+
+def _start_from_text(model: Decider, vectors: Vectors, data: Prepared) -> None:
+    """Each choice starts between its own text and a few of its examples, which help where it is just "3"."""
+    schema, train = data.schema, data.splits["train"]
+    vectors.questions.weight.copy_(model.encode([choice_text(schema.question), *schema.questions]))
+    overlap = schema.kind in ("score", "several") or np.any(train["shares"] < 1)
+    if overlap:
+        vectors.log_scale.fill_(math.log(_SCALE_FOR_OVERLAP))
+    if not schema.choices:
+        return
+    # Each choice's answers, the largest shares first and at random among equals.
+    order = np.random.default_rng(0).permutation(len(train["answers"]))
+    order = order[np.lexsort((-train["shares"][order], train["answers"][order]))]
+    starts = np.searchsorted(train["answers"][order], np.arange(len(schema.choices) + 1))
+    each = int(np.clip(_EXAMPLES_FOR_CHOICES // len(schema.choices), 1, 16))
+    choices = model.encode([choice_text(name, schema.descriptions.get(name, "")) for name in schema.choices])
+    states = {}
+    for choice, (start, end) in enumerate(itertools.pairwise(starts)):
+        rows = np.searchsorted(train["answers_starts"], order[start:end][:each], "right") - 1
+        if texts := [example.text for example in stored_examples(train, rows)]:
+            states[choice] = model.encode(texts)
+            choices[choice] += F.normalize(states[choice].mean(dim=0), dim=0)
+    choices = F.normalize(choices, dim=-1)
+    if schema.kind == "several" and states:
+        # Without a softmax to cancel it, what all texts share would switch every choice on.
+        usual = F.normalize(torch.cat(list(states.values())).mean(dim=0), dim=0)
+        choices = F.normalize(choices - torch.outer(choices @ usual, usual), dim=-1)
+    vectors.choices.weight.copy_(choices)
+    if vectors.none is not None and states and len(choices) > 1:
+        # Halfway between the nearest choice and the next.
+        vectors.none.fill_((torch.cat(list(states.values())) @ choices.T).topk(2).values.mean())

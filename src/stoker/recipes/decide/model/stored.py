@@ -1,0 +1,82 @@
+"""A `decide` model in its folder."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.engine.public import Device
+from stoker.errors import InputError
+from stoker.kit.stored import read_setup, rebuilt, write_setup
+from stoker.nn.encoders import rebuild_encoder
+from stoker.nn.inference import fix_weights
+from stoker.recipes.decide.data.lexicon import Lexicon
+from stoker.recipes.decide.data.schema import Schema
+from stoker.recipes.decide.model import plugins
+from stoker.recipes.decide.model.network import Decider, key
+from stoker.recipes.decide.model.policy import Policy
+from stoker.recipes.decide.model.privacy import sealed
+from stoker.runs.files import writing
+from stoker.runs.model_folder import ModelFolder
+
+_ENCODER = "encoder"
+
+
+@dataclass(frozen=True)
+class TaskSetup:
+    schema: Schema
+    policy: Policy
+    weight: float = 1.0
+    state_encoder: str | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All of a model but its tensors."""
+
+    tasks: dict[str, TaskSetup]
+    max_tokens: int
+
+
+def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
+    tasks = {
+        name: dataclasses.replace(task, schema=sealed(task.schema)) for name, task in setup.tasks.items()
+    }
+    for name, task in setup.tasks.items():
+        if task.state_encoder and (file := plugins.source_file(task.state_encoder)):
+            copy = f"{name}_state_encoder.py"
+            with writing(folder):
+                shutil.copyfile(file, folder / copy)
+            tasks[name] = dataclasses.replace(
+                tasks[name], state_encoder=f"{copy}:{task.state_encoder.rpartition(':')[2]}"
+            )
+    write_setup(folder, "decide", dataclasses.replace(setup, tasks=tasks))
+    if model.encoder is not None:
+        model.encoder.save_setup(folder / _ENCODER)
+
+
+def load_model(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:
+    setup, weights = read_setup(folder, Setup), folder.weights()
+    schemas = {name: task.schema for name, task in setup.tasks.items()}
+    code = {
+        n: plugins.within(folder.path, t.state_encoder) for n, t in setup.tasks.items() if t.state_encoder
+    }
+    if code and not folder.trusted:
+        raise InputError(
+            f"This model runs its author's Python code ({', '.join(code.values())}). "
+            "If you trust that, pass --trust-code, or trust_code=True to stoker.load."
+        )
+    lexicons = {
+        name: Lexicon(*(weights[f"words.{key(name)}.{part}"].numpy() for part in ("terms.keys", "idf")))
+        for name in schemas
+        if f"words.{key(name)}.idf" in weights
+    }
+
+    def build() -> Decider:
+        reads_text = any(schema.text for schema in schemas.values())
+        encoder = rebuild_encoder(folder.path / _ENCODER, setup.max_tokens) if reads_text else None
+        return Decider(schemas, encoder, lexicons, code)
+
+    model = rebuilt(folder, build)
+    fix_weights(model.to(device.where).eval())
+    return model, setup

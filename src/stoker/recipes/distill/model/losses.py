@@ -1,0 +1,49 @@
+"""What the student minimises: the relations' divergence, and how far its states point from the teacher's."""
+
+from dataclasses import dataclass, replace
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.engine.public import Mean
+from stoker.nn.compiling import uncompiled
+from stoker.nn.packing import Tokens
+from stoker.recipes.distill.model.network import Student
+from stoker.recipes.distill.model.relations import relation_loss
+from stoker.recipes.distill.model.teacher import Teacher, View
+
+
+@dataclass(frozen=True)
+class Objective:
+    teacher: Teacher
+    teacher_ids: Tensor
+    """For each of the student's ids, on the teacher's device."""
+    relation_heads: int
+    hidden_weight: float
+
+    def teacher_view(self, tokens: Tokens) -> View:
+        """The teacher reads the same tokens as the student, so that their positions agree."""
+        return self.teacher.view(replace(tokens, ids=self.teacher_ids[tokens.ids]), self.hidden_weight > 0)
+
+    @uncompiled
+    def _relations(self, ours: View, theirs: View, tokens: Tokens) -> Tensor:
+        return relation_loss(ours.projections, theirs.projections, tokens.lengths, self.relation_heads)
+
+    def loss(self, student: Student, tokens: Tokens) -> Mean:
+        return self.score(student, tokens)["loss"]
+
+    def score(self, student: Student, tokens: Tokens) -> dict[str, Mean]:
+        theirs, ours, count = self.teacher_view(tokens), student(tokens), len(tokens.ids)
+        relations = self._relations(ours, theirs, tokens)
+        totals = {"loss": relations, "relation_loss": relations}
+        if theirs.states is not None and ours.states is not None:
+            totals["hidden_loss"] = hidden_loss(ours.states, student.targets(theirs.states).float(), tokens)
+            totals["loss"] = relations + self.hidden_weight * totals["hidden_loss"]
+        return {name: Mean(total, count) for name, total in totals.items()}
+
+
+def hidden_loss(states: Tensor, targets: Tensor, tokens: Tokens) -> Tensor:
+    """Summed over the tokens: the cosine distance of a token's state, plus that of its window's mean."""
+    of_tokens = 1 - F.cosine_similarity(states, targets)
+    of_windows = 1 - F.cosine_similarity(tokens.means(states), tokens.means(targets))
+    return of_tokens.sum() + (of_windows * tokens.counts()).sum()

@@ -1,0 +1,49 @@
+"""Scores and tests for probabilistic forecasts."""
+
+import math
+
+import numpy as np
+from scipy import special, stats
+
+from stoker.recipes.forecast.data.features import Flags, Floats
+
+
+def pinball(values: Floats, quantiles: Floats, levels: tuple[float, ...]) -> Floats:
+    """The mean over the levels, which are the last axis of `quantiles`."""
+    misses = values[..., None] - quantiles
+    return (misses * (np.array(levels) - (misses < 0))).mean(axis=-1)
+
+
+def energy_score(value: Floats, samples: Floats) -> float:
+    """Of a vector under [dimension, sample] draws. Pairing each draw with the next keeps it unbiased."""
+    error = np.linalg.norm(samples - value[:, None].astype(samples.dtype), axis=0).mean()
+    return float(error - np.linalg.norm(samples[:, 1:] - samples[:, :-1], axis=0).mean() / 2)
+
+
+def diebold_mariano(gains: Floats, horizon: int) -> tuple[float, float]:
+    """The mean of a series of gains, and its Newey-West error, as the targets of near origins overlap."""
+    count, centred = len(gains), gains - gains.mean()
+    if count < 4 * horizon + 4:
+        return float(gains.mean()), math.inf
+    lags = max(2 * horizon, round(count ** (1 / 3)))
+    covariances = [centred[lag:] @ centred[: count - lag] / count for lag in range(lags + 1)]
+    variance = 2 * np.dot(1 - np.arange(lags + 1) / (lags + 1), covariances) - covariances[0]
+    return float(gains.mean()), math.sqrt(max(variance, 0) / count)
+
+
+def _best_log_likelihood(breaches: Flags) -> float:
+    rate = breaches.mean() if len(breaches) else 0.0
+    return float(special.xlogy(breaches.sum(), rate) + special.xlog1py((~breaches).sum(), -rate))
+
+
+def kupiec(breaches: Flags, level: float) -> float:
+    """The p-value for breaches as frequent as `level`."""
+    stated = breaches.sum() * math.log(level) + (~breaches).sum() * math.log1p(-level)
+    return float(stats.chi2.sf(2 * (_best_log_likelihood(breaches) - stated), 1))
+
+
+def christoffersen(breaches: Flags) -> float:
+    """The p-value for a breach being no likelier on the day after another."""
+    after, later = breaches[:-1], breaches[1:]
+    apart = _best_log_likelihood(later[after]) + _best_log_likelihood(later[~after])
+    return float(stats.chi2.sf(2 * (apart - _best_log_likelihood(later)), 1))

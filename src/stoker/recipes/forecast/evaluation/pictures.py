@@ -1,0 +1,68 @@
+"""Charts, from numbers that a summary or a prediction holds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.recipes.forecast.data.features import Floats
+from stoker.report.pictures import Chart, Series
+
+MOST_FANS = 24
+_BLUE = "#2166ac"
+_BANDS = (("0.01", "0.99"), ("0.05", "0.95"), ("0.25", "0.75"))
+
+
+def calibration(pit_counts: Sequence[int], coverage: Mapping[str, Sequence[float]]) -> list[Chart]:
+    """The histogram of the probability transforms, and each interval's coverage by step."""
+    edges = np.linspace(0, 1, len(pit_counts) + 1).repeat(2)[1:-1]
+    density = np.repeat(pit_counts, 2) / np.mean(pit_counts)
+    bars = [Series.of("model", edges, density, "area", 0 * density), Series.of("", [0, 1], [1, 1], "dashed")]
+    lines = []
+    for width, shares in coverage.items():
+        steps, name = np.arange(1, len(shares) + 1), f"{float(width):.0%} interval"
+        lines.append(Series.of(name, steps, 100 * np.array(shares), "line with dots"))
+        lines.append(Series.of(name, steps, [100 * float(width)] * len(steps), "dashed"))
+    return [
+        Chart("Probability transforms (flat is right)", "probability", "density", bars),
+        Chart("Coverage by step (dashed is right)", "step", "% of returns inside", lines),
+    ]
+
+
+def _curves(lines: Sequence[Mapping[str, Any]], asset: str) -> dict[str, list[float]]:
+    own = [line["cumulative"]["quantiles"] for line in lines if line["asset"] == asset]
+    return {level: [0.0, *(step[level] for step in own)] for level in own[0]}
+
+
+def fan(lines: Sequence[Mapping[str, Any]], asset: str, origin: object, returns: Floats) -> Chart:
+    """From one origin's lines of `predict`, with the `returns` that followed."""
+    curves, steps = _curves(lines, asset), range(len(returns) + 1)
+    series = [Series.of("50%, 90% and 98% intervals", steps, curves[a], "area", curves[b]) for a, b in _BANDS]
+    series.append(Series.of("what followed", steps, [0, *returns.cumsum()], "line with dots"))
+    return Chart(f"{asset}, from {origin}", "steps ahead", "cumulative log return, %", series)
+
+
+def fans(lines: Sequence[Mapping[str, Any]]) -> Any:
+    """A matplotlib figure of each asset's cumulative returns, from one origin's lines of `predict`."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    assets = list(dict.fromkeys(line["asset"] for line in lines))[:MOST_FANS]
+    columns = min(len(assets), 4)
+    rows = -(-len(assets) // columns)
+    figure = Figure(figsize=(max(3 * columns, 7), 2.2 * rows + 1.4), layout="constrained")
+    for place, asset in enumerate(assets, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        curves = _curves(lines, asset)
+        for low, high in _BANDS:
+            axes.fill_between(
+                range(len(curves[low])), curves[low], curves[high], color=_BLUE, alpha=0.22, lw=0
+            )
+        axes.plot(curves["0.5"], color=_BLUE)
+        axes.set_title(asset[:30], parse_math=False)
+        axes.margins(x=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    figure.suptitle(f"From {lines[0]['origin']}: the median, and 50%, 90% and 98% intervals")
+    figure.supxlabel("steps ahead")
+    figure.supylabel("cumulative log return, %")
+    return figure

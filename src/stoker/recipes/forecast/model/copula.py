@@ -1,0 +1,203 @@
+"""A Gaussian or Student-t copula over all assets and steps of an origin, at a cost linear in the assets.
+
+Its latent value for asset a at step h is
+
+    loadings[a] · factors[h] + lasting[a, h] · drift[a] + noise[a, h] · own[a, h]
+
+where each factor is correlated over the steps, and drift and own are independent normals. Under the
+Student-t, all of an origin's values are divided by one root of a chi-square.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stoker.recipes.forecast.data.features import Floats
+from stoker.recipes.forecast.model import student
+
+COMPONENTS = 4
+_TRACKED, _HALF_LIFE = 12, 120
+
+
+def running_components(scores: Floats) -> Floats:
+    """[row, asset, component]: each asset's correlation with the leading principal components so far.
+
+    Every row updates a low-rank root of the weighted covariance, so no matrix of assets by assets arises.
+    """
+    values, decay = np.clip(np.nan_to_num(scores), -4, 4), 0.5 ** (1 / _HALF_LIFE)
+    found = np.empty((*values.shape, COMPONENTS), np.float32)
+    root = np.zeros((values.shape[1], _TRACKED + 1))  # its columns by rising weight; the first is spare
+    variance = np.zeros(values.shape[1])
+    for row, today in enumerate(values):
+        root *= decay**0.5
+        root[:, 0] = today
+        root = root @ np.linalg.eigh(root.T @ root)[1]
+        variance = decay * variance + today**2
+        # The constant is a few rows' worth of doubt, which keeps a short history from looking certain.
+        found[row] = root[:, : -COMPONENTS - 1 : -1] / np.sqrt(variance + 5)[:, None]
+    # The sign of a component is arbitrary. Fix it, or the same seed would give other paths after rounding.
+    return found * np.where((found**3).sum(axis=1, keepdims=True) < 0, np.float32(-1), np.float32(1))
+
+
+@dataclass(frozen=True)
+class Copula:
+    """The squares of an asset's loadings, lasting part and noise add up to 1."""
+
+    loadings: Tensor
+    """[origin, asset, factor]"""
+    lasting: Tensor
+    """[origin, asset, step]"""
+    noise: Tensor
+    """[origin, asset, step]"""
+    serial: Tensor
+    """[origin, step, step]: a root of each factor's correlation over the steps."""
+    nu: Tensor | None
+    """[origin]; None for the Gaussian."""
+
+    @classmethod
+    def of_components(cls, components: Tensor, horizon: int) -> "Copula":
+        """The Gaussian copula with the running correlation, and independent steps."""
+        noise = (1 - components.square().sum(-1, keepdim=True)).sqrt().expand(-1, -1, horizon)
+        serial = torch.eye(horizon).expand(len(components), -1, -1)
+        return cls(components, torch.zeros_like(noise), noise, serial, None)
+
+    def part(self, origins: Any, assets: Any = slice(None), steps: int | None = None) -> "Copula":
+        """The copula of some origins and assets, and of their first steps."""
+        return Copula(
+            self.loadings[origins][:, assets],
+            self.lasting[origins][:, assets, :steps],
+            self.noise[origins][:, assets, :steps],
+            self.serial[origins][:, :steps, :steps],
+            None if self.nu is None else self.nu[origins],
+        )
+
+    def over_steps(self) -> Tensor:
+        """[origin, asset, step, step]: each asset's correlation with itself."""
+        common = self.loadings.square().sum(-1)[..., None, None] * (self.serial @ self.serial.mT)[:, None]
+        return common + self._own()
+
+    def covariance_with(self, weights: Tensor) -> Tensor:
+        """[asset, step, other step]: of the first origin's values with each step's weighted sum of them."""
+        loadings, serial = self.loadings[0], self.serial[0] @ self.serial[0].T
+        return (loadings @ (loadings.T @ weights))[:, None] * serial + self._own()[0] * weights[:, None]
+
+    def correlation_with(self, assets: Tensor, steps: Tensor) -> Tensor:
+        """[asset, step, choice]: of the first origin's values with some that are chosen among them."""
+        loadings, serial = self.loadings[0], self.serial[0] @ self.serial[0].T
+        found = (loadings @ loadings[assets].T)[:, None] * serial[:, steps]
+        found[assets, :, torch.arange(len(assets))] += self._own()[0, assets, steps]
+        return found
+
+    def correlation(self) -> Tensor:
+        """[origin, asset, step, asset, step], in full."""
+        common = torch.einsum(
+            "oak,obk,ohs,ogs->oahbg", self.loadings, self.loadings, self.serial, self.serial
+        )
+        return common + torch.einsum("oahg,ab->oahbg", self._own(), torch.eye(common.shape[1]).to(common))
+
+    def _own(self) -> Tensor:
+        return self.lasting[..., None] * self.lasting[..., None, :] + self.noise.square().diag_embed()
+
+    def log_density(self, scores: Tensor, known: Tensor) -> Tensor:
+        """[origin], from [origin, asset, step] normal scores. Those not `known` are integrated out."""
+        scores, count = scores * known, known.sum((1, 2))
+        if self.nu is None:
+            squares, log_determinant = self._solve(scores, known)
+            return (scores.square().sum((1, 2)) - squares - log_determinant) / 2
+        nu, values = self.nu, student.from_normal(scores.flatten(1), self.nu).view_as(scores)
+        squares, log_determinant = self._solve(values, known)
+        half = torch.lgamma(nu / 2)
+        constant = torch.lgamma((nu + count) / 2) - half - count * (torch.lgamma((nu + 1) / 2) - half)
+        margins = (nu + 1) * (values.square() / nu[:, None, None]).log1p().sum((1, 2))
+        return constant + (margins - log_determinant - (nu + count) * (squares / nu).log1p()) / 2
+
+    def _solve(self, values: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        """x' R⁻¹ x and log det R, by Woodbury's identity: first for each asset's drift, then the factors."""
+        precision = known / self.noise.square()  # [origin, asset, step]
+        pull = precision * self.lasting
+        drift = 1 + (pull * self.lasting).sum(-1, keepdim=True)
+        solved = precision * values - pull * (pull * values).sum(-1, keepdim=True) / drift
+        # Of the factors before `serial` mixes them, [origin, step * factor].
+        seen = (self.serial.mT @ solved.mT @ self.loadings).flatten(1)
+        by_step = torch.einsum("oah,oak,oal->ohkl", precision, self.loadings, self.loadings)
+        direct = torch.einsum("ohs,ohkl,oht->osktl", self.serial, by_step, self.serial)
+        shared = ((pull / drift.sqrt() @ self.serial)[..., None] * self.loadings[:, :, None]).flatten(2)
+        identity = torch.eye(seen.shape[1], dtype=seen.dtype, device=seen.device)
+        capacity = direct.flatten(3).flatten(1, 2) - shared.mT @ shared + identity
+        root = torch.linalg.cholesky_ex(capacity).L  # a failure gives a step that the guard sees
+        explained = torch.linalg.solve_triangular(root, seen[..., None], upper=False).square().sum((1, 2))
+        log_determinant = 2 * (known * self.noise.log()).sum((1, 2)) + drift.log().sum((1, 2))
+        log_determinant = log_determinant + 2 * root.diagonal(dim1=1, dim2=2).log().sum(1)
+        return (values * solved).sum((1, 2)) - explained, log_determinant
+
+    def normal_draws(self, count: int, chance: np.random.Generator) -> Tensor:
+        """[asset, step, sample] draws with the first origin's correlation, on the CPU."""
+        (assets, steps), factors = self.noise.shape[1:], self.loadings.shape[-1]
+        generator = torch.Generator().manual_seed(int(chance.integers(1 << 62)))
+        normal = torch.randn(assets * (steps + 1) + factors * steps, count, generator=generator)
+        own, drift, common = normal.split([assets * steps, assets, factors * steps])
+        common = (self.serial[0] @ common.view(factors, steps, count)).flatten(1)
+        values = (self.loadings[0] @ common).view(assets, steps, count)
+        values.addcmul_(self.lasting[0, ..., None], drift[:, None])
+        values.addcmul_(self.noise[0, ..., None], own.view_as(values))
+        return values
+
+    def draw(self, count: int, chance: np.random.Generator) -> Tensor:
+        """[asset, step, sample] normal scores of the first origin."""
+        values = self.normal_draws(count, chance)
+        if self.nu is None:
+            return values
+        nu = float(self.nu[0])
+        values *= torch.from_numpy(np.sqrt(nu / chance.chisquare(nu, count))).float()
+        return student.to_normal(values.flatten(), self.nu[0]).view_as(values)
+
+
+class CopulaHead(nn.Module):
+    """From the assets' hidden states to a copula. It starts out as the running correlation."""
+
+    def __init__(self, inputs: int, horizon: int, student_t: bool, width: int = 16) -> None:
+        super().__init__()
+        self.horizon, self.student_t = horizon, student_t
+        self.asset = nn.Linear(inputs + COMPONENTS, width)
+        self.loadings = nn.Linear(2 * width, COMPONENTS + 3)
+        self.whole = nn.Linear(width, 2)
+        self.profile = nn.Parameter(torch.ones(horizon))
+        for parameter in (*self.loadings.parameters(), *self.whole.parameters()):
+            nn.init.zeros_(parameter)
+
+    def forward(self, hidden: Tensor, components: Tensor, present: Tensor) -> Copula:
+        """`hidden` is [origin, asset, width], and `present` is false for the assets without a forecast."""
+        own = torch.tanh(self.asset(torch.cat([hidden, 2 * components.abs()], -1)))
+        pooled = (own * present[..., None]).sum(1) / present.sum(1, keepdim=True).clamp(min=1)
+        raw = self.loadings(torch.cat([own, pooled[:, None].expand_as(own)], -1))
+        gains, market, lasting, rest = raw.split([COMPONENTS, 1, 1, 1], -1)
+        # A factor that all assets share joins the components, for what changes faster than they do.
+        loadings = torch.cat([components * (2 * torch.tanh(gains / 2)).exp(), 0.1 + market], -1)
+        lasting = (0.05 + lasting) * self.profile
+        noise = (
+            (1 - components.square().sum(-1, keepdim=True) + F.softplus(4 * rest - 3)).clamp(min=1e-3).sqrt()
+        )
+        total = (loadings.square().sum(-1, keepdim=True) + noise.square()).sqrt()
+        own_total = (noise.square() + lasting.square()).sqrt()
+        tails, carried = self.whole(pooled).unbind(-1)
+        return Copula(
+            loadings / total,
+            lasting * noise / (total * own_total),
+            noise.square() / (total * own_total),
+            _autoregressive_root(0.95 * torch.tanh(carried), self.horizon),
+            1 / (0.005 + 0.35 * torch.sigmoid(tails - math.log(3))) if self.student_t else None,
+        )
+
+
+def _autoregressive_root(carried: Tensor, steps: int) -> Tensor:
+    """The Cholesky factor of the correlations carried ** |i - j|."""
+    places = torch.arange(steps, device=carried.device)
+    # Not cumprod, whose backward pass waits for the device to look for zeros.
+    powers = carried[:, None, None] ** (places[:, None] - places).clamp(min=0)
+    fresh = torch.where(places == 0, 1.0, (1 - carried[:, None].square()).sqrt())
+    return powers.tril() * fresh[:, None]

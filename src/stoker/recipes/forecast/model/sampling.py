@@ -1,0 +1,148 @@
+"""Weighted paths that make the tails of sums cheap to estimate.
+
+A sum of returns is close to linear in the copula's latent values. That part has one dimension a step, and
+comes from scrambled Sobol points, as a direction and a radius. Large radii are drawn far more often than they
+occur, and weigh less (importance sampling).
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from stoker.recipes.forecast.data.features import Floats
+from stoker.recipes.forecast.model.copula import Copula
+from stoker.recipes.forecast.model.student import LARGEST_NORMAL_SCORE, StudentT, from_normal, to_normal
+
+BLOCK = 1 << 14
+_TABLE_POINTS = 256
+_JUMP_CHANCE, _PATHS_A_JUMP = 0.01, 8
+
+
+class Paths(NamedTuple):
+    values: Tensor
+    """[..., path]"""
+    weights: Tensor
+    """[path]: their sum over the first n numbers is n, on average."""
+    numbers: Tensor
+    """[path]: the place in the sequence."""
+
+
+def _latent(scores: Tensor, copula: Copula) -> Tensor:
+    return scores if copula.nu is None else from_normal(scores, copula.nu[0])
+
+
+class ToReturns:
+    """From the copula's latent values to returns less their centre, by a table of the ratio of the two."""
+
+    def __init__(self, marginals: StudentT, copula: Copula) -> None:
+        self._per_log = _TABLE_POINTS / float(_latent(torch.tensor([LARGEST_NORMAL_SCORE]), copula).log1p())
+        latent = ((torch.arange(_TABLE_POINTS) + 0.5) / self._per_log).expm1()
+        scores = latent if copula.nu is None else to_normal(latent, copula.nu[0])
+        scale, nu = (torch.tensor(part, dtype=torch.float32) for part in (marginals.scale, marginals.nu))
+        self._ratios = from_normal(scores.expand(*nu.shape, -1), nu) * scale[..., None] / latent
+
+    def __call__(self, latent: Tensor, assets: Tensor | slice, steps: int) -> Tensor:
+        """[asset, step, path]. `latent` has as many steps, or one that serves them all."""
+        places = latent.abs().add_(1).log_().mul_(self._per_log).clamp_(max=_TABLE_POINTS - 1).long()
+        return self._ratios[assets, :steps].gather(-1, places.expand(-1, steps, -1)).mul_(latent)
+
+
+class Spherical:
+    """[step, path] points of the standard multivariate t, or normal, of a copula's steps."""
+
+    def __init__(self, copula: Copula, seed: int) -> None:
+        self._steps, self._seed = copula.noise.shape[-1], seed
+        self._scores = np.linspace(-6, 9, 151)
+        tails = special.ndtr(-self._scores)
+        if copula.nu is None:
+            squares = special.chdtri(self._steps, tails)
+        else:
+            nu = float(copula.nu)
+            squares = nu * (1 / special.betaincinv(nu / 2, self._steps / 2, tails) - 1)
+        self._log_radii = np.log(squares.clip(1e-30)) / 2
+
+    def __call__(self, start: int, count: int) -> Paths:
+        """Of a range that lies within one BLOCK."""
+        directions, scores, weights = _sobol(self._steps, self._seed, start // BLOCK)
+        part = slice(start % BLOCK, start % BLOCK + count)
+        radii = torch.from_numpy(np.interp(scores[part], self._scores, self._log_radii)).float().exp()
+        return Paths(directions[:, part] * radii, weights[part], torch.arange(start, start + count))
+
+
+@functools.lru_cache(maxsize=64)
+def _sobol(steps: int, seed: int, block: int) -> tuple[Tensor, Floats, Tensor]:
+    """[step, path] unit vectors, the normal scores of their radii, and their weights. Origins share them."""
+    engine = torch.quasirandom.SobolEngine(steps + 1, scramble=True, seed=seed % (1 << 62))
+    engine = engine.fast_forward(block * BLOCK) if block else engine
+    uniform = (engine.draw(BLOCK, dtype=torch.float64).numpy().T + 2.0**-31).clip(max=1 - 2.0**-31)
+    # The first coordinates of Sobol points are the most even, so they go to what moves cumulative sums most:
+    # the cosines that are the principal components of a random walk.
+    odd = 2 * np.arange(steps) + 1
+    cosines = np.cos(np.pi * np.outer(odd, odd) / (4 * steps + 2)) * 2 / np.sqrt(2 * steps + 1)
+    normal = special.ndtri(uniform[1:])
+    directions = torch.from_numpy(cosines @ normal / np.linalg.norm(normal, axis=0)).float()
+    return directions, -special.ndtri(uniform[0] ** 2), torch.from_numpy(2 * uniform[0]).float()
+
+
+class Joint:
+    """[asset, step, path] latent values, whose weighted sum at each step follows spherical points.
+
+    The rest is drawn at random, and would seldom show the jump of one heavy-tailed asset. So paths with an
+    extreme value are drawn apart, given that value, and count if it is their largest (Asmussen and Kroese).
+    """
+
+    def __init__(self, copula: Copula, linear: Tensor, seed: int) -> None:
+        """`linear` has the [asset, step] weights of the sums."""
+        self._copula, self._linear, self._chance = copula, linear, np.random.default_rng(seed)
+        across = copula.covariance_with(linear)
+        self.root = torch.linalg.cholesky(torch.einsum("ah,ahg->hg", linear, across))  # of their covariance
+        self._whiten = self.root.inverse()
+        self._along = across @ self._whiten.T
+        self._tail = _JUMP_CHANCE / linear.numel()
+        self._extreme = float(self._exceeded_with(np.array([self._tail])))
+        sizes = linear.abs().flatten().double().numpy()
+        self._odds = (sizes / sizes.sum() + 1 / len(sizes)) / 2
+
+    def __call__(self, spherical: Paths) -> Paths:
+        count = len(spherical.weights)
+        draws = self._copula.normal_draws(count + count // _PATHS_A_JUMP, self._chance)
+        usual, jumping = draws[..., :count], draws[..., count:]
+        usual -= self._along @ (self._whiten @ self.sums(usual))
+        usual.mul_(self._scale_given(spherical.values)).add_(self._along @ spherical.values)
+        weights = spherical.weights * (usual.abs().amax((0, 1)) < self._extreme)
+        numbers = torch.cat([spherical.numbers, spherical.numbers[::_PATHS_A_JUMP]])
+        return Paths(draws, torch.cat([weights, _PATHS_A_JUMP * self._jump(jumping)]), numbers)
+
+    def sums(self, latent: Tensor) -> Tensor:
+        """[step, path]"""
+        return (self._linear.T[:, None] @ latent.transpose(0, 1))[:, 0]
+
+    def _jump(self, draws: Tensor) -> Tensor:
+        """Make one value of each path extreme, in place. Returns the paths' weights."""
+        _, steps, count = draws.shape
+        places = self._chance.choice(len(self._odds), count, p=self._odds)
+        uniform, paths = 1 - self._chance.random(count), torch.arange(count)
+        asset, step = torch.from_numpy(places // steps), torch.from_numpy(places % steps)
+        values, pull = (
+            self._exceeded_with(self._tail * uniform**3),
+            self._copula.correlation_with(asset, step),
+        )
+        draws.sub_(pull * draws[asset, step, paths]).mul_(self._scale_given(values[None])).add_(pull * values)
+        largest = draws.abs().amax((0, 1)) <= draws[asset, step, paths]
+        return largest * torch.from_numpy(3 * uniform**2 * self._tail / self._odds[places]).float()
+
+    def _exceeded_with(self, chances: Floats) -> Tensor:
+        scores = np.minimum(-special.ndtri(chances / 2), LARGEST_NORMAL_SCORE)
+        return _latent(torch.from_numpy(scores).float(), self._copula)
+
+    def _scale_given(self, known: Tensor) -> Tensor | float:
+        """Given [dimension, path] whitened values of a multivariate t, the rest is a t of another scale."""
+        if self._copula.nu is None:
+            return 1.0
+        nu = float(self._copula.nu)
+        chi_square = torch.from_numpy(self._chance.chisquare(nu + len(known), known.shape[1])).float()
+        return ((nu + known.square().sum(0)) / chi_square).sqrt()

@@ -1,0 +1,164 @@
+"""From MIDI files to songs on the grid."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import InputError
+from stoker.inputs.unpacking import PlainFile, files_in
+from stoker.recipes.music.config import MOST_BARS
+from stoker.recipes.music.data.midi_file import Malformed, MidiFile, parse_midi
+from stoker.recipes.music.data.playback import Performance, play
+from stoker.recipes.music.data.song import (
+    BAR,
+    DURATIONS,
+    LONGEST_BAR,
+    MOST_NOTES,
+    MOST_TRACKS,
+    QUARTER,
+    TRACK,
+    USUAL_TEMPO,
+    VELOCITIES,
+    Ints,
+    Meter,
+    Song,
+    in_order,
+    nearest,
+)
+
+SUFFIXES = {".mid", ".midi", ".kar", ".rmi"}
+LARGEST_BYTES = 1 << 24
+NOTES, ON_GRID, BARS, ODD_BARS = "notes", "on the grid", "bars", "bars of one beat"
+"""Counted beside the notes that were dropped or cut, whose keys say why."""
+UNALIGNED = "so the bar lines are probably not where the music has them"
+
+# Ticks between onsets, and how far in ticks an onset may stray. The first that fits all of a beat's onsets
+# wins. The finer grids ask for more, as loose playing would fit them by chance.
+_GRIDS = ((6, 0.75), (8, 0.75), (4, 0.25), (3, 0.25))
+
+Player = Callable[[MidiFile], Performance]
+
+
+def read_song(path: Path, counts: Counter[str]) -> Song:
+    """The one song in `path`."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name one MIDI file.")
+    song = None
+    for file in files_in(path, SUFFIXES, lambda note: None):
+        if song is not None:
+            raise InputError(f"{path} holds several MIDI files. Unpack it, and name one.")
+        try:
+            song = parse_song(file, counts)
+        except Malformed as error:
+            raise InputError(f"{file.name} cannot be used, as {error}.") from None
+    if song is None:
+        raise InputError(f"{path} holds no MIDI file.")
+    return song
+
+
+def parse_song(file: PlainFile, counts: Counter[str], player: Player = play) -> Song:
+    if len(data := file.head(LARGEST_BYTES + 1)) > LARGEST_BYTES:
+        raise Malformed(f"it is larger than the limit of {LARGEST_BYTES >> 20} MiB")
+    played = player(parse_midi(data))
+    if not len(played.notes):
+        raise Malformed("it has no notes")
+    return _quantize(played, counts)
+
+
+def _quantize(played: Performance, counts: Counter[str]) -> Song:
+    scale, raw = QUARTER / played.ticks_a_quarter, played.notes
+    kept = np.sort(np.argsort(-np.bincount(raw[:, 0]), kind="stable")[:MOST_TRACKS])
+    raw = raw[np.isin(raw[:, 0], kept)]
+    tracks, onsets, lengths = np.searchsorted(kept, raw[:, 0]), raw[:, 1] * scale, raw[:, 2] * scale
+    meters = _meters(played.meters, scale, onsets.max() + QUARTER)
+    starts = np.cumsum([0, *(meter.ticks for meter in meters)])
+    ticks, units = _snap(onsets, tracks, starts)
+    bars = np.searchsorted(starts, ticks, "right") - 1
+    durations = np.maximum(1, np.round(lengths / units)) * units
+    velocities = VELOCITIES[nearest(VELOCITIES, raw[:, 4])]
+    columns = [
+        bars,
+        tracks,
+        ticks - starts[bars],
+        raw[:, 3],
+        DURATIONS[nearest(DURATIONS, durations)],
+        velocities,
+    ]
+    notes = in_order(np.column_stack(columns).astype(np.int64))
+    phrases = notes[:, BAR] * MOST_TRACKS + notes[:, TRACK]
+    fitting = np.arange(len(notes)) - np.searchsorted(phrases, phrases) < MOST_NOTES
+    meters = meters[: bars.max() + 1]
+    counts.update(
+        {
+            NOTES: len(raw),
+            ON_GRID: int((np.abs(ticks - onsets) <= _GRIDS[0][1]).sum()),
+            BARS: len(meters),
+            ODD_BARS: sum(meter.numerator == 1 for meter in meters),
+            f"were dropped with the tracks past the {MOST_TRACKS} busiest": len(played.notes) - len(raw),
+            "were dropped as they double another's onset and pitch": len(raw) - len(notes),
+            f"were dropped past {MOST_NOTES} in one bar of a track": int((~fitting).sum()),
+            f"were cut to {DURATIONS[-1] // QUARTER} quarters": int((durations > DURATIONS[-1]).sum()),
+        }
+    )
+    own = [dataclasses.replace(played.tracks[t], name=_printable(played.tracks[t].name)) for t in kept]
+    tempos = {0: USUAL_TEMPO} | {
+        round(time * scale): round(6e7 / micros, 3) for time, micros in played.tempos if micros > 0
+    }
+    return Song(own, meters, sorted(tempos.items()), notes[fitting])
+
+
+def _printable(name: str) -> str:
+    return "".join(c for c in name if c.isprintable() and c != "\ufffd").strip()[:40]
+
+
+def _meters(changes: list[tuple[int, int, int]], scale: float, end: float) -> list[Meter]:
+    """One a bar. A change in mid-bar ends that bar early, and a bar past the longest is cut in parts."""
+    by_tick = {0: Meter()}
+    for time, numerator, denominator in changes:
+        if numerator > 0:
+            exact, ticks = 32 % denominator == 0, 3 * max(1, round(32 * numerator / denominator))
+            by_tick[3 * round(time * scale / 3)] = (
+                Meter(numerator, denominator) if exact else Meter.lasting(ticks)
+            )
+    meters: list[Meter] = []
+    for start, stop in itertools.pairwise([*sorted(by_tick), np.inf]):
+        meter, at = by_tick[int(start)], int(start)
+        while at < min(stop, end):
+            ticks = int(min(meter.ticks - (at - start) % meter.ticks, stop - at, LONGEST_BAR))
+            meters.append(meter if ticks == meter.ticks else Meter.lasting(ticks))
+            at += ticks
+            if len(meters) > MOST_BARS + 1:
+                raise Malformed(f"it is longer than the limit of {MOST_BARS:,} bars")
+    return meters
+
+
+def _snap(onsets: NDArray[np.floating], tracks: Ints, starts: Ints) -> tuple[Ints, Ints]:
+    """Each onset on the grid of its track's beat, and that grid's ticks."""
+    early = onsets + _GRIDS[0][1]  # an onset just before a beat belongs to it
+    bars = np.searchsorted(starts, early, "right") - 1
+    beats = starts[bars] + (early - starts[bars]) // QUARTER * QUARTER
+    _, owners = np.unique(beats * MOST_TRACKS + tracks, return_inverse=True)
+    units, within = np.full(len(onsets), _GRIDS[0][0]), onsets - beats
+    for unit, tolerance in reversed(_GRIDS):
+        strays = np.abs(within - np.round(within / unit) * unit) > tolerance
+        units[np.bincount(owners, strays)[owners] == 0] = unit
+    ticks = np.minimum(beats + np.round(within / units) * units, starts[bars + 1])
+    return ticks.astype(np.int64), units
+
+
+def reading_notes(counts: Counter[str]) -> list[str]:
+    """What the user should know about how songs were read."""
+    on_grid, odd = counts[ON_GRID] / max(1, counts[NOTES]), counts[ODD_BARS] / max(1, counts[BARS])
+    moved = counts[NOTES] - counts[ON_GRID]
+    notes = [f"{on_grid:.0%} of {counts[NOTES]:,} onsets lie on the grid, and {moved:,} were moved to it"]
+    notes *= bool(moved)
+    notes += [f"{count:,} notes {why}" for why, count in counts.items() if count and why.startswith("were")]
+    if on_grid < 0.6 or (odd > 0.5 and counts[BARS] > 8):
+        cause = "Few onsets lie on the grid" if on_grid < 0.6 else "Most bars have a single beat"
+        notes.append(f"warning: {cause}, {UNALIGNED}")
+    return notes

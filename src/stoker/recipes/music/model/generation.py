@@ -1,0 +1,135 @@
+"""Writing songs, slot by slot, several at a time."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.recipes.music.data.phrases import filled, slots_of
+from stoker.recipes.music.data.sequences import (
+    KINDS,
+    NEW,
+    OVER,
+    SILENT,
+    Slots,
+    Template,
+    collate_slots,
+    conditions,
+    kinds_of,
+)
+from stoker.recipes.music.data.song import Ints, Song
+from stoker.recipes.music.model.network import Composer
+from stoker.recipes.music.model.vae import LATENT
+
+LONGEST_FREE_SONG = 256
+_SHORTEST_FREE_SONG = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """One song to write, in C major or A minor."""
+
+    template: Template
+    bars: int | None
+    prompt: Song | None = None
+
+
+class _Draft:
+    def __init__(self, model: Composer, request: Request) -> None:
+        template, prompt = request.template, request.prompt
+        prompt = prompt or Song(template.tracks, [], [], np.empty((0, 6), np.int64))
+        meters = prompt.meters + [template.meter] * (request.bars or LONGEST_FREE_SONG)
+        start = int(prompt.bar_starts[-1])
+        tempos = [*((tick, tempo) for tick, tempo in prompt.tempos if tick < start), (start, template.tempo)]
+        self.frame = dataclasses.replace(prompt, meters=meters, tempos=tempos)
+        self.request, self.tracks, self.phrases = request, len(template.tracks), slots_of(self.frame)
+        self.given, self.end = len(prompt.meters) * self.tracks, len(self.phrases)
+        sounding = [len(phrase.notes) > 0 for phrase in self.phrases]
+        labels, numbers = conditions(
+            self.frame,
+            template,
+            model.setup.repertoire,
+            np.full(len(meters), template.density),
+            bool(request.bars),
+        )
+        self.kinds = kinds_of(self.phrases, self.tracks)
+        self.latents = model.standard(model.encode(self.phrases)[0], sounding).numpy()
+        self.slots = Slots.of(labels, numbers, self.kinds, self.latents, self.tracks)
+
+    def source(self, slot: int) -> int:
+        return slot - (self.kinds[slot] - OVER) * self.tracks
+
+    def past(self, slot: int) -> tuple[list[int], list[np.ndarray]]:
+        places = [min(slot, self.end) - back for back in (1, self.tracks)]
+        kinds = [self.kinds[at] if at >= 0 else OVER for at in places]
+        return kinds, [self.latents[at] if at >= 0 else np.zeros(LATENT, np.float32) for at in places]
+
+    def allowed(self, slot: int) -> np.ndarray:
+        """Which kinds the slot may have. A repeat needs a phrase in a bar of the same length."""
+        allowed, (bar, track) = np.zeros(KINDS, bool), divmod(slot, self.tracks)
+        # No bar is silent in all its tracks: a song has the length that was asked for.
+        allowed[NEW], allowed[SILENT] = (
+            True,
+            track < self.tracks - 1 or (self.kinds[slot - track : slot] != SILENT).any(),
+        )
+        written = bar - self.given // self.tracks
+        allowed[OVER] = self.request.bars is None and track == 0 and written >= _SHORTEST_FREE_SONG
+        for back in range(1, min(KINDS - OVER - 1, bar) + 1):
+            at = slot - back * self.tracks
+            allowed[OVER + back] = (
+                self.kinds[at] != SILENT and self.phrases[at].ticks == self.phrases[slot].ticks
+            )
+        return allowed
+
+    def write(self, slot: int, kind: int, latent: np.ndarray) -> None:
+        self.kinds[slot] = kind
+        self.latents[slot] = latent if kind == NEW else self.latents[self.source(slot)] if kind > OVER else 0
+        self.end = slot if kind == OVER else self.end
+
+    def song(self, model: Composer) -> Song:
+        new = [self.given <= slot < self.end and kind == NEW for slot, kind in enumerate(self.kinds[:-1])]
+        latents = torch.from_numpy(self.latents) * model.spread.cpu() + model.centre.cpu()
+        slots: list[Ints] = model.decode(latents, self.phrases, new)[: self.end]
+        for slot in range(self.end):
+            if slot < self.given:
+                slots[slot] = self.phrases[slot].notes
+            elif self.kinds[slot] > OVER:
+                slots[slot] = slots[self.source(slot)]
+        return filled(self.frame.first_bars(self.end // self.tracks), slots)
+
+
+@torch.inference_mode()
+def compose(model: Composer, requests: Sequence[Request], temperature: float, seed: int) -> list[Song]:
+    drafts, prior, device = [_Draft(model, request) for request in requests], model.prior, model.centre.device
+    chance, memories = np.random.default_rng(seed), prior.blank_memories(len(drafts))
+    given = collate_slots([draft.slots for draft in drafts])
+
+    def tensor(values: object) -> Tensor:
+        return torch.from_numpy(np.asarray(values)).to(device)
+
+    slot = 0
+    while slot < max(draft.end for draft in drafts):
+        past = map(tensor, zip(*(draft.past(slot) for draft in drafts), strict=True))
+        states = prior.step(memories, given.labels[slot].to(device), given.numbers[slot].to(device), *past)
+        if rows := [row for row, draft in enumerate(drafts) if draft.given <= slot < draft.end]:
+            logits = prior.kinds(states[rows]).cpu().numpy() + temperature * chance.gumbel(
+                size=(len(rows), KINDS)
+            )
+            kinds = np.where([drafts[row].allowed(slot) for row in rows], logits, -np.inf).argmax(axis=1)
+            latents = temperature * chance.standard_normal((len(rows), LATENT), np.float32)
+            if (kinds == NEW).any():
+                latents = prior.head.draw(states[rows], tensor(latents)).cpu().numpy()
+            for row, kind, latent in zip(rows, kinds, latents, strict=True):
+                drafts[row].write(slot, kind, latent)
+        slot += 1
+    return [draft.song(model) for draft in drafts]
+
+
+def from_random_latents(model: Composer, like: Song, chance: np.random.Generator) -> Song:
+    """The baseline: the song's own rests, and for each phrase a draw from the VAE's standard normal."""
+    phrases = slots_of(like)
+    latents = torch.from_numpy(chance.standard_normal((len(phrases), LATENT), np.float32))
+    return filled(like, model.decode(latents, phrases, [len(phrase.notes) > 0 for phrase in phrases]))

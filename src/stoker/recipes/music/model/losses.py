@@ -1,0 +1,100 @@
+"""The losses of the four stages."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker.engine.public import Mean
+from stoker.nn.compiling import uncompiled
+from stoker.nn.transfers import to_device
+from stoker.recipes.music.data.phrases import END, FIELDS, Batch
+from stoker.recipes.music.data.sequences import SlotBatch
+from stoker.recipes.music.model.network import Composer
+from stoker.recipes.music.model.vae import FORBIDDEN
+
+MASKED_SHARE = 0.15
+MEAN_SPAN = 3
+KL_WEIGHT = 0.01
+# Velocities are mostly the noise of playing, which would take the latent's room from the notes.
+_FIELD_WEIGHTS = (1.0, 1.0, 1.0, 0.25)
+_KIND_WEIGHT = 0.25
+
+
+def spans_to_mask(lengths: tuple[int, ...], chance: np.random.Generator) -> NDArray[np.bool_]:
+    """[step, field]: 15% of each phrase's events, rounded at random, in spans of about 3. Never its end."""
+    masked, start = np.zeros(sum(lengths) * len(FIELDS), bool), 0
+    for length in lengths:
+        events = (length - 1) * len(FIELDS)
+        count = int(MASKED_SHARE * events + chance.random())
+        if count:
+            spans = max(1, int(count / MEAN_SPAN + chance.random()))
+            sizes = 1 + chance.multinomial(count - spans, np.full(spans, 1 / spans))
+            gaps = np.sort(chance.choice(events - count + 1, spans, replace=False))
+            masked[start + np.repeat(gaps, sizes) + np.arange(count)] = True
+        start += length * len(FIELDS)
+    return masked.reshape(-1, len(FIELDS))
+
+
+@uncompiled
+def _draw_masked(batch: Batch) -> list[Tensor]:
+    """The mask, [step, field], and then each field's masked steps."""
+    chosen = spans_to_mask(batch.lengths, np.random.default_rng(int(torch.randint(1 << 62, ()))))
+    arrays = chosen, *map(np.flatnonzero, chosen.T)
+    return [to_device(torch.from_numpy(array), batch.events.device) for array in arrays]
+
+
+def infilling_loss(model: Composer, batch: Batch) -> Mean:
+    masked, *by_field = _draw_masked(batch)
+    states, total = model.encoder.states(batch, masked), torch.zeros(())
+    for field, (head, steps) in enumerate(zip(model.infilling, by_field, strict=True)):
+        total = total + F.cross_entropy(
+            head(states[steps]).float(), batch.events[steps, field], reduction="sum"
+        )
+    return Mean(total, masked.sum())
+
+
+def divergences(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """From the standard normal, [phrase, dimension], in nats."""
+    return (mean.square() + log_variance.exp() - 1 - log_variance) / 2
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    """Cross-entropy an event, plus the KL weight times the divergence a dimension."""
+
+    mean_notes: float
+    """Of a training phrase. With it both terms are sums over phrases, which split exactly."""
+    smoothing: float
+    kl_weight: float
+
+    def score(self, model: Composer, batch: Batch) -> dict[str, Mean]:
+        mean, log_variance = model.encoder(batch)
+        latents = mean + (log_variance / 2).exp() * torch.randn_like(mean) if self.kl_weight else mean
+        is_note, phrases = batch.events[:, 0] != END, len(batch.ticks)
+        total, right = torch.zeros(()), is_note
+        for field, logits in enumerate(model.decoder(latents, batch)):
+            log_p, allowed, true = logits.log_softmax(dim=1), logits > FORBIDDEN, batch.events[:, field]
+            spread = (log_p * allowed).sum(dim=1) / allowed.sum(dim=1)  # only over what the grammar allows
+            losses = -log_p.gather(1, true[:, None])[:, 0].lerp(spread, self.smoothing)
+            total = total + _FIELD_WEIGHTS[field] * (losses * is_note if field else losses).sum()
+            if field < 3 and not torch.is_grad_enabled():
+                right = right & (logits.argmax(dim=1) == true)
+        divergence = divergences(mean, log_variance).mean(dim=1).sum()
+        loss = total / (len(FIELDS) * self.mean_notes + 1) + self.kl_weight * divergence
+        return {"loss": Mean(loss, phrases), "note_accuracy": Mean(right.sum(), is_note.sum())}
+
+    def __call__(self, model: Composer, batch: Batch) -> Mean:
+        return self.score(model, batch)["loss"]
+
+
+def prior_loss(model: Composer, slots: SlotBatch) -> Mean:
+    states, kinds = model.prior(slots).flatten(0, 1), slots.kinds.flatten()
+    of_kinds = F.cross_entropy(model.prior.kinds(states).float(), kinds, ignore_index=-1, reduction="sum")
+    # Rounded up to few sizes, as the CPU's matrix library compiles a kernel for each.
+    rows = F.pad(new := slots.new, (0, -len(new) % 64))
+    of_latents = model.prior.head.losses(states[rows], slots.latents.flatten(0, 1)[rows])[: len(new)].sum()
+    return Mean(of_latents + _KIND_WEIGHT * of_kinds, (kinds >= 0).sum())

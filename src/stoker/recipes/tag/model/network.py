@@ -1,0 +1,107 @@
+"""An encoder with a linear head that tags each word or character, by its first token."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stoker.inputs.cache import key_of
+from stoker.nn.dropout import Dropout
+from stoker.nn.encoders import PretrainedEncoder
+from stoker.nn.packing import Tokens
+from stoker.recipes.tag.data.portable.cutting import HEADS, heads_of
+from stoker.recipes.tag.data.portable.units import Form, Units
+from stoker.recipes.tag.data.windows import Encoded, Windower
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tokens
+    places: Tensor
+    """Of each word's first token among the batch's."""
+    heads: Tensor
+    """[word, 3]: those that add up to its logits, where a model tags characters."""
+    words: Tensor
+    """Each word's number among all."""
+    tags: Tensor
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A task's rows. A row is only its number, and stays in the arrays until it is collated."""
+
+    data: Encoded
+    fingerprint: str = ""
+
+    def __len__(self) -> int:
+        return len(self.data.windows)
+
+    def __getitem__(self, index: int) -> tuple["Windows", int]:
+        return self, index
+
+
+def length(row: tuple[Windows, int]) -> int:
+    return len(row[0].data.windows[row[1]])
+
+
+def collate(rows: Sequence[tuple[Windows, int]]) -> Batch:
+    data, indices = rows[0][0].data, [index for _, index in rows]
+    tokens = Tokens.of([data.windows[index] for index in indices])
+    starts = np.cumsum([0, *tokens.lengths])
+    places = np.concatenate(
+        [data.places[index] + start for index, start in zip(indices, starts, strict=False)]
+    )
+    words = np.concatenate([np.arange(*data.places.starts[index : index + 2]) for index in indices])
+    arrays = places, heads_of(places), words, data.tags[words]
+    return Batch(tokens, *(torch.from_numpy(array).long() for array in arrays))
+
+
+class Tagger(nn.Module):
+    tag_keys: Tensor
+
+    def __init__(self, encoder: PretrainedEncoder, labels: Sequence[str], form: Form, units: Units) -> None:
+        super().__init__()
+        self.labels, self.form, self.units = list(labels), form, units
+        self.tags = tags = ["O", *(f"{role}-{label}" for label in labels for role in "BI")]
+        self.encoder, self.dropout = encoder, Dropout(0.1)
+        self.head = nn.Linear(encoder.width, HEADS[units] * len(tags))
+        nn.init.normal_(self.head.weight, std=0.02)
+        for parameter in self.head.parameters():  # a character starts with its token's logits
+            nn.init.zeros_(parameter[len(tags) :])
+        self.register_buffer("tag_keys", torch.tensor([key_of(tag) for tag in tags]))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits, [word, tag]."""
+        states = self.dropout(self.encoder.token_states(batch.tokens).index_select(0, batch.places))
+        with torch.autocast(states.device.type, enabled=False):
+            logits = self.head(states.float())
+        if self.units == "words":
+            return logits
+        chosen = F.one_hot(batch.heads, HEADS[self.units]).sum(dim=1)  # [word, head]
+        return (logits.unflatten(1, (-1, len(self.tags))) * chosen[:, :, None]).sum(dim=1)
+
+    def windower(self) -> Windower:
+        vocabulary = self.encoder.network.get_input_embeddings().num_embeddings
+        tokenizer, max_tokens = self.encoder.tokenizer, self.encoder.max_tokens
+        return Windower(tokenizer, max_tokens, vocabulary, self.labels, self.form, self.units)
+
+    @torch.no_grad()
+    def take_over(self, stored: Mapping[str, Tensor]) -> bool:
+        """Copy another run's encoder if it fits, and its head's rows for the tags that both have."""
+        theirs = {
+            name.removeprefix("encoder."): t for name, t in stored.items() if name.startswith("encoder.")
+        }
+        ours = self.encoder.state_dict()
+        if {n: t.shape for n, t in theirs.items()} != {n: t.shape for n, t in ours.items()}:
+            return False
+        self.encoder.load_state_dict(theirs)
+        rows = {key: row for row, key in enumerate(stored.get("tag_keys", torch.empty(0)).tolist())}
+        shared = [(row, rows[key]) for row, key in enumerate(self.tag_keys.tolist()) if key in rows]
+        for (row, their_row), (name, own) in itertools.product(shared, self.head.named_parameters()):
+            heads = stored[f"head.{name}"][their_row :: len(rows)][: HEADS[self.units]]
+            own[row :: len(self.tags)][: len(heads)] = heads
+        return True
