@@ -20,7 +20,7 @@ from stoker.nn.inference import fix_weights
 from stoker.nn.packing import Tokens
 from stoker.recipes.distill.config import PRESETS, Config
 from stoker.recipes.distill.data.vocabulary import Vocabulary
-from stoker.recipes.distill.model import losses as loss
+from stoker.recipes.distill.model import losses
 from stoker.recipes.distill.model.network import Student
 from stoker.recipes.distill.model.relations import relation_loss
 from stoker.recipes.distill.model.teacher import load_teacher
@@ -62,7 +62,7 @@ def step_seconds(function: Loss, config: Config) -> list[float]:
     student.axes.normal_()
     fix_weights(teacher.network.to(device.where), bf16=device.precision == "bf16")
     ids = torch.from_numpy(vocabulary.teacher_ids).to(device.where)
-    objective, starts = loss.Objective(teacher, ids, config.relation_heads, config.hidden_weight), []
+    objective, starts = losses.Objective(teacher, ids, config.relation_heads, config.hidden_weight), []
 
     def timed(student: Student, tokens: Tokens) -> stoker.Mean:
         starts.append(time.perf_counter())
@@ -71,7 +71,7 @@ def step_seconds(function: Loss, config: Config) -> list[float]:
     rows = list(np.random.default_rng(0).choice(vocabulary.ordinary, (ROWS, TOKENS)))
     task = stoker.Task(rows, timed, collate=Tokens.of, length=len, packed=True)
     stage = stoker.Stage("main", task, STEPS + 2, ROWS, stoker.Optim(kind=config.optimizer))
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(loss, "relation_loss", function):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(losses, "relation_loss", function):
         stoker.fit(student, stage, out)
     return np.diff(starts)[1:].tolist()
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from stoker.recipes.decide.data.schema import AnswerColumns, Schema
 from stoker.recipes.decide.evaluation import metrics
-from stoker.recipes.decide.model.calibration import Scores
+from stoker.recipes.decide.model.calibration import Logits
 
 
 def hard(labels, choices=5):
@@ -19,7 +19,7 @@ def soft(shares):
 def scores(logits, lexical=None, kind="one", none=None, offered=None, new=0):
     names = [str(number) for number in range(logits.shape[1] - bool(none) - new)]
     schema = Schema("q", kind, AnswerColumns("label"), choices=names, none=none)
-    return Scores(schema, logits, lexical, np.ones(logits.shape, bool) if offered is None else offered)
+    return Logits(schema, logits, lexical, np.ones(logits.shape, bool) if offered is None else offered)
 
 
 def draw(rows, choices=5, seed=0):

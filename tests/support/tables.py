@@ -2,7 +2,8 @@
 
 import random
 
-from stoker.recipes.decide.data import prepare as data
+from stoker.recipes.decide.data.prepare import prepare_all
+from stoker.recipes.decide.data.splits.origin import Origin
 from stoker.recipes.decide.data.tasks import read_tasks
 from support.commands import write_csv
 
@@ -17,7 +18,11 @@ WORDS = [*FILLERS, *(word for words in TOPICS.values() for word in words)]
 
 def prepare(path, config):
     [spec] = read_tasks(path, config).values()
-    return data.prepare(spec)
+    return prepare_task(spec)
+
+
+def prepare_task(spec, teacher=None):
+    return prepare_all({"": spec}, {"": teacher}, {"": Origin()})[""]
 
 
 def tickets(path, count, seed=0):

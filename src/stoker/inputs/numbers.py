@@ -77,7 +77,7 @@ class NumberReader:
         if value is None:
             raise InputError(
                 f'{table.place(row)}: "{cell[:40]}" in column "{table.columns[column]}" is not a number'
-                f"{f' with a decimal {mark}' if mark and is_number(cell) else ''}. Mend it or leave it empty."
+                f"{f' with a decimal {mark}' if mark and is_number(cell) else ''}. Fix it or leave it empty."
             )
         return value
 

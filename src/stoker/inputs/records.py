@@ -41,7 +41,7 @@ def _as_record(value: Any, source: str, place: str) -> dict[str, Any]:
     if isinstance(value, RecursionError) or is_too_deep(value, source):
         raise InputError(f"{place}: this JSON is nested too deeply. The limit is {DEEPEST} levels.")
     if isinstance(value, ValueError):
-        raise InputError(f"{place}: this is not valid JSON ({getattr(value, 'msg', value)}). Mend the row.")
+        raise InputError(f"{place}: this is not valid JSON ({getattr(value, 'msg', value)}). Fix the row.")
     if not isinstance(value, dict | str):
         raise InputError(f'{place}: a row must be an object, such as {{"text": "..."}}.')
     return {"text": value} if isinstance(value, str) else value

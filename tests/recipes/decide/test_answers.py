@@ -109,8 +109,8 @@ def test_a_grid_is_read_however_it_is_written(tmp_path, grid):
         (["yes", "maybe"], ["label"], {"kind": "yes-no"}, 'line 3: "maybe" is neither'),
         (['{"a": -1, "b": 2}'], ["label"], {}, 'line 2: "a" has -1'),
         (['{"a": "many"}'], ["label"], {}, "line 2: \"a\" has 'many'"),
-        ([(1, 3)], ["v_a", "v_b"], {"votes": ("v_*",), "kind": "several"}, "a share from 0 to 1"),
-        ([(1, 3)], ["v_a", "v_b"], {"votes": ("w_*",)}, "Mend --votes"),
+        ([(1, 3)], ["v_a", "v_b"], {"votes": ("v_*",), "kind": "several"}, "a probability from 0 to 1"),
+        ([(1, 3)], ["v_a", "v_b"], {"votes": ("w_*",)}, "Fix --votes"),
         (["a", "b"], ["label"], {"kind": "several", "none": "x"}, "Drop --none"),
         (["a", "b"], ["label"], {"score_regression": 1.0}, "needs --kind score"),
         ([("xo/ox", "a"), ("xo", "b")], ["g", "label"], {"grid": "g"}, "line 3: this grid is 1 by 2"),
@@ -153,7 +153,7 @@ def test_a_copy_of_the_most_voted_answer_is_left_out(tmp_path):
 
 def test_other_spellings_of_a_level_or_of_none_are_one_choice(tmp_path):
     assert read(tmp_path, ["1", "1.0", "2"], kind="score")[0].choices == ["1", "2"]
-    assert list(read(tmp_path, ["a", "b", "Other"], none="other")[0].places) == ["a", "b", "other"]
+    assert list(read(tmp_path, ["a", "b", "Other"], none="other")[0].label_ids) == ["a", "b", "other"]
 
 
 def test_columns_called_choices_and_question_may_be_something_else(tmp_path):

@@ -6,7 +6,7 @@ from support.tables import customers, prepare, tickets
 
 from stoker import InputError
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data import prepare as data
+from stoker.recipes.decide.data.prepare import _write
 from stoker.recipes.decide.data.schema import stored_examples
 from stoker.recipes.decide.evaluation import baselines
 
@@ -84,8 +84,10 @@ def test_dropped_rows_are_counted(tmp_path):
 
 
 def test_a_second_launch_prepares_nothing_and_a_changed_file_is_prepared_anew(tmp_path, monkeypatch):
-    builds, build = [], data._write
-    monkeypatch.setattr(data, "_write", lambda *arguments: builds.append(1) or build(*arguments))
+    builds, build = [], _write
+    monkeypatch.setattr(
+        "stoker.recipes.decide.data.prepare._write", lambda *arguments: builds.append(1) or build(*arguments)
+    )
     first, again = (prepare(customers(tmp_path / "a.csv", 50), Config()) for _ in range(2))
     assert (len(builds), first.fingerprints) == (1, again.fingerprints)
     assert prepare(customers(tmp_path / "a.csv", 50, seed=1), Config()).fingerprints != first.fingerprints

@@ -22,7 +22,7 @@ def batch(shares, acceptable=None, any_of=False):
     shares = torch.as_tensor(shares)
     return types.SimpleNamespace(
         offered=torch.ones_like(shares, dtype=torch.bool),
-        shares=shares,
+        soft_labels=shares,
         acceptable=shares == shares.amax(dim=1, keepdim=True) if acceptable is None else acceptable,
         any_of=torch.full([len(shares)], any_of),
     )
@@ -72,7 +72,7 @@ def test_a_withheld_answer_becomes_none_of_these(shares, any_of, dropped, expect
 
 def test_a_withheld_label_leaves_its_share_to_an_acceptable_answer():
     rows = batch(torch.tensor([[1.0, 0, 0]]), torch.tensor([[True, True, False]]))
-    assert Loss(schema(none="none")).withhold(rows, rows.shares.bool())[1].tolist() == [[0, 1, 0]]
+    assert Loss(schema(none="none")).withhold(rows, rows.soft_labels.bool())[1].tolist() == [[0, 1, 0]]
 
 
 def test_a_label_beside_acceptable_answers_is_trained_too():
@@ -82,8 +82,8 @@ def test_a_label_beside_acceptable_answers_is_trained_too():
 
 def test_without_none_of_these_dropout_spares_the_answer_and_validation():
     rows, loss = batch(torch.eye(3).repeat(2, 1)), Loss(schema(), choice_dropout=0.9)
-    assert torch.equal(loss.withhold(rows, torch.ones(6, 3).bool())[0], rows.shares.bool())
-    plain = F.cross_entropy(SCORES, rows.shares.double())
+    assert torch.equal(loss.withhold(rows, torch.ones(6, 3).bool())[0], rows.soft_labels.bool())
+    plain = F.cross_entropy(SCORES, rows.soft_labels.double())
     assert loss(SCORES, rows, training=False).value == pytest.approx(plain)
     torch.manual_seed(0)
     assert loss(SCORES, rows, training=True).value < plain

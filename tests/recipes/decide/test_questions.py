@@ -7,12 +7,11 @@ import random
 import pytest
 from support.commands import command, write_csv, write_jsonl
 from support.encoders import tiny_bert
-from support.tables import TOPICS, WORDS, customers, tickets
+from support.tables import TOPICS, WORDS, customers, prepare_task, tickets
 from support.toy import summary
 
 import stoker
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data.prepare import prepare
 from stoker.recipes.decide.data.schema import stored_examples
 from stoker.recipes.decide.data.tasks import read_tasks
 from stoker.recipes.decide.data.teacher import Teacher
@@ -179,9 +178,9 @@ def test_a_student_reads_answers_as_its_teacher_did_and_never_trains_on_a_valida
     train(table, "--label", "kind", "--choices", tmp_path / "names.txt", steps=2)
     teacher = Teacher(table.with_suffix(".run"), "main", stoker.Device.of(stoker.Runtime(precision="fp32")))
     [spec] = read_tasks(table, Config(teacher=table.with_suffix(".run"), unlabelled=table)).values()
-    prepared = prepare(spec, teacher)
+    prepared = prepare_task(spec, teacher)
     assert (prepared.schema.columns, prepared.schema.choices) == (["size"], ["small", "large"])
     seen, held = ([e.numbers[0] for e in stored_examples(prepared.splits[name])] for name in ("train", "val"))
     assert (len(seen), set(seen) & set(held)) == (2 * (100 - len(held)), set())
     with pytest.raises(stoker.InputError, match='no column "knid"'):
-        prepare(dataclasses.replace(spec, label="knid"), teacher)
+        prepare_task(dataclasses.replace(spec, label="knid"), teacher)

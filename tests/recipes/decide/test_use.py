@@ -21,7 +21,7 @@ import stoker
 from stoker.inputs.cache import key_of
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data.schema import stored_examples
-from stoker.recipes.decide.model.privacy import hidden
+from stoker.recipes.decide.model.privacy import round_knots
 
 STORED = Path(__file__).parents[2] / "stored" / "format-1"
 HEADER = ["email", "salary", "branch", "zip", "question", "label"]
@@ -73,7 +73,7 @@ def test_two_models_hash_a_value_differently(run, tmp_path):
 
 @pytest.mark.parametrize("cells", [[0, 1], [-3, 0, 10, 1000, 2000], [1e-9, 0.1, 0.1 + 1e-9, 5e15], range(99)])
 def test_knots_rise_near_their_values_and_lie_on_none(cells):
-    knots = hidden(list(map(float, cells)), np.array([*cells, *[cells[1]] * 20], float))
+    knots = round_knots(list(map(float, cells)), np.array([*cells, *[cells[1]] * 20], float))
     assert (np.diff(knots) > 0).all()
     assert not set(knots) & set(cells)
     assert np.abs(np.interp(knots, cells, range(len(cells))) - range(len(cells))).max() <= 0.2501

@@ -17,8 +17,7 @@ from stoker.errors import InputError
 from stoker.inputs.cache import key_of
 from stoker.kit.lineage import Lineage
 from stoker.recipes.distill.config import Config
-from stoker.recipes.distill.data import format1, splits
-from stoker.recipes.distill.data import prepare as data
+from stoker.recipes.distill.data import format1, prepare, splits
 from stoker.recipes.distill.data.prepare import Noise, Rows
 from stoker.recipes.distill.data.reading import Reader
 from stoker.recipes.distill.data.sources import Source, sources_of
@@ -327,8 +326,8 @@ def test_no_text_of_val_or_test_is_trained_on_even_if_it_is_not_scored(split, la
 
 @pytest.mark.parametrize("listed", [1000, 100], ids=["all listed", "too large to list"])
 def test_no_text_is_scored_that_an_ancestor_trained_on(split, labelled, monkeypatch, listed):
-    monkeypatch.setattr(data, "_MOST_LISTED", listed)
-    monkeypatch.setattr(data, "_BLOCK", 64)
+    monkeypatch.setattr(prepare, "_MOST_LISTED", listed)
+    monkeypatch.setattr(prepare, "_BLOCK", 64)
     texts = list(labelled)
     _, trained, lineage = split(texts[:250], val=texts[250:260])
     assert len(lineage.generations[0][splits.KIND].keys) <= min(250, 1.3 * listed)

@@ -14,7 +14,9 @@ Repeats = Literal["copies", "real"]
 
 def check_max_error(value: float | None) -> None:
     if value is not None and not 0 < value < 1:
-        raise InputError(f"max_error is a share above 0 and below 1, such as 0.02 for 2%, and not {value}.")
+        raise InputError(
+            f"max_error is a fraction above 0 and below 1, such as 0.02 for 2%, and not {value}."
+        )
 
 
 @dataclass(frozen=True)
@@ -22,23 +24,23 @@ class TaskConfig:
     """What may differ between the tasks of one model. As flags, these hold for every task."""
 
     label: str = "label"
-    """The column of answers."""
+    """The label column."""
     question: str | None = None
-    """What the answers answer. By default, the name of their column."""
+    """The question that the labels answer. By default, the label column's name."""
     kind: QuestionKind | None = None
-    """One of the choices (the default), yes or no, an ordered score, or several of many."""
+    """one: multi-class (the default); yes-no: binary; score: ordinal; several: multi-label."""
     levels: tuple[str, ...] = ()
     """A score's choices, from the lowest to the highest."""
     choices: Path | None = None
     """A table with the columns choice and description, or a .txt file of one choice a line."""
     votes: tuple[str, ...] = ()
-    """In place of --label: a column of votes or probabilities for each choice, or a pattern: 'votes_*'."""
+    """Instead of --label: a column of votes or probabilities for each choice, or a pattern: 'votes_*'."""
     acceptable: str | None = None
     """A column that lists every answer that counts as right."""
     none: str | None = None
     """Add a choice of this name, which means "none of these". Rows may give it as their answer."""
     max_error: float | None = None
-    """Abstain wherever that is needed to keep the error of the other answers below this, such as 0.02."""
+    """Abstain as needed to keep the error rate of the remaining answers below this, such as 0.02."""
     text: tuple[str, ...] = ()
     """Columns to read as text, whatever they look like."""
     numeric: tuple[str, ...] = ()
@@ -52,21 +54,21 @@ class TaskConfig:
     group: str | None = None
     """A column whose equal values stay on one side of the validation split."""
     repeats: Repeats | None = None
-    """Whether equal rows are copies of one record, or separate cases. By default the data tells."""
+    """Whether identical rows are duplicates of one record, or separate cases. By default, inferred."""
     decimal: Literal["point", "comma"] | None = None
-    """The decimal mark, where the numbers leave it in doubt."""
+    """The decimal mark, if the numbers are ambiguous."""
     teacher: Path | None = None
-    """A decide run or model whose probabilities to learn from."""
+    """A decide run or model to distil: its probabilities become soft labels."""
     teacher_weight: float = 0.5
-    """The teacher's part in the target of a row that also has an answer."""
+    """The teacher's weight in the target of a row that also has a label."""
     unlabelled: Path | None = None
-    """More rows, for the teacher to answer."""
+    """Unlabelled rows, for the teacher to label."""
     choice_dropout: float | None = None
-    """The chance that training withholds a choice from a row. By default 0.25 with --none, else 0."""
+    """The probability that training hides a choice from a row. By default 0.25 with --none, else 0."""
     cross_entropy: float | None = None
-    """The weight of the log loss of the right, likeliest or acceptable answers."""
+    """The weight of the cross-entropy on hard labels: the right, most voted or acceptable answers."""
     soft_cross_entropy: float | None = None
-    """The weight of the log loss against the answers' shares. If neither is given, the labels decide."""
+    """The weight of the cross-entropy on soft labels. If neither weight is given, the labels decide."""
     brier: float = 0.0
     """The weight of the squared error of the probabilities."""
     score_regression: float = 0.0
@@ -95,19 +97,19 @@ class Config(TaskConfig, TrainConfig):
     encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """A Hugging Face encoder by name or folder; or bytes, which needs no download."""
     freeze_encoder: bool = False
-    """Keep the encoder as it is, and encode each distinct text once."""
+    """Freeze the encoder's weights, and encode each distinct text only once."""
     lexical: bool = True
     """Blend in a model of word and character n-grams."""
     max_tokens: int = 256
-    """The encoder reads this much of a text."""
+    """Truncate each text to this many tokens."""
     batch_size: int | None = None
-    """Rows a step. By default 32 to fine-tune an encoder, else up to 256."""
+    """Rows per step. By default 32 to fine-tune an encoder, else up to 256."""
     lr: float = 2e-3
-    """The peak rate of all but a pretrained encoder."""
+    """The peak learning rate of everything but a pretrained encoder."""
     encoder_lr: float | None = None
-    """The peak rate of a pretrained encoder. By default 1e-4 at width 384; the wider, the less."""
+    """The peak learning rate of a pretrained encoder. By default 1e-4 at width 384, lower if wider."""
     patience: int | None = None
-    """Stop a stage after this many evaluations without a gain."""
+    """Stop a stage after this many evaluations without improvement."""
 
     def __post_init__(self) -> None:
         TrainConfig.__post_init__(self)
@@ -122,11 +124,11 @@ class Config(TaskConfig, TrainConfig):
 @dataclass(frozen=True)
 class Predicting(Reading):
     task: str | None = None
-    """In a model of several tasks: the one for rows that name none."""
+    """In a multi-task model: the task of rows that name none."""
     max_error: float | None = None
-    """In place of the model's own: the error that answers must stay below, such as 0.02."""
+    """Override the model's max_error: abstain to keep the error rate below this, such as 0.02."""
     decimal: Literal["point", "comma"] | None = None
-    """The decimal mark, where the numbers leave it in doubt."""
+    """The decimal mark, if the numbers are ambiguous."""
 
     def __post_init__(self) -> None:
         check_max_error(self.max_error)

@@ -22,7 +22,7 @@ from stoker.recipes.decide.data.schema import Schema
 from stoker.recipes.decide.model.calibration import FLOOR
 from stoker.recipes.decide.model.network import Decider, Words, key
 from stoker.recipes.decide.model.policy import Policy
-from stoker.recipes.decide.model.privacy import sealed
+from stoker.recipes.decide.model.privacy import anonymised
 from stoker.recipes.decide.model.stored import Setup
 from stoker.recipes.decide.predict import Predictor, load
 from stoker.runs.files import write_json, write_text
@@ -54,13 +54,13 @@ class _Graph(nn.Module):
         super().__init__()
         self.model, self._task, self._policy, self._schema = model, task, policy, model.schemas[task]
         self._least = policy.evidence.threshold(policy.max_error) if policy.max_error else None
-        places = len(self._schema.places)
-        self._none = torch.arange(places) == len(self._schema.choices)
-        self._thresholds = torch.tensor(policy.thresholds[:places] or [0.5])
+        count = len(self._schema.label_ids)
+        self._none = torch.arange(count) == len(self._schema.choices)
+        self._thresholds = torch.tensor(policy.thresholds[:count] or [0.5])
 
     def forward(self, offered: Tensor, unanswerable: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
         calibration, schema, least = self._policy.calibration, self._schema, self._least
-        logits = self._scores(inputs) / calibration.temperature
+        logits = self._logits(inputs) / calibration.temperature
         if schema.kind == "several":
             p = offered * (FLOOR / 2 + (1 - FLOOR) * (logits + calibration.shift).sigmoid())
             selected = offered & (p >= self._thresholds)
@@ -76,16 +76,15 @@ class _Graph(nn.Module):
         return {"probabilities": p, "abstain": abstain | unanswerable, "selected": selected}
 
     def _softmax(self, logits: Tensor, offered: Tensor) -> Tensor:
-        if (
-            self._schema.none is not None and self._schema.closed
-        ):  # what is withheld counts for "none of these"
+        # The probability of the withheld choices goes to "none of these".
+        if self._schema.none is not None and self._schema.closed:
             p = logits.softmax(dim=1)
             p = p + self._none * (p * ~offered).sum(dim=1, keepdim=True)
         else:
             p = logits.masked_fill(~offered, -torch.inf).softmax(dim=1)
         return offered * (FLOOR / offered.sum(dim=1, keepdim=True) + (1 - FLOOR) * p)
 
-    def _scores(self, inputs: dict[str, Tensor]) -> Tensor:
+    def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
         model, task, parts = self.model, self._task, []
         nothing = inputs["questions"][:, None][:, :0]
         if isinstance(model.encoder, ByteEncoder) and self._schema.text:
@@ -102,22 +101,21 @@ class _Graph(nn.Module):
             )
         if self._schema.grid:
             parts.append(model.grids[key(task)](inputs["grids"]))
-        own = model.vectors(task)(model.asked(task, parts, inputs["questions"]), None, nothing)
+        own = model.vectors(task)(model.conditioned(task, parts, inputs["questions"]), None, nothing)
         if "terms" not in inputs:
             return own
         words = model.words[key(task)]
         assert isinstance(words, Words)
         summed = (inputs["term_weights"][:, None] @ words.terms(inputs["terms"]))[:, 0]
-        return own + self._policy.calibration.lexical_share * (words.scores(summed) - own)
+        return own + self._policy.calibration.lexical_share * (words.logits(summed) - own)
 
 
 def _with_made_up_values(schema: Schema) -> Schema:
-    """A model's own categories and questions are hashed, so the check gives their vectors to known ones."""
+    """Stored categories and questions are hashed, so the export check puts known values in their stead."""
 
     def renamed(hashes: list[str], known: list[str]) -> list[str]:
-        return [*(values.hash_of(value, schema.salt) for value in known), *hashes[len(known) :]][
-            : len(hashes)
-        ]
+        made_up = [values.hash_of(value, schema.salt) for value in known[: len(hashes)]]
+        return made_up + hashes[len(known) :]
 
     categories = [renamed(hashes, ["made up", "7", "true"]) for hashes in schema.categories]
     return dataclasses.replace(
@@ -126,21 +124,21 @@ def _with_made_up_values(schema: Schema) -> Schema:
 
 
 def _made_up_rows(schema: Schema) -> list[dict[str, Any]]:
-    """With gaps, a blank row, a long text, other spellings, unknown values and offers of some choices."""
-    chance, rows = np.random.default_rng(0), list[dict[str, Any]]()
+    """With missing values, a blank row, a long text, variants, unknown values and subsets of choices."""
+    rng, rows = np.random.default_rng(0), list[dict[str, Any]]()
     for number in range(3 * len(TEXTS)):
-        words = " ".join(chance.choice(schema.choices, 2000 if number == 1 else 2)).replace("_", " ")
+        words = " ".join(rng.choice(schema.choices, 2000 if number == 1 else 2)).replace("_", " ")
         row: dict[str, Any] = {name: f"{TEXTS[number % len(TEXTS)]} {words}" for name in schema.text}
         for name, knots in zip(schema.numeric, schema.knots, strict=True):
-            row[name] = None if number == 3 else float(chance.uniform(knots[0] - 1, knots[-1] + 1))
-        for place, name in enumerate(schema.categorical):
-            row[name] = _CATEGORIES[(number + place) % len(_CATEGORIES)]
+            row[name] = None if number == 3 else float(rng.uniform(knots[0] - 1, knots[-1] + 1))
+        for index, name in enumerate(schema.categorical):
+            row[name] = _CATEGORIES[(number + index) % len(_CATEGORIES)]
         if grid := schema.grid:
             size = grid.height, grid.width
             cells = (
-                chance.choice(grid.symbols, size)
+                rng.choice(grid.symbols, size)
                 if grid.symbols
-                else chance.normal(grid.mean, grid.deviation, size)
+                else rng.normal(grid.mean, grid.deviation, size)
             )
             whole = [cells.tolist()] if len(grid.columns) == 1 else cells.ravel().tolist()
             row |= dict(zip(grid.columns, whole, strict=True))
@@ -148,17 +146,15 @@ def _made_up_rows(schema: Schema) -> list[dict[str, Any]]:
         if schema.question_column == "required" or (schema.question_column != "unread" and number % 4 == 1):
             row["question"] = _QUESTION if schema.questions or schema.text else schema.question
         if schema.reads_offers and number % 3 == 2:
-            row["choices"] = chance.permutation(schema.choices)[: max(2, len(schema.choices) // 2)].tolist()
+            row["choices"] = rng.permutation(schema.choices)[: max(2, len(schema.choices) // 2)].tolist()
         rows.append(row)
     return rows
 
 
 def _example(schema: Schema) -> dict[str, Any]:
     """For the card. It takes nothing from the model but the names of the columns, and a grid's symbols."""
-    row: dict[str, Any] = dict.fromkeys(schema.text, TEXTS[-1]) | dict.fromkeys(
-        schema.categorical, "a category"
-    )
-    row |= dict.fromkeys(schema.numeric, 1.5)
+    row: dict[str, Any] = dict.fromkeys(schema.text, TEXTS[-1])
+    row |= dict.fromkeys(schema.categorical, "a category") | dict.fromkeys(schema.numeric, 1.5)
     if grid := schema.grid:
         cell = grid.symbols[0] if grid.symbols else 0
         row |= dict.fromkeys(
@@ -187,7 +183,7 @@ def _write_setup(path: Path, model: Decider, task: str, schema: Schema, policy: 
 
 
 def _own_answers(predictor: Predictor, task: str, schema: Schema) -> list[dict[str, Any]]:
-    """To the made-up rows. The knots stay the model's own, so that the check covers their rounding."""
+    """Stoker's answers to the made-up rows, with the model's own knots, so the check covers rounding."""
     model = predictor._model
     model.schemas[task] = dataclasses.replace(schema, knots=model.schemas[task].knots)
     with warnings.catch_warnings(action="ignore", category=StokerWarning):
@@ -213,9 +209,9 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
                 f'The task "{name}" {cause}, which ONNX cannot. Use the model through stoker.load.'
             )
     predictor = load(folder, "cpu")
-    model, schemas = predictor._model, {name: sealed(task.schema) for name, task in setup.tasks.items()}
-    trials = {name: _with_made_up_values(schema) for name, schema in schemas.items()}
-    answers = {name: _own_answers(predictor, name, trial) for name, trial in trials.items()}
+    model, schemas = predictor._model, {name: anonymised(task.schema) for name, task in setup.tasks.items()}
+    checked = {name: _with_made_up_values(schema) for name, schema in schemas.items()}
+    answers = {name: _own_answers(predictor, name, schema) for name, schema in checked.items()}
     copy_inputs_package(out, portable, lexicon, values, names)
     copied = out / "inputs" / "values.py"
     write_text(copied, copied.read_text(encoding="utf-8").replace("from stoker.inputs.", "from ."))
@@ -224,8 +220,8 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
         save_tokenizer(encoder.tokenizer, pad, encoder.max_tokens, out / "tokenizer.json")
     usages, differences = [], []
     for task, own in setup.tasks.items():
-        name, rows = task if len(setup.tasks) > 1 else "model", _made_up_rows(trials[task])
-        _write_setup(out / f"{name}.json", model, task, trials[task], own.policy)
+        name, rows = task if len(setup.tasks) > 1 else "model", _made_up_rows(checked[task])
+        _write_setup(out / f"{name}.json", model, task, checked[task], own.policy)
         build = portable.Builder(name, out)
         _write_setup(out / f"{name}.json", model, task, schemas[task], own.policy)
         run = write_graph(_Graph(model, task, own.policy), build(rows[-3:]), _AXES, out / f"{name}.onnx")

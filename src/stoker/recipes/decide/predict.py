@@ -26,9 +26,9 @@ from stoker.recipes.decide.data.examples import (
 from stoker.recipes.decide.data.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example
 from stoker.recipes.decide.evaluation.assessment import unreachable
 from stoker.recipes.decide.evaluation.evaluate import evaluate_file as evaluate_file
-from stoker.recipes.decide.model.judge import ROWS_AT_ONCE, Judge
 from stoker.recipes.decide.model.policy import Decisions
 from stoker.recipes.decide.model.stored import load_model
+from stoker.recipes.decide.model.task_model import ROWS_AT_ONCE, TaskModel
 from stoker.runs.model_folder import ModelFolder
 
 TASK_COLUMN = "task"
@@ -40,8 +40,8 @@ class Predictor:
 
     def __init__(self, folder: ModelFolder, device: Device) -> None:
         self._folder, (self._model, self._setup) = folder, load_model(folder, device)
-        self._judges = {
-            n: Judge(self._model, n, task.policy, device) for n, task in self._setup.tasks.items()
+        self._task_models = {
+            n: TaskModel(self._model, n, task.policy, device) for n, task in self._setup.tasks.items()
         }
         categories = {
             column_key(name): known
@@ -53,7 +53,7 @@ class Predictor:
     @property
     def tasks(self) -> dict[str, list[str]]:
         """Each task's name, and the choices that it saw in training."""
-        return {name: list(judge.schema.places) for name, judge in self._judges.items()}
+        return {name: list(task_model.schema.label_ids) for name, task_model in self._task_models.items()}
 
     @property
     def choices(self) -> list[str]:
@@ -74,11 +74,11 @@ class Predictor:
         Args:
             rows: texts, grids, or mappings from column names to values, or a pandas data frame. A mapping
                 may have its own "choices", "question" and "task".
-            choices: what the other rows choose among, perhaps with descriptions. By default, all choices
-                seen in training.
-            question: what the other rows are asked.
-            task: in a model of several tasks, that of the other rows.
-            max_error: in place of the model's own, the error that answers must stay below.
+            choices: the choices of rows without their own, perhaps with descriptions. By default, all
+                those seen in training.
+            question: the question of rows without their own.
+            task: in a multi-task model, the task of rows without their own.
+            max_error: overrides the model's own bound on the error rate.
         """
         if isinstance(rows, str | Mapping) or isinstance(choices, str):
             raise InputError("predict takes a list of rows and a list of choices, even of one.")
@@ -92,10 +92,10 @@ class Predictor:
         wanted = self._wanted(options.task, labelled=False)
         table = from_records("rows", lambda: enumerate(records, 1), "row", wanted)
         answers = list(self._answers(table, options))
-        self._tell(table, warn)
+        self._report_notes(table, warn)
         return answers
 
-    def _tell(self, table: Table, say: Say) -> None:
+    def _report_notes(self, table: Table, say: Say) -> None:
         cut, self._model.texts_cut = self._model.texts_cut, 0
         for note in table.notes():
             say(note)
@@ -119,10 +119,10 @@ class Predictor:
             raise InputError(f'Column "{column}": {error}. Read it as text, as with dtype=str.') from None
 
     def _from_bare_state(self, state: Any, task: str | None) -> dict[str, Any]:
-        judge, *others = self._candidates(task)
+        task_model, *others = self._candidates(task)
         if others:
-            raise InputError(f"Pass task=, as this model has several: {listing(self._judges, 20)}.")
-        schema, columns = judge.schema, judge.schema.columns
+            raise InputError(f"Pass task=, as this model has several: {listing(self._task_models, 20)}.")
+        schema, columns = task_model.schema, task_model.schema.columns
         if len(columns) == 1 and (schema.grid or schema.state or not isinstance(state, list | tuple)):
             return {columns[0]: state}
         cells = np.asarray(state, dtype=object).ravel().tolist()
@@ -130,49 +130,52 @@ class Predictor:
             return dict(zip(columns, cells, strict=True))
         raise InputError(f"Each row must be a mapping with the columns {listing(columns, 20)}.")
 
-    def _candidates(self, task: str | None) -> list[Judge]:
-        if task is not None and task not in self._judges:
-            raise InputError(f'The model has no task "{task}". {suggest(task, self._judges)}')
-        return list(self._judges.values()) if task is None else [self._judges[task]]
+    def _candidates(self, task: str | None) -> list[TaskModel]:
+        if task is not None and task not in self._task_models:
+            raise InputError(f'The model has no task "{task}". {suggest(task, self._task_models)}')
+        return list(self._task_models.values()) if task is None else [self._task_models[task]]
 
     def _asking(self, question: str) -> str | None:
         """The one task that has this question."""
         key = question_key(question)
         schemas = self._model.schemas.items()
         found = [
-            name for name, s in schemas if key == question_key(s.question) or s.known_questions.place(key)
+            name for name, s in schemas if key == question_key(s.question) or s.known_questions.index(key)
         ]
         return found[0] if len(found) == 1 else None
 
     def _wanted(self, task: str | None, labelled: bool) -> list[str]:
         self._candidates(task)
-        return [name for judge in self._judges.values() for name in wanted_columns(judge.schema, labelled)]
+        return [
+            name
+            for task_model in self._task_models.values()
+            for name in wanted_columns(task_model.schema, labelled)
+        ]
 
     def _task_of(self, table: Table, default: str | None) -> Callable[[Row], str]:
         """A row goes to the task that it names, else to `default`, else by its question or its columns."""
-        if len(self._judges) == 1:
-            return lambda row: next(iter(self._judges))
+        if len(self._task_models) == 1:
+            return lambda row: next(iter(self._task_models))
         read = {column_key(name) for schema in self._model.schemas.values() for name in schema.columns}
         named, asked = None if TASK_COLUMN in read else table.find(TASK_COLUMN), table.find(QUESTION_COLUMN)
-        places = {n: [table.find(column) for column in s.columns] for n, s in self._model.schemas.items()}
+        indices = {n: [table.find(column) for column in s.columns] for n, s in self._model.schemas.items()}
         fitting = {
-            name: [c for c in found if c is not None] for name, found in places.items() if None not in found
+            name: [c for c in found if c is not None] for name, found in indices.items() if None not in found
         }
 
         def task_of(row: Row) -> str:
             task = (named is not None and row.cells[named]) or default
             task = task or (asked is not None and self._asking(row.cells[asked])) or None
-            filled = [name for name, columns in fitting.items() if any(row.cells[c] for c in columns)] or [
-                *fitting
-            ]
+            filled = [name for name, columns in fitting.items() if any(row.cells[c] for c in columns)]
+            filled = filled or list(fitting)
             if task is None and len(filled) != 1 and (any(row.cells) or not filled):
                 raise InputError(
                     f'{table.place(row)}: which task is this for? Pass --task, or give the row a "task": '
-                    f"{listing(filled or self._judges, 20)}."
+                    f"{listing(filled or self._task_models, 20)}."
                 )
-            if task is not None and task not in self._judges:
+            if task is not None and task not in self._task_models:
                 raise InputError(
-                    f'{table.place(row)}: the model has no task "{task}". {suggest(task, self._judges)}'
+                    f'{table.place(row)}: the model has no task "{task}". {suggest(task, self._task_models)}'
                 )
             return task or filled[0]
 
@@ -186,10 +189,10 @@ class Predictor:
         held_back = []
         for row in rows:
             if (task := task_of(row)) not in readers:
-                judge = self._judges[task]
-                readers[task] = ExampleReader(table, first, judge.schema, options.decimal, labelled)
-                max_error = options.max_error or judge.policy.max_error
-                if max_error and not labelled and (cause := unreachable(judge.policy, max_error)):
+                task_model = self._task_models[task]
+                readers[task] = ExampleReader(table, first, task_model.schema, options.decimal, labelled)
+                max_error = options.max_error or task_model.policy.max_error
+                if max_error and not labelled and (cause := unreachable(task_model.policy, max_error)):
                     warn(cause)
             example = readers[task].read(row)
             if not labelled and any(row.cells):
@@ -209,24 +212,26 @@ class Predictor:
             answers = {}
             for task in dict(chunk):
                 examples = [example for name, example in chunk if name == task]
-                answers[task] = _lines(self._judges[task], examples, options.max_error)
+                answers[task] = _lines(self._task_models[task], examples, options.max_error)
             for task, _ in chunk:
-                yield next(answers[task]) | ({"task": task} if len(self._judges) > 1 else {})
+                yield next(answers[task]) | ({"task": task} if len(self._task_models) > 1 else {})
 
 
-def _lines(judge: Judge, examples: Sequence[Example], max_error: float | None) -> Iterator[dict[str, Any]]:
-    """Where the choices are each row's own, a blank row has none."""
-    asked = [example for example in examples if example.offered or judge.schema.choices]
-    decided, rows = judge.decide(asked, max_error) if asked else None, iter(range(len(asked)))
+def _lines(
+    task_model: TaskModel, examples: Sequence[Example], max_error: float | None
+) -> Iterator[dict[str, Any]]:
+    """The output lines. If the task has no choices of its own, a blank row gets an empty answer."""
+    asked = [example for example in examples if example.offered or task_model.schema.choices]
+    decided, rows = task_model.decide(asked, max_error) if asked else None, iter(range(len(asked)))
     for example in examples:
-        if decided and (example.offered or judge.schema.choices):
-            yield _line(judge, example, decided, next(rows))
+        if decided and (example.offered or task_model.schema.choices):
+            yield _line(task_model, example, decided, next(rows))
         else:
             yield {"choice": None, "probabilities": {}, "abstain": True}
 
 
-def _line(judge: Judge, example: Example, decided: Decisions, row: int) -> dict[str, Any]:
-    schema, names, p = judge.schema, judge.names(example), decided.probabilities[row]
+def _line(task_model: TaskModel, example: Example, decided: Decisions, row: int) -> dict[str, Any]:
+    schema, names, p = task_model.schema, task_model.names(example), decided.probabilities[row]
     order = np.argsort(-p, kind="stable")[: decided.offered[row].sum()].tolist()
     line: dict[str, Any] = {
         "choice": names[order[0]],
@@ -239,7 +244,7 @@ def _line(judge: Judge, example: Example, decided: Decisions, row: int) -> dict[
         line["expected_level"] = float(p @ schema.levels)
     if unseen := example.new_choices(schema):
         line["unseen_choices"] = unseen
-    if judge.is_unseen_question(example):
+    if task_model.is_unseen_question(example):
         line["unseen_question"] = True
     return line
 
@@ -252,10 +257,10 @@ def predict_file(
     predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Say
 ) -> Iterator[str | bytes]:
     """One line a row, in the file's order and in bounded memory."""
-    schemas = [judge.schema for judge in predictor._candidates(options.task)]
+    schemas = [task_model.schema for task_model in predictor._candidates(options.task)]
     lone_text = next((s.text[0] for s in schemas if s.text and len(s.columns) == 1), None)
     wanted = predictor._wanted(options.task, labelled=False)
     with open_table(path, wanted, options.encoding, lone_text, sheet=options.sheet, keep_blank=True) as table:
         lines = enumerate(predictor._answers(table, options), 1)
         yield from written(({"row": number} | line for number, line in lines), out)
-    predictor._tell(table, say)
+    predictor._report_notes(table, say)

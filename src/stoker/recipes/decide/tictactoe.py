@@ -47,9 +47,9 @@ def positions(split: str, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
     """A position and its symmetries are in one split: a tenth for validation, and a fifth for the test."""
     boards = open_boards()
     classes = sorted(set(map(canonical, boards)))
-    places = np.random.default_rng(0).permutation(len(classes)) % 10
+    indices = np.random.default_rng(0).permutation(len(classes)) % 10
     splits = dict(
-        zip(classes, np.where(places < 2, "test", np.where(places < 3, "val", "train")), strict=True)
+        zip(classes, np.where(indices < 2, "test", np.where(indices < 3, "val", "train")), strict=True)
     )
     for board in rng.permutation([board for board in boards if splits[canonical(board)] == split]).tolist():
         yield {

@@ -27,7 +27,7 @@ from stoker.recipes.decide.evaluation.baselines import baseline_scores
 from stoker.recipes.decide.evaluation.finish import finish
 from stoker.recipes.decide.evaluation.metrics import Answers
 from stoker.recipes.decide.model import plugins
-from stoker.recipes.decide.model.calibration import Scores, fit_calibration
+from stoker.recipes.decide.model.calibration import Logits, fit_calibration
 from stoker.recipes.decide.model.losses import Loss
 from stoker.recipes.decide.model.network import Decider
 from stoker.recipes.decide.model.start import initialize
@@ -127,18 +127,18 @@ class _Objective:
 
     def score(self, model: Decider, batch: Batch) -> dict[str, Mean | Tensor]:
         scores, lexical = self._scores(model, batch), None if self.words else model.lexical(self.name, batch)
-        outputs = {name: getattr(batch, name) for name in ("offered", "shares", "acceptable", "any_of")}
+        outputs = {name: getattr(batch, name) for name in ("offered", "soft_labels", "acceptable", "any_of")}
         outputs |= {"loss": self._loss(scores, batch, training=False), "scores": scores}
         return outputs | ({} if lexical is None else {"lexical": lexical})
 
     def summarize(self, outputs: dict[str, Tensor]) -> dict[str, float]:
         """Calibrated, as the result will be: the raw loss rises with confidence as the model gains."""
         arrays = {name: as_array(tensor) for name, tensor in outputs.items()}
-        scores = Scores(self.data.schema, arrays["scores"], arrays.get("lexical"), arrays["offered"])
-        answers = Answers(arrays["shares"], arrays["acceptable"], arrays["any_of"])
+        scores = Logits(self.data.schema, arrays["scores"], arrays.get("lexical"), arrays["offered"])
+        answers = Answers(arrays["soft_labels"], arrays["acceptable"], arrays["any_of"])
         calibration = fit_calibration(scores, answers)
         found = {"nll": calibration.log_loss(scores, answers)}
-        if not scores.apart:
+        if not scores.multi_label:
             found["accuracy"] = float(
                 answers.accepts(calibration.probabilities(scores).argmax(axis=1)).mean()
             )

@@ -1,4 +1,4 @@
-"""From a task's arrays to batches."""
+"""A task's dataset over its cached arrays, and how rows are collated into batches."""
 
 import functools
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Ints
 
 @dataclass(frozen=True)
 class Batch:
-    """A column is a place among a row's scores: the task's choices, "none of these", then new choices."""
+    """A column indexes a row's logits: the task's choices, "none of these", then the row's new choices."""
 
     tokens: Tokens | None
     vectors: Tensor | None
-    """In place of the tokens, where the texts have been encoded already."""
+    """Text embeddings, instead of the tokens, if a frozen encoder has computed them already."""
     slots: Tensor
-    """[row, 1 + new choices]: which of those texts is the row's own, and which are its new choices."""
+    """[row, 1 + new choices]: indices into those texts, of the row's own and of its new choices."""
     numbers: Tensor
     categories: Tensor
     grids: Tensor
@@ -35,7 +35,7 @@ class Batch:
     term_starts: Tensor
     offered: Tensor
     """[row, column], as are the next two."""
-    shares: Tensor
+    soft_labels: Tensor
     acceptable: Tensor
     any_of: Tensor
 
@@ -59,10 +59,10 @@ class Rows:
     schema: Schema
     fingerprint: str = ""
     tokens: Ragged | None = None
-    """Of each of the arrays' texts."""
+    """The token ids of each text."""
     vectors: NDArray[np.float32] | None = None
     vector_rows: Ints | None = None
-    """Each text's place in `vectors`, where equal texts share one."""
+    """Each text's index in `vectors`. Equal texts have the same one."""
 
     def __len__(self) -> int:
         return len(self.arrays["any_of"])
@@ -74,25 +74,25 @@ class Rows:
     def most_new_choices(self) -> int:
         return int(np.diff(self.arrays["texts_starts"]).max()) - 1
 
-    def _spread(self, rows: Ints, name: str, values: Any = True) -> NDArray[Any]:
-        """[row, column], with `values` at the places that the ragged array lists."""
-        places = Ragged.named(self.arrays, name).take(rows)
-        width = len(self.schema.places) + self.most_new_choices
-        spread = np.zeros((len(rows), width), np.asarray(values).dtype)
-        spread[np.repeat(np.arange(len(rows)), np.diff(places.starts)), places.values] = values
-        return spread
+    def _dense(self, rows: Ints, name: str, values: Any = True) -> NDArray[Any]:
+        """Densify the ragged array `name` to [row, column], with `values` at the indices that it lists."""
+        indices = Ragged.named(self.arrays, name).take(rows)
+        width = len(self.schema.label_ids) + self.most_new_choices
+        dense = np.zeros((len(rows), width), np.asarray(values).dtype)
+        dense[np.repeat(np.arange(len(rows)), np.diff(indices.starts)), indices.values] = values
+        return dense
 
     def offered(self, rows: Ints) -> Bools:
-        offered, schema = self._spread(rows, "offered"), self.schema
+        offered, schema = self._dense(rows, "offered"), self.schema
         offered[~offered.any(axis=1), : len(schema.choices)] = True
-        offered[:, len(schema.choices) : len(schema.places)] = True
+        offered[:, len(schema.choices) : len(schema.label_ids)] = True
         return offered
 
     def answers(self, rows: Ints) -> Answers:
-        shares = self._spread(rows, "answers", Ragged.named(self.arrays, "shares").take(rows).values)
-        likeliest = (shares > 0) & (shares == shares.max(axis=1, keepdims=True))
-        acceptable = self._spread(rows, "acceptable") | likeliest
-        return Answers(shares.astype(np.float64), acceptable, self.arrays["any_of"][rows])
+        soft_labels = self._dense(rows, "answers", Ragged.named(self.arrays, "shares").take(rows).values)
+        likeliest = (soft_labels > 0) & (soft_labels == soft_labels.max(axis=1, keepdims=True))
+        acceptable = self._dense(rows, "acceptable") | likeliest
+        return Answers(soft_labels.astype(np.float64), acceptable, self.arrays["any_of"][rows])
 
     def batch(self, indices: Sequence[int]) -> Batch:
         rows, arrays = np.asarray(indices), self.arrays
@@ -117,14 +117,14 @@ class Rows:
             term_weights=torch.from_numpy(weights.values),
             term_starts=torch.from_numpy(terms.starts[:-1]),
             offered=torch.from_numpy(self.offered(rows)),
-            shares=torch.from_numpy(answers.shares).float(),
+            soft_labels=torch.from_numpy(answers.soft_labels).float(),
             acceptable=torch.from_numpy(answers.acceptable),
             any_of=torch.from_numpy(answers.any_of),
         )
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
-    """On the host, with any floats in float64."""
+    """To NumPy, with floats as float64."""
     return (tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()).numpy()
 
 

@@ -1,4 +1,4 @@
-"""Reading a table's rows by a task's schema. Training, scoring and prediction share every line."""
+"""Reading a table's rows into examples. Training, evaluation and prediction all use this code."""
 
 import itertools
 from collections import Counter
@@ -18,7 +18,7 @@ _ROWS_THAT_SETTLE_THE_DECIMAL_MARK = 5000
 
 
 def with_first(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
-    """Enough rows to settle how numbers are written, and then all rows, those included."""
+    """The first rows, to infer the number format from, and an iterator over all rows, those included."""
     rest = iter(rows)
     first = list(itertools.islice(rest, _ROWS_THAT_SETTLE_THE_DECIMAL_MARK))
     return first, itertools.chain(first, rest)
@@ -43,7 +43,7 @@ def question_key(question: str) -> str:
 
 def is_trained_question(question: str, schema: Schema) -> bool:
     return same_question(question, schema.question) or bool(
-        schema.known_questions.place(question_key(question))
+        schema.known_questions.index(question_key(question))
     )
 
 
@@ -76,7 +76,7 @@ class ExampleReader:
         self._needed = set(schema.never_blank)
         self._worded = {table.require(name) for name in schema.worded}
         self.words = Counter[str]()
-        """How many words were read as gaps, by the numeric column."""
+        """For each numeric column, how many words were read as missing values."""
         self.unfilled, self._filled_rows = list(schema.never_blank), 0
         """The columns of `never_blank` that have had no value here so far."""
 
@@ -134,7 +134,7 @@ class ExampleReader:
         return value if value == value else None
 
     def require_filled(self) -> None:
-        """After the last row. One row alone may simply have a gap."""
+        """Call after the last row: refuses a column that was always blank, unless there is only one row."""
         if self.unfilled and self._filled_rows > 1:
             names = listing(f'"{name}"' for name in self.unfilled)
             raise InputError(
@@ -149,7 +149,7 @@ class ExampleReader:
             cause = "this task's choices are fixed" if schema.text else "this task reads no text"
             raise InputError(
                 f'{place}: the choice "{new[0]}" was not seen in training, and {cause}. '
-                + suggest(new[0], schema.places)
+                + suggest(new[0], schema.label_ids)
             )
         if example.offered is None and not schema.choices:
             raise InputError(f'{place}: this task has no choices of its own. Give the row its "choices".')
@@ -158,5 +158,5 @@ class ExampleReader:
         if example.question and not schema.text and not is_trained_question(example.question, schema):
             raise InputError(
                 f'{place}: the question "{example.question[:80]}" was not seen in training, and this task '
-                "reads no text. Mend it, or rename the column if it is no question."
+                "reads no text. Fix it, or rename the column if it is no question."
             )

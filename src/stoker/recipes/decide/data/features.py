@@ -1,4 +1,4 @@
-"""From examples to arrays. Training and prediction share every line."""
+"""Featurising examples into arrays. Training and prediction both use this code."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from stoker.recipes.decide.data.columns.grids import fit_grid, grid_array
 from stoker.recipes.decide.data.examples import question_key
 from stoker.recipes.decide.data.lexicon import Lexicon
 from stoker.recipes.decide.data.schema import Example, Schema
-from stoker.recipes.decide.model.privacy import hidden
+from stoker.recipes.decide.model.privacy import round_knots
 
 _MOST_BINS = 128
 _ROWS_A_BIN = 100
@@ -26,7 +26,7 @@ Features = dict[str, NDArray[Any]]
 def fit_schema(
     schema: Schema, sample: Callable[[], Iterable[Example]], examples: Iterable[Example]
 ) -> Schema:
-    """Add what the training rows say about each column's values."""
+    """Add the training rows' statistics: quantile knots, category vocabularies, a grid's scale."""
     if schema.grid is not None:
         schema = dataclasses.replace(schema, grid=fit_grid(schema.grid, (e.grid for e in sample())))
     if not schema.has_record:
@@ -35,12 +35,12 @@ def fit_schema(
     columns = [column[~np.isnan(column)] for column in values.T]
     knots = [_knots(column) for column in columns]
     if schema.folds:  # a run of format 1 goes on with the quantiles themselves
-        knots = list(map(hidden, knots, columns))
+        knots = list(map(round_knots, knots, columns))
     counts = [Counter[str]() for _ in schema.categorical]
     for example in examples if counts else ():
         for count, value in zip(counts, example.categories, strict=True):
             count[value] += 1
-    # Values seen once share a vector, which is thus trained for the values never seen.
+    # Values seen once map to the unknown index, which trains its embedding for unseen values.
     categories = [
         sorted(v for v, seen in count.most_common(_MOST_CATEGORIES) if seen > 1) for count in counts
     ]
@@ -57,23 +57,23 @@ def _knots(values: NDArray[np.float64]) -> list[float]:
         counts = np.unique(values, return_counts=True)[1].astype(float)
         for _ in range(20):
             counts = np.minimum(counts, counts.sum() / bins)
-        places = np.searchsorted(np.cumsum(counts), np.linspace(0, counts.sum(), bins + 1))
-        knots = distinct[np.unique(np.minimum(places, len(distinct) - 1))]
+        indices = np.searchsorted(np.cumsum(counts), np.linspace(0, counts.sum(), bins + 1))
+        knots = distinct[np.unique(np.minimum(indices, len(distinct) - 1))]
     return [float(knot) for knot in knots]
 
 
 def featurize(schema: Schema, lexicon: Lexicon, examples: Sequence[Example]) -> Features:
-    """All that the model reads but the tokens, and the answers."""
+    """The model's inputs, other than tokens, and the labels."""
     terms = [lexicon.weigh(example.text) for example in examples]
-    question_place = functools.cache(lambda question: schema.known_questions.place(question_key(question)))
+    question_index = functools.cache(lambda question: schema.known_questions.index(question_key(question)))
     texts = ([key_of(text) for text in example.texts(schema)] for example in examples)
     return {
         **_records(schema, examples),
         "grids": grid_array(schema.grid, [example.grid for example in examples]),
-        "questions": np.array([question_place(e.question) for e in examples], np.int64),
+        "questions": np.array([question_index(e.question) for e in examples], np.int64),
         **Ragged.of_texts(example.state for example in examples).as_arrays("states"),
         **Ragged.of(texts, np.int64).as_arrays("texts"),
-        **Ragged.of((places for places, _ in terms), np.int32).as_arrays("terms"),
+        **Ragged.of((indices for indices, _ in terms), np.int32).as_arrays("terms"),
         **Ragged.of((weights for _, weights in terms), np.float32).as_arrays("term_weights"),
         **_choices(schema, examples),
     }
@@ -91,29 +91,29 @@ def _records(schema: Schema, examples: Sequence[Example]) -> Features:
     first, exact = 0, schema.roles is not None and not (schema.folds or schema.hashed)
     for column, values in enumerate(schema.categories):
         known = schema.known_categories[column]
-        place = functools.cache(known.place if exact else known.place_of_category)
-        categories[:, column] = [first + place(example.categories[column]) for example in examples]
+        index = functools.cache(known.index if exact else known.category_index)
+        categories[:, column] = [first + index(example.categories[column]) for example in examples]
         first += 1 + len(values)
-    # A number is a place among the knots, or NaN.
+    # A number becomes its fractional position among the knots, or NaN.
     return {"numbers": numbers.astype(np.float32), "categories": categories}
 
 
 def _choices(schema: Schema, examples: Sequence[Example]) -> Features:
-    """By their places among a row's scores. A row that offers nothing offers all the task's choices."""
-    offered, answers, shares, acceptable = [], [], [], []
+    """Choices and labels as logit indices. A row that offers nothing offers all the task's choices."""
+    offered, answers, soft_labels, acceptable = [], [], [], []
     for example in examples:
-        new = {name: place for place, name in enumerate(example.new_choices(schema), len(schema.places))}
-        place = (schema.places | new if new else schema.places).__getitem__
+        new = {name: index for index, name in enumerate(example.new_choices(schema), len(schema.label_ids))}
+        index = (schema.label_ids | new if new else schema.label_ids).__getitem__
         spread = {name: 1 / len(example.acceptable or ()) for name in example.acceptable or ()}
         answer = spread if example.answer is None else example.answer
-        offered.append(list(map(place, example.offered or ())))
-        answers.append(list(map(place, answer)))
-        shares.append(list(answer.values()))
-        acceptable.append(list(map(place, example.acceptable or ())))
+        offered.append(list(map(index, example.offered or ())))
+        answers.append(list(map(index, answer)))
+        soft_labels.append(list(answer.values()))
+        acceptable.append(list(map(index, example.acceptable or ())))
     return {
         **Ragged.of(offered, np.int32).as_arrays("offered"),
         **Ragged.of(answers, np.int32).as_arrays("answers"),
-        **Ragged.of(shares, np.float32).as_arrays("shares"),
+        **Ragged.of(soft_labels, np.float32).as_arrays("shares"),
         **Ragged.of(acceptable, np.int32).as_arrays("acceptable"),
         "any_of": np.array([example.answer is None for example in examples], bool),
     }

@@ -35,7 +35,7 @@ def term_keys(text: str) -> list[int]:
 
 
 def impersonal(text: str) -> str:
-    """Without names in e-mail addresses, and numbers as long as a phone's, which are no vocabulary."""
+    """Remove the user names of e-mail addresses and phone-length numbers, to keep them out of the model."""
     return _PERSONAL.sub(" ", text)
 
 
@@ -67,13 +67,13 @@ class Lexicon:
         return cls(np.array(keys, np.int64), idf.astype(np.float32))
 
     def weigh(self, text: str) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """The places of the text's terms, and their weights."""
+        """The vocabulary indices of the text's terms, and their TF-IDF weights."""
         keys, counts = np.unique(
             np.array(term_keys(text) if len(self.keys) else [], np.int64), return_counts=True
         )
-        places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
-        known = self.keys[places] == keys
-        places, kinds = places[known], keys[known] & 1
-        weights = (1 + np.log(counts[known])) * self.idf[places]
+        indices = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
+        known = self.keys[indices] == keys
+        indices, kinds = indices[known], keys[known] & 1
+        weights = (1 + np.log(counts[known])) * self.idf[indices]
         norms = np.sqrt(np.bincount(kinds, weights**2, minlength=2))
-        return places, (weights / norms[kinds]).astype(np.float32)
+        return indices, (weights / norms[kinds]).astype(np.float32)

@@ -40,10 +40,10 @@ def _padded(rows: Sequence[Any], dtype: type) -> NDArray[Any]:
 
 
 class Builder:
-    """Call it with rows: texts, or mappings from the task's columns to values, with None for a gap.
+    """Call it with rows: texts, or mappings from the task's columns to values, with None where missing.
 
-    A row may have "choices", a list of some of `choices`, and its own "question". What the model would read
-    in another way than this does, or refuse, raises an error.
+    A row may have "choices", a subset of `choices`, and its own "question". A row that Stoker would
+    refuse, or read differently, raises an error.
     """
 
     def __init__(self, name: str = "model", folder: Path = Path(__file__).parents[1]) -> None:
@@ -64,7 +64,7 @@ class Builder:
         values = list(map(self._values, records))
         asked = list(map(self._question, records))
         feed = {"offered": np.array([self._offered(row) for row in records])}
-        feed["questions"] = np.array([self._questions.place(_question_key(q)) for q in asked], np.int64)
+        feed["questions"] = np.array([self._questions.index(_question_key(q)) for q in asked], np.int64)
         feed |= self._texts(values, asked) if setup["text"] else {}
         if setup["numeric"]:
             feed["numbers"] = np.array([self._numbers(row) for row in values], np.float32)
@@ -158,7 +158,7 @@ class Builder:
         usual = _question_key(question) == _question_key(setup["question"])
         if setup["question_column"] == "required" and not question:
             raise ValueError('Every training row had a "question". Give each row its own.')
-        if question and not (setup["text"] or usual or self._questions.place(_question_key(question))):
+        if question and not (setup["text"] or usual or self._questions.index(_question_key(question))):
             raise ValueError(f'The question "{question[:80]}" was not seen in training.')
         return "" if usual and not setup["rows_ask"] else question
 
@@ -181,22 +181,22 @@ class Builder:
             }
             feed["attention_mask"] = np.array([[1, *e.attention_mask[1:]] for e in encoded], np.int64)
         if len(self._lexicon.keys):
-            places, weights = zip(*map(self._lexicon.weigh, texts), strict=True)
-            feed |= {"terms": _padded(places, np.int64), "term_weights": _padded(weights, np.float32)}
+            indices, weights = zip(*map(self._lexicon.weigh, texts), strict=True)
+            feed |= {"terms": _padded(indices, np.int64), "term_weights": _padded(weights, np.float32)}
         return feed
 
     def _numbers(self, row: Row) -> list[float]:
-        """Each one's place among its column's knots."""
+        """Each number's fractional position among its column's knots."""
         return [
             np.nan if row[name] is None else np.interp(row[name], knots, np.arange(len(knots)))
             for name, knots in zip(self._setup["numeric"], self._setup["knots"], strict=True)
         ]
 
     def _categories(self, row: Row) -> list[int]:
-        """Each column has one number for its rare values, and then one for each of the others."""
+        """Each column has one index for its unknown values, followed by one for each known value."""
         found, first, setup = [], 0, self._setup
         for name, hashes, known in zip(setup["categorical"], setup["categories"], self._known, strict=True):
-            found.append(first + known.place_of_category(row[name]))
+            found.append(first + known.category_index(row[name]))
             first += 1 + len(hashes)
         return found
 

@@ -1,4 +1,4 @@
-"""From a task's tables to split and cached rows. Memory holds a sample, and a few numbers a row."""
+"""From a task's tables to cached splits. Memory holds only a sample, and a few numbers per row."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,7 @@ from stoker.kit.lineage import Lineage
 from stoker.recipes.decide.data.batches import Rows
 from stoker.recipes.decide.data.features import featurize, fit_schema
 from stoker.recipes.decide.data.lexicon import Lexicon, impersonal
-from stoker.recipes.decide.data.reading import read_scored, read_training
+from stoker.recipes.decide.data.reading import read_held_out, read_training
 from stoker.recipes.decide.data.schema import Example, Schema, store, stored_examples
 from stoker.recipes.decide.data.splits.origin import Origin
 from stoker.recipes.decide.data.splits.split import Part, Split
@@ -59,11 +59,6 @@ class Prepared:
         return list(stored_examples(arrays, name="unknown")) if "unknown" in arrays else []
 
 
-def prepare(spec: TaskSpec, teacher: Teacher | None = None) -> Prepared:
-    """A task alone, and from nothing."""
-    return prepare_all({"": spec}, {"": teacher}, {"": Origin()})[""]
-
-
 def prepare_all(
     specs: Mapping[str, TaskSpec], teachers: Mapping[str, Teacher | None], origins: Mapping[str, Origin]
 ) -> dict[str, Prepared]:
@@ -72,7 +67,7 @@ def prepare_all(
         teacher, origin = teachers[name], origins[name]
         source, schema = read_training(spec, teacher, origin)
         paths = {split: path for split, path in spec.split_paths().items() if split != "train"}
-        files = {split: read_scored(path, spec, schema, source) for split, path in paths.items()}
+        files = {split: read_held_out(path, spec, schema, source) for split, path in paths.items()}
         splits[name] = Split(spec, schema, source, files, origin, teacher.lineage if teacher else Lineage())
         splits[name].notes[:0] = [note for read in (source, *files.values()) for note in read.notes]
         schemas[name] = _salted(schema, splits[name], origin)
@@ -85,12 +80,12 @@ def prepare_all(
 
 
 def sample_of(rows: Ints) -> Ints:
-    """As many as it takes to settle a column's range, a lexicon or a baseline."""
+    """A sample large enough to fit a column's knots, a lexicon or a baseline."""
     return np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_SAMPLED])
 
 
 def _salted(schema: Schema, split: Split, origin: Origin) -> Schema:
-    """So that hashes match those of the --init model, and those of no other model or table."""
+    """Salt the hashes of values, so that they match only those of the --init model."""
     assert schema.roles is not None
     salt = origin.roles and origin.roles.salt
     salt = salt or hash_of(xxhash.xxh3_64_hexdigest(np.unique(split.records("train")).tobytes()), "salt")
@@ -125,7 +120,7 @@ def _write(
         if part.source is not train.source:
             notes += splits.add_file(name, part, split.records(name))
             continue
-        # Validation asks how often the model is right, so there the teacher only fills gaps.
+        # Validation measures against the true labels, so there the teacher labels only unlabelled rows.
         weight = spec.teacher_weight if name == "train" else 0
         splits.add(name, stored_examples(part.source.arrays, part.rows), weight)
         writer.add(f"{name}-records", split.records(name))
@@ -140,7 +135,7 @@ def _write(
 
 
 def _fitted(schema: Schema, train: Part, records: Keys) -> tuple[Schema, Lexicon]:
-    """From one copy of each record, so that oversampling makes no rare value or term a common one."""
+    """Fit on deduplicated rows, so that oversampling cannot make a rare value or term look common."""
     arrays, rows = train.source.arrays, train.rows
     if schema.folds and (schema.text or len(schema.columns) > 1):  # else each category would come once
         rows = np.sort(rows[np.unique(records, return_index=True)[1]])
@@ -162,7 +157,7 @@ class _SplitWriter:
     def add(self, name: str, examples: Iterable[Example], teacher_weight: float = 0) -> None:
         # A teacher counts by its files: on another machine, its probabilities differ in their last bits.
         taught = self.teacher and name != "test" and [self.teacher.digest, teacher_weight]
-        digest = xxhash.xxh3_64(ascii([taught, self.schema.places, self.schema.descriptions]).encode())
+        digest = xxhash.xxh3_64(ascii([taught, self.schema.label_ids, self.schema.descriptions]).encode())
         for chunk in in_chunks(examples):
             digest.update(store(dataclasses.replace(e, taught=None) for e in chunk).values.data)
             self.writer.add(f"{name}-answered", np.array([example.is_answered for example in chunk]))
@@ -176,9 +171,9 @@ class _SplitWriter:
         schema, file, unknown, known = self.schema, part.source, list[Example](), list[int]()
 
         def examples() -> Iterable[Example]:
-            for place, example in enumerate(stored_examples(file.arrays, part.rows)):
+            for index, example in enumerate(stored_examples(file.arrays, part.rows)):
                 for scored in answerable([example], schema, unknown):
-                    known.append(place)
+                    known.append(index)
                     yield scored
 
         self.add(name, examples())

@@ -22,8 +22,8 @@ from stoker.inputs.sniffing import sniff
 from stoker.inputs.tables import Row, Table, read_table
 from stoker.inputs.unpacking import content_key, unpacked
 from stoker.recipes.decide.data.columns.answers import Spelling, usual_spellings
-from stoker.recipes.decide.data.columns.choices import Tally, declared
-from stoker.recipes.decide.data.columns.layout import answer_columns, as_the_teachers, infer_schema
+from stoker.recipes.decide.data.columns.choices import ChoiceCounts, declared
+from stoker.recipes.decide.data.columns.infer_schema import answer_columns, as_the_teachers, infer_schema
 from stoker.recipes.decide.data.examples import (
     HEADING,
     NO_ANSWER,
@@ -49,7 +49,7 @@ class Source:
 
     name: str
     key: str
-    """Of all that decides how they were read."""
+    """A digest of all that decides how they were read."""
     arrays: Arrays
     cells: Cells
     notes: list[str]
@@ -90,7 +90,7 @@ def read_training(spec: TaskSpec, teacher: Teacher | None, origin: Origin) -> tu
     return source, dataclasses.replace(schema, never_blank=source.cells.never_blank(plain) * schema.folds)
 
 
-def read_scored(path: Path, spec: TaskSpec, schema: Schema, training: Source) -> Source:
+def read_held_out(path: Path, spec: TaskSpec, schema: Schema, training: Source) -> Source:
     """The file of --val or --test."""
 
     def write(writer: Writer) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _answered(table: Table, schema: Schema, spec: TaskSpec) -> Iterator[_Read]:
     reader = ExampleReader(table, first, schema, spec.decimal, True, Spelling(schema, exact=not schema.folds))
     keys = CellKeyReader(table, first, schema, spec.decimal, table.columns)
     for row in rows:
-        if is_heading(example := reader.read(row), schema.places) and schema.folds:
+        if is_heading(example := reader.read(row), schema.label_ids) and schema.folds:
             table.oddities[HEADING] += 1
         elif example.is_answered:
             yield _Read(example, keys.read(row, example), table.place(row))
@@ -134,19 +134,21 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None, origin: Orig
     wanted += [*teacher.schema.answers.names, *teacher.schema.columns] if teacher else []
     with _opened(spec.data, wanted, lone_text, spec, origin.format1) as table:
         spec = as_the_teachers(table, spec, teacher.schema.answers) if teacher else spec
-        answers, places = answer_columns(table, spec, teacher.schema.answers if teacher else None)
+        answers, label_columns = answer_columns(table, spec, teacher.schema.answers if teacher else None)
         spec = with_inherited(table, spec, origin.roles, answers.names) if origin.roles else spec
         schema = declared(spec, answers, teacher.schema if teacher else None)
         with _scratch() as spool:
-            sample, stride = _sample(table, [] if teacher or schema.kind == "several" else places, spool)
+            sample, stride = _sample(
+                table, [] if teacher or schema.kind == "several" else label_columns, spool
+            )
             if not origin.format1:  # a heading would hide that a column goes with the answers
-                sample = [row for row in sample if _has_input(row, places)] or sample
+                sample = [row for row in sample if _has_input(row, label_columns)] or sample
             schema, notes = infer_schema(table, sample, stride, spec, schema, origin)
-            labels = (row.cells[column] for row in sample for column in places if not answers.votes)
+            labels = (row.cells[column] for row in sample for column in label_columns if not answers.votes)
             reading = _TrainingReader(spec, schema, teacher, table.columns, usual_spellings(labels, schema))
             spool.seek(0)
             rows = (Row(*json.loads(line)) for line in spool)
-            _add(writer, reading.read(table, rows, bool(places)), schema.folds)
+            _add(writer, reading.read(table, rows, bool(label_columns)), schema.folds)
     notes += table.notes()
     if spec.unlabelled is not None and teacher is not None:
         wanted = [*wanted_columns(schema, labelled=False), *teacher.schema.columns]
@@ -154,16 +156,16 @@ def _write(writer: Writer, spec: TaskSpec, teacher: Teacher | None, origin: Orig
             _add(writer, reading.read(more, more.rows, labelled=False), schema.folds)
         notes += more.notes()
     if not writer.length("cells"):
-        raise _no_answers(table, places)
+        raise _no_answers(table, label_columns)
     return {
         "schema": dataclasses.asdict(reading.schema(table.name, writer.length("cells"))),
         "columns": list(map(column_key, table.columns)),
-        "notes": notes + reading.tally.notes(),
+        "notes": notes + reading.counts.notes(),
     }
 
 
 class _TrainingReader:
-    """Reads the training rows, and gathers what only all of them can tell."""
+    """Reads the training rows, and collects the statistics that need all of them."""
 
     def __init__(
         self,
@@ -173,11 +175,11 @@ class _TrainingReader:
         columns: Sequence[str],
         spellings: dict[str, str],
     ) -> None:
-        self._spec, self._teacher, self._columns, self.tally = spec, teacher, columns, Tally(schema)
+        self._spec, self._teacher, self._columns, self.counts = spec, teacher, columns, ChoiceCounts(schema)
         self._usual = spellings if schema.folds else None
         # Until it is known which numeric columns have words, all may.
         self._schema = dataclasses.replace(schema, worded=schema.numeric if schema.folds else [])
-        self._words, self._answers = Counter[str](), {*schema.places}
+        self._words, self._answers = Counter[str](), {*schema.label_ids}
 
     def read(self, table: Table, rows: Iterable[Row], labelled: bool) -> Iterator[_Read]:
         (first, rows), schema, decimal = with_first(rows), self._schema, self._spec.decimal
@@ -201,20 +203,20 @@ class _TrainingReader:
                 doubtful.append((row, read))
                 continue
             self._answers.update(example.answers if example.offered is None else ())
-            self.tally.add(table, row, example)
+            self.counts.add(table, row, example)
             yield read
         for row, read in doubtful:
             if is_heading(read.example, self._answers):
                 table.oddities[HEADING] += 1
             else:
-                self.tally.add(table, row, read.example)
+                self.counts.add(table, row, read.example)
                 yield read
         self._words += reader.words
 
     def schema(self, source: str, rows: int) -> Schema:
         for name in (name for name, count in self._words.items() if count >= rows):
             raise InputError(f'{source}: column "{name}" has words and no number. Drop it from --numeric.')
-        return dataclasses.replace(self.tally.schema(source), worded=sorted(self._words))
+        return dataclasses.replace(self.counts.schema(source), worded=sorted(self._words))
 
 
 def _has_input(row: Row, answers: list[int]) -> bool:
@@ -241,7 +243,7 @@ def _scratch() -> TextIO:
 
 
 def _sample(table: Table, answers: list[int], spool: TextIO) -> tuple[list[Row], int]:
-    """Evenly spaced rows, with one of `answers` if any are given, and their stride. All go to `spool`."""
+    """Copy all rows to `spool`. Returns an evenly spaced sample of the labelled ones, and its stride."""
     sample: list[Row] = []
     stride, count = 1, 0
     with writing(Path(tempfile.gettempdir())):

@@ -23,10 +23,10 @@ COLUMN_KINDS: tuple[ColumnKind, ...] = ("text", "numeric", "categorical", "ignor
 
 @dataclass(frozen=True)
 class Roles:
-    """What a run made of its table's columns, which one that starts from its weights takes over."""
+    """The roles that a run gave its table's columns. A run started from it with --init inherits them."""
 
     named: dict[str, ColumnKind] = field(default_factory=dict)
-    """By a flag."""
+    """The kinds that were set by a flag."""
     inferred: dict[str, ColumnKind] = field(default_factory=dict)
     group: str | None = None
     grid: str | None = None
@@ -86,9 +86,9 @@ class Schema:
     reads_offers: bool = True
     """False if the column of choices has another use."""
     questions: list[str] = field(default_factory=list)
-    """Those of the rows' own that have a vector."""
+    """The rows' own questions that have a learned embedding."""
     choices: list[str] = field(default_factory=list)
-    """Those with a vector of their own. A score's are in their order."""
+    """The choices that have a learned embedding. A score's are in level order."""
     descriptions: dict[str, str] = field(default_factory=dict)
     none: str | None = None
     levels: list[float] = field(default_factory=list)
@@ -98,15 +98,15 @@ class Schema:
     knots: list[list[float]] = field(default_factory=list)
     """For each numeric column, the rising values between which the model interpolates."""
     categories: list[list[str]] = field(default_factory=list)
-    """For each categorical column, the values with a vector of their own."""
+    """For each categorical column, its vocabulary."""
     decimal: Decimal | None = None
     """The mark of the training file, if it showed one."""
     worded: list[str] = field(default_factory=list)
-    """The numeric columns in which a word is a gap."""
+    """The numeric columns in which a word counts as a missing value."""
     never_blank: list[str] = field(default_factory=list)
-    """The columns whose gaps the model has learnt nothing about."""
+    """The columns that had no missing value in training."""
     folds: bool = False
-    """Whether a value's spellings are read as one. Format 1 read them as they were."""
+    """Whether variant spellings of a value are normalised. Format 1 did not do so."""
     roles: Roles | None = None
     hashed: bool = False
     """Whether `categories` and `questions` hold hashes, as they do in a model folder."""
@@ -152,9 +152,9 @@ class Schema:
         return bool(self.text) and self.kind in ("one", "several")
 
     @functools.cached_property
-    def places(self) -> dict[str, int]:
-        """The first columns of a row's scores: the choices, then "none of these". New choices follow."""
-        return {name: place for place, name in enumerate(self.choices + ([self.none] if self.none else []))}
+    def label_ids(self) -> dict[str, int]:
+        """Each choice's index in a row's logits, with "none of these" last. A row's new choices follow."""
+        return {name: index for index, name in enumerate(self.choices + ([self.none] if self.none else []))}
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +170,7 @@ class Example:
     offered: dict[str, str] | None
     """The row's own choices, sorted, with their descriptions. None for all of the task's."""
     answer: dict[str, float] | None = None
-    """Each answer's share. None if the row has no answer, or only acceptable ones."""
+    """The soft label. None if the row has no answer, or only acceptable ones."""
     acceptable: list[str] | None = None
     taught: dict[str, float] | None = None
     """The teacher's probabilities."""
@@ -184,7 +184,7 @@ class Example:
 
     @property
     def is_simple(self) -> bool:
-        """Whether another case could come out the same: it has no fraction, and two words at most."""
+        """Whether a separate case could look the same: only whole numbers, and two words at most."""
         numbers = (value for value in (*self.numbers, *self.grid) if isinstance(value, float))
         return len(self.text.split(maxsplit=2)) <= 2 and all(value.is_integer() for value in numbers)
 
@@ -194,12 +194,12 @@ class Example:
 
     @property
     def answers(self) -> list[str]:
-        """All that count, the likeliest first."""
-        shares = self.answer or {}
-        return [*sorted(shares, key=lambda name: -shares[name]), *(self.acceptable or ())]
+        """Every answer that counts as right, the likeliest first."""
+        soft_label = self.answer or {}
+        return [*sorted(soft_label, key=lambda name: -soft_label[name]), *(self.acceptable or ())]
 
     def new_choices(self, schema: Schema) -> list[str]:
-        return [name for name in self.offered or () if name not in schema.places]
+        return [name for name in self.offered or () if name not in schema.label_ids]
 
     def texts(self, schema: Schema) -> list[str]:
         """All that the text encoder reads: the state, then each new choice."""
@@ -208,7 +208,7 @@ class Example:
 
 
 def choice_text(name: str, description: str = "") -> str:
-    """With card_arrival and CardArrival as the words they are. A name such as "B" only marks a place."""
+    """The text to embed: card_arrival and CardArrival become words, and a mere "B" or "2" is dropped."""
     words = re.sub(r"_+|(?<=[a-z])(?=[A-Z])", " ", name)
     if not description:
         return words

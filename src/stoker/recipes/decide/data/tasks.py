@@ -37,7 +37,7 @@ class TaskSpec(TaskConfig):
     rows: int = 100_000
     """The most training rows to take from the generator. The other splits get a fifth as many."""
     weight: float = 1.0
-    """The task's share of the steps, and of the mean that selects the weights."""
+    """The task's weight in the split of the steps, and in the mean that selects the best checkpoint."""
     state: str | None = None
     """The column that `state_encoder` reads."""
     state_encoder: str | None = None

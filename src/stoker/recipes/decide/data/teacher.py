@@ -1,4 +1,4 @@
-"""Another decide model, whose probabilities are the targets."""
+"""A teacher for distillation: another decide model, whose probabilities are the soft labels."""
 
 import dataclasses
 import functools
@@ -16,8 +16,8 @@ from stoker.kit.lineage import lineage_of
 from stoker.kit.stored import read_setup
 from stoker.recipes.decide.data.examples import ExampleReader
 from stoker.recipes.decide.data.schema import Example
-from stoker.recipes.decide.model.judge import Judge
 from stoker.recipes.decide.model.stored import Setup, load_model
+from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.runs.files import checksum
 from stoker.runs.model_folder import MANIFEST, open_model
 
@@ -46,9 +46,9 @@ class Teacher:
         self.lone_text = self.schema.text[0] if self.schema.columns == self.schema.text[:1] else None
 
     @functools.cached_property
-    def _judge(self) -> Judge:
+    def _task_model(self) -> TaskModel:
         model, setup = load_model(self._folder, self._device)
-        return Judge(model, self._task, setup.tasks[self._task].policy, self._device)
+        return TaskModel(model, self._task, setup.tasks[self._task].policy, self._device)
 
     def answers(
         self, table: Table, first: Sequence[Row], rows: Iterable[Row], decimal: Decimal | None
@@ -58,15 +58,15 @@ class Teacher:
             examples = [reader.read(row) for row in chunk]
             for row, example in zip(chunk, examples, strict=True):
                 reader.require_answerable(row, example)
-            decided = self._judge.decide(examples)
+            decided = self._task_model.decide(examples)
             for row, example, p in zip(chunk, examples, decided.probabilities, strict=True):
-                names, kept = self._judge.names(example), np.flatnonzero(p >= min(_LEAST_KEPT, p.max()))
+                names, kept = self._task_model.names(example), np.flatnonzero(p >= min(_LEAST_KEPT, p.max()))
                 total = 1 if self.schema.kind == "several" else p[kept].sum()
-                yield row, {names[place]: float(p[place] / total) for place in kept}
+                yield row, {names[index]: float(p[index] / total) for index in kept}
 
 
 def with_teacher(example: Example, weight: float) -> Example:
-    """The example with the target that it trains on."""
+    """Mix the teacher's probabilities into the example's label."""
     if example.taught is None or (example.is_answered and weight == 0):
         return dataclasses.replace(example, taught=None)
     acceptable = example.acceptable or []

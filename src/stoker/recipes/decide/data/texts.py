@@ -37,7 +37,7 @@ def tokenized(rows: Rows, encoder: TextEncoder, split: str, say: Say) -> Rows:
 
 
 def encoded(rows: Rows, model: Decider, say: Say = lambda note: None) -> Rows:
-    """Each distinct text is read once, whatever the launches."""
+    """The rows with their texts' embeddings. Each distinct text is encoded once, across restarts too."""
     assert model.encoder is not None
 
     def write(writer: Writer) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""One value, however it was spelt: by a person, by a spreadsheet, or by pandas on its way through.
+"""Normalising a value, however a person, a spreadsheet or pandas spelt it.
 
 An ONNX export holds a copy of this file and of `names`, so it imports nothing else of Stoker's.
 """
@@ -15,7 +15,7 @@ from stoker.inputs.names import folded
 LONGEST_TEXT = 100_000
 """Characters. No encoder reads as many, and a longer text would cost memory for nothing."""
 
-# What pandas.read_csv takes for a gap, so that a file and its data frame cannot differ.
+# What pandas.read_csv takes for a missing value, so that a file and its data frame cannot differ.
 _GAP_WORDS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "#NA", "-nan", "-NaN", "None")
 _GAP_CATEGORIES = {word.lower() for word in _GAP_WORDS} - {"none"}
 _TYPED = re.compile(r"true|false|[-+]?\d+\.0+|\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.+z -]{0,20}", re.IGNORECASE)
@@ -31,7 +31,7 @@ def text_value(cell: str) -> str:
 
 
 def category_value(cell: str) -> str:
-    """Folded, with "" for a gap, and a time in UTC if it has a zone."""
+    """Folded, with "" for a missing value, and a time in UTC if it has a zone."""
     value = folded(" ".join(cell[:LONGEST_TEXT].split()))
     if ":" in value and _TYPED.fullmatch(value):
         with contextlib.suppress(ValueError, OverflowError):
@@ -52,21 +52,21 @@ def hash_of(value: str, salt: str) -> str:
 
 
 class Vocabulary:
-    """The values that have a vector, by their hashes. Places count from 1, and 0 is any other value."""
+    """Maps values, by their hashes, to embedding indices from 1. An unknown value is 0."""
 
     def __init__(self, hashes: Sequence[str], salt: str) -> None:
-        self._places, self._salt = {name: place for place, name in enumerate(hashes, 1)}, salt
+        self._indices, self._salt = {name: index for index, name in enumerate(hashes, 1)}, salt
 
-    def place(self, value: str) -> int:
-        return self._places.get(hash_of(value, self._salt), 0)
+    def index(self, value: str) -> int:
+        return self._indices.get(hash_of(value, self._salt), 0)
 
-    def place_of_category(self, value: str) -> int:
-        return next(filter(None, map(self.place, _spellings(value))), 0)
+    def category_index(self, value: str) -> int:
+        return next(filter(None, map(self.index, _spellings(value))), 0)
 
     def with_lost_zeros(self, number: str) -> str:
         """The code, such as 007, that a data frame has made a number of."""
         padded = (number.zfill(width) for width in range(len(number), _MOST_DIGITS))
-        known = [code for code in padded if self.place(code)] if number.isdecimal() else []
+        known = [code for code in padded if self.index(code)] if number.isdecimal() else []
         if len(known) > 1:
             raise ValueError(f"the number {number} could be the code {known[0]} or {known[1]}")
         return known[0] if known else number

@@ -11,9 +11,9 @@ from stoker.recipes.decide.data.schema import MOST_CHOICES, Example, Schema
 from stoker.recipes.decide.evaluation import metrics
 from stoker.recipes.decide.evaluation.metrics import Answers, Bools
 from stoker.recipes.decide.model.abstention import RISK, rows_needed
-from stoker.recipes.decide.model.calibration import Scores, withheld
-from stoker.recipes.decide.model.judge import Judge
+from stoker.recipes.decide.model.calibration import Logits, withheld
 from stoker.recipes.decide.model.policy import Decisions, Policy
+from stoker.recipes.decide.model.task_model import TaskModel
 
 _CONFIDENT = 0.9
 
@@ -22,11 +22,11 @@ def answerable(examples: Iterable[Example], schema: Schema, unknown: list[Exampl
     """The rows whose answers are on offer. The others go to `unknown`."""
     for example in examples:
         if example.offered is not None and not schema.takes_new_choices:
-            offered = {name: text for name, text in example.offered.items() if name in schema.places}
+            offered = {name: text for name, text in example.offered.items() if name in schema.label_ids}
             example = dataclasses.replace(example, offered=offered)
         offers = example.offered is not None or schema.choices
         if offers and all(
-            name in schema.places or name in (example.offered or ()) for name in example.answers
+            name in schema.label_ids or name in (example.offered or ()) for name in example.answers
         ):
             yield example
         else:
@@ -40,7 +40,7 @@ def as_questions(unknown: Iterable[Example], schema: Schema) -> list[Example]:
 
 
 def _unknown_answers(unknown: Iterable[Example], schema: Schema) -> list[str]:
-    return sorted({name for example in unknown for name in example.answers} - schema.places.keys())
+    return sorted({name for example in unknown for name in example.answers} - schema.label_ids.keys())
 
 
 def describe_unknown(unknown: Sequence[Example], schema: Schema) -> str:
@@ -57,9 +57,9 @@ def sets_with_missed(
 ) -> tuple[Bools, Bools]:
     """What was picked and what is true, with a row for each of `unknown`, for which nothing was picked."""
     new = _unknown_answers(unknown, schema)
-    places = schema.places | {name: place for place, name in enumerate(new, picked.shape[1])}
+    places = schema.label_ids | {name: place for place, name in enumerate(new, picked.shape[1])}
     margins = (0, len(unknown)), (0, len(new))
-    true = np.pad(answers.shares >= 0.5, margins)
+    true = np.pad(answers.soft_labels >= 0.5, margins)
     for row, example in enumerate(unknown, len(picked)):
         true[row, [places[name] for name in example.answers]] = True
     return np.pad(picked, margins), true
@@ -82,11 +82,11 @@ def measure(
         sets = metrics.score_sets(*sets_with_missed(decided.picked, answers, unknown, schema))
         return metrics.score_several(p, decided.picked, decided.offered, answers) | sets
     found = metrics.score(p, answers)
-    if answers.any_of.any() or (answers.acceptable & (answers.shares == 0)).any():
+    if answers.any_of.any() or (answers.acceptable & (answers.soft_labels == 0)).any():
         found["acceptable_accuracy"] = float(answers.accepts(top).mean())
     if schema.kind == "score":
         found["mae"] = float(np.abs((p - answers.targets(p)) @ schema.levels).mean())
-    if schema.kind == "yes-no" and len(set(yes := answers.shares[:, 1] >= 0.5)) == 2:
+    if schema.kind == "yes-no" and len(set(yes := answers.soft_labels[:, 1] >= 0.5)) == 2:
         from sklearn.metrics import roc_auc_score
 
         found["auroc"] = float(roc_auc_score(yes, p[:, 1]))
@@ -97,17 +97,17 @@ def measure(
 
 
 def assess(
-    judge: Judge,
+    judge: TaskModel,
     examples: Sequence[Example],
-    scored: tuple[Scores, Answers],
+    scored: tuple[Logits, Answers],
     unknown: Sequence[Example],
     split: str,
     max_error: float | None = None,
     copies: float = 1,
 ) -> dict[str, Any]:
     (scores, answers), schema = scored, judge.schema
-    decided = judge.decide_scored(examples, scores, max_error)
-    right = with_missed(decided.right(answers, scores.apart), unknown)
+    decided = judge.decide_from_logits(examples, scores, max_error)
+    right = with_missed(decided.right(answers, scores.multi_label), unknown)
     found = measure(decided, answers, schema, unknown)
     tables = {"rows by their choices": _by_choices(judge, decided, scores, answers, unknown)}
     if schema.none is not None:
@@ -115,7 +115,7 @@ def assess(
     headline = "acceptable_accuracy" if "acceptable_accuracy" in found else "accuracy"
     summary: dict[str, Any] = {
         "metrics": found,
-        "intervals": {} if scores.apart else {headline: metrics.accuracy_interval(right, copies)},
+        "intervals": {} if scores.multi_label else {headline: metrics.accuracy_interval(right, copies)},
         "scored_on": {"split": split, "rows": len(right), "unit": "rows", "unknown_answers": len(unknown)},
         "tables": {title: table for title, table in tables.items() if table},
     }
@@ -131,7 +131,7 @@ def assess(
 
 
 def _by_choices(
-    judge: Judge, decided: Decisions, scores: Scores, answers: Answers, unknown: Sequence[Example]
+    judge: TaskModel, decided: Decisions, scores: Logits, answers: Answers, unknown: Sequence[Example]
 ) -> dict[str, dict[str, float]]:
     schema, unseen = judge.schema, scores.unseen
     parts = {"all seen in training": ~unseen, "some unseen": unseen}
@@ -145,13 +145,13 @@ def _by_choices(
             offered = dict.fromkeys(sorted(offers), "")
             rows = [dataclasses.replace(e, offered=offered) for e in unknown if set(e.answers) <= set(offers)]
             if len(offers) > 1 and rows:
-                their_scores, their_answers = judge.score(rows)
+                their_scores, their_answers = judge.logits(rows)
                 lines[name] = judge.policy.decide(their_scores), their_answers
     table = {name: {"rows": len(part[0].top), **measure(*part, schema)} for name, part in lines.items()}
     return table if len(table) > 1 else {}
 
 
-def _without_answers(policy: Policy, scores: Scores, answers: Answers) -> dict[str, dict[str, float]]:
+def _without_answers(policy: Policy, scores: Logits, answers: Answers) -> dict[str, dict[str, float]]:
     """What "none of these" is for, beside what a softmax without it does."""
     scores, _ = withheld(scores, answers)
     if not len(scores.own):

@@ -36,7 +36,7 @@ def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
     makers: dict[str, Maker] = {"tfidf": _tfidf} if len(data.lexicon.keys) and data.schema.choices else {}
     if data.schema.has_record or data.schema.grid:
         makers["boosting"] = _boosting
-    if quick := [name for name in makers if len(data.schema.places) > _MOST_CHOICES[name]]:
+    if quick := [name for name in makers if len(data.schema.label_ids) > _MOST_CHOICES[name]]:
         makers = {name: make for name, make in makers.items() if name not in quick} | {
             "centroids": _centroids
         }
@@ -50,7 +50,7 @@ def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
 def _fit(data: Prepared, make: Maker) -> Entry:
     from sklearn.exceptions import ConvergenceWarning
 
-    train, known = data.splits["train"], len(data.schema.places)
+    train, known = data.splits["train"], len(data.schema.label_ids)
     rows, (estimator_for, inputs) = sample_of(np.arange(data.size("train"))), make(data)
     places, shares = (Ragged.named(train, name).take(rows) for name in ("answers", "shares"))
     owners = np.repeat(np.arange(len(rows)), np.diff(places.starts))

@@ -27,17 +27,17 @@ def evaluate_file(predictor: "Predictor", path: Path, options: Evaluating, say: 
         by_task = _to_score(predictor, table, options, say)
     summaries = {}
     for task, rows in sorted(by_task.items()):
-        judge = predictor._judges[task]
+        judge = predictor._task_models[task]
         examples = list(answerable(rows, judge.schema, unknown := list[Example]()))
         if not examples:
-            choices = listing(judge.schema.places)
+            choices = listing(judge.schema.label_ids)
             raise InputError(f"{table.name} has no row with an answer that the model knows ({choices}).")
         if unknown:
             say(f"{table.name}: {describe_unknown(unknown, judge.schema)}")
         summaries[task] = assess(
-            judge, examples, judge.score(examples), unknown, table.name, options.max_error
+            judge, examples, judge.logits(examples), unknown, table.name, options.max_error
         )
-    predictor._tell(table, say)
+    predictor._report_notes(table, say)
     return combined(summaries, {name: task.weight for name, task in predictor._setup.tasks.items()})
 
 
@@ -53,7 +53,7 @@ def _to_score(
     answered, cell_keys = [], []
     for task, row, example in predictor._examples(table, first, rows, options, labelled=True):
         table.oddities[NO_ANSWER] += not example.is_answered
-        if is_heading(example, predictor._judges[task].schema.places):
+        if is_heading(example, predictor._task_models[task].schema.label_ids):
             table.oddities[HEADING] += 1
         elif example.is_answered:
             answered.append((task, example))

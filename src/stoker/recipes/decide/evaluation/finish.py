@@ -25,11 +25,11 @@ from stoker.recipes.decide.evaluation.assessment import (
 )
 from stoker.recipes.decide.evaluation.metrics import Answers, Floats
 from stoker.recipes.decide.evaluation.pictures import pictures
-from stoker.recipes.decide.model.calibration import Scores, isotonic
-from stoker.recipes.decide.model.judge import Judge
+from stoker.recipes.decide.model.calibration import Logits, isotonic
 from stoker.recipes.decide.model.network import Decider
 from stoker.recipes.decide.model.policy import Decisions, Policy, fit_policy, with_evidence
 from stoker.recipes.decide.model.stored import Setup, TaskSetup, save_setup
+from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.report.pictures import Pictures
 
 BaselineScores = Mapping[str, Mapping[str, Floats]]
@@ -49,7 +49,7 @@ def finish(
     fix_weights(model.to(device.where).eval())
     setups, summaries, drawn = {}, {}, Pictures()
     for name, data in tasks.items():
-        judge = Judge(model, name, Policy(), device)
+        judge = TaskModel(model, name, Policy(), device)
         policy, summaries[name] = _conclude(judge, data, baseline_scores[name], config.freeze_encoder)
         drawn += summaries[name].pop("pictures")
         setups[name] = TaskSetup(data.schema, policy, data.spec.weight, data.spec.state_encoder)
@@ -58,23 +58,25 @@ def finish(
 
 
 def _conclude(
-    judge: Judge, data: Prepared, baseline_scores: BaselineScores, frozen: bool
+    judge: TaskModel, data: Prepared, baseline_scores: BaselineScores, frozen: bool
 ) -> tuple[Policy, dict[str, Any]]:
     final = "test" if "test" in data.splits else "val"
     examples = {split: list(stored_examples(data.splits[split])) for split in {"val", final}}
     if frozen and data.schema.text:
-        scored = {split: judge.score_encoded(encoded(data.rows(split), judge.model)) for split in examples}
+        scored = {
+            split: judge.logits_of_encoded(encoded(data.rows(split), judge.model)) for split in examples
+        }
     else:
-        scored = {split: judge.score(rows) for split, rows in examples.items()}
+        scored = {split: judge.logits(rows) for split, rows in examples.items()}
     # The teacher's answers may set a temperature, but they say nothing of how often the model is wrong.
     true = data.splits["val"]["answered"]
     # Nor is a copy further evidence.
     told = np.intersect1d(
         np.flatnonzero(true), np.unique(data.splits["val"]["records"], return_index=True)[1]
     )
-    parts: list[tuple[Scores, Answers | None]] = [(scored["val"][0].take(told), scored["val"][1].take(told))]
+    parts: list[tuple[Logits, Answers | None]] = [(scored["val"][0].take(told), scored["val"][1].take(told))]
     if strangers := as_questions(data.unknown("val"), data.schema):
-        parts.append((judge.score(strangers)[0], None))
+        parts.append((judge.logits(strangers)[0], None))
     policy = with_evidence(fit_policy(*scored["val"]), parts, data.spec.max_error)
     judge = dataclasses.replace(judge, policy=policy)
     unknown, copies = data.unknown(final), metrics.copies_a_row(data.splits[final]["records"])
@@ -92,7 +94,7 @@ def _conclude(
     ]
     closest = min(comparisons, key=lambda comparison: comparison.difference)
     calibration = policy.calibration if data.schema.choices else policy.unseen_calibration
-    variants = {} if scores.apart else _variants(policy, scored["val"], scores, answers)
+    variants = {} if scores.multi_label else _variants(policy, scored["val"], scores, answers)
     variants = {name: counting_missed(found, answers, len(unknown)) for name, found in variants.items()}
     if scores.lexical is not None:
         tuning, alone = (dataclasses.replace(part, lexical=None) for part in (scored["val"][0], scores))
@@ -113,7 +115,7 @@ def _conclude(
 
 
 def _variants(
-    policy: Policy, val: tuple[Scores, Answers], scores: Scores, answers: Answers
+    policy: Policy, val: tuple[Logits, Answers], scores: Logits, answers: Answers
 ) -> dict[str, Any]:
     untempered = policy.untempered()
     before = untempered.probabilities(scores)
@@ -125,7 +127,7 @@ def _variants(
     }
 
 
-def _in_place_of(scores: Scores, logits: Floats) -> Scores:
+def _in_place_of(scores: Logits, logits: Floats) -> Logits:
     """A baseline's scores in the model's layout. It gives a choice that it never saw its lowest score."""
     own = np.tile(logits.min(axis=1, keepdims=True, initial=0), scores.own.shape[1])
     own[:, : logits.shape[1]] = logits
@@ -135,18 +137,18 @@ def _in_place_of(scores: Scores, logits: Floats) -> Scores:
 def _compare(
     ours: Decisions,
     theirs: Decisions,
-    scored: tuple[Scores, Answers],
+    scored: tuple[Logits, Answers],
     unknown: Sequence[Example],
     name: str,
     copies: float,
 ) -> metrics.Comparison:
     scores, answers = scored
-    if scores.apart:
+    if scores.multi_label:
         (picked, true), (rival, _) = (
             sets_with_missed(own.picked, answers, unknown, scores.schema) for own in (ours, theirs)
         )
         return metrics.compare_sets(picked, rival, true, name, copies)
-    if (answers.shares.max(axis=1) < 1)[~answers.any_of].any():
+    if (answers.soft_labels.max(axis=1) < 1)[~answers.any_of].any():
         losses = answers.log_losses
         return metrics.compare_losses(losses(ours.probabilities), losses(theirs.probabilities), name, copies)
     right, rival = (with_missed(answers.right(own.top), unknown) for own in (ours, theirs))

@@ -21,7 +21,7 @@ _TINY = np.finfo(float).eps
 
 @dataclass(frozen=True)
 class Answers:
-    shares: Floats
+    soft_labels: Floats
     """[row, column]. For a row with only acceptable answers, equal among those."""
     acceptable: Bools
     """The likeliest answers, and those that were listed as acceptable."""
@@ -29,27 +29,27 @@ class Answers:
     """[row]: whether the row has only acceptable answers."""
 
     def take(self, rows: Any) -> "Answers":
-        return Answers(self.shares[rows], self.acceptable[rows], self.any_of[rows])
+        return Answers(self.soft_labels[rows], self.acceptable[rows], self.any_of[rows])
 
     def targets(self, probabilities: Floats) -> Floats:
         """The shares. Where any acceptable answer will do, the model's own among them."""
         if not self.any_of.any():
-            return self.shares
+            return self.soft_labels
         own = np.maximum(probabilities, 1e-300) * self.acceptable
         return np.where(
-            self.any_of[:, None], own / np.maximum(own.sum(axis=1, keepdims=True), 1e-300), self.shares
+            self.any_of[:, None], own / np.maximum(own.sum(axis=1, keepdims=True), 1e-300), self.soft_labels
         )
 
     def log_losses(self, probabilities: Floats) -> Floats:
-        rows, columns = np.nonzero(self.shares > 0)  # among thousands of choices, nearly all are 0
-        terms = self.shares[rows, columns] * np.log(np.maximum(probabilities[rows, columns], _TINY))
-        losses, sets = -np.bincount(rows, terms, len(self.shares)).astype(float), self.any_of
+        rows, columns = np.nonzero(self.soft_labels > 0)  # among thousands of choices, nearly all are 0
+        terms = self.soft_labels[rows, columns] * np.log(np.maximum(probabilities[rows, columns], _TINY))
+        losses, sets = -np.bincount(rows, terms, len(self.soft_labels)).astype(float), self.any_of
         losses[sets] = -np.log(np.maximum((probabilities[sets] * self.acceptable[sets]).sum(axis=1), _TINY))
         return losses
 
     def right(self, top: Ints) -> Bools:
         """Whether each row's choice is its answer, or has as many votes as any."""
-        return self.shares[np.arange(len(top)), top] == self.shares.max(axis=1)
+        return self.soft_labels[np.arange(len(top)), top] == self.soft_labels.max(axis=1)
 
     def accepts(self, top: Ints) -> Bools:
         return self.acceptable[np.arange(len(top)), top]
@@ -89,7 +89,7 @@ def binary_log_losses(probabilities: Floats, shares: Floats) -> Floats:
 
 def score_several(probabilities: Floats, picked: Bools, offered: Bools, answers: Answers) -> dict[str, float]:
     """Accuracy is that of whole sets. NLL, Brier and ECE are over all pairs of a row and an offer."""
-    true, p, shares = answers.shares >= 0.5, probabilities[offered], answers.shares[offered]
+    true, p, shares = answers.soft_labels >= 0.5, probabilities[offered], answers.soft_labels[offered]
     return {
         **score_sets(picked, true),
         "nll": float(binary_log_losses(p, shares).mean()),

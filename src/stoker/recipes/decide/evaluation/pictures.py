@@ -3,7 +3,7 @@
 import numpy as np
 
 from stoker.recipes.decide.evaluation.metrics import ECE_BINS, Answers, Floats
-from stoker.recipes.decide.model.calibration import Scores
+from stoker.recipes.decide.model.calibration import Logits
 from stoker.recipes.decide.model.policy import Decisions, Policy
 from stoker.report.pictures import Chart, Counts, Pictures, Series
 
@@ -13,28 +13,30 @@ _POINTS = 100
 
 
 def pictures(
-    prefix: str, policy: Policy, scores: Scores, answers: Answers, rivals: dict[str, Decisions]
+    prefix: str, policy: Policy, scores: Logits, answers: Answers, rivals: dict[str, Decisions]
 ) -> Pictures:
     """`prefix` begins each title."""
     decided = policy.decide(scores)
     untempered = policy.untempered().decide(scores)
     stages = {"after calibration": decided, "before": untempered}
     diagonal = Series.of("", [0, 1], [0, 1], "dashed")
-    reliability = [_reliability(name, own, answers, scores.apart) for name, own in stages.items()]
-    risks = [_risk(name, own, answers, scores.apart) for name, own in {"model": decided, **rivals}.items()]
+    reliability = [_reliability(name, own, answers, scores.multi_label) for name, own in stages.items()]
+    risks = [
+        _risk(name, own, answers, scores.multi_label) for name, own in {"model": decided, **rivals}.items()
+    ]
     risks += [Series.of("", [0, 100], [100 * policy.max_error] * 2, "dashed")] if policy.max_error else []
     charts = [
         Chart(f"{prefix}Reliability", "stated probability", "observed share", [diagonal, *reliability]),
         Chart(f"{prefix}Risk against coverage", "% of rows answered, the surest first", "% wrong", risks),
     ]
-    known = not scores.apart and scores.schema.choices and not scores.unseen.all()
+    known = not scores.multi_label and scores.schema.choices and not scores.unseen.all()
     return Pictures(charts, [_confusions(prefix, scores, decided, answers)] if known else [])
 
 
 def _reliability(name: str, decided: Decisions, answers: Answers, apart: bool) -> Series:
     p, chosen = decided.probabilities, decided.offered if apart else decided.picked
     stated: Floats = p[chosen]
-    observed = (answers.shares if apart else answers.targets(p))[chosen]
+    observed = (answers.soft_labels if apart else answers.targets(p))[chosen]
     bins = np.minimum((stated * ECE_BINS).astype(int), ECE_BINS - 1)
     pools, pool, held = [], 0, 0
     for count in np.bincount(bins):  # a bin with few rows joins the next
@@ -51,11 +53,11 @@ def _risk(name: str, decided: Decisions, answers: Answers, apart: bool) -> Serie
     return Series.of(name, 100 * answered / len(wrong), 100 * wrong[answered - 1] / answered)
 
 
-def _confusions(prefix: str, scores: Scores, decided: Decisions, answers: Answers) -> Counts:
+def _confusions(prefix: str, scores: Logits, decided: Decisions, answers: Answers) -> Counts:
     """Where several answers will do, a row that got one of them counts as having that one."""
-    names, seen = list(scores.schema.places), ~scores.unseen
+    names, seen = list(scores.schema.label_ids), ~scores.unseen
     true, given = (
-        np.where(answers.accepts(decided.top), decided.top, answers.shares.argmax(axis=1))[seen],
+        np.where(answers.accepts(decided.top), decided.top, answers.soft_labels.argmax(axis=1))[seen],
         decided.top[seen],
     )
     pairs, counts = np.unique(np.stack([true, given], axis=1)[true != given], axis=0, return_counts=True)

@@ -1,4 +1,4 @@
-"""The confidence above which answers meet an error rate, by an exact bound on validation rows."""
+"""Selective prediction: the confidence threshold that meets an error rate, by an exact binomial bound."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ class Evidence:
 
     confidences: list[float] = field(default_factory=list)
     wrong: list[int] = field(default_factory=list)
-    """The places of the wrong answers."""
+    """The indices of the wrong answers."""
 
     @classmethod
     def of(cls, confidences: Floats, right: Bools) -> "Evidence":
@@ -48,7 +48,7 @@ def rows_needed(max_error: float, risk: float = RISK) -> int:
 def _threshold(confidences: Floats, wrong: list[int], max_error: float) -> float:
     """Binomial tests of ever more rows, by the fallback procedure of Wiens (2003).
 
-    The risk is shared among a few starting points, which the confidences choose and the answers do not.
+    The risk is split among a few starting points, which the confidences choose and the answers do not.
     A test that passes hands its risk to the next, and one that fails loses it. So a stray error among the
     surest rows does not end the search, yet the chance that any test passes wrongly stays within the risk.
     """
@@ -60,20 +60,20 @@ def _threshold(confidences: Floats, wrong: list[int], max_error: float) -> float
     # A threshold cannot part rows of equal confidence.
     ends = np.flatnonzero(np.append(confidences[:-1] > confidences[1:], True)) + 1
     counts = np.unique(ends[np.searchsorted(ends, np.linspace(rows_needed(max_error), rows, _CANDIDATES))])
-    # Start where the errors that the model expects of itself would be the strongest evidence.
+    # Start where the error count that the confidences predict would give the strongest evidence.
     expected = np.cumsum(1 - confidences)[counts - 1]
     best = int(np.argmax((max_error * counts - expected) / np.sqrt(counts)))
-    # And at fixed shares of the rows, as a share of votes or of a set says little of the errors to expect.
-    places = np.array([rows / 4, rows / 2, *(counts[best] * np.array([0.6, 0.8, 1]))])
-    enough = np.maximum(places, rows_needed(max_error, RISK / _STARTS))
+    # Also start at fixed fractions of the rows, as with soft labels confidence predicts errors poorly.
+    points = np.array([rows / 4, rows / 2, *(counts[best] * np.array([0.6, 0.8, 1]))])
+    enough = np.maximum(points, rows_needed(max_error, RISK / _STARTS))
     starts = np.minimum(np.searchsorted(counts, enough), len(counts) - 1)
-    shares = np.bincount(starts, minlength=len(counts)) * RISK / _STARTS
+    risks = np.bincount(starts, minlength=len(counts)) * RISK / _STARTS
     threshold, risk = 1.0, 0.0
-    for count, share, chance in zip(
-        counts, shares, binom.cdf(np.searchsorted(wrong, counts), counts, max_error), strict=True
+    for count, own_risk, p_value in zip(
+        counts, risks, binom.cdf(np.searchsorted(wrong, counts), counts, max_error), strict=True
     ):
-        risk += share
-        if 0 < risk >= chance:
+        risk += own_risk
+        if 0 < risk >= p_value:
             threshold = float(confidences[count]) if count < rows else 0.0
         else:
             risk = 0.0

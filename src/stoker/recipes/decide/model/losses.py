@@ -1,4 +1,4 @@
-"""The loss of a task: its terms by weight, after choice dropout."""
+"""The loss of a task: a weighted sum of terms, after choice dropout."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from stoker.recipes.decide.data.batches import Batch
 from stoker.recipes.decide.data.schema import Schema
 
 _DROPOUT_WITH_NONE = 0.25
-_ABSENT = -1e9  # not -inf, whose product with a share of 0 is NaN
+_MASKED = -1e9  # not -inf, whose product with a target of 0 is NaN
 
 
 @dataclass(frozen=True)
@@ -34,59 +34,62 @@ class Loss:
             has_sets = len(train["acceptable"]) > 0
             soft = float(has_sets or np.any(train["shares"] < 1))
             hard = float(has_sets or not soft)
-        rate = config.choice_dropout
-        rate = _DROPOUT_WITH_NONE * bool(schema.none) if rate is None else rate
-        return cls(schema, hard or 0, soft or 0, config.brier, config.score_regression, rate)
+        dropout = config.choice_dropout
+        dropout = _DROPOUT_WITH_NONE * bool(schema.none) if dropout is None else dropout
+        return cls(schema, hard or 0, soft or 0, config.brier, config.score_regression, dropout)
 
-    def __call__(self, scores: Tensor, batch: Batch, training: bool) -> Mean:
-        targets = batch.offered, batch.shares, batch.acceptable
+    def __call__(self, logits: Tensor, batch: Batch, training: bool) -> Mean:
+        targets = batch.offered, batch.soft_labels, batch.acceptable
         if training and self.choice_dropout:
-            targets = self.withhold(batch, torch.rand_like(batch.shares) < self.choice_dropout)
+            targets = self.withhold(batch, torch.rand_like(batch.soft_labels) < self.choice_dropout)
         rows = (
-            self._each_apart(scores, *targets[:2])
+            self._multi_label(logits, *targets[:2])
             if self.schema.kind == "several"
-            else self._one(scores, *targets)
+            else self._single_label(logits, *targets)
         )
         return Mean(rows.sum(), len(rows))
 
     def withhold(self, batch: Batch, dropped: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The offers, shares and acceptable answers without the dropped choices.
+        """The offers, soft labels and acceptable answers without the dropped choices.
 
-        The share of a dropped answer goes to "none of these". A task without it never drops an answer.
+        A dropped answer's probability goes to "none of these". A task without it never drops an answer.
         """
         if self.schema.none is None:
-            answers = (batch.shares > 0) | batch.acceptable
+            answers = (batch.soft_labels > 0) | batch.acceptable
             kept = ~dropped if self.schema.kind == "several" else ~dropped | answers
-            return batch.offered & kept, batch.shares, batch.acceptable
+            return batch.offered & kept, batch.soft_labels, batch.acceptable
         is_none = torch.arange(dropped.shape[1], device=dropped.device) == len(self.schema.choices)
         kept = ~dropped | is_none
-        shares, acceptable = batch.shares * kept, batch.acceptable & kept
-        # Of listed answers, those still on offer take the share. While one is, "none of these" is wrong.
-        listed = batch.any_of[:, None] | (batch.acceptable & (batch.shares == 0)).any(dim=1, keepdim=True)
-        nothing_left = ~acceptable.any(dim=1, keepdim=True)
-        heirs = torch.where(listed & ~nothing_left, acceptable, is_none)
-        shares = shares + (1 - shares.sum(dim=1, keepdim=True)).clamp(min=0) * heirs / heirs.sum(
+        soft_labels, acceptable = batch.soft_labels * kept, batch.acceptable & kept
+        # It goes to the acceptable answers still on offer. While one is left, "none of these" is wrong.
+        listed = batch.any_of[:, None] | (batch.acceptable & (batch.soft_labels == 0)).any(
             dim=1, keepdim=True
         )
-        return batch.offered & kept, shares, acceptable | (is_none & nothing_left)
+        nothing_left = ~acceptable.any(dim=1, keepdim=True)
+        receivers = torch.where(listed & ~nothing_left, acceptable, is_none)
+        lost = (1 - soft_labels.sum(dim=1, keepdim=True)).clamp(min=0)
+        soft_labels = soft_labels + lost * receivers / receivers.sum(dim=1, keepdim=True)
+        return batch.offered & kept, soft_labels, acceptable | (is_none & nothing_left)
 
-    def _one(self, scores: Tensor, offered: Tensor, shares: Tensor, acceptable: Tensor) -> Tensor:
-        log_p = scores.masked_fill(~offered, _ABSENT).log_softmax(dim=1)
-        rows = scores.new_zeros(len(scores))
+    def _single_label(
+        self, logits: Tensor, offered: Tensor, soft_labels: Tensor, acceptable: Tensor
+    ) -> Tensor:
+        log_p = logits.masked_fill(~offered, _MASKED).log_softmax(dim=1)
+        rows = logits.new_zeros(len(logits))
         if self.cross_entropy:
-            rows = rows - self.cross_entropy * log_p.masked_fill(~acceptable, _ABSENT).logsumexp(dim=1)
+            rows = rows - self.cross_entropy * log_p.masked_fill(~acceptable, _MASKED).logsumexp(dim=1)
         if self.soft_cross_entropy:
-            rows = rows - self.soft_cross_entropy * (shares * log_p).sum(dim=1)
+            rows = rows - self.soft_cross_entropy * (soft_labels * log_p).sum(dim=1)
         if self.brier:
-            rows = rows + self.brier * (log_p.exp() - shares).square().sum(dim=1)
+            rows = rows + self.brier * (log_p.exp() - soft_labels).square().sum(dim=1)
         if self.score_regression:
             # In units of the levels' own deviation, so that one weight suits stars and percentages alike.
-            levels = scores.new_tensor(self.schema.levels) / float(np.std(self.schema.levels) or 1)
-            rows = rows + self.score_regression * ((log_p.exp() - shares) * levels).sum(dim=1).square()
+            levels = logits.new_tensor(self.schema.levels) / float(np.std(self.schema.levels) or 1)
+            rows = rows + self.score_regression * ((log_p.exp() - soft_labels) * levels).sum(dim=1).square()
         return rows
 
-    def _each_apart(self, scores: Tensor, offered: Tensor, shares: Tensor) -> Tensor:
-        target = self.cross_entropy * (shares >= 0.5) + self.soft_cross_entropy * shares
-        terms = (self.cross_entropy + self.soft_cross_entropy) * F.softplus(scores) - target * scores
-        terms = terms + self.brier * (scores.sigmoid() - shares).square()
+    def _multi_label(self, logits: Tensor, offered: Tensor, soft_labels: Tensor) -> Tensor:
+        target = self.cross_entropy * (soft_labels >= 0.5) + self.soft_cross_entropy * soft_labels
+        terms = (self.cross_entropy + self.soft_cross_entropy) * F.softplus(logits) - target * logits
+        terms = terms + self.brier * (logits.sigmoid() - soft_labels).square()
         return (terms * offered).sum(dim=1) / offered.sum(dim=1).clamp(min=1)

@@ -1,4 +1,4 @@
-"""The model: it scores a choice by how near it lies to the state, as seen through the question."""
+"""The model. A choice's logit is the similarity of its embedding to that of the input and the question."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from stoker.nn.packing import TOKENS_A_PASS, Tokens
 from stoker.recipes.decide.data.batches import Batch
 from stoker.recipes.decide.data.lexicon import Lexicon
 from stoker.recipes.decide.data.schema import Schema
-from stoker.recipes.decide.model.states import (
+from stoker.recipes.decide.model.state_encoders import (
     GridEncoder,
     KeyedTable,
     OwnEncoder,
@@ -32,7 +32,7 @@ def key(task: str) -> str:
 
 
 class Vectors(nn.Module):
-    """What one task asks and answers, in the space that all tasks share."""
+    """One task's head: embeddings of its questions and choices, in the space that all tasks use."""
 
     def __init__(self, schema: Schema, width: int) -> None:
         super().__init__()
@@ -42,19 +42,19 @@ class Vectors(nn.Module):
         self.choices = KeyedTable(map(key_of, schema.choices), width, std=width**-0.5)
         self.log_scale = nn.Parameter(torch.tensor([math.log(20.0 if schema.text else 1.0)]))
         self.none = nn.Parameter(torch.zeros(1)) if schema.none else None
-        """How near a choice has to lie to beat "none of these"."""
+        """The similarity that a choice needs to beat "none of these"."""
         self.biases = (
             KeyedTable(map(key_of, schema.choices), 1, std=0.0) if schema.kind == "several" else None
         )
 
     def forward(self, state: Tensor, texts: Tensor | None, slots: Tensor) -> Tensor:
-        nearness = [state @ F.normalize(self.choices.weight, dim=-1).T]
+        similarities = [state @ F.normalize(self.choices.weight, dim=-1).T]
         if self.none is not None:
-            nearness.append(self.none.expand(state.shape[0], 1))
+            similarities.append(self.none.expand(state.shape[0], 1))
         if texts is not None and slots.shape[1]:
-            nearness.append((state @ texts.T).gather(1, slots))
-        scores = self.log_scale.exp() * torch.cat(nearness, dim=1)
-        return scores if self.biases is None else scores + F.pad(self.biases.weight.T, (0, slots.shape[1]))
+            similarities.append((state @ texts.T).gather(1, slots))
+        logits = self.log_scale.exp() * torch.cat(similarities, dim=1)
+        return logits if self.biases is None else logits + F.pad(self.biases.weight.T, (0, slots.shape[1]))
 
 
 class Words(nn.Module):
@@ -64,10 +64,10 @@ class Words(nn.Module):
 
     def __init__(self, schema: Schema, lexicon: Lexicon) -> None:
         super().__init__()
-        rank = min(_LARGEST_LEXICAL_RANK, 8 * math.ceil(len(schema.places) / 8))
+        rank = min(_LARGEST_LEXICAL_RANK, 8 * math.ceil(len(schema.label_ids) / 8))
         self.terms = KeyedTable(lexicon.keys.tolist(), rank, std=0.0)
-        self.choices = KeyedTable(map(key_of, schema.places), rank, std=rank**-0.5)
-        if len(schema.places) <= rank:
+        self.choices = KeyedTable(map(key_of, schema.label_ids), rank, std=rank**-0.5)
+        if len(schema.label_ids) <= rank:
             nn.init.eye_(self.choices.weight)
             self.choices.requires_grad_(False)
         self.bias = nn.Parameter(torch.zeros(rank))
@@ -75,7 +75,7 @@ class Words(nn.Module):
 
     @torch.no_grad()
     def free_columns_for(self, new: Tensor) -> None:
-        """After a take-over: give the `new` choices, a mask, columns that no other choice reads."""
+        """After `take_over`: give the `new` choices, a mask, columns that no other choice reads."""
         free = (self.choices.weight[~new] == 0).all(dim=0).nonzero()[: int(new.sum()), 0]
         if len(free) == new.sum() and not self.choices.weight.requires_grad:
             self.choices.weight[new] = F.one_hot(free, len(self.bias)).float()
@@ -87,9 +87,9 @@ class Words(nn.Module):
             summed = F.embedding_bag(
                 batch.terms, self.terms.weight, batch.term_starts, mode="sum", per_sample_weights=weights
             )
-            return self.scores(summed)
+            return self.logits(summed)
 
-    def scores(self, summed: Tensor) -> Tensor:
+    def logits(self, summed: Tensor) -> Tensor:
         return (summed + self.bias) @ self.choices.weight.T
 
 
@@ -109,7 +109,7 @@ class Decider(nn.Module):
         self.own = nn.ModuleDict({key(t): OwnEncoder(code, width) for t, code in own_encoders.items()})
         self.core = nn.Sequential(nn.Linear(width, width), nn.GELU(), Dropout(0.1), nn.Linear(width, width))
         for parameter in self.core[-1].parameters():
-            nn.init.zeros_(parameter)  # the encoder's own geometry comes through untouched at first
+            nn.init.zeros_(parameter)  # so the residual block starts as the identity
         self.choices = nn.ModuleDict({key(t): Vectors(s, width) for t, s in tasks})
         self.words = nn.ModuleDict({key(t): Words(schemas[t], lexicon) for t, lexicon in lexicons.items()})
 
@@ -119,7 +119,7 @@ class Decider(nn.Module):
         return vectors
 
     def forward(self, task: str, batch: Batch) -> Tensor:
-        """Scores, [row, column]."""
+        """Logits, [row, column]."""
         texts, parts = batch.vectors, []
         if self.encoder is not None and batch.tokens is not None:
             texts = F.normalize(self.encoder(batch.tokens), dim=-1)
@@ -132,25 +132,25 @@ class Decider(nn.Module):
         ):
             if key(task) in encoders:
                 parts.append(encoders[key(task)](*inputs))
-        state = self.asked(task, parts, batch.questions)
+        state = self.conditioned(task, parts, batch.questions)
         with torch.autocast(state.device.type, enabled=False):  # cosines in bf16 are too coarse to rank by
             return self.vectors(task)(state, texts, batch.slots[:, 1:])
 
-    def asked(self, task: str, parts: Sequence[Tensor], questions: Tensor) -> Tensor:
-        """The state in fp32, from its encoders' vectors, as seen through the question."""
+    def conditioned(self, task: str, parts: Sequence[Tensor], questions: Tensor) -> Tensor:
+        """Sum the encoders' outputs and condition them on the question: [row, width], in fp32."""
         state = sum(parts[1:], parts[0])
         state = (state + self.core(state + self.vectors(task).questions(questions))).float()
         # Without text the vector keeps its length: from a random start, its cosine can saturate for good.
         return F.normalize(state, dim=-1) if self.schemas[task].text else state
 
     def lexical(self, task: str, batch: Batch) -> Tensor | None:
-        """The n-gram model's scores, [row, column]. It knows no new choice, and gives each 0."""
+        """The n-gram model's logits, [row, column]. It knows no new choice, and gives each 0."""
         if key(task) not in self.words:
             return None
         return F.pad(self.words[key(task)](batch), (0, batch.slots.shape[1] - 1))
 
     def encode(self, texts: Sequence[str]) -> Tensor:
-        """One unit vector a text, with texts of like length read together."""
+        """One unit-length embedding per text. Texts are batched by length, to save padding."""
         assert self.encoder is not None
         device, (ids, cut) = next(self.core.parameters()).device, self.encoder.tokenize(texts)
         self.texts_cut += cut

@@ -54,5 +54,5 @@ def failure(reference: str, error: Exception) -> InputError:
     """What the user's code raised, with the last of its lines that ran."""
     file = source_file(reference)
     frames = [f for f in traceback.extract_tb(error.__traceback__) if file and f.filename.endswith(file.name)]
-    place = f", line {frames[-1].lineno}" if frames else ""
-    return InputError(f"{reference}{place} raised {type(error).__name__}: {error}")
+    line = f", line {frames[-1].lineno}" if frames else ""
+    return InputError(f"{reference}{line} raised {type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""From scores to decisions: all that is fitted on a task's validation rows."""
+"""From logits to decisions: calibration, thresholds and abstention, all fitted on validation rows."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import numpy as np
 
 from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Floats, Ints
 from stoker.recipes.decide.model.abstention import Evidence
-from stoker.recipes.decide.model.calibration import Calibration, Scores, calibrate
+from stoker.recipes.decide.model.calibration import Calibration, Logits, calibrate
 
 _LEAST_ROWS = 30
-# A choice's own best threshold counts half when validation has this many rows with it.
+# With this many positive validation rows, a choice's empirical best threshold gets half the weight.
 _ROWS_TO_TRUST = 50
 _LEAST_THRESHOLD = 0.01
 
@@ -30,8 +30,12 @@ class Decisions:
     def take(self, rows: Bools) -> "Decisions":
         return Decisions(*(array[rows] for array in vars(self).values()))
 
-    def right(self, answers: Answers, apart: bool) -> Bools:
-        return (self.picked == (answers.shares >= 0.5)).all(axis=1) if apart else answers.accepts(self.top)
+    def right(self, answers: Answers, multi_label: bool) -> Bools:
+        return (
+            (self.picked == (answers.soft_labels >= 0.5)).all(axis=1)
+            if multi_label
+            else answers.accepts(self.top)
+        )
 
 
 @dataclass(frozen=True)
@@ -51,43 +55,42 @@ class Policy:
         seen, unseen = (dataclasses.replace(calibration, temperature=1.0) for calibration in both)
         return Policy(seen, unseen)
 
-    def probabilities(self, scores: Scores) -> Floats:
-        p = self.calibration.probabilities(scores)
-        if (unseen := scores.unseen).any():
-            columns = slice(len(scores.schema.places) * scores.apart, None)
-            p[unseen, columns] = self.unseen_calibration.probabilities(scores.take(unseen))[:, columns]
+    def probabilities(self, logits: Logits) -> Floats:
+        p = self.calibration.probabilities(logits)
+        if (unseen := logits.unseen).any():
+            columns = slice(len(logits.schema.label_ids) * logits.multi_label, None)
+            p[unseen, columns] = self.unseen_calibration.probabilities(logits.take(unseen))[:, columns]
         return p
 
-    def decide(self, scores: Scores, max_error: float | None = None) -> Decisions:
-        p, schema = self.probabilities(scores), scores.schema
+    def decide(self, logits: Logits, max_error: float | None = None) -> Decisions:
+        p, schema = self.probabilities(logits), logits.schema
         top, columns = p.argmax(axis=1), np.arange(p.shape[1])
         picked, confidence = columns == top[:, None], p.max(axis=1)
-        if scores.apart:
+        if logits.multi_label:
             thresholds = np.array(self.thresholds or [0.5])
-            picked = scores.offered & (p >= thresholds[np.minimum(columns, len(thresholds) - 1)])
+            picked = logits.offered & (p >= thresholds[np.minimum(columns, len(thresholds) - 1)])
             confidence = np.where(picked, p, 1 - p).prod(axis=1)
-        elif schema.closed and not (known := scores.offered[:, : len(schema.places)]).all():
+        elif schema.closed and not (known := logits.offered[:, : len(schema.label_ids)]).all():
             # Among few choices a wrong one looks sure. The bound was found among all of them.
-            offered = np.hstack([known | ~scores.unseen[:, None], scores.offered[:, known.shape[1] :]])
-            confidence = self.probabilities(dataclasses.replace(scores, offered=offered))[
-                np.arange(len(p)), top
-            ]
+            offered = np.hstack([known | ~logits.unseen[:, None], logits.offered[:, known.shape[1] :]])
+            among_all = self.probabilities(dataclasses.replace(logits, offered=offered))
+            confidence = among_all[np.arange(len(p)), top]
         abstain = (top == len(schema.choices)) & (schema.none is not None)
         if (max_error := max_error or self.max_error) is not None:
             least = (self.unseen_evidence.threshold(max_error), self.evidence.threshold(max_error))
-            least_here = np.where(scores.unseen, *least)
+            least_here = np.where(logits.unseen, *least)
             abstain |= (confidence <= least_here) | (least_here == 1)
-        return Decisions(p, scores.offered, picked, top, confidence, abstain)
+        return Decisions(p, logits.offered, picked, top, confidence, abstain)
 
 
-def fit_policy(scores: Scores, answers: Answers) -> Policy:
-    """All but the evidence for a bound."""
-    seen, unseen = ~scores.unseen, scores.unseen
-    of_seen = of_unseen = scores
-    if scores.apart:  # there, a new choice has no bearing on the others
-        is_known = np.arange(scores.own.shape[1]) < len(scores.schema.places)
+def fit_policy(logits: Logits, answers: Answers) -> Policy:
+    """Fit the calibration and the thresholds. `with_evidence` adds what abstention needs."""
+    seen, unseen = ~logits.unseen, logits.unseen
+    of_seen = of_unseen = logits
+    if logits.multi_label:  # there, a new choice has no bearing on the others
+        is_known = np.arange(logits.own.shape[1]) < len(logits.schema.label_ids)
         of_seen, of_unseen = (
-            dataclasses.replace(scores, offered=scores.offered & c) for c in (is_known, ~is_known)
+            dataclasses.replace(logits, offered=logits.offered & c) for c in (is_known, ~is_known)
         )
         seen = np.asarray(of_seen.offered.any(axis=1))
     calibration = calibrate(of_seen.take(seen), answers.take(seen)) if seen.any() else Calibration()
@@ -95,9 +98,9 @@ def fit_policy(scores: Scores, answers: Answers) -> Policy:
     if unseen.sum() >= _LEAST_ROWS:
         other = calibrate(of_unseen.take(unseen), answers.take(unseen))
     policy = Policy(calibration, other)
-    if scores.apart:
-        p, true, known = policy.probabilities(scores), answers.shares >= 0.5, len(scores.schema.choices)
-        offered = scores.offered
+    if logits.multi_label:
+        p, true, known = policy.probabilities(logits), answers.soft_labels >= 0.5, len(logits.schema.choices)
+        offered = logits.offered
         columns = [*(slice(column, column + 1) for column in range(known)), slice(known, None)]
         thresholds = [f1_threshold(p[:, at][offered[:, at]], true[:, at][offered[:, at]]) for at in columns]
         policy = dataclasses.replace(policy, thresholds=thresholds)
@@ -105,14 +108,18 @@ def fit_policy(scores: Scores, answers: Answers) -> Policy:
 
 
 def with_evidence(
-    policy: Policy, parts: Sequence[tuple[Scores, Answers | None]], max_error: float | None
+    policy: Policy, parts: Sequence[tuple[Logits, Answers | None]], max_error: float | None
 ) -> Policy:
-    """From validation rows with true answers. A part without `Answers` can only be answered wrongly."""
+    """Record the validation rows' confidences and errors. A part without `Answers` counts as all wrong."""
     found = []
-    for scores, answers in parts:
-        decided = policy.decide(scores)
-        right = np.zeros(len(decided.top), bool) if answers is None else decided.right(answers, scores.apart)
-        found.append([array[~decided.abstain] for array in (decided.confidence, right, scores.unseen)])
+    for logits, answers in parts:
+        decided = policy.decide(logits)
+        right = (
+            np.zeros(len(decided.top), bool)
+            if answers is None
+            else decided.right(answers, logits.multi_label)
+        )
+        found.append([array[~decided.abstain] for array in (decided.confidence, right, logits.unseen)])
     confidence, right, unseen = map(np.concatenate, zip(*found, strict=True))
     evidence, unseen_evidence = (Evidence.of(confidence[rows], right[rows]) for rows in (~unseen, unseen))
     return dataclasses.replace(

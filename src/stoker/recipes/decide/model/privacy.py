@@ -1,4 +1,4 @@
-"""A schema that may be published: it holds no cell of the training data but the answers."""
+"""Anonymising a schema, so that a published model holds no cell of the training data but the labels."""
 
 import dataclasses
 import itertools
@@ -14,11 +14,11 @@ from stoker.recipes.decide.data.schema import Schema
 _FINEST_DIGITS = 9
 _MANY_ROWS = 10
 _REACH, _SHARED_REACH = 0.25, 0.02
-# A trained model's knots may move by this share of a bin before its probabilities show it.
+# A trained model's knots may move by this fraction of a bin before its probabilities show it.
 _TRAINED_REACH = 1e-4
 
 
-def sealed(schema: Schema) -> Schema:
+def anonymised(schema: Schema) -> Schema:
     """With hashes in place of categories and questions. It gives the same answers."""
     if schema.hashed:
         return schema
@@ -34,8 +34,8 @@ def sealed(schema: Schema) -> Schema:
     )
 
 
-def hidden(knots: Sequence[float], values: NDArray[np.float64]) -> list[float]:
-    """On round numbers near them. One stays close to a value that many rows share, as that marks nobody."""
+def round_knots(knots: Sequence[float], values: NDArray[np.float64]) -> list[float]:
+    """Move the knots to nearby round numbers. They move less from a common value, which identifies nobody."""
     counts = Counter(values.tolist())
     return _rounded(knots, counts, [_SHARED_REACH if counts[k] >= _MANY_ROWS else _REACH for k in knots])
 

@@ -15,7 +15,7 @@ from stoker.recipes.decide.data.schema import Schema
 from stoker.recipes.decide.model import plugins
 from stoker.recipes.decide.model.network import Decider, key
 from stoker.recipes.decide.model.policy import Policy
-from stoker.recipes.decide.model.privacy import sealed
+from stoker.recipes.decide.model.privacy import anonymised
 from stoker.runs.files import writing
 from stoker.runs.model_folder import ModelFolder
 
@@ -40,7 +40,7 @@ class Setup:
 
 def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
     tasks = {
-        name: dataclasses.replace(task, schema=sealed(task.schema)) for name, task in setup.tasks.items()
+        name: dataclasses.replace(task, schema=anonymised(task.schema)) for name, task in setup.tasks.items()
     }
     for name, task in setup.tasks.items():
         if task.state_encoder and (file := plugins.source_file(task.state_encoder)):

@@ -123,13 +123,13 @@ class Reader:
         if kind is not None and kind.endswith("percent") and not series.in_percent:
             values = values / 100
         if kind is not None and kind.startswith("log"):
-            wrong, cause = np.abs(values) > 50, "is too large for a log return. Mend it, or check --returns."
+            wrong, cause = np.abs(values) > 50, "is too large for a log return. Fix it, or check --returns."
         elif kind is not None:
-            wrong, cause = values <= -1, "is a loss of 100% or more. Mend it, or check --returns."
+            wrong, cause = values <= -1, "is a loss of 100% or more. Fix it, or check --returns."
         else:
             wrong = values <= 0
             cause = (
-                "is no price, as it is not above 0. Mend it or leave it empty. For returns, pass --returns; "
+                "is no price, as it is not above 0. Fix it or leave it empty. For returns, pass --returns; "
                 "to read another column, --column NAME."
             )
         if wrong.any():

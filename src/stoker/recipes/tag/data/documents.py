@@ -203,7 +203,7 @@ def _tags(
             tags.append(value if isinstance(value, str) else None)
         elif not isinstance(value, int) or value < 0 or value >= len(names) > 0:
             known = f"one of the {len(names)} --label-names" if names else "0 or more"
-            raise InputError(f"{place}: the label {value} is neither {known} nor {IGNORED}. Mend it.")
+            raise InputError(f"{place}: the label {value} is neither {known} nor {IGNORED}. Fix it.")
         elif name == "ner_tags" and value > 1 and not names:
             raise InputError(
                 f"{place}: the tag {value} has no name. Pass them all, as in --label-names O B-PER I-PER."

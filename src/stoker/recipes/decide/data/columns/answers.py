@@ -18,7 +18,7 @@ _YES = set("yes y true t ja oui si sí sim wahr vrai".split())
 _NO = set("no n false f nein non não nee falsch faux".split())
 
 Answer = tuple[dict[str, float] | None, list[str] | None]
-"""Each answer's share, and the acceptable answers."""
+"""The soft label (answer: probability), and the acceptable answers."""
 
 
 def items_of(cell: str, separator: str) -> list[str]:
@@ -32,16 +32,16 @@ def separator_of(cells: Sequence[str]) -> str:
 
 
 class Spelling:
-    """To the choice that was spelt otherwise: Yes for yes, 1.0 for 1, 3 for the fourth."""
+    """Maps a variant spelling to its choice: Yes to yes, 1.0 to 1, 3 to the fourth choice."""
 
     def __init__(self, schema: Schema, usual: dict[str, str] | None = None, exact: bool = False) -> None:
-        """In training, `usual` has a spelling by its folded form, and gains the answers that it lacks.
+        """In training, `usual` maps folded forms to spellings, and new answers are added to it.
 
         With `exact`, case counts, as it did for a run of format 1.
         """
-        self._exact, self._kind, self._none = schema.places, schema.kind, (schema.none or "").casefold()
+        self._exact, self._kind, self._none = schema.label_ids, schema.kind, (schema.none or "").casefold()
         self._usual, self._folds = usual, not exact
-        self._others = {self._plain(name): name for name in schema.places}
+        self._others = {self._plain(name): name for name in schema.label_ids}
         if schema.answers.numbered:
             self._others |= {str(number): name for number, name in enumerate(schema.choices)}
         self._offered = dict[str, str]()
@@ -54,7 +54,7 @@ class Spelling:
         return folded(name) if self._folds or name.lower() in ("true", "false") else without_point_zero(name)
 
     def of_offers(self, names: Sequence[str]) -> list[str]:
-        """Until the next row's, an answer is spelt as these are. Two that differ only in case stay two."""
+        """Normalise a row's choices, and spell its answer to match. Names differing in case stay apart."""
         self._offered = {}
         spelt = [self(name, learn=False) for name in names]
         spelt = list(names) if self._folds and len(set(spelt)) < len(set(names)) else spelt
@@ -128,14 +128,14 @@ class AnswerReader:
         self._numbers = NumberReader(table, self._votes, first, None, schema.decimal)
 
     def read(self, row: Row) -> Answer:
-        shares, acceptable = (None, None) if self._label is None else self._from_label(row, self._label)
+        soft_label, acceptable = (None, None) if self._label is None else self._from_label(row, self._label)
         if self._votes:
             votes = [self._numbers.read(row, column) for column in self._votes]
             given = {name: n for name, n in zip(self._schema.answers.voted, votes, strict=True) if n == n}
-            shares = self._shares(row, given) if given else None
+            soft_label = self._soft_label(row, given) if given else None
         if self._acceptable is not None and (listed := self._names(row.cells[self._acceptable])):
             acceptable = sorted({*listed, *(acceptable or ())})
-        return shares, acceptable
+        return soft_label, acceptable
 
     def _names(self, cell: str) -> list[str]:
         return sorted(set(map(self._spell, items_of(cell, self._schema.answers.separator))))
@@ -143,29 +143,31 @@ class AnswerReader:
     def _from_label(self, row: Row, column: int) -> Answer:
         cell, kind = row.cells[column], self._schema.kind
         if isinstance(given := structured(cell), dict):
-            return self._shares(row, {self._spell(cell_text(name)): n for name, n in given.items()}), None
+            return self._soft_label(row, {self._spell(cell_text(name)): n for name, n in given.items()}), None
         if kind == "several":
             return (None if self._lists_nothing and not cell else dict.fromkeys(self._names(cell), 1.0)), None
         if given is not None:
             names = self._names(cell)
             return ({names[0]: 1.0}, None) if len(names) == 1 else (None, names or None)
-        if not cell or (kind in ("yes-no", "score") and is_gap(cell) and cell not in self._schema.places):
+        if not cell or (kind in ("yes-no", "score") and is_gap(cell) and cell not in self._schema.label_ids):
             return None, None
-        if kind != "yes-no" or self._spell(cell) in self._schema.places:
+        if kind != "yes-no" or self._spell(cell) in self._schema.label_ids:
             return {self._spell(cell): 1.0}, None
-        chance = parse_number(cell.replace(",", "."), "point")
-        if chance is None or not 0 <= chance <= 1:
+        probability = parse_number(cell.replace(",", "."), "point")
+        if probability is None or not 0 <= probability <= 1:
             raise InputError(
                 f'{self._table.place(row)}: "{cell[:40]}" is neither yes, no nor a probability of yes. '
-                "Mend it, or drop --kind yes-no."
+                "Fix it, or drop --kind yes-no."
             )
-        return self._shares(row, {"no": 1 - chance, "yes": chance}), None
+        return self._soft_label(row, {"no": 1 - probability, "yes": probability}), None
 
-    def _shares(self, row: Row, counts: dict[str, Any]) -> dict[str, float] | None:
+    def _soft_label(self, row: Row, counts: dict[str, Any]) -> dict[str, float] | None:
         most = 1 if self._schema.kind == "several" else math.inf
         for name, count in counts.items():
             if count is not None and not (isinstance(count, int | float) and 0 <= count <= min(most, 1e300)):
-                wanted = "a share from 0 to 1" if most == 1 else "a count or a probability, of at least 0"
+                wanted = (
+                    "a probability from 0 to 1" if most == 1 else "a count or a probability, of at least 0"
+                )
                 raise InputError(f'{self._table.place(row)}: "{name}" has {count!r:.40}, and needs {wanted}.')
         total = 1 if most == 1 else sum(count or 0 for count in counts.values())
         return {name: count / total for name, count in sorted(counts.items()) if count} if total else None

@@ -64,8 +64,8 @@ def _read_choices(path: Path, spec: TaskSpec) -> dict[str, str]:
     return described
 
 
-class Tally:
-    """The choices and questions of the training rows."""
+class ChoiceCounts:
+    """Counts the choices and questions of the training rows."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
@@ -78,12 +78,12 @@ class Tally:
         schema, names = self._schema, [*example.answers, *(example.taught or ())]
         fixed = schema.choices and (example.offered is None or not schema.takes_new_choices)
         for name in [*names, *(example.offered or ())] if fixed else ():
-            if name not in schema.places:
+            if name not in schema.label_ids:
                 whose = "that were listed" if example.taught is None else "of the teacher and the settings"
                 counting = " Their numbers count from 0." * (schema.answers.numbered and name.isdecimal())
                 raise InputError(
                     f'{table.place(row)}: "{name[:80]}" is not among the choices {whose}. '
-                    f"{suggest(name, schema.places)}{counting}"
+                    f"{suggest(name, schema.label_ids)}{counting}"
                 )
         if example.offered is None or not schema.takes_new_choices:
             self._common.update(names, example.offered or ())
@@ -108,12 +108,10 @@ class Tally:
             self._descriptions = {n: d for n, d in self._descriptions.items() if n in self._offers}
 
     def notes(self) -> list[str]:
-        unused = [
-            name for name in self._schema.choices if name not in self._common and name not in self._offers
-        ]
-        return [f"No row has these choices, which the model learns never to give: {listing(unused)}"] * bool(
-            unused
-        )
+        seen = self._common | self._offers.keys()
+        if unused := [name for name in self._schema.choices if name not in seen]:
+            return [f"No row has these choices, which the model learns never to give: {listing(unused)}"]
+        return []
 
     def schema(self, source: str) -> Schema:
         schema = self._schema
@@ -124,7 +122,7 @@ class Tally:
         levels = list[float]()
         if schema.kind == "score":
             choices, levels = _ordered(choices, bool(schema.choices), source)
-        least = 2 if schema.text else 1  # with text, a rare question is read all the same
+        least = 2 if schema.text else 1  # with text, a rare question still reaches the encoder
         questions = [text for text, count in self._questions.most_common(MOST_CHOICES) if count >= least]
         descriptions = self._descriptions | schema.descriptions
         return dataclasses.replace(

@@ -85,7 +85,7 @@ def _parsed(table: Table, row: Row, column: int) -> list[list[str]]:
 def read_grid(
     table: Table, row: Row, columns: Sequence[int], grid: Grid, numbers: NumberReader
 ) -> list[float | str | None]:
-    """The cells, row by row. None for a gap among numbers, and no cell at all for an empty grid."""
+    """The cells, row by row. None for a missing number, and no cell at all for an empty grid."""
     if not any(row.cells[column] for column in columns):
         return []
     if len(columns) == 1:
@@ -108,12 +108,12 @@ def read_grid(
     for cell in (
         cell for cell, value in zip(cells, values, strict=True) if value is None and not is_gap(cell)
     ):
-        raise InputError(f'{table.place(row)}: "{cell[:40]}" in a grid of numbers is not a number. Mend it.')
+        raise InputError(f'{table.place(row)}: "{cell[:40]}" in a grid of numbers is not a number. Fix it.')
     return list(values)
 
 
 def fit_grid(grid: Grid, grids: Iterable[Sequence[Any]]) -> Grid:
-    """With the mean and the deviation of the training rows' numbers."""
+    """With the mean and the standard deviation of the training rows' numbers."""
     if grid.symbols:
         return grid
     sums = np.zeros(3)
@@ -125,7 +125,7 @@ def fit_grid(grid: Grid, grids: Iterable[Sequence[Any]]) -> Grid:
 
 
 def grid_array(grid: Grid | None, grids: Sequence[Sequence[Any]]) -> NDArray[np.float32]:
-    """[row, cell]: a standard score, or a symbol's number from 1. A gap or an unknown symbol is 0."""
+    """[row, cell]: a z-score, or a symbol's index from 1. A missing or unknown cell is 0."""
     array = np.zeros((len(grids), grid.height * grid.width if grid else 0), np.float32)
     numbers = {symbol: number for number, symbol in enumerate(grid.symbols if grid else (), 1)}
     for row, cells in enumerate(grids):

@@ -11,14 +11,14 @@ from stoker.inputs.cache import Arrays, key_of
 from stoker.inputs.dates import is_date
 from stoker.inputs.grids import column_key
 from stoker.inputs.numbers import is_gap, is_number
-from stoker.recipes.decide.data.columns.giveaways import ANSWER_AGAIN, IDENTIFIER, has_id_name
 from stoker.recipes.decide.data.columns.grids import looks_like_grids
-from stoker.recipes.decide.data.columns.kinds import ALL_DIFFERENT, Sample, Verdict
+from stoker.recipes.decide.data.columns.kinds import ALL_DIFFERENT, InferredKind, Sample
+from stoker.recipes.decide.data.columns.leaks import ANSWER_AGAIN, IDENTIFIER, has_id_name
 from stoker.recipes.decide.data.schema import Example, stored_examples
 from stoker.recipes.decide.evaluation.metrics import Bools, Ints
 
 
-def inferred_kinds(sample: Sample, columns: Sequence[int], label: str) -> dict[int, Verdict]:
+def inferred_kinds(sample: Sample, columns: Sequence[int], label: str) -> dict[int, InferredKind]:
     kinds = {column: _infer(sample.table.columns[column], sample.cells(column)) for column in columns}
     for column in columns:
         key = column_key(sample.table.columns[column])
@@ -26,33 +26,33 @@ def inferred_kinds(sample: Sample, columns: Sequence[int], label: str) -> dict[i
         one_to_one = all(len({pair[side] for pair in pairs}) == len(pairs) for side in (0, 1))
         named = column_key(label) in key or "label" in key
         if named and one_to_one and len(sample.rows) >= 10 + 2 * len(pairs) > 12:
-            kinds[column] = Verdict("ignore", ANSWER_AGAIN)
+            kinds[column] = InferredKind("ignore", ANSWER_AGAIN)
     return kinds
 
 
-def _infer(name: str, cells: list[str]) -> Verdict:
+def _infer(name: str, cells: list[str]) -> InferredKind:
     present = [cell for cell in cells if not is_gap(cell)]
     distinct = set(present)
     if not present or len(set(cells)) == 1:
-        return Verdict("ignore", "constant" if present else "empty")
+        return InferredKind("ignore", "constant" if present else "empty")
     unique = len(distinct) > 0.95 * len(present)
     if unique and has_id_name(name):
-        return Verdict("ignore", IDENTIFIER)
+        return InferredKind("ignore", IDENTIFIER)
     # It knew only dates of three parts, and no short year after dots or dashes.
     if all(re.match(r"(?=.*(\d{4}|/|[a-zA-Z]))\w+\W+\w+\W+\w", cell) and is_date(cell) for cell in distinct):
-        return Verdict("ignore", "dates")
+        return InferredKind("ignore", "dates")
     if looks_like_grids(distinct):
-        return Verdict("grid")
+        return InferredKind("grid")
     if all(map(is_number, distinct)):
         if any(re.fullmatch(r"0\d+", cell) for cell in distinct):
-            return Verdict("ignore", IDENTIFIER) if unique else Verdict("categorical")
-        return Verdict("ignore", IDENTIFIER) if _counts_rows(cells) else Verdict("numeric")
+            return InferredKind("ignore", IDENTIFIER) if unique else InferredKind("categorical")
+        return InferredKind("ignore", IDENTIFIER) if _counts_rows(cells) else InferredKind("numeric")
     words = sum(len(cell.split()) for cell in distinct) / len(distinct)
     unspaced = sum(not cell.isascii() and len(cell) >= 8 for cell in distinct) > len(distinct) / 2
     if (words >= 3 or unspaced) and len(distinct) > min(20 if words >= 8 else 200, len(present) / 4):
-        return Verdict("text")
+        return InferredKind("text")
     different = len(distinct) > max(20, len(present) / 2)
-    return Verdict("ignore", ALL_DIFFERENT) if different else Verdict("categorical")
+    return InferredKind("ignore", ALL_DIFFERENT) if different else InferredKind("categorical")
 
 
 def _counts_rows(cells: Sequence[str]) -> bool:

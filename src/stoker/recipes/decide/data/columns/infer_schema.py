@@ -1,4 +1,4 @@
-"""From a training table and the settings to a schema: which column says what."""
+"""Inferring a schema from a training table and the settings: the role of each column."""
 
 import dataclasses
 import fnmatch
@@ -14,16 +14,16 @@ from stoker.inputs.numbers import NumberReader, parse_number
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.decide.config import TaskConfig
 from stoker.recipes.decide.data.columns.answers import separator_of
-from stoker.recipes.decide.data.columns.giveaways import ANSWER_AGAIN, IDENTIFIER, has_id_name
 from stoker.recipes.decide.data.columns.grids import infer_grid, size_of
 from stoker.recipes.decide.data.columns.kinds import (
     ASKED,
+    InferredKind,
     Sample,
-    Verdict,
     inferred_kinds,
     named_columns,
     with_lone_text,
 )
+from stoker.recipes.decide.data.columns.leaks import ANSWER_AGAIN, IDENTIFIER, has_id_name
 from stoker.recipes.decide.data.examples import same_question
 from stoker.recipes.decide.data.schema import (
     CHOICES_COLUMN,
@@ -46,7 +46,7 @@ _SHOWN = {
 
 
 def as_the_teachers(table: Table, spec: TaskSpec, teacher: AnswerColumns) -> TaskSpec:
-    """Unless the settings name the answers, they are where the teacher had them, and never an input."""
+    """Unless the settings name the label columns, use the teacher's, so that they never become inputs."""
     if spec.label != TaskConfig.label or spec.votes or spec.acceptable or table.find(spec.label) is not None:
         return spec
     votes = tuple(name for name in teacher.votes if table.find(name) is not None)
@@ -57,18 +57,18 @@ def as_the_teachers(table: Table, spec: TaskSpec, teacher: AnswerColumns) -> Tas
 def answer_columns(
     table: Table, spec: TaskSpec, teacher: AnswerColumns | None
 ) -> tuple[AnswerColumns, list[int]]:
-    """And the places of those that the table has. Only with a teacher may it have none."""
+    """The label columns, and the indices of those in the table. Only with a teacher may there be none."""
     votes = list(dict.fromkeys(column for pattern in spec.votes for column in _matching(table, pattern)))
     if len(votes) == 1:
         raise InputError(
             "--votes needs a column for each choice. For a probability of yes, use --kind yes-no."
         )
-    places = votes + ([table.require(spec.acceptable, "Mend --acceptable.")] if spec.acceptable else [])
-    optional = places or (teacher is not None and spec.label == teacher.label)
+    indices = votes + ([table.require(spec.acceptable, "Fix --acceptable.")] if spec.acceptable else [])
+    optional = indices or (teacher is not None and spec.label == teacher.label)
     if not votes and (table.find(spec.label) is not None or not optional):
-        places.append(table.require(spec.label, "Name the column of answers with --label."))
+        indices.append(table.require(spec.label, "Name the column of answers with --label."))
     names = [table.columns[column] for column in votes]
-    # What all the names begin with, up to a mark, is no part of a choice: votes_yes, votes_no.
+    # Strip the common prefix, up to a separator: votes_yes and votes_no are yes and no.
     prefix = os.path.commonprefix(names)  # noqa: RUF071
     shared = re.match(r".*(?:[\s_:]|(?<!\d)\.)|", prefix)
     voted = [name[shared.end() :] or name for name in names] if shared else names
@@ -78,13 +78,13 @@ def answer_columns(
     elif teacher is not None and not levels and names == teacher.votes:
         voted = teacher.voted
     voted = [levels.get(column_key(name), name) for name in voted]
-    return AnswerColumns(spec.label, names, voted, spec.acceptable), places
+    return AnswerColumns(spec.label, names, voted, spec.acceptable), indices
 
 
 def _matching(table: Table, pattern: str) -> list[int]:
     keys = map(column_key, table.columns)
-    found = [place for place, key in enumerate(keys) if fnmatch.fnmatchcase(key, column_key(pattern))]
-    return found if found and table.find(pattern) is None else [table.require(pattern, "Mend --votes.")]
+    found = [index for index, key in enumerate(keys) if fnmatch.fnmatchcase(key, column_key(pattern))]
+    return found if found and table.find(pattern) is None else [table.require(pattern, "Fix --votes.")]
 
 
 def infer_schema(
@@ -94,40 +94,26 @@ def infer_schema(
     label = None if schema.answers.votes else table.find(spec.label)
     size, named = size_of(spec.grid), {"state": spec.state, "group": spec.group}
     named["grid"] = None if size else spec.grid
-    roles = {role: table.require(name, f"Mend --{role}.") for role, name in named.items() if name}
+    roles = {role: table.require(name, f"Fix --{role}.") for role, name in named.items() if name}
     answered = [table.find(name) for name in (*schema.answers.names, spec.label)]
     answers = _likeliest(table, sample, schema.answers)
-    inputs = {
-        column_key(name)
-        for name in (
-            *spec.text,
-            *spec.numeric,
-            *spec.categorical,
-            *spec.ignore,
-            *schema.answers.names,
-            *filter(None, named.values()),
-        )
-    }
+    claimed = [*spec.text, *spec.numeric, *spec.categorical, *spec.ignore, *schema.answers.names]
+    inputs = set(map(column_key, [*claimed, *filter(None, named.values())]))
     offers = None if CHOICES_COLUMN in inputs else table.find(CHOICES_COLUMN)
-    taken = {place for place in (*answered, offers, *roles.values()) if place is not None}
+    taken = {index for index in (*answered, offers, *roles.values()) if index is not None}
     given, asked = named_columns(table, taken, spec), table.find(QUESTION_COLUMN)
     grid = [roles["grid"]] if "grid" in roles else []
     if size:
         free = (c for c in range(len(table.columns)) if c not in taken and c not in given and c != asked)
         grid = [column for column in free if not has_id_name(table.columns[column])]
     answers = answers if origin.format1 else list(map(folded, answers))
-    kinds = _kinds(
-        Sample(table, sample, answers, stride, bool(schema.answers.votes)),
-        {*taken, *grid},
-        given,
-        spec.label,
-        origin,
-    )
-    if not (grid or spec.state or any(verdict.kind == "grid" for verdict in kinds.values())):
+    voted = bool(schema.answers.votes)
+    kinds = _kinds(Sample(table, sample, answers, stride, voted), {*taken, *grid}, given, spec.label, origin)
+    if not (grid or spec.state or any(own.kind == "grid" for own in kinds.values())):
         kinds = with_lone_text(table, kinds)
     for column in [column for column in kinds if kinds[column].kind == "grid"]:
         if grid:
-            kinds[column] = Verdict("ignore", "a task reads one grid")
+            kinds[column] = InferredKind("ignore", "a task reads one grid")
         else:
             grid = [column]
             del kinds[column]
@@ -136,12 +122,10 @@ def infer_schema(
     if asked is not None and unvaried and sample[0].cells[asked]:
         unvaried = spec.question is None or same_question(spec.question, sample[0].cells[asked])
         schema = dataclasses.replace(schema, question=spec.question or sample[0].cells[asked])
-    kinds = {
-        column: verdict for column, verdict in kinds.items() if not ((asks or unvaried) and column == asked)
-    }
+    kinds = {column: own for column, own in kinds.items() if not ((asks or unvaried) and column == asked)}
     names: dict[str, list[str]] = defaultdict(list)
-    for column, verdict in kinds.items():
-        names[verdict.kind].append(table.columns[column])
+    for column, own in kinds.items():
+        names[own.kind].append(table.columns[column])
     lists = [table.find(spec.acceptable or ""), label if schema.kind == "several" else None]
     separator = separator_of([row.cells[column] for column in lists if column is not None for row in sample])
     numeric = [table.require(name) for name in names["numeric"]] + (grid if size else [])
@@ -158,37 +142,34 @@ def infer_schema(
         decimal=NumberReader(table, numeric, sample, spec.decimal).usual,
         folds=not origin.format1,
     )
-    return dataclasses.replace(schema, roles=_roles(table, kinds, spec, schema, origin.roles)), _notes(
-        table, kinds, schema
-    )
+    schema = dataclasses.replace(schema, roles=_roles(table, kinds, spec, schema, origin.roles))
+    return schema, _notes(table, kinds, schema)
 
 
 def _kinds(
-    sample: Sample, taken: Collection[int], given: dict[int, Verdict], label: str, origin: Origin
-) -> dict[int, Verdict]:
+    sample: Sample, taken: Collection[int], given: dict[int, InferredKind], label: str, origin: Origin
+) -> dict[int, InferredKind]:
     """Of each column that is not `taken`: as the settings say, else as its cells suggest."""
     columns = [column for column in range(len(sample.table.columns)) if column not in taken]
     open_ = [column for column in columns if column not in given]
     if origin.format1:
         found = format1.inferred_kinds(sample, open_, label)
     else:
-        inputs = [column for column in columns if given.get(column) != Verdict("ignore", ASKED)]
+        inputs = [column for column in columns if given.get(column) != InferredKind("ignore", ASKED)]
         found = inferred_kinds(sample, open_, inputs, label, origin.roles)
     return dict(sorted((found | given).items()))
 
 
 def _roles(
-    table: Table, kinds: dict[int, Verdict], spec: TaskSpec, schema: Schema, before: Roles | None
+    table: Table, kinds: dict[int, InferredKind], spec: TaskSpec, schema: Schema, before: Roles | None
 ) -> Roles:
     # A column that this table lacks may be back in the next.
     named = {name: kind for name, kind in (before or Roles()).named.items() if table.find(name) is None}
-    # Today's answers will be unknown at prediction too, if a later run asks another question.
-    inferred = dict[str, ColumnKind]()
-    for name in schema.answers.names:
-        inferred[name] = "ignore"
-    for column, verdict in kinds.items():
-        if verdict.kind != "grid" and verdict.reason not in ("empty", "constant"):  # more rows may fill those
-            (named if verdict.reason == ASKED else inferred)[table.columns[column]] = verdict.kind
+    # This run's labels must not become inputs if a later run asks another question.
+    inferred: dict[str, ColumnKind] = dict.fromkeys(schema.answers.names, "ignore")
+    for column, own in kinds.items():
+        if own.kind != "grid" and own.reason not in ("empty", "constant"):  # more rows may fill those
+            (named if own.reason == ASKED else inferred)[table.columns[column]] = own.kind
     cells = schema.grid.columns if schema.grid and size_of(spec.grid) else []
     return Roles(named, inferred, spec.group, spec.grid, cells, spec.repeats)
 
@@ -198,39 +179,36 @@ def _likeliest(table: Table, sample: Sequence[Row], columns: AnswerColumns) -> l
     if not columns.votes:
         label = table.find(columns.label)
         return ["" if label is None else row.cells[label] for row in sample]
-    places = {name: table.require(name) for name in columns.votes}
+    indices = {name: table.require(name) for name in columns.votes}
 
     def most_voted(row: Row) -> str:
         return max(
-            places, key=lambda name: parse_number(row.cells[places[name]].replace(",", "."), "point") or 0
+            indices, key=lambda name: parse_number(row.cells[indices[name]].replace(",", "."), "point") or 0
         )
 
     return [most_voted(row) for row in sample]
 
 
-def _is_a_question(column: int, kinds: dict[int, Verdict], other_state: bool) -> bool:
-    """Where the questions are all the text there is, as in a quiz, they are the state."""
-    others = {verdict.kind for place, verdict in kinds.items() if place != column} - {"ignore"}
+def _is_a_question(column: int, kinds: dict[int, InferredKind], other_state: bool) -> bool:
+    """If the questions are the only text, as in a quiz, they are an ordinary text input instead."""
+    others = {own.kind for index, own in kinds.items() if index != column} - {"ignore"}
     if kinds[column].reason in ("constant", "empty", IDENTIFIER) or kinds[column].kind == "numeric":
         return False
     return "text" in others or (kinds[column].kind == "categorical" and bool(others or other_state))
 
 
-def _notes(table: Table, kinds: dict[int, Verdict], schema: Schema) -> list[str]:
+def _notes(table: Table, kinds: dict[int, InferredKind], schema: Schema) -> list[str]:
     shown: dict[str, list[str]] = defaultdict(list)
-    for column, verdict in kinds.items():
-        shown[verdict.kind].append(table.columns[column] + f" ({verdict.reason})" * bool(verdict.reason))
+    for column, own in kinds.items():
+        shown[own.kind].append(table.columns[column] + f" ({own.reason})" * bool(own.reason))
     notes = [f"{title}: {listing(shown[kind], 12)}" for kind, title in _SHOWN.items() if shown[kind]]
     if grid := schema.grid:
         content = f"the symbols {listing(grid.symbols, 12)}" if grid.symbols else "numbers"
         notes.append(f"Grid of {grid.height} by {grid.width}, of {content}, in: {listing(grid.columns, 3)}")
-    if votes := [
-        f"{column} for {name}"
-        for column, name in zip(schema.answers.votes, schema.answers.voted, strict=True)
-    ]:
-        notes.append(f"Votes: {listing(votes, 12)}")
+    if voted := dict(zip(schema.answers.votes, schema.answers.voted, strict=True)):
+        notes.append(f"Votes: {listing([f'{column} for {name}' for column, name in voted.items()], 12)}")
     if schema.rows_ask:
         notes.append("Each row asks its own question")
-    if any(verdict.reason in (ANSWER_AGAIN, IDENTIFIER) for verdict in kinds.values()):
+    if any(own.reason in (ANSWER_AGAIN, IDENTIFIER) for own in kinds.values()):
         notes.append("To read such a column all the same, name it with --numeric, --categorical or --text")
     return notes

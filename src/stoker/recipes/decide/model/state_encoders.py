@@ -21,7 +21,7 @@ _LONGEST_GRID_SIDE = 6
 
 
 class KeyedTable(nn.Embedding):
-    """Vectors that each belong to a name, so that another model can take over those that it shares."""
+    """An embedding table with a key for each row, so that --init can copy rows by key."""
 
     keys: Tensor
 
@@ -71,7 +71,7 @@ class RecordEncoder(nn.Module):
 
     def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
         column, bin_ = self.ramps.unbind(dim=1)
-        # Centred, so that a gap, which is 0 here, sits in the middle of every ramp.
+        # Centred, so that a missing value, which is 0 here, sits in the middle of every ramp.
         ramps = ((numbers[:, column] - bin_).clamp(0, 1) - 0.5).nan_to_num(0.0)  # [row, ramp]
         dense = torch.cat([ramps, numbers.isnan().float()], dim=1) @ self.features.weight[: self._dense]
         vectors: Tensor = self.layers(dense + self.features(categories + self._dense).sum(dim=1))

@@ -1,4 +1,4 @@
-"""Columns that would give the answer away: the answer again, or a row's number in a sorted file."""
+"""Label leakage: columns that copy the label, or that number the rows of a file sorted by label."""
 
 import itertools
 import math
@@ -38,11 +38,11 @@ def is_named_after(name: str, words: Iterable[str]) -> bool:
 def repeats_the_answer(
     name: str, cells: Sequence[str], answers: Sequence[str], label: str, voted: bool
 ) -> bool:
-    """Whether the column's values, or just its gaps, go with the answers one to one.
+    """Whether the column's values, or just its missing values, match the labels one to one.
 
     A feature that has several values for an answer, or that is ever wrong, is merely strong. Of a column
-    that is named after the answers, such as label_text or is_fraud, it is enough that they mostly settle it.
-    Where the answers are `voted`, only such a column counts, as the likeliest answer is not all there is.
+    that is named after the answers, such as label_text or is_fraud, it is enough that they mostly predict it.
+    Where the answers are `voted`, only such a column counts, as the majority vote is only part of the label.
     """
     values = list(map(category_value, cells))
     pairs = Counter(zip(values, answers, strict=True))
@@ -55,7 +55,7 @@ def repeats_the_answer(
         return False
     usual = {answer: value for (value, answer), _ in reversed(filled.most_common())}
     settled = sum(filled[value, answer] for answer, value in usual.items())
-    # Against the commonest value, as any answer settles a column that hardly varies.
+    # Compare with the majority value, as any label predicts a column that hardly varies.
     commonest = max(Counter(filter(None, values)).values(), default=0)
     mostly = filled.total() - settled < (filled.total() - commonest) / 10
     return mostly and settled >= 10 + 2 * len(usual)
@@ -90,7 +90,7 @@ def one_hot(columns: Mapping[int, Sequence[str]], answers: Sequence[str]) -> lis
 
 
 def _is_one_to_one(pairs: Counter[tuple[Any, str]]) -> bool:
-    """And not by chance, as it may be where a few rows alone have another answer."""
+    """With enough rows, and enough outside the majority class, to rule out chance."""
     distinct = all(len({pair[side] for pair in pairs}) == len(pairs) > 1 for side in (0, 1))
     return distinct and pairs.total() >= 10 + 2 * len(pairs) and pairs.total() - max(pairs.values()) >= 3
 
@@ -115,16 +115,16 @@ def numbers_the_rows(
     shuns_ties = by_chance >= 10 * (1 + ties) and span >= 0.95 * len(distinct) * stride
     is_dense = shuns_ties and len(distinct) * stride >= span / 2
     runs = unique and _only_rises_or_falls(values)
-    gives_away = _is_sorted([answer for _, answer in sorted(rows, key=lambda row: row[0])])
+    leaks = _is_sorted([answer for _, answer in sorted(rows, key=lambda row: row[0])])
     is_time = any(
         _UNIX_SECONDS[0] * unit < distinct[0] < distinct[-1] < _UNIX_SECONDS[1] * unit for unit in _UNITS
     )
     if is_time or _ORDER_NAME.search(column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))):
-        return is_dense or runs or (gives_away and (is_time or (whole and unique)))
+        return is_dense or runs or (leaks and (is_time or (whole and unique)))
     if shuns_ties and runs:
         return True
     in_order = values in (sorted(values), sorted(values, reverse=True))  # as the number of a batch or a day
-    if whole and gives_away and (runs or ((shuns_ties or in_order) and not alone)):
+    if whole and leaks and (runs or ((shuns_ties or in_order) and not alone)):
         raise InputError(
             f'{table.name}: column "{name}" may count the rows, and its order gives every answer away. '
             f'If it is an identifier or a time, pass --ignore "{name}". If it is a measurement '
@@ -152,11 +152,11 @@ def _is_sorted(answers: Sequence[str]) -> bool:
 
 
 def first_of_copies(rows: Sequence[Sequence[str]]) -> list[int]:
-    """The places of the rows to judge identifiers by, as an oversampled record repeats its own.
+    """The indices of the deduplicated rows. Oversampling repeats identifiers, which would hide them.
 
     `rows` have the cells of the columns that do repeat.
     """
-    firsts = {cells: place for place, cells in reversed(list(enumerate(map(tuple, rows))))}
+    firsts = {cells: index for index, cells in reversed(list(enumerate(map(tuple, rows))))}
     # A lone column of small numbers recurs too. Records have a second column that tells them apart.
     telling = sum(len(set(column)) > len(firsts) / 3 for column in zip(*firsts, strict=True))
     return sorted(firsts.values()) if telling >= 2 else list(range(len(rows)))
