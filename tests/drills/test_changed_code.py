@@ -44,7 +44,7 @@ def files(run):
 
 @pytest.mark.parametrize("stop_after", [None, "1 step", "25 steps"])
 @pytest.mark.parametrize(
-    "edit", [{"loss": absolutes}, {"loss": detached}, {"activation": nn.ReLU}, {"dropout": 0.3}], ids=str
+    "edit", [{"loss": absolutes}, {"loss": detached}, {"activation": nn.ReLU}, {"dropout": 0.3}]
 )
 def test_an_edit_is_refused_and_the_run_is_left_as_it_was(tmp_path, stop_after, edit):
     with contextlib.suppress(stoker.Stopped):
