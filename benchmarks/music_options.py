@@ -39,7 +39,7 @@ def events(data: Path, run: Path, until: Callable[[Event], bool], **settings: An
 
     with contextlib.suppress(Enough):
         config = Config(songs=data / "pop909_songs.csv", **settings)
-        train(config, Launch(data / "pop909_aligned.tar.xz", run, on_event=watch))
+        train(config, Launch("music", data / "pop909_aligned.tar.xz", run, on_event=watch))
     return found
 
 

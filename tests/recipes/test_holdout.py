@@ -16,7 +16,7 @@ def keys_of(names):
     return np.array([key_of(str(name)) for name in names])
 
 
-def test_a_rows_side_depends_on_neither_its_place_nor_the_other_rows():
+def test_a_rows_side_depends_on_neither_its_position_nor_the_other_rows():
     keys = keys_of(range(1500))
     held = set(keys[hold_out(keys)])
     grown = np.random.default_rng(0).permutation(keys_of(range(2000)))
@@ -40,7 +40,7 @@ def test_copies_stay_together_and_every_class_stays_in_training():
 
 
 def test_a_large_dataset_gives_up_only_so_many_rows():
-    assert hold_out(keys_of(range(5000)), most=100).sum() == 100
+    assert hold_out(keys_of(range(5000)), max_rows=100).sum() == 100
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_no_row_that_an_ancestor_trained_on_is_held_out(tmp_path, parent, named)
     run, trained = parent
     shutil.copytree(run.model, tmp_path / "copy")
     keys = keys_of(range(500, 1200))
-    held = hold_out(keys, share=0.15, unseen=lineage_of(tmp_path / named).unseen({"row": keys}))
+    held = hold_out(keys, fraction=0.15, unseen=lineage_of(tmp_path / named).unseen({"row": keys}))
     assert held.sum() > 50
     assert not np.isin(keys[held], trained).any()
 

@@ -173,7 +173,8 @@ def _launch(
         "settings": dataclasses.asdict(settings) | absolute,
         "runtime": dataclasses.asdict(runtime),
     }
-    launch = Launch(data, out, runtime, extend, json.loads(to_json(command)), Progress(), _say, start_time())
+    recorded = json.loads(to_json(command))
+    launch = Launch(recipe, data, out, runtime, extend, recorded, Progress(), _say, start_time())
     result = find_recipe(recipe).train(settings, launch)
     if _is_first_rank():
         print(format_scores(result.summary))

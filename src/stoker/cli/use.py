@@ -145,7 +145,7 @@ def _output(path: Path | None) -> Iterator[TextIO]:
 def evaluate(arguments: list[str]) -> None:
     parsed, run = _parse(_Evaluate, arguments)
     predictor = parsed.load()
-    scores = run(predictor, parsed.input, parsed.options, say)
+    scores = run(predictor, parsed.input, parsed.options, say).as_json()
     print(to_json(scores, indent=2) if parsed.json else format_scores(scores))
 
 

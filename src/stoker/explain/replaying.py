@@ -116,7 +116,9 @@ class Replayer:
             )
         settings, data, _ = recorded_command(self.folder)
         anew = route_to(self.folder, self._target).checkpoint is None
-        launch = Launch(data, self.folder.path, _runtime(self._target, self._device), from_the_start=anew)
+        launch = Launch(
+            recipe, data, self.folder.path, _runtime(self._target, self._device), from_the_start=anew
+        )
         return instead_of_fit(functools.partial(find_recipe(recipe).train, settings, launch), recipe, self)
 
     def __call__(self, call: Call) -> Replay:

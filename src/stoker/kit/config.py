@@ -5,13 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stoker.engine.settings import Budget, require_count
 from stoker.errors import InputError
-
-if TYPE_CHECKING:
-    pass
 
 ENCODERS = ("encoder", "teacher")
 """The settings that name either a folder or a model on the hub."""
@@ -24,17 +21,17 @@ class TrainConfig:
     test: Path | None = None
     """Test data, scored once when the run finishes."""
     seed: int = 0
-    """Decides the first weights, the order of the rows and all other randomness in training."""
+    """Seeds the initial weights, the order of the rows and all other randomness in training."""
     steps: int | None = None
     """The number of steps, over all stages."""
     budget: str | None = None
-    """A time to finish in, such as 10m. The steps are planned to fit it."""
+    """A time to finish in, such as 10m. The number of steps is chosen to fit it."""
     init: Path | None = None
     """A run or model folder whose weights this run starts from."""
     new_data: bool = False
     """The model of --init trained on none of these rows, so any of them may be held out."""
     encoding: str | None = None
-    """Of files that are not UTF-8, such as cp1252. By default it is detected."""
+    """The encoding of files that are not UTF-8, such as cp1252. By default it is detected."""
     sheet: str | None = None
     """The sheet to read, of a workbook that has several tables."""
 
@@ -46,6 +43,12 @@ class TrainConfig:
             raise InputError(f"--steps {self.steps} would take no step.")
         if self.budget is not None:
             Budget(self.budget)
+
+    def stage_steps(self, default: float, at_least: int = 1, *, fills_budget: bool = False) -> int | None:
+        """For `Stage.steps`. --steps replaces the default; --budget only lowers it, unless `fills_budget`."""
+        if self.steps is not None or (self.budget is not None and fills_budget):
+            return None
+        return max(at_least, math.ceil(default))
 
     def split_paths(self, train: Path) -> dict[str, Path]:
         """The splits that were given, the training data first."""
@@ -62,7 +65,7 @@ class TrainConfig:
         return found
 
     def defining(self) -> dict[str, Any]:
-        """The settings that a resume must repeat. Files count by content, and `fit` watches the length."""
+        """The settings that a resume must repeat. Data is checked by fingerprint, the length by `fit`."""
         settings = dataclasses.asdict(self)
         settings |= {name: path.resolve().name for name, path in self.paths().items()}
         return {
@@ -77,13 +80,13 @@ class Reading:
     """How to read a file for a trained model. A recipe's `Predicting` and `Evaluating` add to it."""
 
     encoding: str | None = None
-    """Of a file that is not UTF-8, such as cp1252. By default it is detected."""
+    """The encoding of a file that is not UTF-8, such as cp1252. By default it is detected."""
     sheet: str | None = None
     """The sheet to read, of a workbook that has several tables."""
 
 
 def named_numbers(flag: str, given: Sequence[str], form: str, above: float = -math.inf) -> dict[str, float]:
-    """NAME=NUMBER pairs, apart or joined by commas. `form` says how to write one."""
+    """NAME=NUMBER pairs, as separate arguments or joined by commas. `form` shows one, for errors."""
     numbers: dict[str, float] = {}
     for pair in (pair for text in given for pair in text.split(",")):
         name, _, spelt = (part.strip() for part in pair.rpartition("="))

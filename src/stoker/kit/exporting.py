@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from stoker.errors import InputError, Say
+from stoker.kit.lineage import run_of
 from stoker.kit.registry import BUILT_IN, find_recipe, recipes
 from stoker.report.card import model_card
 from stoker.runs.files import write_text
-from stoker.runs.folder import RunFolder
 from stoker.runs.model_folder import ModelFolder
 from stoker.shipping.graphs import require_onnx
 
@@ -32,10 +32,8 @@ def export(model: ModelFolder, form: str | None, into: Path, name: str, pushed: 
         usage.append(f'With Stoker:\n\n```python\nimport stoker\n\nmodel = stoker.load("{name}")\n```')
     elif pushed:
         usage.append("The weights are in `model/model.safetensors`.")
-    run = RunFolder(model.path.resolve().parent)
-    record, summary = (
-        (run.read_record(), run.read_summary()) if run.model == model.path.resolve() else (None, None)
-    )
+    run = run_of(model.path)
+    record, summary = run.read_record(), run.read_summary()
     header: dict[str, object] = {"library_name": "transformers" if form == "hf" else "stoker"}
     header |= {"tags": [tag for tag in ("stoker", recipe, form == "onnx" and form) if tag]}
     header |= {"pipeline_tag": spec.hf_pipeline} if spec and spec.hf_pipeline and form == "hf" else {}

@@ -9,22 +9,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.settings import Budget, Optim, Runtime
+from stoker.engine.settings import Budget, Optim, Recipe, Runtime
 from stoker.errors import Say
 from stoker.kit.config import TrainConfig
+from stoker.kit.summary import Summary
 from stoker.runs.events import Event
 from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from stoker.engine.public import Recipe, Result, Stage
+    from stoker.engine.public import Device, Result, Stage
     from stoker.kit.lineage import Generation, Lineage
+    from stoker.kit.parent import Parent
 
 
 @dataclass(frozen=True)
 class Launch:
     """One start of a recipe's run."""
 
+    recipe: str
+    """The name under which the recipe is registered."""
     data: Path
     """The training data."""
     out: Path
@@ -32,7 +36,7 @@ class Launch:
     runtime: Runtime = field(default_factory=Runtime)
     """What may change between resumes."""
     extend: bool = False
-    """Whether the run may get longer than it was planned."""
+    """Whether the run may be given more steps or time than it began with."""
     command: Mapping[str, Any] = field(default_factory=dict)
     """What `stoker resume` needs."""
     on_event: Callable[[Event], None] | None = None
@@ -43,13 +47,19 @@ class Launch:
     from_the_start: bool = False
     """For a replay that has no checkpoint to start from."""
 
-    def first_weights(self, config: TrainConfig) -> dict[str, Any] | None:
-        """Those of --init, read before a folder is made. A run that has begun needs them no more."""
+    def parent(self, config: TrainConfig) -> "Parent | None":
+        """What --init names. None once the run has a checkpoint, so that a resume does not need it."""
+        from stoker.kit.parent import Parent
         from stoker.runs.checkpoints import CheckpointStore
-        from stoker.runs.model_folder import read_weights
 
         begun = not self.from_the_start and CheckpointStore(RunFolder(self.out).checkpoints).names()
-        return None if config.init is None or begun else read_weights(config.init)
+        return None if config.init is None or begun else Parent(config.init, self.recipe)
+
+    def scoring_device(self) -> "Device":
+        """The run's device in fp32, in which final scores and predictions are computed."""
+        from stoker.engine.public import Device
+
+        return Device.of(dataclasses.replace(self.runtime, precision="fp32"))
 
     @property
     def began_in_format(self) -> int:
@@ -66,90 +76,110 @@ class Launch:
         if config.init is None:
             return Lineage()
         known = lineage_of(config.init).generations
-        if config.new_data:  # it settles only what is not known
+        if config.new_data:  # it overrides only generations that list no rows
             return Lineage(tuple(g for g in known if any(len(own.keys) for own in g.values())))
         return Lineage(known)
 
-    def budget(self, config: TrainConfig, closing_rows: int) -> Budget | None:
-        if config.steps is None and config.budget is None:
-            return None
-        from stoker.engine.public import Device
-
-        if Device.of(self.runtime).precision != "fp32":
-            closing_rows *= 2  # they are scored in fp32, as predictions are
-        return Budget(config.budget, config.steps, time.monotonic() - self.started, closing_rows)
-
     def fit(
         self,
-        recipe: "Recipe",
         model: Any,
         stages: "Sequence[Stage]",
         config: TrainConfig,
-        budget: Budget | None,
-        init: Callable[[Any], None] | None = None,
+        finish: Callable[[Any, Path], Summary],
+        fingerprints: Mapping[str, Any],
         trained: "Generation | None" = None,
+        *,
+        closing_rows: int = 0,
+        closing_seconds: float = 0,
+        settings: Mapping[str, Any] | None = None,
+        init: Callable[[Any], None] | None = None,
+        prepare: Callable[[Path], None] | None = None,
+        keeps: str = "",
+        changed_code: bool = False,
     ) -> "Result":
-        """The recipe's own settings, if it has any, join those of `config`.
+        """Train or resume, under the --steps or --budget of `config`.
 
-        `trained` has the keys of the training rows, which no later run and no evaluation will score.
+        Args:
+            finish: `finish(model, folder)` adds files to the model folder, and scores the model.
+            fingerprints: of the data. A resume with others is refused.
+            trained: the keys of the training rows, which no later run or evaluation will score.
+            closing_rows: the rows that `finish` scores, to leave time for under a budget.
+            closing_seconds: further time to leave for `finish`, up to half of the budget.
+            settings: what a resume must repeat, beside the fields of `config`.
+            init: as for `stoker.fit`.
+            prepare: as for `stoker.Recipe`.
+            keeps: as for `stoker.Recipe`.
+            changed_code: as for `stoker.fit`. A resumed run then also keeps its own optimiser settings.
         """
         from stoker.kit.lineage import Lineage
+        from stoker.kit.registry import BUILT_IN
         from stoker.report.fitting import fit
+        from stoker.report.page import save_pictures
 
-        recipe = _saving_pictures(recipe, RunFolder(self.out))
-        if trained is not None:
-            recipe = _recording(recipe, Lineage((*self.ancestors(config).generations, trained)))
+        run, record = RunFolder(self.out), RunFolder(self.out).read_record()
+        lineage = None if trained is None else Lineage((*self.ancestors(config).generations, trained))
         if self.runtime.shard:
-            lend = functools.partial(_on_device, runtime=self.runtime)
-            recipe = dataclasses.replace(recipe, finish=recipe.finish and lend(recipe.finish))
-            stages = [dataclasses.replace(s, task=lend(s.task)) if callable(s.task) else s for s in stages]
-            init = init and lend(init)
-        record = RunFolder(self.out).read_record()
-        recorded = dataclasses.replace(
-            recipe, config={**_defining(config, record), **recipe.config}, command=self.command
-        )
-        stages = _as_begun(stages, recorded, record)
-        given: dict[str, Any] = {"runtime": self.runtime, "extend": self.extend, "on_event": self.on_event}
-        # A recipe's code is Stoker's own, and a later version has to go on with the run.
-        given["changed_code"] = True
+            on_device = functools.partial(_on_device, runtime=self.runtime)
+            stages = [
+                dataclasses.replace(s, task=on_device(s.task)) if callable(s.task) else s for s in stages
+            ]
+            finish, init = on_device(finish), init and on_device(init)
+
+        def prepare_run(folder: Path) -> None:
+            if lineage is not None:
+                lineage.write(run)
+            if prepare is not None:
+                prepare(folder)
+
+        def finish_run(model: Any, folder: Path) -> dict[str, Any]:
+            if lineage is not None:
+                lineage.write_for_model(folder)
+            summary = finish(model, folder)
+            save_pictures(run, summary.pictures)
+            return summary.as_json()
+
+        settings = {**_defining(config, record), **(settings or {})}
+        recipe = Recipe(self.recipe, settings, fingerprints, self.command, finish_run, keeps, prepare_run)
+        # Stoker's own recipes promise to resume the runs of earlier versions.
+        changed_code = changed_code or self.recipe in BUILT_IN
         return fit(
-            model, stages, self.out, seed=config.seed, budget=budget, init=init, recipe=recorded, **given
+            model,
+            _with_recorded_optims(stages, recipe, record) if changed_code else stages,
+            self.out,
+            seed=config.seed,
+            runtime=self.runtime,
+            budget=self._budget(config, closing_rows, closing_seconds),
+            init=init,
+            extend=self.extend,
+            changed_code=changed_code,
+            on_event=self.on_event,
+            recipe=recipe,
         )
+
+    def _budget(self, config: TrainConfig, closing_rows: int, closing_seconds: float) -> Budget | None:
+        from stoker.engine.public import Device
+
+        if config.steps is None and config.budget is None:
+            return None
+        if Device.of(self.runtime).precision != "fp32":
+            closing_rows *= 2  # they are scored in fp32, as predictions are
+        budget = Budget(config.budget, config.steps, closing_rows=closing_rows)
+        reserved = min(closing_seconds, (budget.seconds or 0) / 2)
+        return dataclasses.replace(budget, spent=time.monotonic() - self.started + reserved)
 
 
 def _on_device(work: Callable[..., Any], runtime: Runtime) -> Callable[..., Any]:
-    """Sharding leaves the whole model on the host. A recipe's fits on one device, as it predicts there."""
+    """Sharding leaves the whole model on the host: move it to one device for the time of the call."""
     from stoker.engine.public import Device
 
-    def lent(model: Any, *arguments: Any) -> Any:
+    def moved(model: Any, *arguments: Any) -> Any:
         home = next(model.parameters()).device
         try:
             return work(model.to(Device.of(runtime).where), *arguments)
         finally:
             model.to(home)
 
-    return lent
-
-
-def _saving_pictures(recipe: "Recipe", run: RunFolder) -> "Recipe":
-    """Those that `finish` returns go beside model/, as they may show the user's rows."""
-    from stoker.report.page import save_pictures
-
-    def finish(model: Any, folder: Path) -> Mapping[str, Any]:
-        summary = dict(recipe.finish(model, folder)) if recipe.finish else {}
-        if "pictures" in summary:
-            save_pictures(run, summary.pop("pictures"))
-        return summary
-
-    return dataclasses.replace(recipe, finish=finish)
-
-
-def _recording(recipe: "Recipe", lineage: "Lineage") -> "Recipe":
-    def finish(model: Any, folder: Path) -> Mapping[str, Any]:
-        lineage.write_for_model(folder)
-        return recipe.finish(model, folder) if recipe.finish else {}
-
-    return dataclasses.replace(recipe, finish=finish, prepare=lambda run: lineage.write(RunFolder(run)))
+    return moved
 
 
 def _defining(config: TrainConfig, record: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -161,10 +191,10 @@ def _defining(config: TrainConfig, record: Mapping[str, Any] | None) -> dict[str
     return {k: v for k, v in settings.items() if k in known or k not in defaults or v != defaults[k]}
 
 
-def _as_begun(
-    stages: "Sequence[Stage]", recipe: "Recipe", record: Mapping[str, Any] | None
+def _with_recorded_optims(
+    stages: "Sequence[Stage]", recipe: Recipe, record: Mapping[str, Any] | None
 ) -> "Sequence[Stage]":
-    """With the run's own optimisers: this version may derive other rates from the same settings."""
+    """This version may derive other learning rates from the same settings than the run began with."""
     asked = json.loads(to_json({"recipe": recipe.name, "config": recipe.config, "data": recipe.data}))
     if record is None or any(record.get(part) != value for part, value in asked.items()):
         return stages

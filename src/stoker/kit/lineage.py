@@ -16,7 +16,7 @@ import xxhash
 
 from stoker.errors import InputError
 from stoker.kit.holdout import Keys, Mask, quantile_of
-from stoker.runs.files import read_json, replacing, sync, write_json
+from stoker.runs.files import read_json, replacing, write_json
 from stoker.runs.folder import RunFolder
 
 _IN_MODEL = "untrained.json"
@@ -36,12 +36,12 @@ class Trained:
 
 
 Generation = Mapping[str, Trained]
-"""By the kind of key. A run that recorded nothing has no kinds."""
+"""What one run trained on, by the kind of key. A run that recorded nothing has no kinds."""
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """Its methods take the same rows' keys of one or more kinds, by the names that the recipe gives those."""
+    """What a run and its ancestors trained on. Its methods take rows as their keys, by kind."""
 
     generations: tuple[Generation, ...] = ()
     """The oldest first."""
@@ -78,9 +78,8 @@ class Lineage:
 
     def write(self, run: RunFolder) -> None:
         arrays = {name: np.unique(keys) for name, keys in self._arrays().items()}
-        with replacing(run.trained_rows) as partial:
+        with replacing(run.trained_rows, durable=True) as partial:
             safetensors.numpy.save_file(arrays, partial, {"listed_below": json.dumps(self._bounds())})
-            sync(partial)
 
     def write_for_model(self, folder: Path) -> None:
         bounds = [{kind: own.untrained_below() for kind, own in each.items()} for each in self.generations]
@@ -97,13 +96,18 @@ class Lineage:
         }
 
 
+def run_of(path: Path) -> RunFolder:
+    """The run whose model or checkpoint `path` is, or else `path` itself."""
+    own = RunFolder(path := path.expanduser().resolve())
+    runs = () if own.record.exists() else map(RunFolder, path.parents[:2])
+    return next((run for run in runs if path == run.model or path.parent == run.checkpoints), own)
+
+
 def lineage_of(path: Path) -> Lineage:
-    """Of a run folder, or of a model or checkpoint folder, inside its run or not."""
-    path = path.expanduser().resolve()
-    for run in map(RunFolder, (path, *path.parents[:2])):
-        if run.trained_rows.exists() and (path in (run.path, run.model) or path.parent == run.checkpoints):
-            return _of_run(run)
-    for file in (path / _IN_MODEL, RunFolder(path).model / _IN_MODEL):
+    """The lineage of a run folder, or of a model or checkpoint folder, inside its run or not."""
+    if (run := run_of(path)).trained_rows.exists():
+        return _of_run(run)
+    for file in (RunFolder(path).path / _IN_MODEL, RunFolder(path).model / _IN_MODEL):
         if file.exists():
             none, bounds = np.empty(0, np.int64), read_json(file)["untrained_below"]
             return Lineage(tuple({kind: Trained(none, below) for kind, below in b.items()} for b in bounds))

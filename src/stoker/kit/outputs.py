@@ -19,8 +19,8 @@ Line = dict[str, Any]
 Columns = dict[str, set[type]]
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_ROWS_A_GROUP = 10_000
-_MOST_EMPTY_CELLS = 200
+_ROWS_PER_GROUP = 10_000
+_MAX_EMPTY_CELLS = 200
 # A spreadsheet would run such a text, unless it is a plain number.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")
 
@@ -58,7 +58,7 @@ def _spooled(lines: Iterable[Line], spool: IO[str]) -> Iterator[Line]:
 
 
 def _columns(lines: Iterable[Line]) -> Columns:
-    """With the types in each. An object whose keys vary by row, as rows' own choices do, stays one."""
+    """The columns and the types in each. An object whose keys vary by row stays one column."""
     found: dict[str, Columns] = defaultdict(lambda: defaultdict(set))
     widest: dict[str, int] = defaultdict(int)
     for key, value in (item for line in lines for item in line.items()):
@@ -68,7 +68,7 @@ def _columns(lines: Iterable[Line]) -> Columns:
             found[key][name].add(str if isinstance(cell, int) and abs(cell) >> 63 else type(cell))
     columns: Columns = {}
     for key, own in found.items():
-        columns |= own if len(own) <= widest[key] + _MOST_EMPTY_CELLS else {key: {dict}}
+        columns |= own if len(own) <= widest[key] + _MAX_EMPTY_CELLS else {key: {dict}}
     return columns
 
 
@@ -82,7 +82,7 @@ def _flat(line: Line, prefix: str = "", whole: Collection[str] = ()) -> Line:
 
 
 def _as_text(value: object) -> str | None:
-    """Half an emoji, or a byte of a file's name that is not UTF-8, is spelt out."""
+    """A lone surrogate, as from a file name that is not UTF-8, becomes an escape sequence."""
     if value is None:
         return None
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -109,7 +109,7 @@ def _parquet(rows: Iterable[Line], columns: Columns) -> Iterator[bytes]:
     texts = [field.name for field in schema if field.type == pyarrow.string()]
     with tempfile.TemporaryFile() as file:
         with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-            for group in in_chunks(rows, _ROWS_A_GROUP):
+            for group in in_chunks(rows, _ROWS_PER_GROUP):
                 cells = [row | {name: _as_text(row.get(name)) for name in texts} for row in group]
                 writer.write_table(pyarrow.Table.from_pylist(cells, schema))
         file.seek(0)

@@ -1,29 +1,37 @@
 """What a recipe in a package of its own builds on, beside the names of `stoker`."""
 
 from stoker.inputs.cache import key_of
-from stoker.inputs.numbers import NumberReader
+from stoker.inputs.numbers import NumberReader, is_number
 from stoker.inputs.tables import open_table
+from stoker.kit.bootstrap import bootstrap
 from stoker.kit.config import Reading, TrainConfig
-from stoker.kit.holdout import hold_out
 from stoker.kit.launch import Launch
 from stoker.kit.outputs import written
-from stoker.kit.spec import Demo, Evaluate, Predict, RecipeSpec
+from stoker.kit.spec import Evaluate, Predict, RecipeSpec
+from stoker.kit.splits import split_by_keys
 from stoker.kit.stored import read_setup, rebuilt, write_setup
+from stoker.kit.summary import ScoredOn, Summary, Verdict
+from stoker.runs.files import digest_of
 
 __all__ = [
-    "Demo",
     "Evaluate",
     "Launch",
     "NumberReader",
     "Predict",
     "Reading",
     "RecipeSpec",
+    "ScoredOn",
+    "Summary",
     "TrainConfig",
-    "hold_out",
+    "Verdict",
+    "bootstrap",
+    "digest_of",
+    "is_number",
     "key_of",
     "open_table",
     "read_setup",
     "rebuilt",
+    "split_by_keys",
     "write_setup",
     "written",
 ]

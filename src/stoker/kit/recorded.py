@@ -14,18 +14,18 @@ from stoker.runs.folder import RunFolder
 
 
 def recorded_command(folder: RunFolder) -> tuple[TrainConfig, Path, Runtime]:
-    """The settings, the training data and the runtime. A pause is asked for anew each time."""
+    """The settings, the training data and the runtime. --stop-after is not repeated."""
     settings, data = _settings_and_data(folder)
     if not data.exists():
         raise InputError(
-            f"{data} is gone. Repeat the train command with the data's new place, which resumes the run."
+            f"{data} is gone. Repeat the train command with the data's new path, which resumes the run."
         )
     recorded = folder.require_record()["command"]["runtime"]
     return settings, data, decode(Runtime, {**recorded, "stop_after": None}, str(folder.record))
 
 
 def recorded_paths(folder: RunFolder) -> list[Path]:
-    """All that a recipe's run reads, but for the run or model that it started from."""
+    """The files and folders that a recipe's run reads, except --init."""
     if folder.require_record()["recipe"] not in recipes():
         return []
     settings, data = _settings_and_data(folder)
@@ -37,7 +37,7 @@ def _settings_and_data(folder: RunFolder) -> tuple[TrainConfig, Path]:
     command = record["command"]
 
     def find(path: Path) -> Path:
-        """Data that was moved along with the run is found by its place relative to it."""
+        """Data that was moved along with the run is found by its path relative to the run."""
         beside = (folder.path.resolve() / os.path.relpath(path, command["out"])).resolve()
         return beside if beside.exists() and not path.exists() else path
 

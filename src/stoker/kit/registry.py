@@ -18,7 +18,9 @@ BUILT_IN = ("decide", "tag", "forecast", "distill", "music")
 @functools.cache
 def recipes() -> dict[str, EntryPoint]:
     built_in = {name: EntryPoint(name, f"{_GROUP}.{name}:SPEC", _GROUP) for name in BUILT_IN}
-    return built_in | {entry.name: entry for entry in entry_points(group=_GROUP)}
+    return built_in | {
+        entry.name: entry for entry in entry_points(group=_GROUP) if entry.name not in BUILT_IN
+    }
 
 
 def find_recipe(name: str) -> RecipeSpec[Any, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from stoker.errors import InputError, Say
 from stoker.kit.config import TrainConfig
 from stoker.kit.launch import Launch
+from stoker.kit.summary import Summary
 
 if TYPE_CHECKING:
     from stoker.engine.public import Result
@@ -31,8 +32,8 @@ class Predict(Generic[Model, Options]):
 @dataclass(frozen=True)
 class Evaluate(Generic[Model, Options]):
     options: type[Options]
-    run: Callable[[Model, Path, Options, Say], Mapping[str, Any]]
-    """`run(model, data, options, say)` gives scores in the shape of a run's summary."""
+    run: Callable[[Model, Path, Options, Say], Summary]
+    """`run(model, data, options, say)` scores the model on labelled data."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class RecipeSpec(Generic[Config, Model]):
     demo: Demo | None = None
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     exports: "Mapping[str, Callable[[ModelFolder, Path], Exported]]" = field(default_factory=dict)
-    """By form: "onnx" or "hf"."""
+    """By format: "onnx" or "hf"."""
     hf_pipeline: str | None = None
     """The task of its "hf" export, for the model card."""
     check_before_push: "Callable[[ModelFolder], None] | None" = None

@@ -26,7 +26,7 @@ def read_setup(folder: ModelFolder, kind: type[Setup]) -> Setup:
 
 
 def rebuilt(folder: ModelFolder, build: Callable[[], Model]) -> Model:
-    """With the stored weights. The caller's random numbers stay as they were."""
+    """Build the model and load its weights, leaving the caller's random state as it was."""
     with torch.random.fork_rng(devices=[]):
         model = build()
     model.load_state_dict(dict(folder.weights()))

@@ -79,32 +79,36 @@ def _finite(value: object) -> object:
 
 
 def write_json(path: Path, value: object, indent: int | None = 2) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
+    with replacing(path, durable=True) as partial:
         partial.write_text(to_json(value, indent) + "\n", encoding="utf-8")
-        sync(partial)
-        partial.replace(path)
-        sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> Path:
-    """Of a file that can be made again, perhaps by two processes at once. A reader never sees a part."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace", newline="")
     return path
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """A temporary file to write, which is then renamed to `path`, so that no reader sees a part.
+
+    A `durable` file is synced to the disk and has one writer, who reuses what a killed one left behind.
+    Any other may be written by several processes at once.
+    """
+    partial = path.with_name(f".{path.name}.partial" if durable else f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         try:
             yield partial
+            if durable:
+                sync(partial)
             partial.replace(path)
-        finally:
+        except BaseException:
             with contextlib.suppress(OSError):
                 partial.unlink()
+            raise
+        if durable:
+            sync(path.parent)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -122,7 +126,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def sync(path: Path) -> None:
-    """Push a file, or a folder's list of names, to the disk."""
+    """fsync a file or a folder."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

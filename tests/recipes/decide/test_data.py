@@ -120,6 +120,6 @@ def test_with_very_many_choices_the_baseline_is_the_nearest_mean(tmp_path, monke
     rows = [[state(n % 9, n), n * 0.37 % 1, f"answer{n % 9}"] for n in range(180)]
     named = {"text" if " " in rows[0][0] else "categorical": ("state",)}
     prepared = prepare(write_csv(tmp_path / "a.csv", ["state", "noise", "label"], rows), Config(**named))
-    [(name, logits)] = baselines.baseline_scores(prepared).items()
+    [(name, logits)] = baselines.baseline_logits(prepared).items()
     assert name == "centroids"
     assert (logits["val"].argmax(axis=1) == prepared.splits["val"]["answers"]).mean() > 0.8

@@ -45,7 +45,7 @@ def test_the_interval_is_wilsons(right):
 def test_the_verdict_follows_the_paired_interval(wins, losses, verdict):
     pairs = np.array([(True, False)] * wins + [(False, True)] * losses + [(True, True)] * 900)
     comparison = metrics.compare(*pairs.T, "the baseline")
-    assert verdict in comparison.verdict
+    assert verdict in comparison.text
     plain = scipy.stats.ttest_rel(*pairs.T.astype(float)).confidence_interval()
     assert comparison.interval == pytest.approx(list(plain), abs=5e-4)
 
@@ -161,8 +161,8 @@ def test_verdicts_on_losses_and_on_sets_favour_the_better_model():
     true = chance.random((200, 3)) < 0.4
     noisy = true ^ (chance.random(true.shape) < 0.2)
     comparison = metrics.compare_sets(noisy, true, true, "it")
-    assert comparison.difference == pytest.approx(reference.f1_score(true, noisy, average="macro") - 1)
-    assert "loses to" in comparison.verdict
+    assert comparison.gain == pytest.approx(reference.f1_score(true, noisy, average="macro") - 1)
+    assert "loses to" in comparison.text
 
 
 def test_validation_without_errors_is_no_ground_for_sharper_probabilities():
@@ -173,5 +173,5 @@ def test_validation_without_errors_is_no_ground_for_sharper_probabilities():
 
 def test_copies_of_rows_widen_the_interval_to_that_of_the_rows_themselves():
     right, records = np.arange(40) < 30, np.repeat(np.arange(40), 7)
-    found = metrics.accuracy_interval(right[records], metrics.copies_a_row(records))
+    found = metrics.accuracy_interval(right[records], metrics.copies_per_row(records))
     assert found == pytest.approx(metrics.accuracy_interval(right))

@@ -37,7 +37,9 @@ def prepared_after(data, **settings):
     config = Config(**settings)
     specs, device = read_tasks(data, config), stoker.Device.of(stoker.Runtime(precision="fp32"))
     teachers = {name: spec.teacher and Teacher(spec.teacher, name, device) for name, spec in specs.items()}
-    return prepare_all(specs, teachers, origins(Launch(data, data.with_suffix(".run")), config, specs))
+    return prepare_all(
+        specs, teachers, origins(Launch("decide", data, data.with_suffix(".run")), config, specs)
+    )
 
 
 def train(data, run, *flags):

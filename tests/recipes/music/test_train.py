@@ -17,6 +17,7 @@ from support.toy import assert_identical, checkpoints, events, summary
 import stoker
 from stoker.kit.exporting import export
 from stoker.kit.lineage import Lineage
+from stoker.kit.parent import Parent
 from stoker.recipes.music.config import PRESETS, Config
 from stoker.recipes.music.data.keys import parse_key
 from stoker.recipes.music.data.midi import read_song
@@ -209,12 +210,12 @@ def test_init_keeps_the_mambas_labels_when_a_style_is_added(run, songs, tmp_path
     parent = stoker.load(run)._model
     repertoire = repertoire_of(prepare(more, Config(), Lineage())[0]["train"])
     child = Composer(dataclasses.replace(parent.setup, repertoire=repertoire))
-    _take_over(child, stoker.read_weights(run), Config(init=run), notes.append)
+    _take_over(child, Parent(run, "music"), Config(init=run), notes.append)
     assert repertoire.styles == ["added", *parent.setup.repertoire.styles] and not notes
     theirs, ours = parent.prior.labels.weight, child.prior.labels.weight
     assert torch.equal(torch.cat([ours[:1], ours[2:]]), theirs)
     deeper = Composer(dataclasses.replace(parent.setup, prior_layers=2))
-    _take_over(deeper, stoker.read_weights(run), Config(init=run), notes.append)
+    _take_over(deeper, Parent(run, "music"), Config(init=run), notes.append)
     assert "--prior-layers" in notes[0]
 
 

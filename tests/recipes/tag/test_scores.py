@@ -46,7 +46,7 @@ def tagged():
 
 def test_span_scores_agree_with_seqeval_and_token_scores_with_scikit_learn(encode, tagged):
     sentences, true, found = tagged
-    report = metrics.report(encode(sentences, found).spans, encode(sentences, true), LABELS, "test")
+    report = metrics.report(encode(sentences, found).spans, encode(sentences, true), LABELS, "test").as_json()
     strict = classification_report(true, found, mode="strict", scheme=IOB2, output_dict=True)
     flat = [[tag[2:] for tags in side for tag in tags] for side in (true, found)]
     for name, ours in {"micro avg": report["metrics"], **report["by_label"]}.items():
@@ -63,15 +63,15 @@ def test_intervals_resample_articles_and_not_sentences(encode, tagged):
         documents = [[row for row in part for _ in range(copies)] for part in tagged]
         data = encode(documents[0], documents[1])
         data.articles[:] = np.arange(len(sentences)).repeat(copies)
-        low, high = metrics.report(encode(documents[0], documents[2]).spans, data, LABELS, "")["intervals"][
+        low, high = metrics.report(encode(documents[0], documents[2]).spans, data, LABELS, "").intervals[
             "span_f1"
         ]
         return high - low
 
     assert 0.04 < width(1) == pytest.approx(width(4))
     data = encode(sentences, true)
-    assert "beats" in metrics.compare(data.spans, encode(sentences, found).spans, data)["verdict"]
-    assert "cannot be told apart" in metrics.compare(data.spans, data.spans, data)["verdict"]
+    assert "beats" in metrics.compare(data.spans, encode(sentences, found).spans, data).text
+    assert "cannot be told apart" in metrics.compare(data.spans, data.spans, data).text
 
 
 @pytest.mark.parametrize("threshold", [0.2, 0.5, 0.8])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.engine.public import Device, Mean, Optim, Recipe, Result, Select, Stage, Task
+from stoker.engine.public import Mean, Optim, Result, Select, Stage, Task
 from stoker.errors import InputError, Say
 from stoker.inputs.cache import Ragged
 from stoker.kit.launch import Launch
@@ -23,7 +23,7 @@ from stoker.recipes.decide.data.splits.origin import Origin, origins
 from stoker.recipes.decide.data.tasks import read_tasks
 from stoker.recipes.decide.data.teacher import Teacher
 from stoker.recipes.decide.data.texts import encoded, tokenized
-from stoker.recipes.decide.evaluation.baselines import baseline_scores
+from stoker.recipes.decide.evaluation.baselines import baseline_logits
 from stoker.recipes.decide.evaluation.finish import finish
 from stoker.recipes.decide.evaluation.metrics import Answers
 from stoker.recipes.decide.model import plugins
@@ -34,16 +34,17 @@ from stoker.recipes.decide.model.start import initialize
 from stoker.runs.files import checksum
 
 _SPLITS = ("train", "val")
-_LEAST_STEPS = 200
+_MIN_STEPS = 200
 
 
 def train(config: Config, launch: Launch) -> Result:
-    device = Device.of(dataclasses.replace(launch.runtime, precision="fp32"))
+    device = launch.scoring_device()
     if config.freeze_encoder and config.encoder == BYTES:
         raise InputError(
-            "The bytes encoder starts from nothing, so it cannot be frozen. Name a pretrained one."
+            "The bytes encoder is not pretrained, so it cannot be frozen. Name a pretrained one."
         )
-    specs, stored = read_tasks(launch.data, config), launch.first_weights(config)
+    specs, parent = read_tasks(launch.data, config), launch.parent(config)
+    stored = parent.weights() if parent else None
     teachers = {name: Teacher(s.teacher, name, device) if s.teacher else None for name, s in specs.items()}
     before = origins(launch, config, specs)
     tasks = prepare_all(specs, teachers, before)
@@ -53,20 +54,26 @@ def train(config: Config, launch: Launch) -> Result:
     model = _build(tasks, config)
     stages = [_words_stage(model, tasks, config)] if model.lexicons else []
     stages.append(_main_stage(model, tasks, config, launch.say))
-    rivals = {name: baseline_scores(data) for name, data in tasks.items()}
-    conclude = functools.partial(finish, tasks=tasks, baseline_scores=rivals, config=config, device=device)
+    baselines = {name: baseline_logits(data) for name, data in tasks.items()}
     fingerprints = {name: data.fingerprints for name, data in tasks.items()}
     for name, data in tasks.items():
         if code := plugins.source_file(data.spec.state_encoder or ""):
             fingerprints[name] = data.fingerprints | {"state_encoder": checksum(code)}
-    budget = launch.budget(config, closing_rows=sum(d.size("val") + d.size("test") for d in tasks.values()))
-    start = functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say)
-    recipe = Recipe("decide", _settings(tasks, before), fingerprints, finish=conclude)
-    return launch.fit(recipe, model, stages, config, budget, start, trained=_trained(tasks))
+    return launch.fit(
+        model,
+        stages,
+        config,
+        functools.partial(finish, tasks=tasks, baseline_logits=baselines, config=config, device=device),
+        fingerprints,
+        _trained(tasks),
+        closing_rows=sum(data.size("val") + data.size("test") for data in tasks.values()),
+        settings=_settings(tasks, before),
+        init=functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say),
+    )
 
 
 def _settings(tasks: Mapping[str, Prepared], before: Mapping[str, Origin]) -> dict[str, Any]:
-    """With the columns' roles, for a run that starts from this one, and those inherited, for a resume."""
+    """Also records the columns' roles, for a later --init, and the inherited ones, for a resume."""
     settings: dict[str, Any] = {"tasks": {name: data.spec.defining() for name, data in tasks.items()}}
     for part, roles in (
         ("roles", {name: data.schema.roles for name, data in tasks.items() if data.schema.folds}),
@@ -90,9 +97,9 @@ def _build(tasks: Mapping[str, Prepared], config: Config) -> Decider:
     reads_text = any(data.schema.text for data in tasks.values())
     encoder = load_encoder(config.encoder, config.max_tokens) if reads_text else None
     if isinstance(encoder, PretrainedEncoder):
-        # Most word vectors occur in no batch, and updating them all would take a tenth of each step.
+        # Most token embeddings occur in no batch, and updating them all would take a tenth of each step.
         (encoder if config.freeze_encoder else encoder.network.get_input_embeddings()).requires_grad_(False)
-    # N-grams can only tell apart the choices that have a vector.
+    # N-grams can only tell apart the choices that have an embedding.
     lexicons = {
         name: data.lexicon
         for name, data in tasks.items()
@@ -107,7 +114,7 @@ def _build(tasks: Mapping[str, Prepared], config: Config) -> Decider:
 
 @dataclass(frozen=True)
 class _Objective:
-    """Each model learns from its own loss. Trained as one, the stronger would leave the other nothing."""
+    """The n-gram model or the main one. Trained jointly, the stronger would leave the other no gradient."""
 
     name: str
     data: Prepared
@@ -117,30 +124,30 @@ class _Objective:
     def _loss(self) -> Loss:
         return Loss.of(self.data.spec, self.data.schema, self.data.splits["train"])
 
-    def _scores(self, model: Decider, batch: Batch) -> Tensor:
-        scores = model.lexical(self.name, batch) if self.words else model(self.name, batch)
-        assert scores is not None
-        return scores
+    def _logits(self, model: Decider, batch: Batch) -> Tensor:
+        logits = model.lexical(self.name, batch) if self.words else model(self.name, batch)
+        assert logits is not None
+        return logits
 
     def loss(self, model: Decider, batch: Batch) -> Mean:
-        return self._loss(self._scores(model, batch), batch, training=True)
+        return self._loss(self._logits(model, batch), batch, training=True)
 
     def score(self, model: Decider, batch: Batch) -> dict[str, Mean | Tensor]:
-        scores, lexical = self._scores(model, batch), None if self.words else model.lexical(self.name, batch)
+        logits, lexical = self._logits(model, batch), None if self.words else model.lexical(self.name, batch)
         outputs = {name: getattr(batch, name) for name in ("offered", "soft_labels", "acceptable", "any_of")}
-        outputs |= {"loss": self._loss(scores, batch, training=False), "scores": scores}
+        outputs |= {"loss": self._loss(logits, batch, training=False), "logits": logits}
         return outputs | ({} if lexical is None else {"lexical": lexical})
 
     def summarize(self, outputs: dict[str, Tensor]) -> dict[str, float]:
-        """Calibrated, as the result will be: the raw loss rises with confidence as the model gains."""
+        """After calibration, as the raw loss rises with overconfidence while the model still improves."""
         arrays = {name: as_array(tensor) for name, tensor in outputs.items()}
-        scores = Logits(self.data.schema, arrays["scores"], arrays.get("lexical"), arrays["offered"])
+        logits = Logits(self.data.schema, arrays["logits"], arrays.get("lexical"), arrays["offered"])
         answers = Answers(arrays["soft_labels"], arrays["acceptable"], arrays["any_of"])
-        calibration = fit_calibration(scores, answers)
-        found = {"nll": calibration.log_loss(scores, answers)}
-        if not scores.multi_label:
+        calibration = fit_calibration(logits, answers)
+        found = {"nll": calibration.log_loss(logits, answers)}
+        if not logits.multi_label:
             found["accuracy"] = float(
-                answers.accepts(calibration.probabilities(scores).argmax(axis=1)).mean()
+                answers.accepts(calibration.probabilities(logits).argmax(axis=1)).mean()
             )
         return found
 
@@ -190,7 +197,7 @@ def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, s
     def mixture(model: Decider) -> Task | dict[str, Task]:
         mixed = {}
         for name, data in tasks.items():
-            # A frozen encoder reads the test texts now, so that a budget is planned with that time spent.
+            # A frozen encoder reads_text the test texts now, so that the budget counts that time.
             rows = {split: data.rows(split) for split in (_SPLITS if tuned else data.splits)}
             if encoder is not None and data.schema.text:
                 rows = {
@@ -204,20 +211,22 @@ def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, s
 
     epochs: dict[str, float] = {}
     for name, data in tasks.items():
-        reads = tuned and bool(data.schema.text)
-        epochs[name] = 4 if reads and fine_tuned else 10 if reads else 40 if data.schema.grid else 20
+        reads_text = tuned and bool(data.schema.text)
+        epochs[name] = (
+            4 if reads_text and fine_tuned else 10 if reads_text else 40 if data.schema.grid else 20
+        )
         if config.budget is not None:
-            epochs[name] *= 1.5 if reads and fine_tuned else 3  # a limit: more would only fit the noise
+            epochs[name] *= 1.5 if reads_text and fine_tuned else 3  # at most, as more would only overfit
     rates = {}
     if encoder is not None and fine_tuned:
-        usual = 1e-4 * min(2, 384 / encoder.width) ** 1.5
-        rates["encoder"] = rates["core"] = usual if config.encoder_lr is None else config.encoder_lr
+        default = 1e-4 * min(2, 384 / encoder.width) ** 1.5
+        rates["encoder"] = rates["core"] = default if config.encoder_lr is None else config.encoder_lr
     batch_size = config.batch_size or (32 if tuned else _batch_size(tasks))
     frozen = {"words"} if tuned else {"words", "encoder"}
     return Stage(
         "main",
         mixture if encoder is not None and not tuned else mixture(model),
-        steps=None if config.steps else _steps(tasks, epochs, batch_size),
+        steps=config.stage_steps(_steps(tasks, epochs, batch_size)),
         batch_size=batch_size,
         optim=Optim(lr=config.lr, schedule="linear", warmup=0.06, rates=rates),
         trains=[name for name, part in model.named_children() if name not in frozen and [*part.parameters()]],
@@ -231,9 +240,9 @@ def _batch_size(tasks: Mapping[str, Prepared]) -> int:
 
 
 def _steps(tasks: Mapping[str, Prepared], epochs: Mapping[str, float], batch_size: int) -> int:
-    """Enough for each task to have its epochs at its share, within twice what they take alone."""
+    """Enough for each task to have its epochs at its sampling weight, up to twice what they take alone."""
     own = np.array(
-        [max(_LEAST_STEPS, epochs[name] * d.size("train") / batch_size) for name, d in tasks.items()]
+        [max(_MIN_STEPS, epochs[name] * d.size("train") / batch_size) for name, d in tasks.items()]
     )
     weights = np.array([data.spec.weight for data in tasks.values()])
     return int(min((own / weights).max() * weights.sum(), 2 * own.sum()) + 1e-6)

@@ -19,6 +19,7 @@ from stoker.inputs.tables import cell_text
 from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.outputs import Line, written
 from stoker.kit.stored import predicting_on, rebuilt
+from stoker.kit.summary import ScoredOn, Summary
 from stoker.nn.encoders import read_config
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import Tokens, in_passes
@@ -118,7 +119,7 @@ def _placed(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
             yield {"row": number} | within, " ".join(texts)
 
 
-def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
+def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> Summary:
     """The frozen model's score on a probe, in the shape of a run's summary."""
     from stoker.recipes.distill.data.splits import has_record, rows_trained_on
     from stoker.recipes.distill.evaluation.probe import (  # scikit-learn takes a second to import
@@ -134,13 +135,11 @@ def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say)
     probe = read_probe(path, options, _MOST_ROWS_SCORED, say, seen, "Pass --all-rows to score them too.")
     model = probe.outcomes(embedder.vectors(probe.texts))
     baseline = probe.outcomes(tf_idf(probe.texts).transform(probe.texts))
-    return {
-        "scored_on": {
-            "split": str(path),
-            "rows": len(probe.answers),
-            "unit": "pairs" if probe.paired else "texts",
-        },
-        "metrics": {probe.metric: probe.score(model)},
-        "baselines": {"TF-IDF": {probe.metric: probe.score(baseline)}},
-        **probe.compare(model, baseline),
-    }
+    intervals, verdict = probe.compare(model, baseline)
+    return Summary(
+        {probe.metric: probe.score(model)},
+        ScoredOn(str(path), len(probe.answers), "pairs" if probe.paired else "texts"),
+        baselines={"TF-IDF": {probe.metric: probe.score(baseline)}},
+        verdict=verdict,
+        intervals=intervals,
+    )

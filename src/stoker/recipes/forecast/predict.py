@@ -16,6 +16,7 @@ from stoker.inputs.names import folded
 from stoker.inputs.tables import cell_text
 from stoker.kit.outputs import Line, written
 from stoker.kit.stored import predicting_on, read_setup, rebuilt
+from stoker.kit.summary import Summary
 from stoker.recipes.forecast.config import Evaluating, Format, Predicting, Using
 from stoker.recipes.forecast.data.features import LEAST_HISTORY, Floats
 from stoker.recipes.forecast.data.panel import Panel, without_jumps, without_stale
@@ -213,7 +214,7 @@ def predict_file(
     return written(found, out)
 
 
-def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> Summary:
     """The scores of the model and its baselines, in the shape of a run's summary."""
     panel, chosen = predictor._read(path, options, say), predictor._seen.chosen
     rows, seen = len(panel.times), chosen.rows_in(panel)
@@ -239,5 +240,6 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
     summary = assessment.report(predictor._model, history, origins, str(path))
     if seen > asked:
         period = f"the {seen:,} rows up to {panel.label(seen - 1)}, the period of its training and validation"
-        summary["remarks"].append(f"The model is {'also' if options.all_rows else 'not'} scored on {period}.")
+        remark = f"The model is {'also' if options.all_rows else 'not'} scored on {period}."
+        return dataclasses.replace(summary, remarks=[*summary.remarks, remark])
     return summary

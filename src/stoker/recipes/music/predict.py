@@ -17,6 +17,7 @@ from stoker.engine.settings import require_within
 from stoker.errors import InputError, Say, suggest, warn
 from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.stored import predicting_on, read_setup, rebuilt
+from stoker.kit.summary import Summary
 from stoker.nn.inference import fix_weights
 from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, Predicting
 from stoker.recipes.music.data.keys import Key, parse_key
@@ -176,7 +177,7 @@ def _output(song: Song, picture: Path | None) -> bytes:
     return midi_bytes(song)
 
 
-def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> Summary:
     """The model's scores on the songs of a file, a folder or an archive."""
     songs, notes = read_songs(path)
     for note in notes:
@@ -192,5 +193,4 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
             )
         say(f"{seen.sum():,} of {len(songs):,} songs are left out, as the model trained on them")
         songs = songs.where(~seen)
-    scores = assess(predictor._model, songs, str(path))
-    return {key: value for key, value in scores.items() if key != "pictures"}
+    return assess(predictor._model, songs, str(path))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.engine.public import Optim, Recipe, Result, Stage, Task
+from stoker.engine.public import Optim, Result, Stage, Task
 from stoker.errors import InputError, Say
 from stoker.kit.launch import Launch
 from stoker.kit.lineage import Trained
+from stoker.kit.parent import Parent
 from stoker.kit.stored import read_setup, write_setup
+from stoker.kit.summary import Summary
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.data import format1
 from stoker.recipes.music.data.phrases import Phrase, augment, collate
@@ -25,18 +26,16 @@ from stoker.recipes.music.evaluation.assessment import COMPARED_BARS, assess
 from stoker.recipes.music.model.latents import count_stretches, fit_scale, repertoire_of, stretches
 from stoker.recipes.music.model.losses import KL_WEIGHT, Reconstruction, infilling_loss, prior_loss
 from stoker.recipes.music.model.network import Composer, Setup
-from stoker.runs.model_folder import open_model
 
 _VALIDATION_PHRASES = 2000
-_SONGS_A_STEP = 4
-_LEAST_STEPS = 50
+_SONGS_PER_STEP = 4
+_MIN_STEPS = 50
 _LABELS = "prior.labels.weight"
 # What an epoch of each stage costs against one of the autoencoder. It divides a budget.
 _EPOCH_COSTS = (0.4, 1.0, 1.0, 0.25)
 
 
 def train(config: Config, launch: Launch) -> Result:
-    stored = launch.first_weights(config)
     if launch.began_in_format == 1:
         splits, notes = format1.prepare(launch.data, config)
     else:
@@ -46,24 +45,23 @@ def train(config: Config, launch: Launch) -> Result:
     torch.manual_seed(config.seed)
     sizes = {field.name: getattr(config, field.name) for field in dataclasses.fields(Setup)[:-1]}
     model = Composer(Setup(**sizes, repertoire=repertoire_of(splits["train"])))
-    if stored is not None:
-        _take_over(model, stored, config, launch.say)
+    if parent := launch.parent(config):
+        _take_over(model, parent, config, launch.say)
     final = "test" if "test" in splits else "val"
     fingerprints = {name: split.fingerprint for name, split in splits.items()}
     finish = functools.partial(_finish, splits=splits, final=final)
     stages = [*([] if config.freeze_vae else _vae_stages(splits, config)), _prior_stage(splits, config)]
-    # Scoring a song, and writing one like it, costs about as much as validating this many.
-    budget = launch.budget(config, closing_rows=len(splits[final]) * COMPARED_BARS // 8)
-    recipe = Recipe("music", data=fingerprints, finish=finish)
+    # Scoring a song, and writing one like it, costs about as much as validating this many rows.
+    closing_rows = len(splits[final]) * COMPARED_BARS // 8
     trained = {kind: Trained(keys) for kind, keys in splits["train"].keys.items()}
-    return launch.fit(recipe, model, stages, config, budget, trained=trained)
+    return launch.fit(model, stages, config, finish, fingerprints, trained, closing_rows=closing_rows)
 
 
-def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config, say: Say) -> None:
-    """The VAE has to fit. Of the prior, whatever does is taken too, unless it is to be new."""
-    own = model.state_dict()
+def _take_over(model: Composer, parent: Parent, config: Config, say: Say) -> None:
+    """Load the parent's VAE, which has to fit, and unless --freeze-vae what fits of its prior."""
+    own, stored = model.state_dict(), parent.weights()
     if _LABELS in stored and stored[_LABELS].shape[1] == own[_LABELS].shape[1]:
-        stored = {**stored, _LABELS: _with_own_styles(model, stored[_LABELS], config)}
+        stored[_LABELS] = _with_own_styles(model, stored[_LABELS], parent)
     fitting = {
         name: tensor for name, tensor in stored.items() if name in own and own[name].shape == tensor.shape
     }
@@ -81,16 +79,14 @@ def _take_over(model: Composer, stored: Mapping[str, Tensor], config: Config, sa
     model.load_state_dict(kept, strict=False)
 
 
-def _with_own_styles(model: Composer, theirs: Tensor, config: Config) -> Tensor:
-    """The prior's label vectors, of which the first stands for no style and the next for the styles."""
+def _with_own_styles(model: Composer, theirs: Tensor, parent: Parent) -> Tensor:
+    """The parent's label embeddings, matched by style name. Row 0 is for no style; the styles follow."""
     repertoire, rows = model.setup.repertoire, model.prior.labels.weight.detach().clone()
     others = len(rows) - 1 - len(repertoire.styles)
     rows[0], rows[-others:] = theirs[0], theirs[-others:]
-    try:
-        names = read_setup(open_model(str(config.init)), Setup).repertoire.styles
-    except InputError:  # a checkpoint has no names
+    if (folder := parent.model()) is None:  # a checkpoint has no style names
         return theirs if len(theirs) == len(rows) else rows
-    for row, name in enumerate(names, 1):
+    for row, name in enumerate(read_setup(folder, Setup).repertoire.styles, 1):
         if style := repertoire.spelt(name):
             rows[1 + repertoire.styles.index(style)] = theirs[row]
     return rows
@@ -103,9 +99,9 @@ def _optim(config: Config, lr: float) -> Optim:
     )
 
 
-def _length(config: Config, stage: int, steps_an_epoch: float) -> dict[str, Any]:
-    epochs, budgeted = config.epochs[stage], config.steps or config.budget
-    steps = None if budgeted else max(_LEAST_STEPS, math.ceil(epochs * steps_an_epoch))
+def _length(config: Config, stage: int, steps_per_epoch: float) -> dict[str, Any]:
+    epochs = config.epochs[stage]
+    steps = config.stage_steps(epochs * steps_per_epoch, _MIN_STEPS, fills_budget=True)
     return {"steps": steps, "share": epochs * _EPOCH_COSTS[stage]}
 
 
@@ -123,7 +119,7 @@ def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
     )
     plain = Reconstruction(rows.mean_notes(), config.label_smoothing, kl_weight=0)
     variational = dataclasses.replace(plain, kl_weight=KL_WEIGHT)
-    plans = (
+    stages = (
         ("infilling", task(infilling_loss), config.lr, ["encoder", "infilling"]),
         ("autoencoder", task(plain, score=plain.score), config.lr, ["encoder", "decoder"]),
         ("vae", task(variational, score=variational.score), config.lr / 10, ["encoder", "decoder"]),
@@ -137,7 +133,7 @@ def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
             trains=trains,
             **_length(config, number, len(rows) / config.batch_size),
         )
-        for number, (name, own, lr, trains) in enumerate(plans)
+        for number, (name, own, lr, trains) in enumerate(stages)
         if config.epochs[number]
     ]
 
@@ -159,14 +155,14 @@ def _prior_stage(splits: Mapping[str, Split], config: Config) -> Stage:
     return Stage(
         "prior",
         on_latents,
-        batch_size=_SONGS_A_STEP,
+        batch_size=_SONGS_PER_STEP,
         optim=_optim(config, config.prior_lr),
         trains="prior",
         select="loss",
-        **_length(config, 3, count_stretches(splits["train"]) / _SONGS_A_STEP),
+        **_length(config, 3, count_stretches(splits["train"]) / _SONGS_PER_STEP),
     )
 
 
-def _finish(model: Composer, folder: Path, splits: Mapping[str, Split], final: str) -> dict[str, Any]:
+def _finish(model: Composer, folder: Path, splits: Mapping[str, Split], final: str) -> Summary:
     write_setup(folder, "music", model.setup)
     return assess(model, splits[final], final, splits["train"])

@@ -20,6 +20,7 @@ from stoker.inputs.records import records_of
 from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.outputs import written
 from stoker.kit.stored import predicting_on, read_setup, rebuilt, write_setup
+from stoker.kit.summary import Summary
 from stoker.nn.encoders import rebuild_pretrained
 from stoker.nn.inference import fix_weights
 from stoker.nn.packing import in_passes
@@ -201,7 +202,7 @@ def predict_file(
         say(note)
 
 
-def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> Summary:
     """The model's scores on labelled texts, in the shape of a run's summary."""
     setup = predictor._setup
     config = Config(encoding=options.encoding, sheet=options.sheet, label_names=tuple(setup.label_names))

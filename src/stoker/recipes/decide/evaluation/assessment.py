@@ -1,4 +1,4 @@
-"""How well one task is answered, in the shape of a run's summary."""
+"""One task's metrics on held-out rows."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import listing
+from stoker.kit.summary import ScoredOn, Summary
 from stoker.recipes.decide.data.schema import MOST_CHOICES, Example, Schema
 from stoker.recipes.decide.evaluation import metrics
 from stoker.recipes.decide.evaluation.metrics import Answers, Bools
@@ -14,6 +15,7 @@ from stoker.recipes.decide.model.abstention import RISK, rows_needed
 from stoker.recipes.decide.model.calibration import Logits, withheld
 from stoker.recipes.decide.model.policy import Decisions, Policy
 from stoker.recipes.decide.model.task_model import TaskModel
+from stoker.report.pictures import Pictures
 
 _CONFIDENT = 0.9
 
@@ -57,16 +59,16 @@ def sets_with_missed(
 ) -> tuple[Bools, Bools]:
     """What was picked and what is true, with a row for each of `unknown`, for which nothing was picked."""
     new = _unknown_answers(unknown, schema)
-    places = schema.label_ids | {name: place for place, name in enumerate(new, picked.shape[1])}
-    margins = (0, len(unknown)), (0, len(new))
-    true = np.pad(answers.soft_labels >= 0.5, margins)
+    label_ids = schema.label_ids | {name: index for index, name in enumerate(new, picked.shape[1])}
+    padding = (0, len(unknown)), (0, len(new))
+    true = np.pad(answers.soft_labels >= 0.5, padding)
     for row, example in enumerate(unknown, len(picked)):
-        true[row, [places[name] for name in example.answers]] = True
-    return np.pad(picked, margins), true
+        true[row, [label_ids[name] for name in example.answers]] = True
+    return np.pad(picked, padding), true
 
 
 def counting_missed(found: dict[str, float], answers: Answers, missed: int) -> dict[str, float]:
-    """With `missed` more rows, all wrong, in each accuracy. They have no probability to score."""
+    """With `missed` more rows, all wrong, in each accuracy. They cannot count in the other metrics."""
     rows = {"accuracy": len(answers.any_of), "acceptable_accuracy": len(answers.any_of)}
     return found | {
         name: found[name] * n / (n + missed) for name, n in rows.items() if name in found and missed
@@ -97,43 +99,42 @@ def measure(
 
 
 def assess(
-    judge: TaskModel,
+    task_model: TaskModel,
     examples: Sequence[Example],
-    scored: tuple[Logits, Answers],
+    outputs: tuple[Logits, Answers],
     unknown: Sequence[Example],
     split: str,
     max_error: float | None = None,
     copies: float = 1,
-) -> dict[str, Any]:
-    (scores, answers), schema = scored, judge.schema
-    decided = judge.decide_from_logits(examples, scores, max_error)
-    right = with_missed(decided.right(answers, scores.multi_label), unknown)
+) -> Summary:
+    (logits, answers), schema = outputs, task_model.schema
+    decided = task_model.decide_from_logits(examples, logits, max_error)
+    right = with_missed(decided.right(answers, logits.multi_label), unknown)
     found = measure(decided, answers, schema, unknown)
-    tables = {"rows by their choices": _by_choices(judge, decided, scores, answers, unknown)}
+    tables = {"rows by their choices": _by_choices(task_model, decided, logits, answers, unknown)}
     if schema.none is not None:
-        tables["with only wrong choices on offer"] = _without_answers(judge.policy, scores, answers)
+        tables["with only wrong choices on offer"] = _without_answers(task_model.policy, logits, answers)
     headline = "acceptable_accuracy" if "acceptable_accuracy" in found else "accuracy"
-    summary: dict[str, Any] = {
-        "metrics": found,
-        "intervals": {} if scores.multi_label else {headline: metrics.accuracy_interval(right, copies)},
-        "scored_on": {"split": split, "rows": len(right), "unit": "rows", "unknown_answers": len(unknown)},
-        "tables": {title: table for title, table in tables.items() if table},
-    }
-    if unknown:
-        summary["scored_on"]["unknown_count_as_wrong"] = True
-    if (max_error := max_error or judge.policy.max_error) is not None:
-        strangers = as_questions(unknown, schema)
-        silent = judge.decide(strangers, max_error).abstain if strangers else np.zeros(0, bool)
-        answered = ~np.append(decided.abstain, silent)
-        right = right[: len(answered)]
-        summary |= _abstention(judge.policy, answered, right, max_error)
-    return summary
+    counts = {"unknown_answers": len(unknown)} | ({"unknown_count_as_wrong": True} if unknown else {})
+    summary = Summary(
+        found,
+        ScoredOn(split, len(right), details=counts),
+        intervals={} if logits.multi_label else {headline: metrics.accuracy_interval(right, copies)},
+        tables={title: table for title, table in tables.items() if table},
+    )
+    if (max_error := max_error or task_model.policy.max_error) is None:
+        return summary
+    unanswerable = as_questions(unknown, schema)
+    abstained = task_model.decide(unanswerable, max_error).abstain if unanswerable else np.zeros(0, bool)
+    answered = ~np.append(decided.abstain, abstained)
+    abstention, remark = _abstention(task_model.policy, answered, right[: len(answered)], max_error)
+    return dataclasses.replace(summary, remarks=[remark], details={"abstention": abstention})
 
 
 def _by_choices(
-    judge: TaskModel, decided: Decisions, scores: Logits, answers: Answers, unknown: Sequence[Example]
+    task_model: TaskModel, decided: Decisions, logits: Logits, answers: Answers, unknown: Sequence[Example]
 ) -> dict[str, dict[str, float]]:
-    schema, unseen = judge.schema, scores.unseen
+    schema, unseen = task_model.schema, logits.unseen
     parts = {"all seen in training": ~unseen, "some unseen": unseen}
     lines = {name: (decided.take(rows), answers.take(rows)) for name, rows in parts.items() if rows.any()}
     new = _unknown_answers(unknown, schema)
@@ -145,31 +146,35 @@ def _by_choices(
             offered = dict.fromkeys(sorted(offers), "")
             rows = [dataclasses.replace(e, offered=offered) for e in unknown if set(e.answers) <= set(offers)]
             if len(offers) > 1 and rows:
-                their_scores, their_answers = judge.logits(rows)
-                lines[name] = judge.policy.decide(their_scores), their_answers
+                their_logits, their_answers = task_model.logits(rows)
+                lines[name] = task_model.policy.decide(their_logits), their_answers
     table = {name: {"rows": len(part[0].top), **measure(*part, schema)} for name, part in lines.items()}
     return table if len(table) > 1 else {}
 
 
-def _without_answers(policy: Policy, scores: Logits, answers: Answers) -> dict[str, dict[str, float]]:
-    """What "none of these" is for, beside what a softmax without it does."""
-    scores, _ = withheld(scores, answers)
-    if not len(scores.own):
+def _without_answers(policy: Policy, logits: Logits, answers: Answers) -> dict[str, dict[str, float]]:
+    """With the right answers withheld: the model, and a softmax without "none of these"."""
+    logits, _ = withheld(logits, answers)
+    if not len(logits.own):
         return {}
-    p, none = policy.probabilities(scores), len(scores.schema.choices)
-    plain = dataclasses.replace(scores.schema, closed=False)
-    offered = scores.offered & (np.arange(p.shape[1]) != none)
-    without = policy.probabilities(dataclasses.replace(scores, schema=plain, offered=offered))
+    p, none = policy.probabilities(logits), len(logits.schema.choices)
+    plain = dataclasses.replace(logits.schema, closed=False)
+    offered = logits.offered & (np.arange(p.shape[1]) != none)
+    without = policy.probabilities(dataclasses.replace(logits, schema=plain, offered=offered))
     return {
         name: {
-            "none_recall": float((chances.argmax(axis=1) == none).mean()),
-            "confident_error_rate": float((np.delete(chances, none, axis=1).max(axis=1) > _CONFIDENT).mean()),
+            "none_recall": float((probabilities.argmax(axis=1) == none).mean()),
+            "confident_error_rate": float(
+                (np.delete(probabilities, none, axis=1).max(axis=1) > _CONFIDENT).mean()
+            ),
         }
-        for name, chances in (("model", p), (f'  without "{scores.schema.none}"', without))
+        for name, probabilities in (("model", p), (f'  without "{logits.schema.none}"', without))
     }
 
 
-def _abstention(policy: Policy, answered: Bools, right: Bools, max_error: float) -> dict[str, Any]:
+def _abstention(
+    policy: Policy, answered: Bools, right: Bools, max_error: float
+) -> tuple[dict[str, Any], str]:
     evidence = max(policy.evidence, policy.unseen_evidence, key=lambda found: len(found.confidences))
     error, threshold = (
         float(1 - right[answered].mean()) if answered.any() else None,
@@ -186,7 +191,7 @@ def _abstention(policy: Policy, answered: Bools, right: Bools, max_error: float)
         "coverage": float(answered.mean()),
         "error_rate": error,
     }
-    return {"abstention": found, "remarks": [remark]}
+    return found, remark
 
 
 def unreachable(policy: Policy, max_error: float) -> str | None:
@@ -201,14 +206,13 @@ def unreachable(policy: Policy, max_error: float) -> str | None:
     )
 
 
-def combined(tasks: Mapping[str, dict[str, Any]], weights: Mapping[str, float]) -> dict[str, Any]:
+def combined(tasks: Mapping[str, Summary], weights: Mapping[str, float]) -> Summary:
     """One task's summary as it is. Several, with the weighted mean of the metrics that they share."""
     first, *others = tasks.values()
     if not others:
         return first
-    shared = [name for name in first["metrics"] if all(name in task["metrics"] for task in others)]
-    shares = [weights[name] for name in tasks]
-    means = {
-        key: float(np.average([t["metrics"][key] for t in tasks.values()], weights=shares)) for key in shared
-    }
-    return {"metrics": means, "tasks": dict(tasks)}
+    shared = [name for name in first.metrics if all(name in task.metrics for task in others)]
+    values = np.array([[task.metrics[name] for task in tasks.values()] for name in shared], float)
+    means = np.average(values, axis=1, weights=[weights[name] for name in tasks])
+    pictures = sum((task.pictures for task in tasks.values()), Pictures())
+    return Summary(dict(zip(shared, means.tolist(), strict=True)), pictures=pictures, tasks=tasks)

@@ -21,9 +21,9 @@ NAMES = {
 _MOST_BOOSTED_CATEGORIES = 250
 # Beyond these, fitting takes longer than training does: boosting grows a tree for each choice in each round.
 _MOST_CHOICES = {"tfidf": 1000, "boosting": 200}
-_LEAST_SHARE = 0.01
-_COSINE_SCALE = 10  # calibration settles the rest
-_LEAST_PROBABILITY = 1e-12
+_MIN_SOFT_LABEL = 0.01
+_COSINE_SCALE = 10  # calibration corrects it
+_MIN_PROBABILITY = 1e-12
 
 Inputs = Callable[[Arrays, Ints], Any]
 """Some rows of a split, as an estimator takes them."""
@@ -31,7 +31,7 @@ Maker = Callable[[Prepared], tuple[Callable[[Ints], Any], Inputs]]
 """Gives a function from the labels to an estimator for them, and the estimator's inputs."""
 
 
-def baseline_scores(data: Prepared) -> dict[str, dict[str, Floats]]:
+def baseline_logits(data: Prepared) -> dict[str, dict[str, Floats]]:
     """Each baseline's logits, [row, column], of the task's own choices, for each held-out split."""
     makers: dict[str, Maker] = {"tfidf": _tfidf} if len(data.lexicon.keys) and data.schema.choices else {}
     if data.schema.has_record or data.schema.grid:
@@ -52,10 +52,10 @@ def _fit(data: Prepared, make: Maker) -> Entry:
 
     train, known = data.splits["train"], len(data.schema.label_ids)
     rows, (estimator_for, inputs) = sample_of(np.arange(data.size("train"))), make(data)
-    places, shares = (Ragged.named(train, name).take(rows) for name in ("answers", "shares"))
-    owners = np.repeat(np.arange(len(rows)), np.diff(places.starts))
+    label_ids, soft_labels = (Ragged.named(train, name).take(rows) for name in ("answers", "shares"))
+    owners = np.repeat(np.arange(len(rows)), np.diff(label_ids.starts))
     held = {s: inputs(data.splits[s], np.arange(data.size(s))) for s in data.splits.keys() - {"train"}}
-    chances, features = {s: np.zeros((data.size(s), known)) for s in held}, inputs(train, rows)
+    probabilities, features = {s: np.zeros((data.size(s), known)) for s in held}, inputs(train, rows)
 
     def fit(owners: Ints, labels: Ints, weights: Floats) -> dict[str, Floats]:
         """A soft label is one weighted copy of its row for each answer."""
@@ -71,19 +71,21 @@ def _fit(data: Prepared, make: Maker) -> Entry:
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
         if data.schema.kind != "several":
-            kept = (places.values < known) & (shares.values >= _LEAST_SHARE)
-            fitted = fit(owners[kept], places.values[kept], shares.values[kept])
-            chances = {split: table[:, :known] for split, table in fitted.items()}
+            kept = (label_ids.values < known) & (soft_labels.values >= _MIN_SOFT_LABEL)
+            fitted = fit(owners[kept], label_ids.values[kept], soft_labels.values[kept])
+            probabilities = {split: table[:, :known] for split, table in fitted.items()}
         for column in range(known if data.schema.kind == "several" else 0):
-            true = np.isin(np.arange(len(rows)), owners[(places.values == column) & (shares.values >= 0.5)])
+            true = np.isin(
+                np.arange(len(rows)), owners[(label_ids.values == column) & (soft_labels.values >= 0.5)]
+            )
             offered = _offering(train, rows, column)
             for split, table in fit(offered, true[offered].astype(int), np.ones(len(offered))).items():
-                chances[split][:, column] = table[:, 1]
-    return Entry({split: _logits(p, data) for split, p in chances.items()}, {})
+                probabilities[split][:, column] = table[:, 1]
+    return Entry({split: _logits(p, data) for split, p in probabilities.items()}, {})
 
 
 def _offering(train: Arrays, rows: Ints, column: int) -> Ints:
-    """The places among `rows` of those that offer the choice."""
+    """The positions among `rows` of those that offer the choice."""
     offers = Ragged.named(train, "offered").take(rows)
     counts = np.diff(offers.starts)
     return np.union1d(
@@ -92,7 +94,7 @@ def _offering(train: Arrays, rows: Ints, column: int) -> Ints:
 
 
 def _logits(probabilities: Floats, data: Prepared) -> Floats:
-    p = probabilities.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    p = probabilities.clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
     if data.schema.kind == "several":
         return np.log(p / (1 - p))
     if data.schema.none is not None and not probabilities[:, -1].any():
@@ -170,7 +172,7 @@ def _centroids(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
     width = bins[-1] + sum(len(values) + 1 for values in schema.categories)
 
     def inputs(arrays: Arrays, rows: Ints) -> Any:
-        """The terms, a mark for each number's bin and each category, and a grid's cells."""
+        """The terms, one-hot bins and categories, and a grid's cells."""
         numbers = np.nan_to_num(arrays["numbers"][rows].round() + 1).astype(int) + bins[:-1]
         marks = np.hstack([numbers, arrays["categories"][rows] + bins[-1]])
         starts = np.arange(len(rows) + 1) * marks.shape[1]

@@ -3,13 +3,14 @@
 import itertools
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stoker.errors import InputError, Say, listing
 from stoker.inputs.tables import Table, open_table
 from stoker.kit.lineage import Lineage, lineage_of
+from stoker.kit.summary import Summary
 from stoker.recipes.decide.config import Evaluating
 from stoker.recipes.decide.data.examples import HEADING, NO_ANSWER, is_heading, with_first
 from stoker.recipes.decide.data.schema import Example
@@ -20,22 +21,22 @@ if TYPE_CHECKING:
     from stoker.recipes.decide.predict import Predictor
 
 
-def evaluate_file(predictor: "Predictor", path: Path, options: Evaluating, say: Say) -> dict[str, Any]:
-    """The model's scores on labelled rows that it did not train on, in the shape of a run's summary."""
+def evaluate_file(predictor: "Predictor", path: Path, options: Evaluating, say: Say) -> Summary:
+    """The model's scores on labelled rows that it did not train on."""
     wanted = predictor._wanted(options.task, labelled=True)
     with open_table(path, wanted, options.encoding, sheet=options.sheet) as table:
         by_task = _to_score(predictor, table, options, say)
     summaries = {}
     for task, rows in sorted(by_task.items()):
-        judge = predictor._task_models[task]
-        examples = list(answerable(rows, judge.schema, unknown := list[Example]()))
+        task_model = predictor._task_models[task]
+        examples = list(answerable(rows, task_model.schema, unknown := list[Example]()))
         if not examples:
-            choices = listing(judge.schema.label_ids)
+            choices = listing(task_model.schema.label_ids)
             raise InputError(f"{table.name} has no row with an answer that the model knows ({choices}).")
         if unknown:
-            say(f"{table.name}: {describe_unknown(unknown, judge.schema)}")
+            say(f"{table.name}: {describe_unknown(unknown, task_model.schema)}")
         summaries[task] = assess(
-            judge, examples, judge.logits(examples), unknown, table.name, options.max_error
+            task_model, examples, task_model.logits(examples), unknown, table.name, options.max_error
         )
     predictor._report_notes(table, say)
     return combined(summaries, {name: task.weight for name, task in predictor._setup.tasks.items()})
@@ -44,7 +45,7 @@ def evaluate_file(predictor: "Predictor", path: Path, options: Evaluating, say: 
 def _to_score(
     predictor: "Predictor", table: Table, options: Evaluating, say: Say
 ) -> dict[str, list[Example]]:
-    """By task."""
+    """By task, the labelled rows that the model did not train on."""
     lineage = Lineage() if options.all_rows else lineage_of(predictor._folder.path)
     kinds, (first, rows) = row_kinds(lineage), with_first(table.rows)
     columns = sorted({name for kind in kinds for name in columns_of(kind) if table.find(name) is not None})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.engine.public import Device
+from stoker.kit.summary import Summary, Verdict
 from stoker.nn.inference import fix_weights
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data.prepare import Prepared
@@ -30,9 +31,8 @@ from stoker.recipes.decide.model.network import Decider
 from stoker.recipes.decide.model.policy import Decisions, Policy, fit_policy, with_evidence
 from stoker.recipes.decide.model.stored import Setup, TaskSetup, save_setup
 from stoker.recipes.decide.model.task_model import TaskModel
-from stoker.report.pictures import Pictures
 
-BaselineScores = Mapping[str, Mapping[str, Floats]]
+BaselineLogits = Mapping[str, Mapping[str, Floats]]
 """By baseline, then by split."""
 
 
@@ -40,85 +40,89 @@ def finish(
     model: Decider,
     folder: Path,
     tasks: Mapping[str, Prepared],
-    baseline_scores: Mapping[str, BaselineScores],
+    baseline_logits: Mapping[str, BaselineLogits],
     config: Config,
     device: Device,
-) -> dict[str, Any]:
-    """Write the model's setup into `folder`, and return the summary's scores."""
-    # By the code that will serve predictions, so that the scores are those of the saved model.
+) -> Summary:
+    """Write the model's setup into `folder`, and evaluate it."""
+    # With the prediction code, so that the metrics are those of the saved model.
     fix_weights(model.to(device.where).eval())
-    setups, summaries, drawn = {}, {}, Pictures()
+    setups, summaries = {}, {}
     for name, data in tasks.items():
-        judge = TaskModel(model, name, Policy(), device)
-        policy, summaries[name] = _conclude(judge, data, baseline_scores[name], config.freeze_encoder)
-        drawn += summaries[name].pop("pictures")
+        task_model = TaskModel(model, name, Policy(), device)
+        policy, summaries[name] = _calibrate_and_score(
+            task_model, data, baseline_logits[name], config.freeze_encoder
+        )
         setups[name] = TaskSetup(data.schema, policy, data.spec.weight, data.spec.state_encoder)
     save_setup(folder, model, Setup(setups, config.max_tokens))
-    return combined(summaries, {name: data.spec.weight for name, data in tasks.items()}) | {"pictures": drawn}
+    return combined(summaries, {name: data.spec.weight for name, data in tasks.items()})
 
 
-def _conclude(
-    judge: TaskModel, data: Prepared, baseline_scores: BaselineScores, frozen: bool
-) -> tuple[Policy, dict[str, Any]]:
+def _calibrate_and_score(
+    task_model: TaskModel, data: Prepared, baseline_logits: BaselineLogits, frozen: bool
+) -> tuple[Policy, Summary]:
     final = "test" if "test" in data.splits else "val"
     examples = {split: list(stored_examples(data.splits[split])) for split in {"val", final}}
     if frozen and data.schema.text:
-        scored = {
-            split: judge.logits_of_encoded(encoded(data.rows(split), judge.model)) for split in examples
+        outputs = {
+            split: task_model.logits_of_encoded(encoded(data.rows(split), task_model.model))
+            for split in examples
         }
     else:
-        scored = {split: judge.logits(rows) for split, rows in examples.items()}
+        outputs = {split: task_model.logits(rows) for split, rows in examples.items()}
     # The teacher's answers may set a temperature, but they say nothing of how often the model is wrong.
-    true = data.splits["val"]["answered"]
+    labelled = data.splits["val"]["answered"]
     # Nor is a copy further evidence.
-    told = np.intersect1d(
-        np.flatnonzero(true), np.unique(data.splits["val"]["records"], return_index=True)[1]
+    evidence = np.intersect1d(
+        np.flatnonzero(labelled), np.unique(data.splits["val"]["records"], return_index=True)[1]
     )
-    parts: list[tuple[Logits, Answers | None]] = [(scored["val"][0].take(told), scored["val"][1].take(told))]
-    if strangers := as_questions(data.unknown("val"), data.schema):
-        parts.append((judge.logits(strangers)[0], None))
-    policy = with_evidence(fit_policy(*scored["val"]), parts, data.spec.max_error)
-    judge = dataclasses.replace(judge, policy=policy)
-    unknown, copies = data.unknown(final), metrics.copies_a_row(data.splits[final]["records"])
-    summary = assess(judge, examples[final], scored[final], unknown, final, copies=copies)
-    if final == "val" and not true.all():
-        summary.setdefault("remarks", []).append("These scores are of agreement with the teacher.")
-    scores, answers = scored[final]
-    rivals = {}
-    for name, logits in baseline_scores.items():
-        rival = fit_policy(_in_place_of(scored["val"][0], logits["val"]), scored["val"][1])
-        rivals[baselines.NAMES[name]] = rival.decide(_in_place_of(scores, logits[final]))
-    decided = policy.decide(scores)
-    comparisons = [
-        _compare(decided, rival, scored[final], unknown, name, copies) for name, rival in rivals.items()
+    parts: list[tuple[Logits, Answers | None]] = [
+        (outputs["val"][0].take(evidence), outputs["val"][1].take(evidence))
     ]
-    closest = min(comparisons, key=lambda comparison: comparison.difference)
+    if unanswerable := as_questions(data.unknown("val"), data.schema):
+        parts.append((task_model.logits(unanswerable)[0], None))
+    policy = with_evidence(fit_policy(*outputs["val"]), parts, data.spec.max_error)
+    task_model = dataclasses.replace(task_model, policy=policy)
+    unknown, copies = data.unknown(final), metrics.copies_per_row(data.splits[final]["records"])
+    summary = assess(task_model, examples[final], outputs[final], unknown, final, copies=copies)
+    by_teacher = final == "val" and not labelled.all()
+    logits, answers = outputs[final]
+    decided_by = {}
+    for name, by_split in baseline_logits.items():
+        baseline = fit_policy(_in_layout_of(outputs["val"][0], by_split["val"]), outputs["val"][1])
+        decided_by[baselines.NAMES[name]] = baseline.decide(_in_layout_of(logits, by_split[final]))
+    decided = policy.decide(logits)
+    comparisons = [
+        _compare(decided, baseline, outputs[final], unknown, name, copies)
+        for name, baseline in decided_by.items()
+    ]
     calibration = policy.calibration if data.schema.choices else policy.unseen_calibration
-    variants = {} if scores.multi_label else _variants(policy, scored["val"], scores, answers)
+    variants = {} if logits.multi_label else _variants(policy, outputs["val"], logits, answers)
     variants = {name: counting_missed(found, answers, len(unknown)) for name, found in variants.items()}
-    if scores.lexical is not None:
-        tuning, alone = (dataclasses.replace(part, lexical=None) for part in (scored["val"][0], scores))
+    if logits.lexical is not None:
+        tuning, alone = (dataclasses.replace(part, lexical=None) for part in (outputs["val"][0], logits))
         variants["without n-grams"] = measure(
-            fit_policy(tuning, scored["val"][1]).decide(alone), answers, data.schema, unknown
+            fit_policy(tuning, outputs["val"][1]).decide(alone), answers, data.schema, unknown
         )
-    return policy, summary | {
-        "calibration": dataclasses.asdict(calibration),
-        "variants": variants,
-        "baselines": {name: measure(rival, answers, data.schema, unknown) for name, rival in rivals.items()},
-        "verdict": closest.verdict,
-        "gain": closest.difference,
-        "gain_interval": closest.interval,
-        "pictures": pictures(
-            f"{judge.task}: " * (len(judge.model.schemas) > 1), policy, scores, answers, rivals
-        ),
-    }
+    prefix = f"{task_model.task}: " if len(task_model.model.schemas) > 1 else ""
+    return policy, dataclasses.replace(
+        summary,
+        baselines={
+            name: measure(baseline, answers, data.schema, unknown) for name, baseline in decided_by.items()
+        },
+        verdict=min(comparisons, key=lambda verdict: verdict.gain or 0),
+        variants=variants,
+        remarks=[*summary.remarks, *["These scores are of agreement with the teacher."] * by_teacher],
+        pictures=pictures(prefix, policy, logits, answers, decided_by),
+        details={**summary.details, "calibration": dataclasses.asdict(calibration)},
+    )
 
 
 def _variants(
-    policy: Policy, val: tuple[Logits, Answers], scores: Logits, answers: Answers
+    policy: Policy, val: tuple[Logits, Answers], logits: Logits, answers: Answers
 ) -> dict[str, Any]:
     untempered = policy.untempered()
-    before = untempered.probabilities(scores)
+    before = untempered.probabilities(logits)
     return {
         "before temperature": metrics.score(before, answers),
         "isotonic instead": metrics.score(
@@ -127,29 +131,29 @@ def _variants(
     }
 
 
-def _in_place_of(scores: Logits, logits: Floats) -> Logits:
-    """A baseline's scores in the model's layout. It gives a choice that it never saw its lowest score."""
-    own = np.tile(logits.min(axis=1, keepdims=True, initial=0), scores.own.shape[1])
-    own[:, : logits.shape[1]] = logits
-    return dataclasses.replace(scores, own=own, lexical=None)
+def _in_layout_of(logits: Logits, baseline: Floats) -> Logits:
+    """A baseline's logits in the model's layout. A choice that it never saw gets its lowest logit."""
+    own = np.tile(baseline.min(axis=1, keepdims=True, initial=0), logits.own.shape[1])
+    own[:, : baseline.shape[1]] = baseline
+    return dataclasses.replace(logits, own=own, lexical=None)
 
 
 def _compare(
     ours: Decisions,
     theirs: Decisions,
-    scored: tuple[Logits, Answers],
+    outputs: tuple[Logits, Answers],
     unknown: Sequence[Example],
     name: str,
     copies: float,
-) -> metrics.Comparison:
-    scores, answers = scored
-    if scores.multi_label:
-        (picked, true), (rival, _) = (
-            sets_with_missed(own.picked, answers, unknown, scores.schema) for own in (ours, theirs)
+) -> Verdict:
+    logits, answers = outputs
+    if logits.multi_label:
+        (picked, true), (baseline, _) = (
+            sets_with_missed(own.picked, answers, unknown, logits.schema) for own in (ours, theirs)
         )
-        return metrics.compare_sets(picked, rival, true, name, copies)
+        return metrics.compare_sets(picked, baseline, true, name, copies)
     if (answers.soft_labels.max(axis=1) < 1)[~answers.any_of].any():
         losses = answers.log_losses
         return metrics.compare_losses(losses(ours.probabilities), losses(theirs.probabilities), name, copies)
-    right, rival = (with_missed(answers.right(own.top), unknown) for own in (ours, theirs))
-    return metrics.compare(right, rival, name, copies)
+    right, baseline = (with_missed(answers.right(own.top), unknown) for own in (ours, theirs))
+    return metrics.compare(right, baseline, name, copies)

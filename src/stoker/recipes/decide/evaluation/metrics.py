@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.kit.verdicts import relation
+from stoker.kit.bootstrap import bootstrap
+from stoker.kit.summary import Interval, Verdict
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -15,7 +16,6 @@ Bools = NDArray[np.bool_]
 
 ECE_BINS = 15
 _Z_95 = 1.959963984540054
-_RESAMPLES = 400
 _TINY = np.finfo(float).eps
 
 
@@ -32,7 +32,7 @@ class Answers:
         return Answers(self.soft_labels[rows], self.acceptable[rows], self.any_of[rows])
 
     def targets(self, probabilities: Floats) -> Floats:
-        """The shares. Where any acceptable answer will do, the model's own among them."""
+        """The soft labels. Where any acceptable answer will do, the model's probabilities among those."""
         if not self.any_of.any():
             return self.soft_labels
         own = np.maximum(probabilities, 1e-300) * self.acceptable
@@ -76,73 +76,57 @@ def score(probabilities: Floats, answers: Answers) -> dict[str, float]:
     }
 
 
-def _ece(stated: Floats, observed: Floats) -> float:
+def _ece(confidence: Floats, observed: Floats) -> float:
     # Bins are closed on the right, so that a confidence of exactly 1 falls in the last.
-    bins = np.searchsorted(np.linspace(0, 1, ECE_BINS + 1)[1:-1], stated)
-    return float(np.abs(np.bincount(bins, stated - observed)).sum() / len(stated))
+    bins = np.searchsorted(np.linspace(0, 1, ECE_BINS + 1)[1:-1], confidence)
+    return float(np.abs(np.bincount(bins, confidence - observed)).sum() / len(confidence))
 
 
-def binary_log_losses(probabilities: Floats, shares: Floats) -> Floats:
+def binary_log_losses(probabilities: Floats, targets: Floats) -> Floats:
     p = probabilities.clip(_TINY, 1 - _TINY)
-    return -(shares * np.log(p) + (1 - shares) * np.log1p(-p))
+    return -(targets * np.log(p) + (1 - targets) * np.log1p(-p))
 
 
 def score_several(probabilities: Floats, picked: Bools, offered: Bools, answers: Answers) -> dict[str, float]:
-    """Accuracy is that of whole sets. NLL, Brier and ECE are over all pairs of a row and an offer."""
-    true, p, shares = answers.soft_labels >= 0.5, probabilities[offered], answers.soft_labels[offered]
+    """Accuracy is that of whole sets. NLL, Brier and ECE are over all offered choices of all rows."""
+    true, p, targets = answers.soft_labels >= 0.5, probabilities[offered], answers.soft_labels[offered]
     return {
         **score_sets(picked, true),
-        "nll": float(binary_log_losses(p, shares).mean()),
-        "brier": float(((p - shares) ** 2).mean()),
-        "ece": _ece(p, shares),
+        "nll": float(binary_log_losses(p, targets).mean()),
+        "brier": float(((p - targets) ** 2).mean()),
+        "ece": _ece(p, targets),
     }
 
 
 def score_sets(picked: Bools, true: Bools) -> dict[str, float]:
     return {
-        "macro_f1": float(macro_f1(np.ones((1, len(true))), picked, true)[0]),
+        "macro_f1": _macro_f1((picked & true).sum(axis=0), picked.sum(axis=0) + true.sum(axis=0)),
         "micro_f1": float(2 * (picked & true).sum() / max(1, picked.sum() + true.sum())),
         "accuracy": float((picked == true).all(axis=1).mean()),
     }
 
 
-def macro_f1(weights: Floats, picked: Bools, true: Bools) -> Floats:
-    """For each weighting of the rows. A choice that is neither true nor picked anywhere does not count."""
-    hits, both = weights @ (picked & true), weights @ (picked.astype(float) + true)
-    return (2 * hits / np.maximum(both, 1)).sum(axis=1) / np.maximum((both > 0).sum(axis=1), 1)
+def _macro_f1(true_positives: Ints, picked_plus_true: Ints) -> float:
+    """From each choice's counts. A choice that is neither true nor picked anywhere does not count."""
+    f1 = 2 * true_positives / np.maximum(picked_plus_true, 1)
+    return float(f1.sum() / max(np.count_nonzero(picked_plus_true), 1))
 
 
-def copies_a_row(records: Ints) -> float:
-    """How many rows tell as much as one independent row, where those with one key are copies (Kish)."""
+def copies_per_row(records: Ints) -> float:
+    """Kish's design effect: the rows that count as one independent row, as equal keys are copies."""
     return float((np.unique(records, return_counts=True)[1] ** 2).sum() / len(records))
 
 
-def accuracy_interval(right: Bools, copies: float = 1) -> list[float]:
-    """Wilson's 95% interval. `copies` is that of `copies_a_row`, as it is below."""
-    rows, share = len(right) / copies, float(right.mean())
-    centre = share + _Z_95**2 / (2 * rows)
-    spread = _Z_95 * math.sqrt(share * (1 - share) / rows + (_Z_95 / (2 * rows)) ** 2)
-    return [(centre + side * spread) / (1 + _Z_95**2 / rows) for side in (-1, 1)]
+def accuracy_interval(right: Bools, copies: float = 1) -> Interval:
+    """Wilson's 95% interval. `copies` is that of `copies_per_row`, here and below."""
+    rows, accuracy = len(right) / copies, float(right.mean())
+    centre = accuracy + _Z_95**2 / (2 * rows)
+    spread = _Z_95 * math.sqrt(accuracy * (1 - accuracy) / rows + (_Z_95 / (2 * rows)) ** 2)
+    return (centre - spread) / (1 + _Z_95**2 / rows), (centre + spread) / (1 + _Z_95**2 / rows)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """The model's gain over the baseline, on the same rows."""
-
-    difference: float
-    interval: list[float]
-    verdict: str
-
-
-def _comparison(gain: float, low: float, high: float, baseline: str, unit: str, scale: int = 1) -> Comparison:
-    by, least, most = (f"{scale * value:+.{3 if scale == 1 else 1}f}" for value in (gain, low, high))
-    word = relation(float(least), float(most))  # as rounded, so that a gain too small to show is none
-    verdict = f"The model {word} {baseline}: {by} {unit} (95% interval {least} to {most})."
-    return Comparison(float(gain), [float(low), float(high)], verdict)
-
-
-def compare(right: Bools, baseline_right: Bools, baseline: str, copies: float = 1) -> Comparison:
-    """With the 95% interval of Agresti and Min (2005), which stays sound where few rows disagree."""
+def compare(right: Bools, baseline_right: Bools, baseline: str, copies: float = 1) -> Verdict:
+    """With the 95% interval of Agresti and Min (2005), which stays valid where few rows disagree."""
     rows = len(right) / copies + 2
     wins, losses = (won.sum() / copies + 0.5 for won in (right & ~baseline_right, ~right & baseline_right))
     centre, spread = (
@@ -150,28 +134,35 @@ def compare(right: Bools, baseline_right: Bools, baseline: str, copies: float = 
         _Z_95 * math.sqrt(wins + losses - (wins - losses) ** 2 / rows) / rows,
     )
     gain = right.mean() - baseline_right.mean()
-    return _comparison(gain, centre - spread, centre + spread, baseline, "points of accuracy", 100)
+    return Verdict.of_gain(gain, (centre - spread, centre + spread), baseline, "points of accuracy", 100)
 
 
-def compare_losses(losses: Floats, baseline_losses: Floats, baseline: str, copies: float = 1) -> Comparison:
+def compare_losses(losses: Floats, baseline_losses: Floats, baseline: str, copies: float = 1) -> Verdict:
     gains = baseline_losses - losses
     spread = (
         _Z_95 * gains.std(ddof=1) / math.sqrt(len(gains) / copies) if len(gains) > 1 else abs(gains[0]) + 1
     )
-    return _comparison(gains.mean(), gains.mean() - spread, gains.mean() + spread, baseline, "nats a row")
+    return Verdict.of_gain(
+        gains.mean(), (gains.mean() - spread, gains.mean() + spread), baseline, "nats a row"
+    )
 
 
 def compare_sets(
     picked: Bools, baseline_picked: Bools, true: Bools, baseline: str, copies: float = 1
-) -> Comparison:
-    """By a paired Poisson bootstrap of the rows."""
+) -> Verdict:
+    """In macro F1, by a paired bootstrap of the rows."""
+    from scipy.sparse import csr_array
 
-    def gains(weights: Floats) -> Floats:
-        return macro_f1(weights, picked, true) - macro_f1(weights, baseline_picked, true)
-
-    chance = np.random.default_rng(0)
-    resampled = [
-        gains(chance.poisson(1 / copies, (20, len(true))).astype(float)) for _ in range(_RESAMPLES // 20)
+    # Sparse, as a row has few of the choices, and every resample sums all its rows.
+    counts = [
+        (csr_array(own & true, dtype=int), csr_array(own, dtype=int) + csr_array(true, dtype=int))
+        for own in (picked, baseline_picked)
     ]
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return _comparison(gains(np.ones((1, len(true))))[0], low, high, baseline, "macro F1")
+
+    def gain(rows: Ints) -> float:
+        draws = np.bincount(rows, minlength=len(true))
+        ours, theirs = (_macro_f1(draws @ hits, draws @ totals) for hits, totals in counts)
+        return ours - theirs
+
+    [interval] = bootstrap(lambda rows: [gain(rows)], len(true), copies)
+    return Verdict.of_gain(gain(np.arange(len(true))), interval, baseline, "macro F1")

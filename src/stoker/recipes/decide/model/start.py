@@ -1,4 +1,4 @@
-"""The weights that a new run starts from."""
+"""The initial weights of a new run."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from stoker.recipes.decide.data.schema import choice_text, stored_examples
 from stoker.recipes.decide.model.network import Decider, Vectors, Words, key
 
 _EXAMPLES_FOR_CHOICES = 1024
-# Where answers overlap, the full scale would start the model sure of itself and wrong.
+# Where answers overlap, the full scale would start the model overconfident.
 _SCALE_FOR_OVERLAP = 10.0
 
 
@@ -45,7 +45,7 @@ def initialize(
             if isinstance(words, Words) and len(words.bias) >= len(odds):
                 words.bias[: len(odds)] = odds
     if stored is not None:
-        model.take_over(stored)  # only the new choices keep their start
+        model.take_over(stored)  # only the new choices keep their initial values
 
 
 def _log_odds(data: Prepared) -> Tensor:
@@ -58,7 +58,7 @@ def _log_odds(data: Prepared) -> Tensor:
 
 
 def _start_from_text(model: Decider, vectors: Vectors, data: Prepared) -> None:
-    """Each choice starts between its own text and a few of its examples, which help where it is just "3"."""
+    """Start a choice's embedding between those of its name and a few examples, as a name may be just "3"."""
     schema, train = data.schema, data.splits["train"]
     vectors.questions.weight.copy_(model.encode([choice_text(schema.question), *schema.questions]))
     overlap = schema.kind in ("score", "several") or np.any(train["shares"] < 1)
@@ -66,7 +66,7 @@ def _start_from_text(model: Decider, vectors: Vectors, data: Prepared) -> None:
         vectors.log_scale.fill_(math.log(_SCALE_FOR_OVERLAP))
     if not schema.choices:
         return
-    # Each choice's answers, the largest shares first and at random among equals.
+    # Each choice's answers, the largest soft labels first and at random among equals.
     order = np.random.default_rng(0).permutation(len(train["answers"]))
     order = order[np.lexsort((-train["shares"][order], train["answers"][order]))]
     starts = np.searchsorted(train["answers"][order], np.arange(len(schema.choices) + 1))
@@ -81,8 +81,8 @@ def _start_from_text(model: Decider, vectors: Vectors, data: Prepared) -> None:
     choices = F.normalize(choices, dim=-1)
     if schema.kind == "several" and states:
         # Without a softmax to cancel it, what all texts share would switch every choice on.
-        usual = F.normalize(torch.cat(list(states.values())).mean(dim=0), dim=0)
-        choices = F.normalize(choices - torch.outer(choices @ usual, usual), dim=-1)
+        common = F.normalize(torch.cat(list(states.values())).mean(dim=0), dim=0)
+        choices = F.normalize(choices - torch.outer(choices @ common, common), dim=-1)
     vectors.choices.weight.copy_(choices)
     if vectors.none is not None and states and len(choices) > 1:
         # Halfway between the nearest choice and the next.

@@ -53,7 +53,7 @@ def prepare(
     if not val:
         held = splits.lowest(entries, by_document=True, count=splits.MOST_SCORED)
         texts = sum(e.facts["texts"] for e in entries) if len(held) == splits.MOST_SCORED else len(held)
-        held = held[: max(1, int(splits.HELD_OUT_SHARE * texts))]
+        held = held[: max(1, int(splits.HELD_OUT_FRACTION * texts))]
         val = splits.texts_of(entries, held)
         documents = held[:, 0] if splits.is_small_part(entries, held[:, 0]) else NO_KEYS
     corpus = _Corpus.of(sources["train"], entries, np.array([*map(key_of, val + test)], np.int64), documents)

@@ -25,13 +25,13 @@ from stoker.recipes.distill.evaluation.probe import Probe, Texts, probe_of, read
 from stoker.runs.files import digest_of
 
 KIND = "text"
-"""Of the keys in a run's lineage."""
+"""The kind of the keys in a run's lineage."""
 MOST_SCORED = 256
 """Few, as every evaluation runs the teacher."""
 MOST_PROBE_ROWS = 2000
-HELD_OUT_SHARE = 0.05
-MOST_HELD_OUT_SHARE = 0.15
-# `hold_out` takes the lowest keys, and chooses among so many of them as it would among all.
+HELD_OUT_FRACTION = 0.05
+_MAX_HELD_OUT_FRACTION = 0.15
+# `hold_out` takes the lowest keys, so it chooses the same among this many of the lowest as among all.
 _CANDIDATES = 20_000
 
 Candidates = NDArray[np.int64]
@@ -63,11 +63,13 @@ def prepare(
     entries = read_corpus(sources["train"], windower, config, say)
     documents = NO_KEYS
     if not val:
-        held, documents = _draw(entries, ancestors, test_keys)
+        held, documents = _choose_val(entries, ancestors, test_keys)
         val, val_keys = texts_of(entries, held[:MOST_SCORED]), held[:, 1]
     scored = np.concatenate([val_keys, test_keys])
     if probe is not None:
-        probe = _spared(probe, Corpus.of(sources["train"], entries, scored, documents), entries, config, say)
+        probe = _probe_to_hold_out(
+            probe, Corpus.of(sources["train"], entries, scored, documents), entries, config, say
+        )
         scored = np.concatenate([scored, _keys(probe.texts)])
     corpus = Corpus.of(sources["train"], entries, scored, documents)
     fingerprints = {"val": digest_of(val)} | ({"test": digest_of(test)} if test else {})
@@ -96,12 +98,12 @@ def has_record(lineage: Lineage) -> bool:
 
 
 def _complete(lineage: Lineage) -> Lineage:
-    """As if the lists of a large corpus's texts had them all."""
+    """Treat the key lists as complete, although that of a large corpus is a sample."""
     return Lineage(tuple({KIND: Trained(each[KIND].keys)} for each in lineage.generations if KIND in each))
 
 
 def _trained_on(lineage: Lineage, keys: Keys) -> Mask:
-    """Of a corpus too large to list, also what the list does not cover. A run without a list says nothing."""
+    """Keys beyond what a sampled list covers count as trained on. A run without a list is ignored."""
     listed = tuple(each for each in lineage.generations if KIND in each and len(each[KIND].keys))
     return ~_unseen(Lineage(listed), keys)
 
@@ -110,8 +112,8 @@ def _unseen(lineage: Lineage, keys: Keys) -> Mask:
     """`lineage` is asked about one chunk after another, so its long sorted lists are cut down first."""
 
     def near(own: Trained) -> Trained:
-        places = np.searchsorted(own.keys, keys)
-        return Trained(own.keys[places[places < len(own.keys)]], own.listed_below)
+        indices = np.searchsorted(own.keys, keys)
+        return Trained(own.keys[indices[indices < len(own.keys)]], own.listed_below)
 
     cut = tuple({kind: near(own) for kind, own in each.items()} for each in lineage.generations)
     return Lineage(cut).unseen({KIND: keys})
@@ -130,7 +132,7 @@ def read_scored(
     test: Keys = NO_KEYS,
     kind: type[Reader] = Reader,
 ) -> tuple[list[str], Keys]:
-    """Of --val or --test: the texts that are scored, which have the lowest keys, and the keys of all."""
+    """Read --val or --test: the texts to score, which are those with the lowest keys, and all keys."""
     sample, every, left_out = dict[int, str](), [NO_KEYS], 0
     for source in sources:
         reader = kind(source, config.encoding)
@@ -176,25 +178,27 @@ def texts_of(entries: Sequence[Entry], texts: Candidates) -> list[str]:
 
 
 def is_small_part(entries: Sequence[Entry], documents: Keys) -> bool:
-    """A few books would take a large part of the corpus with them."""
+    """Whether these documents can be held out whole: a few books could be most of the corpus."""
     windows = sum(len(places_of(entry, NO_KEYS, documents)) for entry in entries)
-    return windows <= MOST_HELD_OUT_SHARE * sum(len(entry.arrays["keys"]) for entry in entries)
+    return windows <= _MAX_HELD_OUT_FRACTION * sum(len(entry.arrays["keys"]) for entry in entries)
 
 
-def _draw(entries: Sequence[Entry], ancestors: Lineage, test: Keys) -> tuple[Candidates, Keys]:
+def _choose_val(entries: Sequence[Entry], ancestors: Lineage, test: Keys) -> tuple[Candidates, Keys]:
     """The validation texts, and their documents if those can be held out whole."""
 
     def is_new(keys: Keys) -> Mask:
         return _unseen(ancestors, keys) & ~np.isin(keys, test)
 
-    # These only count towards the share.
+    # These only count towards the held-out fraction.
     seen = lowest(entries, False, _CANDIDATES, lambda keys: ~_unseen(ancestors, keys))[:, 0]
 
     def held(by_document: bool) -> Candidates:
         texts = lowest(entries, by_document, _CANDIDATES, is_new)
         groups = np.concatenate([texts[:, 0], seen])
         unseen = np.arange(len(groups)) < len(texts)
-        return texts[hold_out(groups, share=HELD_OUT_SHARE, most=MOST_SCORED, unseen=unseen)[unseen]]
+        return texts[
+            hold_out(groups, fraction=HELD_OUT_FRACTION, max_rows=MOST_SCORED, unseen=unseen)[unseen]
+        ]
 
     with contextlib.suppress(InputError):  # too few whole documents are new
         if len(texts := held(by_document=True)) and is_small_part(entries, texts[:, 0]):
@@ -207,16 +211,18 @@ def _draw(entries: Sequence[Entry], ancestors: Lineage, test: Keys) -> tuple[Can
     return texts, NO_KEYS
 
 
-def _spared(probe: Probe, corpus: Corpus, entries: Sequence[Entry], config: Config, say: Say) -> Probe:
-    """The rows whose texts training can do without: all, unless those are over half of the corpus."""
+def _probe_to_hold_out(
+    probe: Probe, corpus: Corpus, entries: Sequence[Entry], config: Config, say: Say
+) -> Probe:
+    """The probe's rows whose texts can leave training, which has to keep half of the corpus."""
     wanted, windows = _keys(probe.texts), Counter[int]()
     for entry, part in zip(entries, corpus.parts, strict=True):
         windows.update(entry.arrays["keys"][np.setdiff1d(places_of(entry, wanted), part.held)].tolist())
-    room, shared = sum(part.size for part in corpus.parts) // 2, len(windows)
+    spare_windows, shared = sum(part.size for part in corpus.parts) // 2, len(windows)
     rows: list[tuple[Texts, Any]] = []
     for texts, answer in zip(probe.rows, probe.answers, strict=True):
-        if (needed := sum(windows[key] for key in set(_keys(texts).tolist()))) <= room:
-            room -= needed
+        if (needed := sum(windows[key] for key in set(_keys(texts).tolist()))) <= spare_windows:
+            spare_windows -= needed
             rows.append((texts, answer))
             for key in _keys(texts).tolist():
                 del windows[key]

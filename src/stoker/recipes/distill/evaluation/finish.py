@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from stoker.engine.public import Device
+from stoker.kit.summary import ScoredOn, Summary
 from stoker.recipes.distill.data.vocabulary import Vocabulary
 from stoker.recipes.distill.data.windows import Ids, Windower
 from stoker.recipes.distill.evaluation.probe import Probe, centred, spearman, tf_idf
@@ -33,7 +34,7 @@ class HeldOut:
     split: str
     texts: list[str]
     windows: list[Ids]
-    """The first of each text, as the student's own tokenizer gives it."""
+    """Each text's first window, as the student's own tokenizer gives it."""
 
     @classmethod
     def of(cls, split: str, texts: list[str], windower: Windower) -> "HeldOut":
@@ -51,7 +52,7 @@ class Comparison:
     undistilled: Callable[[], Student]
     device: Device
 
-    def __call__(self, student: Student, folder: Path) -> dict[str, Any]:
+    def __call__(self, student: Student, folder: Path) -> Summary:
         teacher, probe = self.objective.teacher, self.probe
         save_setup(folder, student, self.windower, teacher.wrapper)
         students = {"model": student, _NOT_DISTILLED: self.undistilled().to(self.device.where).eval()}
@@ -61,7 +62,7 @@ class Comparison:
         encoders = {
             n: Embedder(network, windowers[n], self.device).vectors for n, network in networks.items()
         }
-        # Only so much of each text, as the teacher would take long over whole articles.
+        # Truncated, as the teacher would take long over whole articles.
         texts = [text[: 4 * self.windower.max_tokens] for text in self.held_out.texts]
         terms = tf_idf(probe.texts if probe else texts)
         encoders["TF-IDF"] = terms.transform
@@ -74,20 +75,25 @@ class Comparison:
             name: cosine_similarity(centred(encode(texts)))[pairs] for name, encode in encoders.items()
         }
         outcomes = {name: probe.outcomes(encode(probe.texts)) for name, encode in encoders.items() if probe}
-        usual_text = sorted(texts, key=len)[len(texts) // 2]
+        median_text = sorted(texts, key=len)[len(texts) // 2]
         for name, row in table.items():
             row["agreement"] = spearman(cosines[name], cosines["teacher"]) if len(texts) > 2 else None
             row |= {probe.metric: probe.score(outcomes[name])} if probe else {}
             row |= _size(networks[name]) if name in networks else _size_of_terms(terms)
-            row["latency_ms"] = _latency_ms(encoders[name], usual_text)
-        return {
-            "pictures": Pictures([_size_against_score(table, probe.metric if probe else "agreement")]),
-            "scored_on": {"split": self.held_out.split, "rows": len(texts), "unit": self._unit},
-            "metrics": table.pop("model"),
-            "baselines": table,
-            **(probe.compare(outcomes["model"], outcomes["TF-IDF"]) if probe else {}),
-            **self._vocabulary_facts(),
-        }
+            row["latency_ms"] = _latency_ms(encoders[name], median_text)
+        chart = _size_against_score(table, probe.metric if probe else "agreement")
+        intervals, verdict = probe.compare(outcomes["model"], outcomes["TF-IDF"]) if probe else ({}, None)
+        vocabulary, remark = self._vocabulary_facts()
+        return Summary(
+            table.pop("model"),
+            ScoredOn(self.held_out.split, len(texts), self._unit),
+            baselines=table,
+            verdict=verdict,
+            intervals=intervals,
+            remarks=[remark],
+            pictures=Pictures([chart]),
+            details={"vocabulary": vocabulary},
+        )
 
     @property
     def _unit(self) -> str:
@@ -103,17 +109,13 @@ class Comparison:
                 totals[name] += relation_loss(*sides, tokens.lengths, self.objective.relation_heads).item()
         return {name: total / sum(map(len, self.held_out.windows)) for name, total in totals.items()}
 
-    def _vocabulary_facts(self) -> dict[str, Any]:
-        places = {"held-out": self.held_out.texts} | ({"probe": self.probe.texts} if self.probe else {})
-        rates = {place: self._unknown_rate(texts) for place, texts in places.items()}
+    def _vocabulary_facts(self) -> tuple[dict[str, Any], str]:
+        datasets = {"held-out": self.held_out.texts} | ({"probe": self.probe.texts} if self.probe else {})
+        rates = {name: self._unknown_rate(texts) for name, texts in datasets.items()}
         kept, offered = len(self.vocabulary), self.objective.teacher.tokenizer.get_vocab_size()
-        unknown = " and ".join(f"{rate:.2%} of the {place} tokens" for place, rate in rates.items())
-        return {
-            "vocabulary": {"tokens": kept, "teacher_tokens": offered, "unknown_rate": rates},
-            "remarks": [
-                f"The student keeps {kept:,} of the teacher's {offered:,} tokens. Unknown are {unknown}."
-            ],
-        }
+        unknown = " and ".join(f"{rate:.2%} of the {name} tokens" for name, rate in rates.items())
+        remark = f"The student keeps {kept:,} of the teacher's {offered:,} tokens. Unknown are {unknown}."
+        return {"tokens": kept, "teacher_tokens": offered, "unknown_rate": rates}, remark
 
     def _unknown_rate(self, texts: list[str]) -> float:
         rows = self.windower.ids(texts)
@@ -122,7 +124,7 @@ class Comparison:
 
 
 def save_setup(folder: Path, student: Student, windower: Windower, teachers: Any) -> None:
-    """All but the weights. `teachers` is the teacher's tokenizer, which names the special tokens."""
+    """Write all but the weights. `teachers` is the teacher's tokenizer, which names the special tokens."""
     student.albert.config.to_json_file(folder / "config.json")
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(windower.tokenizer.to_str()),

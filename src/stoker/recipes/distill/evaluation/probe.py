@@ -23,27 +23,27 @@ from stoker.inputs.cache import key_of
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.names import folded
 from stoker.inputs.tables import Table, open_table
+from stoker.kit.bootstrap import Indices, bootstrap
 from stoker.kit.holdout import Mask
-from stoker.kit.verdicts import relation
+from stoker.kit.summary import Interval, Verdict, relation
 from stoker.recipes.distill.config import Config, Evaluating
 
 Floats = NDArray[np.float64]
 Texts = tuple[str, ...]
-"""Of one row: its text, or its pair."""
+"""A row's text, or its pair of texts."""
 
 _TEXTS = (("text1", "text2"), ("sentence1", "sentence2"), ("text",), ("sentence",))
-# The logistic regression keeps about 25 numbers for each of them and each label.
-_MOST_NGRAMS = 100_000
+# The logistic regression keeps about 25 numbers for each n-gram and label.
+_MAX_NGRAMS = 100_000
 _FOLDS = 5
-_LEAST_ROWS = 10
-_RESAMPLES = 1000
+_MIN_ROWS = 10
 _GAPS, _TRAINED = "lack a text or an answer", "have a text that was, or may have been, trained on"
 
 
 @dataclass(frozen=True)
 class Probe:
     texts: list[str]
-    """Of pairs, all the first texts and then all the second."""
+    """For pairs, all the first texts and then all the second."""
     answers: NDArray[Any]
 
     @property
@@ -76,16 +76,16 @@ class Probe:
             return spearman(outcomes[rows], self.answers[rows])
         return float(outcomes[rows].mean())
 
-    def compare(self, model: Floats, tf_idf: Floats) -> dict[str, Any]:
-        """The summary's interval and verdict, from resampling the rows."""
-        generator, count = np.random.default_rng(0), len(self.answers)
-        draws = (generator.integers(count, size=count) for _ in range(_RESAMPLES))
-        scores = np.array([[self.score(model, rows), self.score(tf_idf, rows)] for rows in draws])
-        least, most = np.quantile(scores[:, 0] - scores[:, 1], [0.025, 0.975])
-        return {
-            "intervals": {self.metric: np.quantile(scores[:, 0], [0.025, 0.975]).tolist()},
-            "verdict": f"On the probe's {count:,} rows, the frozen model {relation(least, most)} TF-IDF.",
-        }
+    def compare(self, model: Floats, tf_idf: Floats) -> tuple[dict[str, Interval], Verdict]:
+        """The interval of the model's score by its metric, and the verdict against TF-IDF."""
+
+        def score_and_gain(rows: Indices) -> tuple[float, float]:
+            score = self.score(model, rows)
+            return score, score - self.score(tf_idf, rows)
+
+        interval, gain = bootstrap(score_and_gain, count := len(self.answers))
+        text = f"On the probe's {count:,} rows, the frozen model {relation(*gain)} TF-IDF."
+        return {self.metric: interval}, Verdict(text)
 
 
 def centred(vectors: Any) -> Any:
@@ -94,15 +94,15 @@ def centred(vectors: Any) -> Any:
 
 
 def spearman(first: NDArray[Any], second: NDArray[Any]) -> float:
-    """0 where one side has no order."""
+    """Spearman's correlation, or 0 if either side is constant."""
     if len(first) < 2 or not np.ptp(first) or not np.ptp(second):
         return 0.0
     return float(np.corrcoef(stats.rankdata(first), stats.rankdata(second))[0, 1])
 
 
 def tf_idf(texts: list[str]) -> Any:
-    """Fitted, on character n-grams, which serve any language."""
-    settings = {"ngram_range": (1, 4), "sublinear_tf": True, "max_features": _MOST_NGRAMS}
+    """A vectoriser fitted on character n-grams, which work in any language."""
+    settings = {"ngram_range": (1, 4), "sublinear_tf": True, "max_features": _MAX_NGRAMS}
     return TfidfVectorizer(analyzer="char_wb", **settings).fit(texts)
 
 
@@ -114,7 +114,7 @@ def read_probe(
     trained_on: Callable[[list[Texts]], Mask] | None = None,
     way_out: str = "",
 ) -> Probe:
-    """Less the rows that are `trained_on`; and of more than `most`, a sample by their content.
+    """Read a probe without the rows that are `trained_on`. Beyond `most` rows, sample by content hash.
 
     A labelled text counts once, under its commonest label, as the linear model would learn it from a copy.
     """
@@ -163,13 +163,11 @@ def _commonest(labels: Counter[str]) -> str:
 
 
 def probe_of(rows: list[tuple[Texts, Any]], paired: bool, name: str, advice: str, say: Say) -> Probe:
-    """Less the labels that are too rare for every fold to have them."""
+    """A probe without the labels that are too rare to be in every fold."""
     counts = Counter(answer for _, answer in rows)
     usable = [(texts, answer) for texts, answer in rows if paired or counts[answer] >= _FOLDS]
-    if len(usable) < _LEAST_ROWS or len({answer for _, answer in usable}) < 2:
-        needs = (
-            f"{_LEAST_ROWS} pairs whose scores differ" if paired else f"two labels with {_FOLDS} texts each"
-        )
+    if len(usable) < _MIN_ROWS or len({answer for _, answer in usable}) < 2:
+        needs = f"{_MIN_ROWS} pairs whose scores differ" if paired else f"two labels with {_FOLDS} texts each"
         raise InputError(f"{name}: a probe needs {needs}, and this has fewer. {advice}")
     if len(usable) < len(rows):
         say(f"{name}: {len(rows) - len(usable):,} rows of labels with under {_FOLDS} rows were left out")
@@ -178,7 +176,7 @@ def probe_of(rows: list[tuple[Texts, Any]], paired: bool, name: str, advice: str
 
 
 def _columns(table: Table, label: str | None) -> list[int]:
-    """Those of the one or two texts, then that of the answer."""
+    """The indices of the one or two text columns, then of the answer's."""
     for names in _TEXTS:
         if all(table.find(name) is not None for name in names):
             usual = "score" if len(names) == 2 else "label"

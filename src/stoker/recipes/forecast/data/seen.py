@@ -1,7 +1,7 @@
-"""Which rows a model and its ancestors were trained and chosen on, so that none is scored on them.
+"""Which rows a model and its ancestors were trained and validated on, so that none is scored on them.
 
 Rows are known by their dates, and also by their content, as a file may have no dates. A mark is a hash of the
-pattern in a run of an asset's moves: whether each is up, and larger than the one before. It holds no price
+pattern in a window of an asset's moves: whether each is up, and larger than the one before. It holds no price
 and no return, and survives a new name, a new unit and cut rows.
 """
 
@@ -17,16 +17,17 @@ from stoker.kit.config import TrainConfig
 from stoker.kit.holdout import Keys
 from stoker.kit.launch import Launch
 from stoker.kit.lineage import Generation, Lineage, Trained, lineage_of
+from stoker.kit.parent import Parent
 from stoker.recipes.forecast.data.features import Floats, Indices
 from stoker.recipes.forecast.data.panel import Panel
 from stoker.recipes.forecast.data.prices.times import Times
 from stoker.runs.files import read_json
 from stoker.runs.folder import RunFolder
-from stoker.runs.model_folder import ModelFolder, open_model
+from stoker.runs.model_folder import ModelFolder
 
 _FILE = "seen.safetensors"
-_RUN, _STRIDE = 28, 16
-"""A mark is made of so many moves, and stands also for so many that follow."""
+_WINDOW, _STRIDE = 28, 16
+"""A mark hashes `_WINDOW` moves, and also stands for the `_STRIDE` moves after them."""
 
 
 def _no_keys() -> Keys:
@@ -35,7 +36,7 @@ def _no_keys() -> Keys:
 
 @dataclass(frozen=True)
 class Period:
-    """The start of a history."""
+    """A history's rows up to some point."""
 
     until: Keys = field(default_factory=_no_keys)
     """Its last second, counted from 1970; empty if it had no dates."""
@@ -55,15 +56,15 @@ class Period:
         return bool(len(self.marks) or (len(self.until) and panel.dated))
 
     def rows_in(self, panel: Panel) -> int:
-        """The rows of the panel up to the last that belongs to the period."""
+        """The number of the panel's rows up to the last that belongs to the period."""
         # A file may begin too near the period's end to show a mark.
-        found = min(_RUN + _STRIDE + 1, len(panel.times)) if len(self.marks) else 0
+        found = min(_WINDOW + _STRIDE + 1, len(panel.times)) if len(self.marks) else 0
         if len(self.until) and panel.dated:
             found = int((panel.times.astype("datetime64[s]").astype(np.int64) <= self.until[0]).sum())
         for returns in panel.returns.T if len(self.marks) else ():
             rows, marks = _marks(returns)
-            places = np.searchsorted(self.marks, marks).clip(max=len(self.marks) - 1)
-            if len(known := np.flatnonzero(self.marks[places] == marks)):
+            indices = np.searchsorted(self.marks, marks).clip(max=len(self.marks) - 1)
+            if len(known := np.flatnonzero(self.marks[indices] == marks)):
                 last = known[-1] + _STRIDE
                 found = max(found, int(rows[last]) + 1 if last < len(rows) else len(returns))
         return found
@@ -74,16 +75,18 @@ def _last_second(times: Times) -> Keys:
 
 
 def _marks(returns: Floats) -> tuple[Indices, Keys]:
-    """The mark of each run of moves, and the row at which it ends."""
+    """The mark of each window of moves, and the row at which it ends."""
     rows = np.flatnonzero(np.abs(returns) > 1e-9)
-    if len(rows) <= _RUN:
+    if len(rows) <= _WINDOW:
         return rows[:0], _no_keys()
     moves = returns[rows]
     digits = 2 * (moves[1:] > 0) + (np.abs(moves[1:]) > np.abs(moves[:-1]) * 1.0001)
-    codes = sliding_window_view(digits.astype(np.uint64), _RUN) @ 4 ** np.arange(_RUN, dtype=np.uint64)
-    # Two scramblings of one number, mixed, cannot be undone. Stored models hold these: never change them.
+    codes = sliding_window_view(digits.astype(np.uint64), _WINDOW) @ 4 ** np.arange(_WINDOW, dtype=np.uint64)
+    # A one-way hash. Stored models hold its values, so it must never change.
     one, other = codes * np.uint64(0x9E3779B97F4A7C15), codes * np.uint64(0xBF58476D1CE4E5B9)
-    return rows[_RUN:], ((one ^ other >> np.uint64(29)) * (other ^ one >> np.uint64(31)) + one).view(np.int64)
+    return rows[_WINDOW:], ((one ^ other >> np.uint64(29)) * (other ^ one >> np.uint64(31)) + one).view(
+        np.int64
+    )
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class Seen:
         return cls._of_arrays({kind: own.keys for kind, own in generation.items()}) if generation else cls()
 
     def write_for_run(self, inherited: "Seen", run: Path) -> None:
-        """With what it inherited, so that a resume gets the same split without the folder of --init."""
+        """Also store what it inherited, so that a resume gets the same split without the folder of --init."""
         both = ({kind: Trained(keys) for kind, keys in own._arrays().items()} for own in (inherited, self))
         Lineage(tuple(both)).write(RunFolder(run))
 
@@ -137,11 +140,11 @@ class Seen:
             return cls()
         if "trained_marks" in (last := lineage_of(config.init).generations[-1]):
             found = cls._of_generation(last)
-        elif any((folder / "forecast.json").exists() for folder in (config.init, config.init / "model")):
-            found = cls.of_model(open_model(config.init))
+        elif model := Parent(config.init, launch.recipe).model():
+            found = cls.of_model(model)
         else:
             found = cls()
-        if config.new_data:  # it settles what dates alone cannot: the assets may be others
+        if config.new_data:  # the assets may be others, so go by the marks and not by the dates
             return cls(Period(marks=found.trained.marks), Period(marks=found.chosen.marks))
         if not found.trained.can_tell(panel):
             raise InputError(

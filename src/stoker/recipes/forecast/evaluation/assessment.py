@@ -1,11 +1,11 @@
-"""Scoring a model beside its baselines, in the shape of a run's summary."""
+"""Scoring a model beside its baselines."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from stoker.kit.verdicts import relation
+from stoker.kit.summary import ScoredOn, Summary, Verdict, relation
 from stoker.recipes.forecast.data.features import Flags, Floats
 from stoker.recipes.forecast.data.prepare import History, Rows, thinned
 from stoker.recipes.forecast.evaluation import baselines, metrics
@@ -24,11 +24,11 @@ def scored_origins(history: History, origins: Rows) -> Rows:
     return thinned(origins, max(MOST_TARGETS // (len(history.panel.assets) * history.horizon), 50))
 
 
-def report(model: Forecaster, history: History, every_origin: Rows, split: str) -> dict[str, Any]:
+def report(model: Forecaster, history: History, every_origin: Rows, split: str) -> Summary:
     origins = scored_origins(history, every_origin)
     targets = history.all_targets(origins)  # [origin, asset, step]
-    own, rivals = outlook_at(model, history, origins), baselines.outlooks(history, origins)
-    outlooks, known = {"model": own, **rivals}, ~np.isnan(targets)
+    own, references = outlook_at(model, history, origins), baselines.outlooks(history, origins)
+    outlooks, known = {"model": own, **references}, ~np.isnan(targets)
     losses = {name: _losses(outlook, targets) for name, outlook in outlooks.items()}
     assert own.quantiles is not None
     losses["quantile head"] = {"pinball": metrics.pinball(targets, own.quantiles, LEVELS)}
@@ -45,21 +45,25 @@ def report(model: Forecaster, history: History, every_origin: Rows, split: str) 
         scores.setdefault(name, {})["energy"] = float(energies.mean())
     overlap = math.ceil(history.horizon * len(origins) / len(every_origin))
     gains = {
-        f"{key} against {rival}": metrics.diebold_mariano(
-            np.nanmean(losses[rival][key] - losses[name][key], axis=(1, 2)), overlap
+        f"{key} against {baseline}": metrics.diebold_mariano(
+            np.nanmean(losses[baseline][key] - losses[name][key], axis=(1, 2)), overlap
         )
-        for rival in rivals
+        for baseline in references
         for name, key in (("model", "nll"), ("model", "crps"), ("quantile head", "pinball"))
     }
     panel, pit = history.panel, own.marginals.cdf(targets)
     span = f"The origins run from {panel.label(origins[0])} to {panel.label(origins[-1])}"
     sampled = f"; {len(origins):,} of the {len(every_origin):,} are scored, evenly spaced"
-    return {
-        "scored_on": {"split": split, "rows": int(known.sum()), "unit": "returns", "origins": len(origins)},
-        "metrics": scores["model"],
-        "variants": {name: scores[name] for name in scores if name != "model" and name not in rivals},
-        "baselines": {name: scores[name] for name in rivals},
-        "tables": {
+    calibration = {
+        "pit_counts": np.histogram(pit[known], _PIT_BINS, (0, 1))[0].tolist(),
+        "coverage": {str(w): _fraction_by_step(np.abs(pit - 0.5) <= w / 2, known) for w in _COVERAGES},
+    }
+    return Summary(
+        scores["model"],
+        ScoredOn(split, int(known.sum()), "returns", {"origins": len(origins)}),
+        variants={name: scores[name] for name in scores if name != "model" and name not in references},
+        baselines={name: scores[name] for name in references},
+        tables={
             "step 1": {name: _first_step(targets[..., 0], found) for name, found in quantiles.items()},
             "equal-weight portfolio": portfolio,
             "gain (Diebold-Mariano)": {
@@ -67,20 +71,16 @@ def report(model: Forecaster, history: History, every_origin: Rows, split: str) 
                 for name, (gain, error) in gains.items()
             },
         },
-        "verdict": _verdict(gains),
-        "remarks": [
+        verdict=_verdict(gains),
+        remarks=[
             span + sampled * (len(origins) < len(every_origin)) + ".",
             "The model forecasts the size of returns. It has no skill in their direction.",
         ],
-        "calibration": {
-            "pit_counts": np.histogram(pit[known], _PIT_BINS, (0, 1))[0].tolist(),
-            "coverage": {str(width): _shares(np.abs(pit - 0.5) <= width / 2, known) for width in _COVERAGES},
-        },
-    }
+        details={"calibration": calibration},
+    )
 
 
-def _shares(flags: Any, known: Any) -> list[float]:
-    """By step."""
+def _fraction_by_step(flags: Any, known: Any) -> list[float]:
     return ((flags & known).sum(axis=(0, 1)) / np.maximum(known.sum(axis=(0, 1)), 1)).tolist()
 
 
@@ -131,7 +131,7 @@ def _breaches(
 ) -> list[bool]:
     """Whether the sum of the `held` assets' [asset, step] values is below each of its quantiles.
 
-    The [asset, step, sample] paths settle most origins. Only a close call takes the precise quantile.
+    The [asset, step, sample] paths decide most origins. Only a close call needs the precise quantile.
     """
     total, centre = values[held].sum(), sampler.marginals.mu[held, : values.shape[1]].sum()
     count, tails = paths.shape[-1], 2 * np.array(levels)
@@ -142,12 +142,13 @@ def _breaches(
     return [bool(total < quantiles[LEVELS.index(level)]) for level in levels]
 
 
-def _verdict(gains: dict[str, tuple[float, float]]) -> str:
-    def judged(key: str, rival: str) -> str:
-        gain, error = gains[f"{key} against {rival}"]
-        return f"{relation(gain - 1.96 * error, gain + 1.96 * error)} {rival}"
+def _verdict(gains: dict[str, tuple[float, float]]) -> Verdict:
+    def judged(key: str, baseline: str) -> str:
+        gain, error = gains[f"{key} against {baseline}"]
+        return f"{relation(gain - 1.96 * error, gain + 1.96 * error)} {baseline}"
 
-    return " ".join(
+    sentences = (
         f"In {key.upper()}, the model {judged(key, baselines.GJR)} and {judged(key, baselines.EWMA)}."
         for key in ("nll", "crps")
     )
+    return Verdict(" ".join(sentences))

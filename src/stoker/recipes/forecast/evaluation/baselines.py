@@ -16,11 +16,11 @@ from stoker.recipes.forecast.model.student import LEAST_NU, StudentT
 EWMA, GJR = "EWMA-t", "GJR-GARCH-t"
 RECENT_ROWS = 13 * 252
 _DECAY = 0.94
-_LEAST_FOR_GARCH = 100
+_MIN_ROWS_FOR_GARCH = 100
 
 
 def outlooks(history: History, origins: Rows) -> dict[str, Outlook]:
-    """Both get a Gaussian copula with the running correlation, so that their paths are fair rivals."""
+    """Both get a Gaussian copula with the running correlation, for a fair comparison of joint paths."""
     ewma = _ewma(history, origins)
     copula = Copula.of_components(torch.from_numpy(history.components[origins]), history.horizon)
     times, ready = history.panel.times[origins].astype(np.int64), history.ready[origins]
@@ -36,11 +36,11 @@ def _ewma(history: History, origins: Rows) -> StudentT:
     returns = history.panel.returns
     variance = np.fmax(smooth(returns**2, np.log(0.5) / np.log(_DECAY)), (history.unit / 20) ** 2)
     recent = slice(max(origins[0] + 1 - RECENT_ROWS, 0), origins[0] + 1)
-    scores = (returns / np.sqrt(before(variance)))[recent][history.ready[recent]]
-    scores = scores[~np.isnan(scores)]
+    standardised = (returns / np.sqrt(before(variance)))[recent][history.ready[recent]]
+    standardised = standardised[~np.isnan(standardised)]
 
     def nll(nu: float) -> float:
-        return float(StudentT(np.zeros(1), _scale(np.ones(1), nu), np.full(1, nu)).nll(scores).sum())
+        return float(StudentT(np.zeros(1), _scale(np.ones(1), nu), np.full(1, nu)).nll(standardised).sum())
 
     nu = minimize_scalar(nll, bounds=(2.5, 50), options={"xatol": 0.01}).x
     scale = np.repeat(_scale(variance[origins], nu)[..., None], history.horizon, axis=-1)
@@ -54,7 +54,7 @@ def _gjr(history: History, origins: Rows, fallback: StudentT) -> StudentT:
         rows = np.flatnonzero(~np.isnan(returns))
         rows = rows[max(np.searchsorted(rows, origins[0], "right") - RECENT_ROWS, 0) :]
         latest = np.searchsorted(rows, origins, "right") - 1
-        if latest[0] + 1 < _LEAST_FOR_GARCH or not (unit := returns[rows[: latest[0] + 1]].std()):
+        if latest[0] + 1 < _MIN_ROWS_FOR_GARCH or not (unit := returns[rows[: latest[0] + 1]].std()):
             continue
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the result is checked below

@@ -10,18 +10,21 @@ from stoker.recipes.forecast.data.features import Flags, Floats
 
 def pinball(values: Floats, quantiles: Floats, levels: tuple[float, ...]) -> Floats:
     """The mean over the levels, which are the last axis of `quantiles`."""
-    misses = values[..., None] - quantiles
-    return (misses * (np.array(levels) - (misses < 0))).mean(axis=-1)
+    errors = values[..., None] - quantiles
+    return (errors * (np.array(levels) - (errors < 0))).mean(axis=-1)
 
 
 def energy_score(value: Floats, samples: Floats) -> float:
-    """Of a vector under [dimension, sample] draws. Pairing each draw with the next keeps it unbiased."""
+    """The energy score of a vector under [dimension, sample] draws.
+
+    Pairing each draw with the next keeps it unbiased.
+    """
     error = np.linalg.norm(samples - value[:, None].astype(samples.dtype), axis=0).mean()
     return float(error - np.linalg.norm(samples[:, 1:] - samples[:, :-1], axis=0).mean() / 2)
 
 
 def diebold_mariano(gains: Floats, horizon: int) -> tuple[float, float]:
-    """The mean of a series of gains, and its Newey-West error, as the targets of near origins overlap."""
+    """The mean of a series of gains and its Newey-West standard error, as near origins' targets overlap."""
     count, centred = len(gains), gains - gains.mean()
     if count < 4 * horizon + 4:
         return float(gains.mean()), math.inf

@@ -14,14 +14,14 @@ _BANDS = (("0.01", "0.99"), ("0.05", "0.95"), ("0.25", "0.75"))
 
 
 def calibration(pit_counts: Sequence[int], coverage: Mapping[str, Sequence[float]]) -> list[Chart]:
-    """The histogram of the probability transforms, and each interval's coverage by step."""
+    """The histogram of the probability integral transforms (PIT), and each interval's coverage by step."""
     edges = np.linspace(0, 1, len(pit_counts) + 1).repeat(2)[1:-1]
     density = np.repeat(pit_counts, 2) / np.mean(pit_counts)
     bars = [Series.of("model", edges, density, "area", 0 * density), Series.of("", [0, 1], [1, 1], "dashed")]
     lines = []
-    for width, shares in coverage.items():
-        steps, name = np.arange(1, len(shares) + 1), f"{float(width):.0%} interval"
-        lines.append(Series.of(name, steps, 100 * np.array(shares), "line with dots"))
+    for width, fractions in coverage.items():
+        steps, name = np.arange(1, len(fractions) + 1), f"{float(width):.0%} interval"
+        lines.append(Series.of(name, steps, 100 * np.array(fractions), "line with dots"))
         lines.append(Series.of(name, steps, [100 * float(width)] * len(steps), "dashed"))
     return [
         Chart("Probability transforms (flat is right)", "probability", "density", bars),
@@ -35,7 +35,7 @@ def _curves(lines: Sequence[Mapping[str, Any]], asset: str) -> dict[str, list[fl
 
 
 def fan(lines: Sequence[Mapping[str, Any]], asset: str, origin: object, returns: Floats) -> Chart:
-    """From one origin's lines of `predict`, with the `returns` that followed."""
+    """A fan chart from one origin's lines of `predict`, with the `returns` that followed."""
     curves, steps = _curves(lines, asset), range(len(returns) + 1)
     series = [Series.of("50%, 90% and 98% intervals", steps, curves[a], "area", curves[b]) for a, b in _BANDS]
     series.append(Series.of("what followed", steps, [0, *returns.cumsum()], "line with dots"))
@@ -51,8 +51,8 @@ def fans(lines: Sequence[Mapping[str, Any]]) -> Any:
     columns = min(len(assets), 4)
     rows = -(-len(assets) // columns)
     figure = Figure(figsize=(max(3 * columns, 7), 2.2 * rows + 1.4), layout="constrained")
-    for place, asset in enumerate(assets, 1):
-        axes = figure.add_subplot(rows, columns, place)
+    for position, asset in enumerate(assets, 1):
+        axes = figure.add_subplot(rows, columns, position)
         curves = _curves(lines, asset)
         for low, high in _BANDS:
             axes.fill_between(

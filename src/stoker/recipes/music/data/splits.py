@@ -1,4 +1,4 @@
-"""Which songs train, which validate and which test. No song is scored that a copy of it trained."""
+"""Which songs train, which validate and which test. No copy of a training song is scored."""
 
 import dataclasses
 from collections import Counter
@@ -8,8 +8,8 @@ import numpy as np
 
 from stoker.errors import InputError
 from stoker.inputs.names import folded
-from stoker.kit.holdout import Mask, hold_out
 from stoker.kit.lineage import Lineage
+from stoker.kit.splits import split_by_keys
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.data.catalogue import Catalogue, Listing
 from stoker.recipes.music.data.midi import UNALIGNED, Player
@@ -28,25 +28,13 @@ def prepare(data: Path, config: Config, ancestors: Lineage) -> tuple[Splits, lis
             f"{doubt.removeprefix('warning: ')}, and a model would learn no rhythm from these songs. "
             "Align the files to their beats, or pass --unaligned to train on them as they are."
         )
-    for name in sorted(splits.keys() - {"train"}):
-        seen = ancestors.trained_on(splits[name].keys)
-        if not (seen | ancestors.unseen(splits[name].keys)).all():
-            notes.append(
-                f"The model of --init has no full record of its songs. Scores hold if no {name} song is one."
-            )
-        _leave_out(splits, name, seen, "songs that the model of --init trained on", notes)
-    for name, scored in (("val", "test"), ("train", "test"), ("train", "val")):
-        if name in splits and scored in splits:
-            copies = np.isin(splits[name].tunes, splits[scored].tunes)
-            _leave_out(splits, name, copies, f"copies of {scored} songs", notes)
-    if "train" in splits and "val" not in splits:
-        songs = splits["train"]
-        held = hold_out(songs.tunes, most=MOST_HELD_OUT, unseen=ancestors.unseen(songs.keys))
-        splits |= {"train": songs.where(~held), "val": songs.where(held)}
-    if not (splits.get("train") and splits.get("val")):
-        raise InputError(
-            f"{data} has too few songs to train on some and hold out others. Add songs, or pass --val."
-        )
+    if "train" not in splits:
+        raise InputError(f"{config.songs} leaves no song of {data} for training. Give some the split train.")
+    tunes = {name: songs.tunes for name, songs in splits.items()}
+    chosen = split_by_keys(
+        tunes, ancestors, notes.append, kind="tune", unit="song", max_held_out=MOST_HELD_OUT
+    )
+    splits = {name: splits.get(name, splits["train"]).where(rows) for name, rows in chosen.rows.items()}
     sizes = (f"{len(splits[name]):,} {name}" for name in ("train", "val", "test") if name in splits)
     return splits | {"train": _spelt_alike(splits["train"])}, [*notes, f"Songs: {', '.join(sizes)}"]
 
@@ -54,7 +42,7 @@ def prepare(data: Path, config: Config, ancestors: Lineage) -> tuple[Splits, lis
 def given_splits(
     data: Path, config: Config, player: Player, least_in_a_folder: int
 ) -> tuple[Splits, list[str]]:
-    """As the flags and the table of songs have them. A folder of fewer tunes is named for those: no style."""
+    """The splits that the flags and --songs give. A folder with too few tunes is not taken for a style."""
     catalogue, splits = Catalogue(config.songs, config.encoding, config.sheet), Splits()
     notes = list(catalogue.notes)
     for name, path in config.split_paths(data).items():
@@ -78,14 +66,6 @@ def given_splits(
                 raise InputError(f"Both {config.songs} and --{side} name {side} songs. Drop one of them.")
             splits[side] = dataclasses.replace(songs, styles=styles).where(sides == side)
     return splits, notes
-
-
-def _leave_out(splits: Splits, name: str, songs: Mask, what: str, notes: list[str]) -> None:
-    if songs.all():
-        raise InputError(f"All {len(songs):,} {name} songs are {what}. Name other songs for one of the two.")
-    if songs.any():
-        notes.append(f"{songs.sum():,} {name} songs are left out, as they are {what}")
-        splits[name] = splits[name].where(~songs)
 
 
 def _spelt_alike(songs: Split) -> Split:

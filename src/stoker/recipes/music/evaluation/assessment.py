@@ -1,4 +1,4 @@
-"""A model's scores on held-out songs, in the shape of a run's summary."""
+"""A model's scores on held-out songs."""
 
 import dataclasses
 from collections import defaultdict
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.kit.summary import ScoredOn, Summary, Verdict
 from stoker.recipes.music.config import Generating
 from stoker.recipes.music.data.keys import Key
 from stoker.recipes.music.data.phrases import slots_of
@@ -25,11 +26,11 @@ GENERATED_SONGS = 50
 COMPARED_BARS = 64
 _CONTROLLED_BARS = 16
 _ACTIVE_VARIANCE = 0.01
-_MOST_TRACK_NAMES = 16
+_MAX_TRACK_NAMES = 16
 
 
-def reconstruction(model: Composer, songs: Split, split: str) -> dict[str, Any]:
-    """Free-running, from each phrase's mean latent."""
+def reconstruction(model: Composer, songs: Split, split: str) -> Summary:
+    """Decode each phrase from its mean latent, without teacher forcing."""
     by_track: dict[str, list[tuple[float, float]]] = defaultdict(list)
     sums = torch.zeros(3, len(model.centre), dtype=torch.float64)
     for song in (piece.song for piece in songs):
@@ -47,34 +48,33 @@ def reconstruction(model: Composer, songs: Split, split: str) -> dict[str, Any]:
         "kl": float(divergence.sum()),
         "active_dimensions": int((square - mean**2 > _ACTIVE_VARIANCE).sum()),
     }
-    names = sorted(by_track, key=lambda name: -len(by_track[name]))[:_MOST_TRACK_NAMES]
-    return {
-        "metrics": _f1(every) | latents,
-        "scored_on": {"split": split, "rows": len(every), "unit": "phrases"},
-        "tables": {
-            "track": {name: {"phrases": len(by_track[name]), **_f1(by_track[name])} for name in names}
-        },
-    }
+    names = sorted(by_track, key=lambda name: -len(by_track[name]))[:_MAX_TRACK_NAMES]
+    tracks = {name: {"phrases": len(by_track[name]), **_f1(by_track[name])} for name in names}
+    return Summary(_f1(every) | latents, ScoredOn(split, len(every), "phrases"), tables={"track": tracks})
 
 
 def _f1(scores: Sequence[tuple[float, float]]) -> dict[str, float]:
     return dict(zip(("note_f1", "duration_f1"), np.mean(scores, axis=0).tolist(), strict=True))
 
 
-def generation(model: Composer, held_out: Split, train: Split | None) -> dict[str, Any]:
-    """Songs like the held-out ones in tracks, length, key, tempo, density and style, against those."""
+def assess(model: Composer, held_out: Split, split: str, train: Split | None = None) -> Summary:
+    """Score reconstruction, then compare the held-out songs with generated ones.
+
+    Each is generated with the tracks, length, key, tempo, density and style of a held-out song.
+    """
+    summary = reconstruction(model, held_out, split)
     pieces = [_opening(held_out[number]) for number in range(min(GENERATED_SONGS, len(held_out)))]
-    real, chance, repertoire = (
+    real, rng, repertoire = (
         [piece.song for piece in pieces],
         np.random.default_rng(0),
         model.setup.repertoire,
     )
     requests = [Request(repertoire.template(piece), len(piece.song.meters)) for piece in pieces]
     written = compose(model, requests, Generating.temperature, seed=0)
-    groups = {"model": written, "random latents": [from_random_latents(model, song, chance) for song in real]}
+    groups = {"model": written, "random latents": [from_random_latents(model, song, rng) for song in real]}
     keys = {name: [piece.key for piece in pieces] for name in groups}
     if train is not None:  # how far real songs are from one another
-        others = [_opening(train[n]) for n in chance.permutation(len(train))[: len(real)]]
+        others = [_opening(train[n]) for n in rng.permutation(len(train))[: len(real)]]
         groups["training songs"], keys["training songs"] = [p.song for p in others], [p.key for p in others]
     groups["held-out songs"], keys["held-out songs"] = real, keys["model"]
     theirs = _latents(model, real)
@@ -92,11 +92,12 @@ def generation(model: Composer, held_out: Split, train: Split | None) -> dict[st
         controls["songs_that_copy"] = sum(bool(metrics.passages([song]) & known) for song in written)
     rolls = {f"Generated song {number}": song for number, song in enumerate(written[:3], 1)}
     rolls |= {"A held-out song, in C major or A minor like those above": real[0]}
-    return {
-        "pictures": Pictures([roll_for_report(title, song) for title, song in rolls.items()]),
-        "tables": {f"{len(real)} songs": table, "controls": {"model": controls}},
-        "verdict": _verdict(table["model"], table["random latents"]),
-    }
+    return dataclasses.replace(
+        summary,
+        verdict=_verdict(table["model"], table["random latents"]),
+        tables={**summary.tables, f"{len(real)} songs": table, "controls": {"model": controls}},
+        pictures=Pictures([roll_for_report(title, song) for title, song in rolls.items()]),
+    )
 
 
 def _opening(piece: Piece) -> Piece:
@@ -106,13 +107,13 @@ def _opening(piece: Piece) -> Piece:
 
 
 def _latents(model: Composer, songs: Iterable[Song]) -> metrics.Floats:
-    """Of the notes as written, in the prior's units."""
+    """The mean latent of each sounding phrase, scaled as the prior sees it."""
     phrases = [phrase for song in songs for phrase in slots_of(song) if len(phrase.notes)]
     return (model.encode(phrases)[0] / model.spread.cpu()).double().numpy()
 
 
 def _in_key(songs: Sequence[Song], keys: Sequence[Key]) -> float:
-    """The songs are in C major or A minor."""
+    """The mean fraction of notes in key. The songs were transposed to C major or A minor."""
     return float(
         np.mean([Key(9 * key.minor, key.minor).share_of(song) for song, key in zip(songs, keys, strict=True)])
     )
@@ -132,15 +133,10 @@ def _density_control(model: Composer, requests: Sequence[Request]) -> float | No
     return float(spearmanr(asked, measured).statistic) if len(set(measured)) > 1 else None
 
 
-def _verdict(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+def _verdict(ours: dict[str, Any], theirs: dict[str, Any]) -> Verdict:
     distances = (*metrics.DISTRIBUTIONS, "frechet")
     nearer = sum(ours[name] < theirs[name] for name in distances)
-    return (
+    return Verdict(
         f"Generated songs are nearer to real ones than random latents are "
         f"by {nearer} of {len(distances)} distances."
     )
-
-
-def assess(model: Composer, songs: Split, split: str, train: Split | None = None) -> dict[str, Any]:
-    first, second = reconstruction(model, songs, split), generation(model, songs, train)
-    return first | second | {"tables": first["tables"] | second["tables"]}

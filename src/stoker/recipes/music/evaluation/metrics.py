@@ -24,19 +24,19 @@ Floats = NDArray[np.float64]
 
 DISTRIBUTIONS = ("pitch_class", "interval", "rhythm", "density")
 COPIED_BARS = 8
-_MOST_SILENT_BARS = 2
+_MAX_SILENT_BARS = 2
 _RECENT_BARS = 8
 
 
 def note_f1(true: Ints, found: Ints) -> tuple[float, float]:
-    """Of one phrase's events: by onset and pitch, and by duration too."""
+    """One phrase's F1: by onset and pitch, and by duration too."""
     hits = (len({*map(tuple, true[:, :n].tolist())} & {*map(tuple, found[:, :n].tolist())}) for n in (2, 3))
     first, second = (2 * count / (len(true) + len(found)) for count in hits)
     return first, second
 
 
 def histograms(song: Song) -> dict[str, Floats]:
-    """Pitch classes; leaps of each track's top voice; places in a bar and durations; notes in a phrase."""
+    """Pitch classes; leaps of each track's top voice; positions in a bar and durations; notes in a phrase."""
     notes, pitched = song.notes, song.notes[song.pitched]
     by_track = pitched[np.argsort(pitched[:, TRACK], kind="stable")]
     tops = by_track[np.append((np.diff(by_track[:, :PITCH], axis=0) != 0).any(axis=1), True)[: len(by_track)]]
@@ -82,7 +82,7 @@ def repetition(song: Song) -> list[float]:
 
 
 def frechet_distance(ours: Floats, theirs: Floats) -> float:
-    """Squared, between the Gaussians of two sets of vectors."""
+    """The squared Fréchet distance between Gaussians fitted to two sets of vectors."""
     first, second = np.cov(ours, rowvar=False, bias=True), np.cov(theirs, rowvar=False, bias=True)
     roots = np.sqrt(np.linalg.eigvals(first @ second).real.clip(0))
     return float(
@@ -106,14 +106,14 @@ def describe(songs: Sequence[Song], real: Sequence[Song]) -> dict[str, float | N
 
 
 def passages(songs: Iterable[Song]) -> set[int]:
-    """Every eight bars in a row of a pitched track, by onsets and intervals. Two of them may be silent."""
+    """A hash of the onsets and intervals of every eight bars of a pitched track. Two may be silent."""
     found = set()
     for song in songs:
         slots = slots_of(song)
         for track in (number for number, track in enumerate(song.tracks) if not track.drums):
             bars = [phrase.notes[:, :2] for phrase in slots[track :: len(song.tracks)]]
             for window in (bars[start : start + COPIED_BARS] for start in range(len(bars) - COPIED_BARS + 1)):
-                if sum(not len(bar) for bar in window) <= _MOST_SILENT_BARS:
+                if sum(not len(bar) for bar in window) <= _MAX_SILENT_BARS:
                     events = np.concatenate(window)
                     events = events - [0, events[0, 1]]
                     found.add(key_of(f"{[len(bar) for bar in window]}{events.tobytes().hex()}"))

@@ -9,8 +9,8 @@ from stoker.errors import InputError
 from stoker.recipes.music.data.song import BAR, DURATION, PITCH, POSITION, TRACK, Song
 from stoker.report.pictures import Chart, Series
 
-_BARS_A_LINE = 16
-_MOST_LINES = 16
+_BARS_PER_LINE = 16
+_MAX_LINES = 16
 
 
 def require_picture(path: Path | None) -> None:
@@ -26,8 +26,8 @@ def _in_bars(song: Song) -> tuple[Any, Any]:
 
 
 def roll_for_report(title: str, song: Song) -> Chart:
-    """Of its first bars."""
-    song = song.first_bars(_BARS_A_LINE)
+    """A piano roll of the song's first bars."""
+    song = song.first_bars(_BARS_PER_LINE)
     (left, right), notes, series = _in_bars(song), song.notes, []
     for number, track in enumerate(song.tracks):
         own = notes[:, TRACK] == number
@@ -43,11 +43,11 @@ def piano_roll(song: Song) -> Any:
     from matplotlib.figure import Figure
 
     (left, right), notes = _in_bars(song), song.notes
-    lines = min(_MOST_LINES, -(-len(song.meters) // _BARS_A_LINE))
+    lines = min(_MAX_LINES, -(-len(song.meters) // _BARS_PER_LINE))
     figure = Figure(figsize=(14, 0.6 + 2.2 * lines), layout="constrained")
     low, high = (notes[:, PITCH].min(), notes[:, PITCH].max()) if len(notes) else (48, 72)
     for line, axes in enumerate(figure.subplots(lines, squeeze=False)[:, 0]):
-        first, count = 1 + line * _BARS_A_LINE, min(_BARS_A_LINE, len(song.meters))
+        first, count = 1 + line * _BARS_PER_LINE, min(_BARS_PER_LINE, len(song.meters))
         for number, track in enumerate(song.tracks):
             own = (notes[:, TRACK] == number) & (right > first) & (left < first + count)
             colour = colormaps["tab20"](2 * number % 20 + number // 10)
@@ -67,4 +67,4 @@ def save_piano_roll(song: Song, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         piano_roll(song).savefig(path, dpi=100)
     except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another place.") from error
+        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another path.") from error

@@ -29,7 +29,7 @@ class Dictionary:
         self._seen = Counter(phrase for _, phrase in self._matches(train, MOST_WORDS))
 
     def _matches(self, data: Encoded, most: int | None = None) -> Iterator[tuple[int, Phrase]]:
-        """By start, and then by length."""
+        """Every occurrence of a known phrase, ordered by start and then by length."""
         keys, firsts = data.keys[:most].tolist(), data.firsts[:most].tolist()
         for first, key in enumerate(keys):
             phrase: Phrase = (key,)

@@ -1,22 +1,21 @@
 """Token and exact-span scores, with intervals from resampling articles."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.kit.verdicts import relation
+from stoker.kit.bootstrap import bootstrap
+from stoker.kit.summary import ScoredOn, Summary, Verdict
 from stoker.recipes.tag.data.portable.cutting import overlapping
 from stoker.recipes.tag.data.portable.units import Ints
 from stoker.recipes.tag.data.windows import Encoded
 
 LEVELS = ("token", "span")
-_RESAMPLES = 1000
 
 
 def count(found: Ints, data: Encoded, by: Callable[[Ints, Ints], Ints], size: int) -> Ints:
-    """[key, level, (right, found, true)], where `by(starts, labels)` gives keys below `size`."""
+    """[key, level, (true positives, predicted, gold)]; `by(starts, labels)` gives keys below `size`."""
     found_labels, true_labels = (
         np.append(spans[:, 2], -1)[overlapping(data.tokens, spans)] for spans in (found, data.spans)
     )
@@ -69,42 +68,31 @@ def scores(counts: Ints) -> dict[str, float]:
 
 
 def best_threshold(find: Callable[[float], Ints], data: Encoded, thresholds: Iterable[float]) -> float:
-    """For the mean of token F1 and span F1. Of equals, the nearest to a half."""
+    """The one with the best mean of token F1 and span F1. A tie goes to the nearest to 0.5."""
     return max(thresholds, key=lambda value: (f1(total(find(value), data)).mean(), -abs(value - 0.5)))
 
 
-def _resampled_f1(counts: Ints) -> NDArray[np.float64]:
-    """[resample, level]. The draws depend only on the number of articles, so two models' are paired."""
-    chance, flat = np.random.default_rng(0), counts.reshape(len(counts), -1)
-    draws = (
-        np.bincount(chance.integers(len(flat), size=len(flat)), minlength=len(flat))
-        for _ in range(_RESAMPLES)
-    )
-    return f1(np.array([times @ flat for times in draws]).reshape(-1, 2, 3))
-
-
-def report(found: Ints, data: Encoded, labels: Sequence[str], split: str) -> dict[str, Any]:
+def report(found: Ints, data: Encoded, labels: Sequence[str], split: str) -> Summary:
     counts = by_article(found, data)
-    bounds = np.quantile(_resampled_f1(counts), [0.025, 0.975], axis=0).T.tolist()
-    return {
-        "metrics": scores(counts.sum(axis=0)),
-        "intervals": {
+    bounds = bootstrap(lambda articles: f1(counts[articles].sum(axis=0)).tolist(), len(counts))
+    return Summary(
+        scores(counts.sum(axis=0)),
+        ScoredOn(split, len(data.starts), "texts", {"spans": len(data.spans)}),
+        intervals={
             f"{level}_f1": pair for level, pair in zip(LEVELS, bounds, strict=True) if len(counts) > 1
         },
-        "by_label": by_label(found, data, labels),
-        "scored_on": {"split": split, "rows": len(data.starts), "unit": "texts", "spans": len(data.spans)},
-    }
-
-
-def compare(found: Ints, baseline: Ints, data: Encoded) -> dict[str, Any]:
-    """The model's span F1 less the dictionary's, on the same articles."""
-    ours, theirs = by_article(found, data), by_article(baseline, data)
-    gain = float(f1(ours.sum(axis=0))[1] - f1(theirs.sum(axis=0))[1])
-    if len(ours) < 2:
-        return {"gain": gain, "verdict": "One article is too few to compare the model with the dictionary."}
-    low, high = np.quantile((_resampled_f1(ours) - _resampled_f1(theirs))[:, 1], [0.025, 0.975]).tolist()
-    verdict = (
-        f"The model {relation(low, high)} the dictionary: {gain:+.3f} span F1 "
-        f"(95% interval {low:+.3f} to {high:+.3f})."
+        details={"by_label": by_label(found, data, labels)},
     )
-    return {"gain": gain, "gain_interval": [low, high], "verdict": verdict}
+
+
+def compare(found: Ints, baseline: Ints, data: Encoded) -> Verdict:
+    """The model's span F1 minus the dictionary's, on the same articles."""
+    ours, theirs = (by_article(spans, data)[:, LEVELS.index("span")] for spans in (found, baseline))
+
+    def gain(articles: Ints | slice = slice(None)) -> float:
+        return float(f1(ours[articles].sum(axis=0)) - f1(theirs[articles].sum(axis=0)))
+
+    if len(ours) < 2:
+        return Verdict("One article is too few to compare the model with the dictionary.", gain())
+    [interval] = bootstrap(lambda articles: [gain(articles)], len(ours))
+    return Verdict.of_gain(gain(), interval, "the dictionary", "span F1")

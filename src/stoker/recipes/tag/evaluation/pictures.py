@@ -1,4 +1,4 @@
-"""The report's pictures: some held-out passages with their spans, and the threshold's trade."""
+"""The report's pictures: some held-out passages with their spans, and scores by threshold."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +12,11 @@ from stoker.report.pictures import Chart, Passages, Series, Stretch
 
 _PASSAGES = 8
 _CHARACTERS = 700
-_LEAD = 100
+_CHARACTERS_BEFORE = 100
 
 
 def passages(texts: Iterable[str], found: Ints, data: Encoded, labels: Sequence[str]) -> Passages:
-    """Of the first texts that have a span, true or found, from shortly before that."""
+    """Excerpts of the first texts that have a gold or predicted span, from shortly before it."""
     names = [*labels, "another label"]
 
     def marked() -> Iterator[list[Stretch]]:
@@ -36,9 +36,11 @@ def _within(spans: Ints, start: int, end: int) -> set[tuple[int, ...]]:
 def _stretches(
     text: str, found: set[tuple[int, ...]], true: set[tuple[int, ...]], names: Sequence[str]
 ) -> Iterator[Stretch]:
-    """A span that is found wrongly hides the part of a true one that it covers."""
+    """A wrongly predicted span hides the part of a gold span that it covers."""
     first = min(found | true)[0]
-    begin = 0 if first <= _LEAD else text.find(" ", first - _LEAD, first) + 1 or first
+    begin = (
+        0 if first <= _CHARACTERS_BEFORE else text.find(" ", first - _CHARACTERS_BEFORE, first) + 1 or first
+    )
     end = min(len(text), begin + _CHARACTERS)
     owners: list[tuple[int, ...] | None] = [None] * (end - begin)
     for span in (*(true - found), *found):
@@ -57,7 +59,9 @@ def _stretches(
     yield Stretch(" …" * (end < len(text)))
 
 
-def trade(find: Callable[[float], Ints], data: Encoded, thresholds: Sequence[float], chosen: float) -> Chart:
+def threshold_curves(
+    find: Callable[[float], Ints], data: Encoded, thresholds: Sequence[float], chosen: float
+) -> Chart:
     scores = [metrics.scores(metrics.total(find(threshold), data)) for threshold in thresholds]
     series = [
         Series.of(name, thresholds, [own[f"span_{name.lower()}"] for own in scores])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.kit.launch import Launch
+from stoker.kit.parent import Parent
 from stoker.kit.stored import read_setup
 from stoker.nn.encoders import PretrainedEncoder, rebuild_pretrained
 from stoker.nn.fresh_encoder import FRESH
@@ -19,13 +20,13 @@ _FILES = ("tag.json", f"{ENCODER_FOLDER}/config.json", f"{ENCODER_FOLDER}/tokeni
 
 
 @dataclass(frozen=True)
-class Parent:
+class Inherited:
     folder: Path
     setup: Setup
     max_tokens: int
 
     def encoder(self, max_tokens: int) -> PretrainedEncoder:
-        """Without its weights."""
+        """The encoder's architecture and tokenizer, without its weights."""
         built = rebuild_pretrained(self.folder / ENCODER_FOLDER)
         built.tokenizer.enable_truncation(min(max_tokens, self.max_tokens))
         return PretrainedEncoder(built.network, built.tokenizer)
@@ -36,43 +37,43 @@ class Parent:
         return tokenizers.Tokenizer.from_file(str(self.folder / _FILES[2])).get_vocab()
 
 
-def keep_copy(parent: Parent | None, run: Path) -> None:
-    """So that the run resumes alike, whatever becomes of the folder of --init."""
+def keep_copy(inherited: Inherited | None, run: Path) -> None:
+    """Copy its files into the run, so that a resume does not need the folder of --init."""
     folder = RunFolder(run).path / _COPY
     with writing(folder):
         (folder / ENCODER_FOLDER).mkdir(parents=True, exist_ok=True)
-    if parent is not None:
+    if inherited is not None:
         for name in _FILES:
-            write_text(folder / name, (parent.folder / name).read_text(encoding="utf-8"))
+            write_text(folder / name, (inherited.folder / name).read_text(encoding="utf-8"))
 
 
-def find_parent(config: Config, launch: Launch) -> Parent | None:
+def find_inherited(config: Config, launch: Launch) -> Inherited | None:
     """None unless --init names a finished `tag` run or its model."""
     if config.init is None:
         return None
-    run, init = RunFolder(launch.out), RunFolder(config.init)
-    places = (
-        [run.path / _COPY] if run.has_begun() and (run.path / _COPY).exists() else [init.path, init.model]
-    )
-    for folder in places:
-        if all((folder / name).exists() for name in _FILES):
-            max_tokens = read_json(folder / _FILES[2])["truncation"]["max_length"]
-            return Parent(folder, read_setup(ModelFolder(folder, "tag"), Setup), max_tokens)
-    return None
+    run = RunFolder(launch.out)
+    if run.has_begun() and (run.path / _COPY).exists():
+        model: ModelFolder | None = ModelFolder(run.path / _COPY, launch.recipe)
+    else:
+        model = Parent(config.init, launch.recipe).model()
+    if model is None or not all((model.path / name).exists() for name in _FILES):
+        return None
+    max_tokens = read_json(model.path / _FILES[2])["truncation"]["max_length"]
+    return Inherited(model.path, read_setup(model, Setup), max_tokens)
 
 
-def settled(config: Config, parent: Parent | None) -> Config:
-    """With a value for each default. An `encoder` that is still None is the parent's pretrained one."""
-    if parent is None:
+def with_defaults(config: Config, inherited: Inherited | None) -> Config:
+    """Fill in the settings not given. An `encoder` that is still None is the pretrained one of --init."""
+    if inherited is None:
         encoder, max_tokens = config.encoder or ENCODER, config.max_tokens or MAX_TOKENS
         return dataclasses.replace(config, encoder=encoder, max_tokens=max_tokens)
-    max_tokens = config.max_tokens or parent.max_tokens
-    # Only the original knows how long a window it can take.
-    own = FRESH if parent.setup.fresh else ENCODER if max_tokens > parent.max_tokens else None
+    max_tokens = config.max_tokens or inherited.max_tokens
+    # The stored encoder is cut to its max_tokens, so longer windows need the original.
+    own = FRESH if inherited.setup.fresh else ENCODER if max_tokens > inherited.max_tokens else None
     return dataclasses.replace(
         config,
         encoder=config.encoder or own,
         max_tokens=max_tokens,
-        label_names=config.label_names or tuple(parent.setup.label_names),
-        units=config.units or ("characters" if parent.setup.units == "characters" else None),
+        label_names=config.label_names or tuple(inherited.setup.label_names),
+        units=config.units or ("characters" if inherited.setup.units == "characters" else None),
     )

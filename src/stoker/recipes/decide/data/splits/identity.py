@@ -28,7 +28,7 @@ from stoker.recipes.decide.data.values import LONGEST_TEXT, category_value
 GAP = 0
 """The key of a blank cell."""
 _OPTIONAL = (QUESTION_COLUMN, CHOICES_COLUMN)
-_MOST_REMEMBERED = 100_000
+_MAX_CACHED = 100_000
 _FEW_GAPS = 10
 
 
@@ -42,7 +42,7 @@ def columns_of(kind: str) -> list[str]:
 
 
 def row_kinds(lineage: Lineage) -> list[str]:
-    """Those by which a file's rows are known to have been trained on. A group's other rows were not."""
+    """The kinds that identify single rows. Those of groups also match rows that were not trained on."""
     return [kind for kind in lineage.kinds if kind.startswith("rows ")]
 
 
@@ -65,10 +65,10 @@ class Cells:
 
     def select(self, kind: str) -> Keys:
         """[row, column] of the kind's columns."""
-        places = {name: place for place, name in enumerate(self.columns)}
+        indices = {name: index for index, name in enumerate(self.columns)}
         names = columns_of(kind)
-        selected = self.keys[:, [places.get(name, 0) for name in names]]
-        selected[:, [name not in places for name in names]] = GAP
+        selected = self.keys[:, [indices.get(name, 0) for name in names]]
+        selected[:, [name not in indices for name in names]] = GAP
         return selected
 
     def of(self, kind: str) -> Keys:
@@ -79,7 +79,7 @@ class Cells:
         return {kind: self.of(kind) for kind in kinds if self.has(kind)}
 
     def never_blank(self, names: Iterable[str]) -> list[str]:
-        """Or in too few rows for a model to learn what a gap means."""
+        """The columns that are blank in no row, or in too few for a model to learn what a gap means."""
         gaps = dict(zip(self.columns, (self.keys == GAP).sum(axis=0), strict=True))
         return [name for name in names if gaps[column_key(name)] < min(_FEW_GAPS, len(self.keys) / 100)]
 
@@ -94,17 +94,17 @@ class CellKeyReader:
         columns: Sequence[str],
     ) -> None:
         """Gives keys for `columns`, of which the table may lack some."""
-        self._places = [table.find(name) for name in columns]
+        self._indices = [table.find(name) for name in columns]
         # On a board, K is not k, and a dot is no gap.
         symbols = schema.grid.columns if schema.grid and schema.grid.symbols else []
         self._exact = {table.find(name) for name in [*symbols, *filter(None, [schema.state])]}
         self._offers = table.find(CHOICES_COLUMN)
-        self._numeric = {c for c in self._places if c is not None and _starts_with_numbers(first, c)}
+        self._numeric = {c for c in self._indices if c is not None and _starts_with_numbers(first, c)}
         self._numbers = NumberReader(table, sorted(self._numeric), first, decimal, schema.decimal)
         self._known = dict[tuple[int, str], int]()
 
     def read(self, row: Row, example: Example) -> list[int]:
-        return [GAP if column is None else self._key(row, column, example) for column in self._places]
+        return [GAP if column is None else self._key(row, column, example) for column in self._indices]
 
     def _key(self, row: Row, column: int, example: Example) -> int:
         if column == self._offers and example.offered is not None:
@@ -112,7 +112,7 @@ class CellKeyReader:
         cell = row.cells[column]
         if (key := self._known.get((column, cell))) is None:
             key = key_of(value) if (value := self._value(row, column)) else GAP
-            if len(cell) < 64 and len(self._known) < _MOST_REMEMBERED:
+            if len(cell) < 64 and len(self._known) < _MAX_CACHED:
                 self._known[column, cell] = key
         return key
 

@@ -12,10 +12,10 @@ from stoker.recipes.decide.data.splits.identity import keys_of
 from stoker.recipes.decide.evaluation.metrics import Bools, Ints
 
 _FEW = 20
-_MOST_PHRASES = 100
-_LEAST_COVERAGE = 0.5
-_TIMES_THE_USUAL = 10
-_LEAST_COUNTS = 10
+_MAX_PHRASES = 100
+_MIN_COVERAGE = 0.5
+_TIMES_THE_MEDIAN = 10
+_MIN_COUNTS = 10
 
 
 def recurring(cells: Keys, states: Keys, answers: Keys, simple: Bools) -> Bools:
@@ -29,24 +29,24 @@ def recurring(cells: Keys, states: Keys, answers: Keys, simple: Bools) -> Bools:
     if len(states) >= 1.2 * len(firsts) and _is_exhausted(cells[firsts], counts, answers[firsts], simple):
         return np.ones(len(states), bool)
     pairs = _Pairs(states, answers)
-    usual = np.zeros(len(pairs.counts))
+    median = np.zeros(len(pairs.counts))
     for own in pairs.by_answer:
-        usual[own] = np.quantile(pairs.counts[own], 0.5, method="lower")
+        median[own] = np.quantile(pairs.counts[own], 0.5, method="lower")
     # Such as "yes" in a chat, or the commonest kind of customer.
-    common = simple & (pairs.counts >= _TIMES_THE_USUAL * usual)[pairs.owners]
+    common = simple & (pairs.counts >= _TIMES_THE_MEDIAN * median)[pairs.owners]
     return np.isin(owners, owners[common])
 
 
 def _is_exhausted(distinct: Keys, counts: Ints, answers: Keys, simple: Bools) -> bool:
-    """Whether the table holds most of what its columns can make, so that a new row is likely an old state."""
+    """Whether the table holds most combinations of its values, so that a new row is likely an old state."""
     columns = [np.unique(column, return_inverse=True)[1] for column in distinct.T]
-    chances, kept = np.ones(len(counts)), list[Ints]()
+    probabilities, kept = np.ones(len(counts)), list[Ints]()
     for values in sorted(columns, key=lambda values: -values.max()):
-        if not any(_settles(other, values) for other in kept):
+        if not any(_determines(other, values) for other in kept):
             kept.append(values)
-            chances *= (np.bincount(values, counts) / counts.sum())[values]
-            # The sum is the chance that values drawn column by column make one of these states.
-            if chances.sum() < _LEAST_COVERAGE - 1e-9:
+            probabilities *= (np.bincount(values, counts) / counts.sum())[values]
+            # The sum is the probability that values drawn column by column make one of these states.
+            if probabilities.sum() < _MIN_COVERAGE - 1e-9:
                 return False
     if len(counts) >= 2 * (kept[0].max() + 1):
         return True
@@ -55,13 +55,13 @@ def _is_exhausted(distinct: Keys, counts: Ints, answers: Keys, simple: Bools) ->
     if len(counts) <= _FEW:
         return bool(counts.sum() >= 2 * len(counts))
     once = counts <= _copy_factors(counts, _groups(answers))
-    return bool(once.mean() <= 0.25 and (len(counts) <= _MOST_PHRASES or simple.all()))
+    return bool(once.mean() <= 0.25 and (len(counts) <= _MAX_PHRASES or simple.all()))
 
 
-def _settles(one: Ints, other: Ints) -> bool:
-    """As a city settles its country. A column with a value for each of many records settles all."""
+def _determines(one: Ints, other: Ints) -> bool:
+    """As a city determines its country. A column that is nearly unique would, and does not count."""
     values = one.max() + 1
-    telling = values <= len(one) / 2 or 2 * (other.max() + 1) <= values <= _MOST_PHRASES
+    telling = values <= len(one) / 2 or 2 * (other.max() + 1) <= values <= _MAX_PHRASES
     return bool(telling and len(np.unique(one * len(one) + other)) == values)
 
 
@@ -75,7 +75,7 @@ def occurrence_keys(states: Keys, answers: Keys) -> tuple[Keys, Keys, Bools]:
     order = np.argsort(pairs.owners, kind="stable")
     numbers = np.empty(len(states), np.int64)
     numbers[order] = np.arange(len(states)) - np.repeat(np.cumsum(pairs.counts) - pairs.counts, pairs.counts)
-    # Where the state settles the answer, a copy tells the model nothing that a new row would not.
+    # Where the state determines the answer, a copy tells the model nothing that a new row would not.
     noisy = len(pairs.counts) > len(np.unique(states))
     factors = _copy_factors(pairs.counts, pairs.by_answer)[pairs.owners] if noisy else 1
     own, shared = (
@@ -108,8 +108,8 @@ def _copy_factors(counts: Ints, by_answer: list[Ints]) -> Ints:
 
 
 def _common_factor(counts: Ints) -> int:
-    """The largest that divides nine counts in ten, as a few rows may have been added since."""
-    if len(counts) < _LEAST_COUNTS:
+    """The largest number that divides nine counts in ten, as a few rows may have been added since."""
+    if len(counts) < _MIN_COUNTS:
         return 1
     values, times = np.unique(counts, return_counts=True)
     candidates = range(int(np.median(counts)), 1, -1)

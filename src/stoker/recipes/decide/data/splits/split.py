@@ -17,12 +17,12 @@ from stoker.recipes.decide.data.splits.repeats import occurrence_keys, recurring
 from stoker.recipes.decide.data.tasks import TaskSpec
 from stoker.recipes.decide.evaluation.metrics import Bools, Ints
 
-_LEAST_ANSWERED = 20
-_LEAST_LEFT_OF_VAL = 20
+_MIN_ANSWERED = 20
+_MIN_LEFT_OF_VAL = 20
 _FEW_STATES = 20
-_MOST_HELD_OUT = 5000
-# Calibration holds several arrays of a score for each validation row and choice.
-_MOST_HELD_OUT_SCORES = 5_000_000
+_MAX_HELD_OUT = 5000
+# Calibration holds several arrays of a logit for each validation row and choice.
+_MAX_HELD_OUT_LOGITS = 5_000_000
 _IF_REAL = "If equal rows are separate cases, and not copies, pass --repeats real."
 
 
@@ -33,7 +33,7 @@ class Part:
 
 
 class Split:
-    """Of one task."""
+    """One task's training, validation and test rows."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Split:
         for name in (name for name in ("test", "val") if name in files):
             self._add_file(name, files[name])
         if "val" not in self.scored:
-            self._hold_out(min(_MOST_HELD_OUT, _MOST_HELD_OUT_SCORES // max(1, len(schema.choices))))
+            self._hold_out(min(_MAX_HELD_OUT, _MAX_HELD_OUT_LOGITS // max(1, len(schema.choices))))
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -97,7 +97,7 @@ class Split:
         theirs, parts = other._source.cells.of(self._kind), self.scored.values()
         scored = np.concatenate([p.source.cells.of(self._kind)[p.rows] for p in parts])
         copies = other._training & ~other._recurs & np.isin(theirs, scored[~self._really_recur(scored)])
-        copies &= ~other._would_end_an_answer(copies)
+        copies &= ~other._would_remove_a_label(copies)
         if copies.any():
             other._training &= ~copies
             other.notes.append(
@@ -119,7 +119,7 @@ class Split:
         cells = self._source.cells.select(kind)
         return np.where((cells == GAP).all(axis=1), self._shared_keys, keys_of(cells))
 
-    def _would_end_an_answer(self, leaving: Bools) -> Bools:
+    def _would_remove_a_label(self, leaving: Bools) -> Bools:
         return leaving & ~np.isin(self._answers, self._answers[self._training & ~leaving])
 
     def _add_file(self, name: str, file: Source) -> None:
@@ -144,9 +144,9 @@ class Split:
             leave_out(np.isin(states, tested), "are test rows too")
         # Copies leave training, unless that would take most of its rows, or all of an answer's.
         copies = self._training & np.isin(self._states, states[kept & copyable])
-        staying = copies if copies.sum() > self._training.sum() / 2 else self._would_end_an_answer(copies)
+        staying = copies if copies.sum() > self._training.sum() / 2 else self._would_remove_a_label(copies)
         leave_out(np.isin(states, self._states[staying]), "are copies of rows that training cannot spare")
-        if name == "val" and kept.sum() < min(_LEAST_LEFT_OF_VAL, len(kept) / 2):
+        if name == "val" and kept.sum() < min(_MIN_LEFT_OF_VAL, len(kept) / 2):
             self.notes.append(f"{file.name} has too few rows left, so training rows are held out instead")
             return
         if not kept.any():
@@ -158,19 +158,19 @@ class Split:
             self.notes.append(f"{copies.sum():,} copies of rows of {file.name} were left out of training")
         self.scored[name] = Part(file, np.flatnonzero(kept))
 
-    def _hold_out(self, most: int) -> None:
+    def _hold_out(self, max_rows: int) -> None:
         answered, held = self._source.arrays["answered"], np.zeros(len(self._states), bool)
         keys = self._group_keys(self._group_kind) if self._group_kind else self._shared_keys
-        pool = self._training & answered if answered.sum() >= _LEAST_ANSWERED else self._training
+        pool = self._training & answered if answered.sum() >= _MIN_ANSWERED else self._training
         unseen = self._unseen(self._origin.lineage, presumed=self._origin.new_data)
         untaught = self._unseen(self._teachers, presumed=True) | ~answered
-        if untaught[pool].sum() < min(most, max(1, round(0.05 * pool.sum()))):
+        if untaught[pool].sum() < min(max_rows, max(1, round(0.05 * pool.sum()))):
             raise InputError(
                 f"The teacher trained on nearly all answered rows of {self._source.name}, which leaves too "
                 "few to validate on. Pass --val with rows that it never saw."
             )
         held[pool] = hold_out(
-            keys[pool], most=most, unseen=(unseen & untaught)[pool], classes=self._answers[pool]
+            keys[pool], max_rows=max_rows, unseen=(unseen & untaught)[pool], classes=self._answers[pool]
         )
         if not held.any():
             units, advice = ("groups", "") if self._group else ("distinct rows", f" {_IF_REAL}")
@@ -180,7 +180,7 @@ class Split:
         # Rows that only the teacher answers, and copies in other groups.
         copies = np.isin(keys, keys[held]) | np.isin(self._shared_keys, self._shared_keys[held])
         copies &= self._training & ~held
-        staying = self._would_end_an_answer(copies | held) & copies
+        staying = self._would_remove_a_label(copies | held) & copies
         held &= ~np.isin(self._shared_keys, self._shared_keys[staying])
         self._training &= ~held & ~(copies & ~staying)
         if left_out := int((copies & ~staying).sum()):
@@ -188,7 +188,7 @@ class Split:
         self.scored["val"] = Part(self._source, np.flatnonzero(held))
 
     def _unseen(self, lineage: Lineage, presumed: bool) -> Bools:
-        """With `presumed`, so is every row that is not known to have been trained on."""
+        """The rows known not to have been trained on; with `presumed`, all not known to have been."""
         seen, keys = np.zeros(len(self._states), bool), self._source.cells.row_keys(lineage.kinds)
         for kind in keys.keys() & row_kinds(lineage):
             own, _, first = self._keys(keys[kind])
