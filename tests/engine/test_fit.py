@@ -151,7 +151,7 @@ def test_fp16_weights_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("flags", "precision"), [({"avx512_bf16": True}, "bf16"), ({"avx2": True}, "fp32")])
 def test_auto_precision_is_bf16_only_on_a_cpu_with_the_instructions(monkeypatch, flags, precision):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags, raising=False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
     assert stoker.Device.of(Runtime("cpu")).precision == precision
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
 from support.toy import Toy, checkpoints, events
@@ -63,6 +64,14 @@ def test_a_trial_is_undone_also_where_weights_are_tied():
         state.position.step = 5
     assert torch.equal(model[1].weight, before)
     assert state.position.step == 0
+
+
+def test_a_snapshot_takes_numpy_numbers_as_a_checkpoint_does():
+    state = TrainState()
+    state.clipping.mean = np.float64(0.5)  # as from Optim(clip=np.float64(0.5), zclip=True)
+    with state.undone():
+        state.clipping.mean = 2.0
+    assert state.clipping.mean == 0.5
 
 
 def test_a_state_whose_update_raised_is_not_between_steps():

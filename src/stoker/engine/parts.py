@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker.decoding import decode
-from stoker.runs.tensors import local, local_rows
+from stoker.runs.tensors import is_sharded, local, local_rows
 
 Values = Mapping[str, Any]
 Metrics = dict[str, float | None]
@@ -43,8 +43,13 @@ class Weights(Part):
         if not self.sharded:
             self._model.load_state_dict(dict(tensors))
             return
+        unsharded = {}
         for name, tensor in self._model.state_dict().items():
-            local(tensor).copy_(local_rows(tensors[name], tensor))
+            if is_sharded(tensor):
+                local(tensor).copy_(local_rows(tensors[name], tensor))
+            else:
+                unsharded[name] = tensors[name]
+        self._model.load_state_dict(unsharded, strict=False)  # which also calls set_extra_state
 
 
 @dataclass

@@ -47,6 +47,8 @@ class Run:
     def __init__(self, call: Call, device: Device, ranks: Ranks, stop: StopRequests) -> None:
         self.call, self.device, self.ranks, self.stop = call, device, ranks, stop
         self.model, self.folder, self.runtime = call.model, call.folder, call.runtime
+        self.layout = ranks.on_first(self._own_layout)
+        """What decides the order of floating-point operations. It is the first rank's, so that all agree."""
         self.state = TrainState(call.model)
         self.events = Events(self.state, ranks.first, call.on_event)
         self.checkpoints = Checkpoints(call.folder, self.state, self.events, ranks, call.runtime, device)
@@ -64,8 +66,7 @@ class Run:
     def in_last_stage(self) -> bool:
         return self.stage is self.call.stages[-1]
 
-    def layout(self) -> dict[str, Any]:
-        """What decides the order of floating-point operations."""
+    def _own_layout(self) -> dict[str, Any]:
         return {
             "device": self.device.name,
             "precision": self.device.precision,

@@ -5,6 +5,7 @@ becomes an attribute here, or is attached for a stage. It is then saved, resumed
 """
 
 import contextlib
+import json
 import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from stoker.engine import parts
 from stoker.engine.parts import Part, Trouble, Values
 from stoker.runs.checkpoints import Checkpoint
+from stoker.runs.files import to_json
 from stoker.runs.tensors import HostTensors, gathered
 
 KEPT_BY_A_ROLLBACK = ("history", "stage", "rollbacks", "selection")
@@ -62,8 +64,9 @@ class TrainState:
         tensors = {name: part.tensors() for name, part in self.parts.items()}
         if whole:
             tensors = {name: {key: gathered(t) for key, t in own.items()} for name, own in tensors.items()}
+        values = {name: own for name, part in self.parts.items() if (own := part.values())}
         return Snapshot(
-            {name: values for name, part in self.parts.items() if (values := part.values())},
+            json.loads(to_json(values)),  # the types that a checkpoint would give back
             {name: HostTensors.of(own) for name, own in tensors.items() if own},
         )
 

@@ -92,9 +92,9 @@ class Stepper:
                 with devices.only_deterministic_kernels(self._deterministic):
                     gradients = self._accumulate(sample, batch, loss_scale, salt, waited)
             except Exception as error:
+                error.add_note(f"In step {index + 1}, on rows {listing(sample.rows, 10)}.")
                 self.discard()
                 if not self._work_around(error, index, sample, batch):
-                    error.add_note(f"In step {index + 1}, on rows {listing(sample.rows, 10)}.")
                     raise
                 continue
             overflowed = math.isfinite(gradients.loss) and not math.isfinite(gradients.norm)

@@ -228,7 +228,7 @@ def _look_into(run: Run, stepper: Stepper, target: Target, route: Route) -> Repl
     fault = fault_of(stepper, index) if not_finite else None
     doubts = route.doubts + [
         f"{key} was {target.layout[key]}, is now {now}"
-        for key, now in run.layout().items()
+        for key, now in run.layout.items()
         if target.layout[key] != now
     ]
     step = logged["stage"], logged["step"], stepper.sampler.at(index).task, route.checkpoint

@@ -1,4 +1,4 @@
-"""`stoker.fit`: the engine's `fit`, which knows no page, and then report.html."""
+"""`stoker.fit`: the engine's `fit`, which does not import the report, and then report.html."""
 
 import functools
 import os
@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch.distributed as dist
 
 from stoker.engine import public as engine
+from stoker.engine.safety.stop import StopRequests
 from stoker.errors import warn
 from stoker.report.page import write_report
 from stoker.runs.folder import RunFolder
@@ -22,21 +23,32 @@ def _with_report(engine_fit: Fit) -> Fit:
         before = folder.read_summary()
         try:
             result = engine_fit(model, stages, out, **options)
-        except Exception:  # and not a stop, which may have only seconds to spare
+        except Exception:  # not Stopped: a preempted job may have only seconds left
             if (summary := folder.read_summary()) != before and summary and summary["status"] == "failed":
-                _leave_report(folder)
+                _try_to_write_report(folder)
             raise
-        if folder.read_summary() != before or (folder.log.exists() and not folder.report.exists()):
-            _leave_report(folder)
+        if folder.read_summary() != before or _report_is_stale(folder):
+            _try_to_write_report(folder)
         return result
 
     return cast(Fit, fit)
 
 
-def _leave_report(folder: RunFolder) -> None:
-    """The page only shows the run, so nothing that goes wrong with it may fail the run."""
+def _report_is_stale(folder: RunFolder) -> bool:
+    """As after a kill between the summary and the report."""
     try:
-        if not (dist.is_available() and dist.is_initialized() and dist.get_rank() > 0):
+        return folder.report.stat().st_mtime < folder.summary.stat().st_mtime
+    except OSError:
+        return folder.log.exists()
+
+
+def _try_to_write_report(folder: RunFolder) -> None:
+    """The report only shows the run, so neither an error in it nor a signal may change how the run ends."""
+    if dist.is_available() and dist.is_initialized() and dist.get_rank() > 0:
+        return
+    try:
+        # When a run fails, torchrun sends SIGTERM as soon as another rank has exited.
+        with StopRequests(engine.Runtime()).listening():
             write_report(folder)
     except Exception as error:
         warn(f"There is no new report.html: {error}")

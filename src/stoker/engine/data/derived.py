@@ -47,7 +47,7 @@ def tasks_of_stage(run: Run) -> dict[str, Task]:
 
 def _refuse_other_rows(run: Run, tasks: dict[str, Task]) -> dict[str, Any]:
     """The same weights have to give the same rows, where the arithmetic is the same."""
-    before, layout = run.state.stage.derived, run.layout()
+    before, layout = run.state.stage.derived, run.layout
     found = describe_data(tasks, before.get("fingerprints", {}), run.runtime.workers)
     comparable = before.get("layout") == layout and run.runtime.deterministic
     changed = data_differences(before["fingerprints"], found) if comparable else []

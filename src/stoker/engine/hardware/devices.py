@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -38,7 +38,8 @@ class Device:
         if self.where.type == "cuda":
             return torch.cuda.get_device_name(self.where)
         if self.where.type == "cpu":
-            return f"{_cpu_features().get('cpu_name') or 'CPU'} ({torch.backends.cpu.get_cpu_capability()})"
+            model = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
+            return f"{model} ({torch.backends.cpu.get_cpu_capability()})"
         return self.where.type
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
@@ -85,14 +86,8 @@ def fast_at_bf16(device: torch.device) -> bool:
     """Whether there are bf16 matrix instructions. Emulated, bf16 is far slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    features = _cpu_features() if device.type == "cpu" else {}
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-
-
-def _cpu_features() -> Mapping[str, Any]:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return torch.cpu.get_capabilities()
-    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
 
 
 def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:

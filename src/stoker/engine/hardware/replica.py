@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -49,9 +50,11 @@ class Replica:
         if self.sharded:
             _shard(self._root, device, ranks.count)
         elif ranks.count > 1:
-            self._wrapped = nn.parallel.DistributedDataParallel(
-                self._root, find_unused_parameters=True, broadcast_buffers=False
-            )
+            # torch 2.13 deprecates broadcast_buffers for an argument that 2.11 lacks.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self._wrapped = nn.parallel.DistributedDataParallel(
+                    self._root, find_unused_parameters=True, broadcast_buffers=False
+                )
         self._compiled: dict[object, Callable[[Any, Any], Mean]] | None = {} if runtime.compile else None
         self._options = {"deterministic": runtime.deterministic}  # or inductor picks kernels by timing them
 
@@ -108,11 +111,16 @@ class Replica:
 
     @torch.no_grad()
     def copy_shards_to(self, model: nn.Module) -> None:
-        """The user's model, which is the replica's own unless that is sharded."""
-        if self.sharded:
-            whole = model.state_dict()
-            for name, tensor in self.model.state_dict().items():
-                whole[name].copy_(gathered(tensor))
+        """Update the user's model. Without sharding there is nothing to do, as that is the one trained."""
+        if not self.sharded:
+            return
+        whole, unsharded = model.state_dict(), {}
+        for name, tensor in self.model.state_dict().items():
+            if is_sharded(tensor):
+                whole[name].copy_(gathered(tensor))  # one at a time, as all might not fit on the device
+            else:
+                unsharded[name] = tensor
+        model.load_state_dict(unsharded, strict=False)
 
     def close(self) -> None:
         if self._wrapped is not None:

@@ -10,7 +10,6 @@ from stoker.engine.hardware.devices import Device
 from stoker.engine.hardware.ranks import Ranks
 from stoker.engine.settings import Runtime
 from stoker.engine.state import TrainState
-from stoker.errors import StokerError
 from stoker.runs.checkpoints import Checkpoint, CheckpointStore
 from stoker.runs.files import Damaged, sync, writing
 from stoker.runs.folder import RunFolder
@@ -111,7 +110,7 @@ class Checkpoints:
         except Exception:
             state = self._state
             if state.position.step != self._saved_step and state.is_between_steps and self._ranks.count == 1:
-                with contextlib.suppress(StokerError):
+                with contextlib.suppress(Exception):  # after a CUDA error, no weight can be read either
                     self.save(wait=True)
             raise
 

@@ -58,7 +58,7 @@ def check_code_by_validation(run: Run, before: dict[str, Any]) -> None:
         return
     with run.interruptible(), stepper_of_stage(run, tasks_of_stage(run)) as stepper:
         now = (evaluate(stepper, lambda: False) or {})["loss"]
-    same = run.layout().items() <= before["hardware"].items()
+    same = run.layout.items() <= before["hardware"].items()
     if not math.isclose(now, was, rel_tol=_ROUNDING if same else _ROUNDING_IN_16_BITS, abs_tol=1e-7):
         raise _refusal(run, f"The validation loss of its weights was {was:.6g}, and is now {now:.6g}.")
 
@@ -123,7 +123,7 @@ def _difference(run: Run, recorded: _Recorded) -> str | None:
 
 def _margins(run: Run, stepper: Stepper, recorded: _Recorded, now: tuple[float, float]) -> list[float]:
     """How far the loss and the gradient norm may be from the recorded ones."""
-    layout, was = run.layout(), (recorded.loss, recorded.grad_norm)
+    layout, was = run.layout, (recorded.loss, recorded.grad_norm)
     same = layout == recorded.layout
     # A GPU's convolutions round to fewer bits even in fp32.
     exact = same and run.runtime.deterministic and run.device.where.type != "mps"

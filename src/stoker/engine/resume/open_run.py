@@ -97,7 +97,7 @@ def _record(run: Run, earlier_plan: dict[str, Any]) -> dict[str, Any]:
             "torch": torch.__version__,
             "numpy": np.__version__,
         },
-        "hardware": {"system": platform.platform(), **run.layout()},
+        "hardware": {"system": platform.platform(), **run.layout},
     }
     return dict(json.loads(to_json(record)))
 
@@ -129,7 +129,7 @@ def _prepare_folder(run: Run, opening: Opening) -> None:
 
 def begin_or_resume(run: Run, opening: Opening) -> None:
     """Log which it is, and give a new run its first weights."""
-    events, history, layout, name = run.events, run.state.history, run.layout(), opening.choice.name
+    events, history, layout, name = run.events, run.state.history, run.layout, opening.choice.name
     events.stage_name = run.stage.name
     for damage in opening.choice.damaged.values():
         events.warn(f"{damage}. Falling back to {name}.")
