@@ -126,7 +126,7 @@ def _defaults(spec: RecipeSpec[TrainConfig, Any], arguments: list[str]) -> tuple
 def resume(arguments: list[str]) -> None:
     folder = RunFolder(tyro.cli(_Resume, args=arguments, prog="stoker resume").run)
     record = folder.require_record()
-    if record["recipe"] not in recipes():
+    if "settings" not in record["command"]:
         raise InputError(f"{folder.path} was started by your own script. Run that script again to resume it.")
     settings, data, runtime = recorded_command(folder)
     parsed = tyro.cli(_Resume, args=arguments, default=_Resume(folder.path, runtime=runtime))

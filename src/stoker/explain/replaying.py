@@ -30,7 +30,7 @@ from stoker.explain.timeline import Route, Target, find_step, route_to
 from stoker.explain.tracing import Fault
 from stoker.kit.launch import Launch
 from stoker.kit.recorded import recorded_command
-from stoker.kit.registry import find_recipe, recipes
+from stoker.kit.registry import find_recipe
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import Event, read_events
 from stoker.runs.folder import RunFolder
@@ -109,7 +109,8 @@ class Replayer:
         return ours != theirs and (call.folder.read_summary() or {}).get("status") == "finished"
 
     def of_recipe(self) -> Replay:
-        if (recipe := self._record["recipe"]) not in recipes():
+        recipe = self._record["recipe"]
+        if "settings" not in self._record["command"]:
             raise InputError(
                 f"{self.folder.path} holds your own model, which only your code can build. "
                 "Pass --script SCRIPT.py, or model= and stages= to stoker.replay."

@@ -1,11 +1,12 @@
 """What a recipe in a package of its own builds on, beside the names of `stoker`."""
 
 from stoker.inputs.cache import key_of
-from stoker.inputs.numbers import NumberReader, is_number
 from stoker.inputs.tables import open_table
 from stoker.kit.bootstrap import bootstrap
 from stoker.kit.config import Reading, TrainConfig
 from stoker.kit.launch import Launch
+from stoker.kit.lineage import lineage_of
+from stoker.kit.numeric import NumberReading, numeric_columns, read_numbers
 from stoker.kit.outputs import written
 from stoker.kit.spec import Evaluate, Predict, RecipeSpec
 from stoker.kit.splits import split_by_keys
@@ -16,7 +17,7 @@ from stoker.runs.files import digest_of
 __all__ = [
     "Evaluate",
     "Launch",
-    "NumberReader",
+    "NumberReading",
     "Predict",
     "Reading",
     "RecipeSpec",
@@ -26,9 +27,11 @@ __all__ = [
     "Verdict",
     "bootstrap",
     "digest_of",
-    "is_number",
     "key_of",
+    "lineage_of",
+    "numeric_columns",
     "open_table",
+    "read_numbers",
     "read_setup",
     "rebuilt",
     "split_by_keys",
