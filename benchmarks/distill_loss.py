@@ -16,7 +16,7 @@ from torch.profiler import profile
 
 import stoker
 from benchmarks.reporting import print_table, spread
-from stoker.nn.inference import fix_weights
+from stoker.nn.inference import prepack_weights
 from stoker.nn.packing import Tokens
 from stoker.recipes.distill.config import PRESETS, Config
 from stoker.recipes.distill.data.vocabulary import Vocabulary
@@ -60,7 +60,7 @@ def step_seconds(function: Loss, config: Config) -> list[float]:
     vocabulary = Vocabulary(teacher.tokenizer, np.ones(teacher.tokenizer.get_vocab_size(), int), 19_200)
     student, device = Student(config, vocabulary, teacher), stoker.Device.of(stoker.Runtime())
     student.axes.normal_()
-    fix_weights(teacher.network.to(device.where), bf16=device.precision == "bf16")
+    prepack_weights(teacher.network.to(device.where), bf16=device.precision == "bf16")
     ids = torch.from_numpy(vocabulary.teacher_ids).to(device.where)
     objective, starts = losses.Objective(teacher, ids, config.relation_heads, config.hidden_weight), []
 

@@ -1,14 +1,14 @@
 import torch
 from torch import nn
 
-from stoker.nn.inference import fix_weights, release_weights, weights_fixed
+from stoker.nn.inference import drop_prepacked, prepack_weights, prepacked
 
 
 def test_fixed_weights_give_the_same_outputs_and_train_again_afterwards():
     model, x = nn.Sequential(nn.Linear(8, 24), nn.GELU(), nn.Linear(24, 3, bias=False)), torch.randn(2, 5, 8)
     expected = model(x)
     with torch.no_grad():
-        with weights_fixed(model):
+        with prepacked(model):
             torch.testing.assert_close(model(x), expected)
         model[2].weight *= 2
         torch.testing.assert_close(model(x), 2 * expected)
@@ -19,8 +19,8 @@ def test_weights_fixed_in_bf16_compute_as_autocast_does():
     model, x = nn.Sequential(nn.Linear(8, 24), nn.GELU(), nn.Linear(24, 3)), torch.randn(5, 8)
     exact = model(x)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        expected, layers = model(x), fix_weights(model, bf16=True)
+        expected, layers = model(x), prepack_weights(model, bf16=True)
         torch.testing.assert_close(model(x), expected, atol=0.01, rtol=0)
-    release_weights(layers)
+    drop_prepacked(layers)
     with torch.no_grad():
         assert torch.equal(model(x), exact)

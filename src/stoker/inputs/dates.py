@@ -1,4 +1,4 @@
-"""Dates as people write them. A column is read as a whole, as one cell rarely shows which part is the day."""
+"""Parsing dates. A column is read as a whole, as one cell rarely shows which part is the day."""
 
 import contextlib
 import datetime
@@ -47,7 +47,7 @@ def read_dates(
 ) -> tuple[Seconds, Seconds]:
     """Seconds since 1970 by each cell's own clock, and how far that clock is ahead of UTC.
 
-    `place` names where the cell with a given index stands, for errors.
+    `place` gives the file and line of the cell at an index, for errors.
     """
     numbers: dict[str, int] = {}
     indices = np.array([numbers.setdefault(cell, len(numbers)) for cell in cells], np.int64)

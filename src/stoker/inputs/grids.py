@@ -1,4 +1,4 @@
-"""Files of rows and cells, where the table has to be found: delimited text and workbooks."""
+"""Finding the table in delimited text or a workbook: its delimiter or sheet, header and data rows."""
 
 import csv
 import functools
@@ -18,7 +18,7 @@ from stoker.inputs.text import LONGEST_LINE
 Line = tuple[int, list[Any]]
 """The number of the line on which a row begins, and its cells."""
 Finder = Callable[[list[list[Any]]], tuple[tuple[int, bool], int]]
-"""From a file's first rows to how much they look like the table that is wanted, and where it begins."""
+"""From a file's first rows to a rank (how well they match the wanted table) and the header's index."""
 
 HEADER_WITHIN_LINES, MOST_COLUMNS = 100, 20_000
 DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
@@ -63,7 +63,7 @@ def find_header(rows: list[list[Any]], wanted: Collection[str]) -> tuple[tuple[i
 
 
 class Shape:
-    """What the first run of rows under a header shows: a table's columns, and which rows are no data."""
+    """Infers a table's columns from its first rows, and recognises later rows that are not data."""
 
     def __init__(self, header: list[str], rows: list[list[str]], wanted: Collection[str], is_text: bool):
         head = [row[:MOST_COLUMNS] for row in next((g for has, g in itertools.groupby(rows, any) if has), ())]
@@ -85,7 +85,7 @@ class Shape:
         self._lower_headers = [cells for cells in head[:2] if self._describes(cells)]
 
     def _describes(self, cells: list[str]) -> bool:
-        """Units or a survey's questions: words over numbers, and no value that a row of data has."""
+        """Whether it is a second header, such as units: words above numbers, and no value of a data row."""
         pairs = [(cell, *column) for cell, column in zip(cells, self._values, strict=False) if cell]
         words = {cell for cell, _, is_numeric, _ in pairs if is_numeric}
         odd = words | {cell for cell, values, _, are_few in pairs if are_few and all(values)}
@@ -102,7 +102,7 @@ class Shape:
         return is_own
 
     def is_aside(self, cells: list[str], after: list[str]) -> bool:
-        """A footnote is a lone cell among categories. Totals lack what all rows have, or end the table."""
+        """Whether the row is a footnote (a lone cell among categories) or a total (with blanks, or last)."""
         (first, *rest), following = filter(None, cells), next(filter(None, after), "")
         if not (total := _TOTAL.fullmatch(first)) or not all(map(_FIGURE.match, rest)):
             values, _, are_few = self._values[0]

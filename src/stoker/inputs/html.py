@@ -25,18 +25,20 @@ def read_html(source: str) -> Prose:
     return prose if has_main and (prose := read(True)).text else read(False)
 
 
-def feed_html(builder: ProseBuilder, source: str, place: Callable[[int], int]) -> None:
-    """`place` maps an offset in `source` to one in the file."""
+def feed_html(builder: ProseBuilder, source: str, to_source: Callable[[int], int]) -> None:
+    """`to_source` maps an offset in `source` to one in the file."""
     events = _Events(source).events
     for (start, kind, tag, attributes), (end, *_) in itertools.pairwise([*events, (len(source), "", "", {})]):
         if kind in ("open", "empty"):
-            builder.open(tag, attributes, place(start))
+            builder.open(tag, attributes, to_source(start))
         if kind in ("close", "empty"):
-            builder.close(tag, place(end - 1) + 1)
+            builder.close(tag, to_source(end - 1) + 1)
         if kind == "text":
             for run in _TEXT.finditer(source, start, end):
                 spelt = "" if run["call"] else html.unescape(run[0])
-                builder.add(spelt, place(run.start()), None if spelt == run[0] else place(run.end() - 1) + 1)
+                builder.add(
+                    spelt, to_source(run.start()), None if spelt == run[0] else to_source(run.end() - 1) + 1
+                )
 
 
 class _Events(HTMLParser):

@@ -51,10 +51,10 @@ def read_markdown(source: str) -> Prose:
             line = token.map[0] + 1 if token.map else 1
             raise InputError(f"line {line}: lists and quotes are nested past the limit of {DEEPEST} levels.")
         if token.type == "html_block":
-            feed_html(builder, token.content, _placer(token, source, line_starts))
+            feed_html(builder, token.content, _source_mapper(token, source, line_starts))
         elif token.type == "inline":
             if not token.content.startswith("{{") or re.match(CALL, token.content):
-                _feed_inline(builder, token, _placer(token, source, line_starts))
+                _feed_inline(builder, token, _source_mapper(token, source, line_starts))
         elif token.nesting == 1:
             builder.close("a", at)  # one that a block of HTML left open
             builder.open(token.tag, {}, at)
@@ -63,7 +63,7 @@ def read_markdown(source: str) -> Prose:
     return builder.finish()
 
 
-def _placer(token: Token, source: str, line_starts: list[int]) -> Callable[[int], int]:
+def _source_mapper(token: Token, source: str, line_starts: list[int]) -> Callable[[int], int]:
     """From an offset in a block's content to one in the source, whose lines may begin with > or a bullet."""
     starts, shifts, start = [], [], 0
     for number, line in enumerate(token.content.split("\n"), token.map[0] if token.map else 0):
@@ -75,38 +75,40 @@ def _placer(token: Token, source: str, line_starts: list[int]) -> Callable[[int]
     return lambda at: at + shifts[bisect.bisect_right(starts, at) - 1]
 
 
-def _feed_inline(builder: ProseBuilder, inline: Token, place: Callable[[int], int]) -> None:
+def _feed_inline(builder: ProseBuilder, inline: Token, to_source: Callable[[int], int]) -> None:
     source, at = inline.content, 0
     for token in inline.children or ():
         if token.type == "position":
             at = token.meta["at"]
         elif token.type == "text":
             at = max(at, source.find(token.content, at, at + len(token.content) + 1))  # past an autolink's <
-            builder.add(token.content, place(at))
+            builder.add(token.content, to_source(at))
             at += len(token.content)
         elif token.type == "text_special":
-            builder.add(token.content, place(at), place(at) + len(token.markup))
+            builder.add(token.content, to_source(at), to_source(at) + len(token.markup))
         elif token.type in ("softbreak", "hardbreak"):
-            builder.add(" ", place(at))
+            builder.add(" ", to_source(at))
         elif token.type == "code_inline":
-            _feed_code(builder, token, source, at, place)
+            _feed_code(builder, token, source, at, to_source)
         elif token.type == "html_inline":
-            feed_html(builder, token.content, functools.partial(lambda by, offset: place(by + offset), at))
+            feed_html(
+                builder, token.content, functools.partial(lambda by, offset: to_source(by + offset), at)
+            )
         elif token.nesting == 1:
-            builder.open(token.tag, dict.fromkeys(token.attrs), place(at))
+            builder.open(token.tag, dict.fromkeys(token.attrs), to_source(at))
             at += len(token.markup) * (token.tag != "a")
         elif token.nesting == -1:
             at += len(token.markup) * (token.tag != "a")
-            builder.close(token.tag, place(max(0, at - 1)) + 1)
+            builder.close(token.tag, to_source(max(0, at - 1)) + 1)
 
 
 def _feed_code(
-    builder: ProseBuilder, token: Token, source: str, at: int, place: Callable[[int], int]
+    builder: ProseBuilder, token: Token, source: str, at: int, to_source: Callable[[int], int]
 ) -> None:
-    builder.open("code", {}, place(at))
+    builder.open("code", {}, to_source(at))
     at += len(token.markup)
     for run in re.findall(r"\s+|\S+", token.content):
         at = at if run.isspace() else source.index(run, at)
-        builder.add(run, place(at))
+        builder.add(run, to_source(at))
         at += len(run)
-    builder.close("code", place(source.index(token.markup, at)) + len(token.markup))
+    builder.close("code", to_source(source.index(token.markup, at)) + len(token.markup))

@@ -1,4 +1,4 @@
-"""When two spellings are one label, category, tag or ticker."""
+"""Normalising a label, category, tag or ticker, so that its variant spellings compare equal."""
 
 import re
 import unicodedata

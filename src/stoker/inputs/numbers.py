@@ -1,4 +1,4 @@
-"""Numbers as people write them: with either decimal mark, grouped digits, currencies and gaps."""
+"""Parsing numbers with either decimal mark, grouped digits or currencies, and missing values."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from stoker.inputs.tables import Row, Table
 
 Decimal = Literal["point", "comma"]
 
-_GAPS = {"", *"na n/a n.a. nan null none nil missing ? . - -- – — \\n inf -inf infinity -infinity".split()}
-_GAPS |= set("#n/a #div/0! #value! #ref! #name? #num! #null!".split())  # a spreadsheet's errors
+_MISSING = {"", *"na n/a n.a. nan null none nil missing ? . - -- – — \\n inf -inf infinity -infinity".split()}
+_MISSING |= set("#n/a #div/0! #value! #ref! #name? #num! #null!".split())  # a spreadsheet's errors
 _CODES = "USD EUR GB[PpX] CHF JPY CNY CAD AUD NZD HKD SGD INR KRW BRL MXN ZAR SEK NOK DKK PLN CZK HUF RUB TRY"
 _SIGNS = r"[A-Z]{0,3}[$¢-¥₠-₿฿] [円元원] (?:kr|Rs|Fr|руб)\.? zł Kč Ft TL (?<=\.\d\d)p THB TWD IDR MYR ILS AED"
 _CURRENCY = "|".join([*_CODES.split(), *_SIGNS.split()])
@@ -24,8 +24,8 @@ _FORMS = {
 }
 
 
-def is_gap(cell: str) -> bool:
-    return cell.lower() in _GAPS
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
 
 
 def parse_number(cell: str, decimal: Decimal) -> float | None:
@@ -50,7 +50,7 @@ def is_number(cell: str) -> bool:
 
 
 class NumberReader:
-    """Reads a table's numeric columns, with the decimal mark that their cells give away."""
+    """Reads a table's numeric columns, with the decimal mark inferred from their cells."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class NumberReader:
         decimal: Decimal | None,
         expected: Decimal | None = None,
     ) -> None:
-        """`expected` is the mark of an earlier file. No guess goes against it."""
+        """`expected` is the training file's mark. An ambiguous cell that would contradict it is an error."""
         self._table, self._expected = table, expected
         forced = decimal if table.delimiter else None  # elsewhere, a stored number always comes with a point
         self._marks = {c: forced or _evident_mark(row.cells[c] for row in rows) or decimal for c in columns}
@@ -68,9 +68,9 @@ class NumberReader:
         self.usual = evident.pop() if len(evident) == 1 else None
 
     def read(self, row: Row, column: int) -> float:
-        """NaN for a gap."""
+        """NaN for a missing value."""
         cell, table = row.cells[column], self._table
-        if is_gap(cell):
+        if is_missing(cell):
             return math.nan
         mark = self._marks[column]
         value = parse_number(cell, mark) if mark else self._either(row, column)

@@ -116,7 +116,7 @@ def parquet_records(path: Path, name: str) -> Iterator[Record]:
 
 
 def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str | None]]:
-    """Hugging Face data sets store classes as numbers, with -1 for none, and their names in the schema."""
+    """Hugging Face datasets store classes as numbers, with -1 for none, and their names in the schema."""
     found: dict[str, dict[int, str | None]] = {}
     with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
         for column, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():

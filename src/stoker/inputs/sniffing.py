@@ -12,7 +12,8 @@ from stoker.inputs.grids import DELIMITERS, column_key
 from stoker.inputs.text import LONGEST_LINE, find_encoding, guess_note, read_lines
 from stoker.inputs.unpacking import PlainFile
 
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"(?:[^"\\\n]|\\.)*"\s*(,\s*"|\]\s*\Z)')
+"""An object, a list of objects, or a list of strings."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Sniffed:
     encoding: str = "utf-8"
     guessed: bool = False
     start: str = ""
-    """Of a file of text, from its first character that is no space."""
+    """The start of a text file, without leading whitespace."""
     sheet: str | None = None
 
     @property
@@ -71,7 +72,7 @@ def sniff(file: PlainFile, encoding: str | None, sheet: str | None = None) -> Sn
     if head in (b"PAR1", b"PK\x03\x04"):
         return Sniffed(file, "parquet" if head == b"PAR1" else "workbook", sheet=sheet)
     if file.suffix == ".parquet":
-        raise InputError(f"{file.name} is not Parquet. Copy it again; in a cloned data set, git lfs pull.")
+        raise InputError(f"{file.name} is not Parquet. Copy it again; in a cloned dataset, git lfs pull.")
     found, guessed = find_encoding(file.path, file.name, encoding)
     with file.path.open(encoding=found, errors="replace") as text:
         start = text.read(1 << 16).lstrip("\ufeff").lstrip()

@@ -23,8 +23,14 @@ Records = Callable[[], Iterator[tuple[int, Mapping[str, Any]]]]
 """Gives the rows and their numbers anew on each call."""
 
 # A spreadsheet's errors, also in German, French, Spanish, Italian and Portuguese, and a database's null.
-_GAPS = {"#N/A N/A", "\\N", *"#N/A #DIV/0! #VALUE! #REF! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR!".split()}
-_GAPS |= {*"#NV #WERT! #BEZUG! #ZAHL! #VALEUR! #NOM? #N/D #¡VALOR! #¡REF! #¡DIV/0! #VALORE! #VALOR!".split()}
+ERROR_CELLS = {
+    "#N/A N/A",
+    "\\N",
+    *"#N/A #DIV/0! #VALUE! #REF! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR!".split(),
+}
+ERROR_CELLS |= {
+    *"#NV #WERT! #BEZUG! #ZAHL! #VALEUR! #NOM? #N/D #¡VALOR! #¡REF! #¡DIV/0! #VALORE! #VALOR!".split()
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +44,7 @@ class Table:
     name: str
     columns: list[str]
     rows: Iterator[Row]
-    """Read as they are asked for, once."""
+    """A lazy iterator, which can be consumed once."""
     delimiter: str | None = None
     unit: str = "line"
     remarks: list[str] = field(default_factory=list)
@@ -49,17 +55,17 @@ class Table:
         return f"{self.name}, {self.unit} {row.line}"
 
     @functools.cached_property
-    def _places(self) -> dict[str, int]:
+    def _indices(self) -> dict[str, int]:
         return {spell(name): at for spell in (column_key, str) for at, name in enumerate(self.columns)}
 
     def find(self, column: str) -> int | None:
-        return self._places.get(column, self._places.get(column_key(column)))
+        return self._indices.get(column, self._indices.get(column_key(column)))
 
     def require(self, column: str, advice: str = "") -> int:
-        if (place := self.find(column)) is None:
+        if (index := self.find(column)) is None:
             known = suggest(column, self.columns)
             raise InputError(f'{self.name} has no column "{column}". {known} {advice}'.strip())
-        return place
+        return index
 
     def notes(self) -> list[str]:
         """What the user should know about how the file was read."""
@@ -67,12 +73,12 @@ class Table:
 
 
 def cell_text(value: object) -> str:
-    """A value as a CSV file would spell it, and "" for a gap. Text stays text, so "NA" and "007" survive."""
+    """A value as a CSV file would spell it, and "" if missing. Text stays text, so "NA" and "007" survive."""
     if isinstance(value, str):
         text = value.strip().replace("\r\n", "\n").replace("\xa0", " ")
         if not text.isascii():
             text = unicodedata.normalize("NFC", text.encode(errors="replace").decode())
-        return "" if text in _GAPS else text
+        return "" if text in ERROR_CELLS else text
     if isinstance(value, np.floating | np.datetime64):  # else 0.1 gains digits, and a time becomes a number
         value = float(str(value)) if isinstance(value, np.floating) else value.astype("datetime64[us]")
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -98,7 +104,7 @@ def open_table(
     """Open a table whose header is known by the `wanted` column names.
 
     With `lines_as`, a .txt file or a pipe without such a header is one column of that name. With
-    `keep_blank`, no row is left out, so that none is shifted: empty ones and headers come as rows of gaps.
+    `keep_blank`, no row is left out, so that none is shifted: empty ones and headers come as blank rows.
     """
     with unpacked(path) as plain:
         yield read_table(sniff(plain, encoding, sheet), wanted, lines_as, keep_blank=keep_blank)

@@ -183,7 +183,7 @@ def _members(file: PlainFile, stack: contextlib.ExitStack) -> dict[str, tuple[in
 
 
 def _spool(source: Path, copy: Path) -> Path:
-    """It waits in spells, as a signal that comes just before a read, or to another thread, ends no read."""
+    """Copy a pipe to a file. It polls, as a blocking read can miss a signal such as Ctrl-C."""
     with sys.stdin.buffer if str(source) == "-" else source.open("rb") as pipe, copy.open("wb") as file:
         while True:
             with contextlib.suppress(OSError, ValueError):  # not every system can wait on every stream

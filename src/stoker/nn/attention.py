@@ -1,4 +1,4 @@
-"""Attention by the kernel that is fastest on the device."""
+"""Scaled dot-product attention, by the fastest kernel for the device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,19 +22,14 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    allowed: Tensor | None,
-    rate: float = 0.0,
-    scale: float | None = None,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float = 0.0, scale: float | None = None
 ) -> Tensor:
-    """All are [row, head, position, width]. `allowed` broadcasts to [row, head, query, key]."""
+    """Q, K and V are [row, head, position, width], the mask [row, head, query, key], and `p` is dropout."""
     if not query.is_cpu:
         with contextlib.nullcontext() if torch.compiler.is_compiling() else without_cudnn_attention():
-            return F.scaled_dot_product_attention(query, key, value, allowed, rate, scale=scale)
+            return F.scaled_dot_product_attention(query, key, value, mask, p, scale=scale)
     # The CPU's fused kernel has a backward pass up to ten times as slow as these products.
-    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
-    if allowed is not None:
-        scores += torch.zeros(allowed.shape, dtype=scores.dtype).masked_fill_(~allowed, -torch.inf)
-    return dropout(scores.softmax(dim=-1), rate) @ value
+    logits = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
+    if mask is not None:
+        logits += torch.zeros(mask.shape, dtype=logits.dtype).masked_fill_(~mask, -torch.inf)
+    return dropout(logits.softmax(dim=-1), p) @ value

@@ -33,7 +33,7 @@ class ByteEncoder(nn.Module):
         self.norm = nn.LayerNorm(self.width)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], int]:
-        """Each text's ids, and how many texts were cut."""
+        """Each text's ids, and how many texts were truncated."""
         encoded = [text.lower().encode() for text in texts]
         ids = [[_START, *(byte + 2 for byte in data[: self.max_bytes - 1])] for data in encoded]
         return ids, sum(len(data) >= self.max_bytes for data in encoded)
@@ -47,14 +47,14 @@ class ByteEncoder(nn.Module):
     def padded(self, ids: Tensor) -> Tensor:
         """As `forward`, from [row, byte] with 0 for padding."""
         starts = torch.arange(0, ids.shape[1], _STRIDE, device=ids.device)
-        places = starts[:, None] + torch.arange(2 * _STRIDE, device=ids.device)
-        windows = F.pad(ids, (0, 2 * _STRIDE - 1))[:, places]  # [row, fold, byte]
-        real = windows[..., 0] != _PAD
+        indices = starts[:, None] + torch.arange(2 * _STRIDE, device=ids.device)
+        windows = F.pad(ids, (0, 2 * _STRIDE - 1))[:, indices]  # [row, fold, byte]
+        mask = windows[..., 0] != _PAD
         states = F.glu(self.fold(self.embedding(windows).flatten(2)))
         states = states + self.positions(starts // _STRIDE)
         for block in self.blocks:
-            states = block(states, real)
-        return torch.sum(self.norm(states).float() * real[..., None], dim=1) / real.sum(dim=1, keepdim=True)
+            states = block(states, mask)
+        return torch.sum(self.norm(states).float() * mask[..., None], dim=1) / mask.sum(dim=1, keepdim=True)
 
     def save_setup(self, folder: Path) -> None:
-        """There is nothing but the weights."""
+        """It has no config or tokenizer to save."""

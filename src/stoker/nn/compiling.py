@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def compiled(function: Callable[Arguments, Result], **settings: Any) -> Callable[Arguments, Result]:
-    """For all shapes from the start, as a recompilation would come at another step after a resume."""
+    """Compile with dynamic shapes at once: a recompilation would come at another step after a resume."""
     from torch.fx.experimental import _config as shapes
 
     graphs = torch.compile(function, dynamic=True, **settings)
@@ -24,5 +24,5 @@ def compiled(function: Callable[Arguments, Result], **settings: Any) -> Callable
 
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For code that plans its work by a batch's shape. `torch.compiler.disable` would import the compiler."""
+    """Keep shape-dependent code out of the graph. `torch.compiler.disable` would import the compiler."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined]

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 _LEVELS = 1 << 16
 
 
-def dropout(values: Tensor, rate: float, training: bool = True) -> Tensor:
-    """As `F.dropout`, with the rate rounded to 16 bits. Torch's generator still decides the mask."""
-    dropped_levels = round(rate * _LEVELS)
-    if not training or rate == 0:
+def dropout(values: Tensor, p: float, training: bool = True) -> Tensor:
+    """As `F.dropout`, with `p` rounded to 16 bits. Torch's generator still decides the mask."""
+    dropped_levels = round(p * _LEVELS)
+    if not training or p == 0:
         return values
     if not values.is_cpu or torch.compiler.is_compiling() or not 0 < dropped_levels < _LEVELS:
-        return F.dropout(values, rate)
+        return F.dropout(values, p)
     bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-values.numel() // 4))
     kept = bits.view(np.uint16)[: values.numel()] >= dropped_levels
     # Through uint8, as torch converts from bool ten times as slowly.
@@ -42,7 +42,7 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p, self.training)
 
 
-def cheapen_dropout(model: nn.Module) -> None:
+def use_fast_dropout(model: nn.Module) -> None:
     """Replace each `nn.Dropout` in `model`."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():

@@ -40,7 +40,7 @@ class PretrainedEncoder(nn.Module):
         self.tokenizer_digest = digest_of(tokenizer.to_str())
 
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], int]:
-        """Each text's ids, and how many texts were cut."""
+        """Each text's ids, and how many texts were truncated."""
         encodings = self.tokenizer.encode_batch_fast(list(texts))
         return [e.ids or [self._pad] for e in encodings], sum(bool(e.overflowing) for e in encodings)
 
@@ -48,7 +48,7 @@ class PretrainedEncoder(nn.Module):
         return unpadded.token_states(self.network, tokens)
 
     def forward(self, tokens: Tokens) -> Tensor:
-        """One vector a text: the mean of its last states."""
+        """One embedding per text: its last hidden states, mean-pooled."""
         return tokens.means(self.token_states(tokens))
 
     def save_setup(self, folder: Path) -> None:
@@ -67,7 +67,7 @@ def load_encoder(name: str, max_tokens: int) -> TextEncoder:
 
 
 def load_pretrained(name: str, max_tokens: int, offline: str) -> PretrainedEncoder:
-    """`offline` is the encoder to suggest if this one cannot be had."""
+    """`offline` is the encoder to suggest if this one cannot be loaded."""
     advice = f"Check the name and the connection, or pass --encoder {offline}, which needs no download."
     found = read_pretrained(name, read_config(name, advice), advice)
     tokenizer = found.wrapper.backend_tokenizer
@@ -82,20 +82,20 @@ class Pretrained:
 
     network: Any
     wrapper: Any
-    """The library's own tokenizer class."""
+    """transformers' tokenizer, which wraps the one from the tokenizers library."""
     positions: int
     """The most tokens that the network can read."""
 
 
 def config_of(transformers: Any, name: str | Path) -> Any:
-    """Without what would make the library run code that is not its own."""
+    """The model's config, without the settings that would make transformers run remote code."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config._attn_implementation = config._experts_implementation = None  # either may name a kernel on the hub
     return config
 
 
 def read_config(name: str, advice: str) -> Any:
-    """`advice` is the way out if the encoder cannot be had."""
+    """`advice` ends the error message if the encoder cannot be loaded."""
     with _transformers(name, advice) as transformers:
         config = config_of(transformers, name)
     if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
@@ -161,7 +161,7 @@ def quietly() -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _transformers(name: str, advice: str) -> Iterator[Any]:
-    """The library, quiet and with its failures made plain."""
+    """transformers, silenced, with its exceptions turned into an `InputError`."""
     with quietly() as transformers:
         try:
             yield transformers

@@ -1,4 +1,4 @@
-"""Linear layers for weights that no longer change, laid out once as the CPU's matrix library wants them."""
+"""Faster CPU inference: linear layers' frozen weights, prepacked once into oneDNN's layout."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 _USUAL_TOKENS = 32
 
 
-def fix_weights(model: nn.Module, bf16: bool = False) -> list[nn.Linear]:
+def prepack_weights(model: nn.Module, bf16: bool = False) -> list[nn.Linear]:
     """Speed up `model`'s fp32 linear layers, at the price of a second copy. Returns those changed.
 
     With `bf16` they compute as under autocast, which would convert frozen weights anew on each call.
@@ -42,18 +42,18 @@ def _linear(weight: Tensor, bias: Tensor | None, laid_out: Tensor, inputs: Tenso
     return torch.ops.mkldnn._linear_pointwise(inputs.to(laid_out.dtype), laid_out, bias, "none", [], "")
 
 
-def release_weights(layers: Iterable[nn.Module]) -> None:
-    """Undo `fix_weights`."""
+def drop_prepacked(layers: Iterable[nn.Module]) -> None:
+    """Undo `prepack_weights`."""
     for layer in layers:
         if type(layer) is nn.Linear:
             vars(layer).pop("forward", None)
 
 
 @contextlib.contextmanager
-def weights_fixed(model: nn.Module) -> Iterator[None]:
-    """For a model that will go on to train."""
-    layers = fix_weights(model)
+def prepacked(model: nn.Module) -> Iterator[None]:
+    """Prepack temporarily, for a model that will go on training."""
+    layers = prepack_weights(model)
     try:
         yield
     finally:
-        release_weights(layers)
+        drop_prepacked(layers)

@@ -1,4 +1,4 @@
-"""Rows of tokens end to end. Only attention sees padding, among rows of like length."""
+"""Sequence packing: rows are concatenated, and padded only for attention, in groups of similar length."""
 
 import functools
 from collections.abc import Sequence
@@ -17,19 +17,19 @@ TOKENS_A_PASS = 2048
 # Sizes are rounded up, as the CPU's matrix library compiles and keeps a kernel for each new shape.
 _TOKEN_MULTIPLE = 32
 _LENGTH_MULTIPLE = 8
-# What one more group costs, in pairs of a query and a key.
+# The overhead of one more group, in query-key pairs.
 _GROUP_COST = {"cpu": 8_000}
 _GROUP_COST_ELSEWHERE = 2_000_000
 
 
 def in_passes(lengths: Sequence[int] | NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    """The rows' places, in runs that suit one forward pass of a trained model."""
+    """Split the rows' indices into consecutive batches of about TOKENS_A_PASS tokens, for inference."""
     passes = (np.cumsum(lengths) - lengths) // TOKENS_A_PASS
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(passes, prepend=-1)))[1:]
 
 
 def mask_of(lengths: Sequence[int], device: torch.device | None = None) -> Tensor:
-    """[row, position], false past each row's end."""
+    """The attention mask, [row, position]: false at padding."""
     return torch.as_tensor(np.arange(max(lengths)) < np.array(lengths)[:, None], device=device)
 
 
@@ -39,9 +39,9 @@ class Tokens:
 
     ids: Tensor
     lengths: tuple[int, ...]
-    """Plain numbers, so that planning by them never waits for a GPU."""
-    real: Tensor | None = field(default=None, compare=False, repr=False)
-    """[row, position]: the same as a mask, for compiled code, which would take the numbers for constants."""
+    """Python ints, so that reading them never synchronises with a GPU."""
+    mask: Tensor | None = field(default=None, compare=False, repr=False)
+    """[row, position]: the attention mask, for compiled code, which would treat `lengths` as constants."""
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[int] | NDArray[Any]], device: torch.device | None = None) -> "Tokens":
@@ -50,28 +50,28 @@ class Tokens:
 
     @property
     def traced(self) -> "TracedPacking | None":
-        """The layout, while torch.compile is at work."""
-        if torch.compiler.is_compiling() and self.real is not None:
-            return TracedPacking(self.real, len(self.ids))
+        """The packing while torch.compile is tracing, and otherwise None."""
+        if torch.compiler.is_compiling() and self.mask is not None:
+            return TracedPacking(self.mask, len(self.ids))
         return None
 
     def counts(self) -> Tensor:
         """The lengths, on the device."""
-        if self.real is not None:
-            return self.real.sum(dim=1)
+        if self.mask is not None:
+            return self.mask.sum(dim=1)
         return to_device(torch.tensor(self.lengths), self.ids.device)
 
     def means(self, states: Tensor) -> Tensor:
-        """From one vector a token to one a row."""
+        """Mean pooling, from [token, width] to [row, width]."""
         if (traced := self.traced) is not None:
-            owner, lengths = traced.owner, traced.lengths
+            row_of_token, lengths = traced.row_of_token, traced.lengths
         else:
             lengths = torch.tensor(self.lengths)
-            owner, lengths = (
+            row_of_token, lengths = (
                 to_device(x, states.device) for x in (torch.repeat_interleave(lengths), lengths)
             )
         sums = states.new_zeros(len(lengths), states.shape[1], dtype=torch.float32)
-        return sums.index_add(0, owner, states.float()) / lengths[:, None]
+        return sums.index_add(0, row_of_token, states.float()) / lengths[:, None]
 
 
 class TracedPacking:
@@ -79,42 +79,42 @@ class TracedPacking:
 
     filler = 0
 
-    def __init__(self, real: Tensor, tokens: int, causal: bool = False) -> None:
-        self.lengths, order = real.sum(dim=1), torch.arange(real.shape[1], device=real.device)
+    def __init__(self, mask: Tensor, tokens: int, causal: bool = False) -> None:
+        self.lengths, order = mask.sum(dim=1), torch.arange(mask.shape[1], device=mask.device)
         self._allowed = (
-            real[:, None, None, :] & (order <= order[:, None]) if causal else real[:, None, None, :]
+            mask[:, None, None, :] & (order <= order[:, None]) if causal else mask[:, None, None, :]
         )
-        ends, places = self.lengths.cumsum(dim=0), torch.arange(tokens, device=real.device)
+        ends, indices = self.lengths.cumsum(dim=0), torch.arange(tokens, device=mask.device)
         firsts = ends - self.lengths
-        self.owner = torch.searchsorted(ends, places, right=True)
-        self.positions = places - firsts[self.owner]
-        self._places = (firsts[:, None] + order).clamp(max=tokens - 1)
+        self.row_of_token = torch.searchsorted(ends, indices, right=True)
+        self.positions = indices - firsts[self.row_of_token]
+        self._indices = (firsts[:, None] + order).clamp(max=tokens - 1)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float | None) -> Tensor:
-        queries, keys, values = (x[self._places].transpose(1, 2) for x in (query, key, value))
-        attended = attend(queries, keys, values, self._allowed, rate, scale)
-        return attended[self.owner, :, self.positions]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, scale: float | None) -> Tensor:
+        queries, keys, values = (x[self._indices].transpose(1, 2) for x in (query, key, value))
+        attended = attend(queries, keys, values, self._allowed, p, scale)
+        return attended[self.row_of_token, :, self.positions]
 
 
 @dataclass(frozen=True)
 class Group:
     """Rows that are padded to one length."""
 
-    places: NDArray[np.int64]
+    indices: NDArray[np.int64]
     """[row, position]: where each token is among the packed ones."""
-    real: NDArray[np.bool_]
+    mask: NDArray[np.bool_]
 
 
 def group_rows(
     lengths: NDArray[np.int64], device: torch.device, multiple: int = 1, pair_cost: int = 1
 ) -> list[Group]:
-    """The cut that costs least, at `pair_cost` times attention's work. Padding points at the last token."""
+    """Bucket the rows by length at the least cost of attention. Padding indexes the last token."""
     rounded = -(-lengths // multiple) * multiple
     sizes, counts = np.unique(rounded, return_counts=True)
     below = np.concatenate([[0], np.cumsum(counts)])
     cost, starts = np.zeros(len(sizes) + 1), []
     for end, size in enumerate(sizes, 1):
-        # A position costs about as much to move as 40 pairs do to score.
+        # Moving a position costs about as much as computing 40 pairs.
         options = cost[:end] + (below[end] - below[:end]) * size * (size + 40) * pair_cost
         starts.append(int(options.argmin()))
         cost[end] = options.min() + _GROUP_COST.get(device.type, _GROUP_COST_ELSEWHERE)
@@ -122,8 +122,8 @@ def group_rows(
     groups, end = [], len(sizes)
     while end:
         rows, positions = order[below[starts[end - 1]] : below[end]], np.arange(sizes[end - 1])
-        real = positions < lengths[rows, None]
-        groups.append(Group(np.where(real, firsts[rows, None] + positions, lengths.sum() - 1), real))
+        mask = positions < lengths[rows, None]
+        groups.append(Group(np.where(mask, firsts[rows, None] + positions, lengths.sum() - 1), mask))
         end = starts[end - 1]
     return groups
 
@@ -131,8 +131,8 @@ def group_rows(
 class Packing:
     """One batch's layout, for every layer.
 
-    A last row of filler rounds the count up. No result depends on it, so its gradient is zero, and
-    padding can stand for its last token in both directions.
+    A last row of filler rounds up the token count. No result depends on it, so its gradient is zero,
+    and padding can index its last token in both the forward and the backward pass.
     """
 
     def __init__(self, lengths: Sequence[int], device: torch.device, causal: bool = False) -> None:
@@ -140,7 +140,7 @@ class Packing:
         every = np.array([*lengths, self.filler])
         self._device, self._groups = device, group_rows(every, device, _LENGTH_MULTIPLE)
         self.positions = self._tensor(np.arange(every.sum()) - np.repeat(np.cumsum(every) - every, every))
-        allowed = [group.real[:, None, None, :] for group in self._groups]
+        allowed = [group.mask[:, None, None, :] for group in self._groups]
         self._allowed = [self._tensor(a & np.tri(a.shape[-1], dtype=bool) if causal else a) for a in allowed]
         self._orders = functools.cache(self._order)
 
@@ -150,22 +150,22 @@ class Packing:
     def _order(self, heads: int) -> tuple[Tensor, Tensor]:
         """From [token, head] to each group's [row, head, position], and back."""
         head = np.arange(heads)[:, None]
-        there = np.concatenate([(group.places[:, None] * heads + head).ravel() for group in self._groups])
-        real = np.concatenate([group.real.repeat(heads, axis=0).ravel() for group in self._groups])
+        there = np.concatenate([(group.indices[:, None] * heads + head).ravel() for group in self._groups])
+        mask = np.concatenate([group.mask.repeat(heads, axis=0).ravel() for group in self._groups])
         back = np.empty(len(self.positions) * heads, np.int64)
-        back[there[real]] = np.flatnonzero(real)
+        back[there[mask]] = np.flatnonzero(mask)
         return self._tensor(there), self._tensor(back)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rate: float, scale: float | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, scale: float | None) -> Tensor:
         """Attention within each row. All are [token, head, width]."""
         _, heads, width = query.shape
         there, back = self._orders(heads)
-        sizes = [group.real.size * heads for group in self._groups]
+        sizes = [group.mask.size * heads for group in self._groups]
         parts = [_Reorder.apply(x.reshape(-1, width), there, back).split(sizes) for x in (query, key, value)]
         attended = []
         for allowed, *inputs in zip(self._allowed, *parts, strict=True):
             queries, keys, values = (x.view(len(allowed), heads, -1, width) for x in inputs)
-            attended.append(attend(queries, keys, values, allowed, rate, scale))
+            attended.append(attend(queries, keys, values, allowed, p, scale))
         joined = torch.cat([x.reshape(-1, width) for x in attended])
         return _Reorder.apply(joined, back, there).view(query.shape)
 

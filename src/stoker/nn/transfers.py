@@ -1,4 +1,4 @@
-"""From the host to a device, without waiting for the device to finish its work."""
+"""Asynchronous copies from the host to a device."""
 
 from typing import Any
 
@@ -14,6 +14,6 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def pinned(value: Any) -> Any:
-    """A dense tensor of the host's in memory that a GPU can copy from by itself. Anything else as it is."""
+    """A dense CPU tensor in pinned memory. Anything else is returned as it is."""
     dense = isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided
     return value.contiguous().pin_memory() if dense else value

@@ -1,4 +1,4 @@
-"""A transformer block that normalises before attention and before its feed-forward layer."""
+"""A pre-norm transformer block."""
 
 import functools
 from collections.abc import Callable
@@ -30,23 +30,23 @@ class Block(nn.Module):
     def forward(
         self,
         states: Tensor,
-        real: Tensor | None = None,
+        mask: Tensor | None = None,
         causal: bool = False,
         attention: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """`states` is [batch, position, width]; `real`, [batch, position], is false at padding.
+        """`states` is [batch, position, width]; `mask`, [batch, position], is false at padding.
 
-        Another `attention` gets queries, keys and values as [..., head, head width], and masks by itself.
+        A custom `attention` gets queries, keys and values as [..., head, head width], and masks by itself.
         """
-        attention = attention or functools.partial(_padded_attention, real=real, causal=causal)
+        attention = attention or functools.partial(_padded_attention, mask=mask, causal=causal)
         projected = self.query_key_value(self.attention_norm(states)).unflatten(-1, (3, self.heads, -1))
         states = states + self.dropout(self.attention_out(attention(*projected.unbind(-3)).flatten(-2)))
         fed: Tensor = self.dropout(self.feed_out(F.gelu(self.feed_in(self.feed_norm(states)))))
         return states + fed
 
 
-def _padded_attention(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, causal: bool) -> Tensor:
-    allowed = None if real is None else real[:, None, None, :]
+def _padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    allowed = None if mask is None else mask[:, None, None, :]
     if causal:
         positions = torch.arange(query.shape[1], device=query.device)
         earlier = positions[None, :] <= positions[:, None]

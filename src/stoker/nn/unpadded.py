@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.nn.dropout import cheapen_dropout
+from stoker.nn.dropout import use_fast_dropout
 from stoker.nn.packing import Packing, Tokens, group_rows
 from stoker.nn.transfers import to_device
 
 _ATTENTION = "stoker_packed"
-# The layouts in which only attention mixes positions. True where positions start after the padding id.
+# Model types in which only attention mixes positions. True where position ids start after the padding id.
 PACKABLE = {
     "albert": False,
     "bert": False,
@@ -30,12 +30,12 @@ def is_packable(config: Any) -> bool:
 
 
 def prepare(network: Any) -> None:
-    """Swap in cheap dropout and packed attention. Called as usual, the network computes what it did."""
+    """Swap in fast dropout and packed attention. On padded batches the network works as before."""
     if getattr(network, "_stoker_prepared", False):
         return
     import transformers
 
-    cheapen_dropout(network)
+    use_fast_dropout(network)
     if is_packable(network.config):
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         transformers.AttentionMaskInterface.register(
@@ -78,11 +78,11 @@ def _in_padded_groups(network: Any, tokens: Tokens, pad: int) -> Tensor:
     device, states, start = tokens.ids.device, [], 0
     order = np.empty(len(tokens.ids), np.int64)
     for group in group_rows(np.array(tokens.lengths), device):
-        places, real = (to_device(torch.from_numpy(array), device) for array in (group.places, group.real))
-        output = network(input_ids=tokens.ids[places].masked_fill(~real, pad), attention_mask=real.long())
+        indices, mask = (to_device(torch.from_numpy(array), device) for array in (group.indices, group.mask))
+        output = network(input_ids=tokens.ids[indices].masked_fill(~mask, pad), attention_mask=mask.long())
         states.append(output.last_hidden_state.flatten(0, 1))
-        order[group.places[group.real]] = start + np.flatnonzero(group.real)
-        start += group.real.size
+        order[group.indices[group.mask]] = start + np.flatnonzero(group.mask)
+        start += group.mask.size
     return torch.cat(states).index_select(0, to_device(torch.from_numpy(order), device))
 
 
@@ -93,5 +93,5 @@ def padded_states(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Te
 
 
 def padded_means(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-    real = attention_mask[..., None].float()
-    return (padded_states(network, input_ids, attention_mask) * real).sum(dim=1) / real.sum(dim=1)
+    mask = attention_mask[..., None].float()
+    return (padded_states(network, input_ids, attention_mask) * mask).sum(dim=1) / mask.sum(dim=1)

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from stoker.errors import InputError, StokerError
-from stoker.nn.inference import release_weights
+from stoker.nn.inference import drop_prepacked
 
 Feed = Mapping[str, NDArray[Any]]
 _TOLERANCE = 1e-3
@@ -28,7 +28,7 @@ class Exported:
     usage: str
     """For the model card, in Markdown."""
     difference: float
-    """The largest between the export's outputs and the model's own."""
+    """The largest difference between the export's outputs and the model's own."""
 
 
 def require_onnx() -> None:
@@ -51,12 +51,12 @@ def write_graph(
 ) -> Callable[[Feed], dict[str, NDArray[Any]]]:
     """`graph` takes and gives tensors by name. Returns the file's graph, as onnxruntime runs it.
 
-    Every input's first axis is free. `axes` names the second where that is free too. In `example`, these
-    axes are longer than 1.
+    Every input's first axis is dynamic. `axes` names the second where that is dynamic too. In `example`,
+    these axes are longer than 1.
     """
     import onnxruntime
 
-    release_weights(graph.modules())
+    drop_prepacked(graph.modules())
     tensors = {name: torch.tensor(array) for name, array in example.items()}
     free = tuple({0: "row"} | ({1: axes[name]} if name in axes else {}) for name in tensors)
     with torch.no_grad(), _quietly():
@@ -77,9 +77,8 @@ def write_graph(
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
         for value in node.outputs:
-            if (
-                value.name in (*tensors, *outputs) and not value.is_graph_output()
-            ):  # it is named after its operation
+            # An inner value is named after its operation, which may clash with an input's or output's name.
+            if value.name in (*tensors, *outputs) and not value.is_graph_output():
                 value.name = f"inner_{value.name}"
     program.save(path)
 
@@ -95,7 +94,7 @@ def write_graph(
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter tells of its own internals, and the result is checked anyway."""
+    """Silence the exporter's logs about its internals. The result is checked anyway."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -106,7 +105,7 @@ def _quietly() -> Iterator[None]:
 
 
 def difference(exported: ArrayLike, own: ArrayLike) -> float:
-    """The largest, relative for values above 1. It refuses an export that differs by more than rounding."""
+    """The largest difference, relative for values above 1. Raises if it is more than rounding."""
     theirs, ours = np.asarray(exported, float), np.asarray(own, float)
     found = (
         (np.abs(theirs - ours) / np.maximum(1, np.abs(ours))).max() if theirs.shape == ours.shape else np.inf

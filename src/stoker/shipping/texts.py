@@ -1,4 +1,4 @@
-"""What the exports of text models share: a tokenizer that pads, and texts to check them on."""
+"""For the exports of text models: a tokenizer that pads, and sample texts to check them on."""
 
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,10 @@ TEXTS = (
     "Is 3,50 € the price of a café near São Paulo? 好",
     "where is my card",
 )
-TOKENIZING = """\
-encoded = tokenizers.Tokenizer.from_file("tokenizer.json").encode_batch(["Anna Berg lives in Oslo."])
-feed = {"input_ids": [e.ids for e in encoded], "attention_mask": [e.attention_mask for e in encoded]}"""
 
 
 def save_tokenizer(tokenizer: Any, pad_id: int | None, max_tokens: int, path: Path) -> Any:
-    """A copy that cuts and pads a batch as a graph needs it."""
+    """Save and return a copy that truncates and pads a batch, as the graph needs."""
     copy = type(tokenizer).from_str(tokenizer.to_str())
     copy.enable_truncation(max_tokens)
     copy.enable_padding(pad_id=pad_id or 0, pad_token=copy.id_to_token(pad_id or 0) or "")

@@ -10,16 +10,23 @@ from stoker.recipes.forecast.data.panel import Panel
 from stoker.recipes.forecast.data.prepare import History
 from stoker.recipes.forecast.evaluation import baselines, metrics
 from stoker.recipes.forecast.evaluation.assessment import _breaches
-from stoker.recipes.forecast.model import student
 from stoker.recipes.forecast.model.copula import CopulaHead, running_components
+from stoker.recipes.forecast.model.forecasts import Forecasts
 from stoker.recipes.forecast.model.network import LEVELS, WINDOW, Marginals
-from stoker.recipes.forecast.model.outlook import Outlook
 from stoker.recipes.forecast.model.risk import Sampler
+from stoker.recipes.forecast.model.student_t import StudentT, from_normal, to_normal
 
 VALUES, MU, SCALE, NU = np.array(
     [[-30, -1, 0.1, 2, 9], [0, 1, 0.1, 0, -1], [1, 2, 0.5, 1, 3], [2.1, 3, 5, 30, 900]]
 )
-OURS, THEIRS = student.StudentT(MU, SCALE, NU), stats.t(NU, MU, SCALE)
+OURS, THEIRS = StudentT(MU, SCALE, NU), stats.t(NU, MU, SCALE)
+
+
+def full_correlation(copula):
+    """[origin, asset, step, asset, step]"""
+    loadings, serial = copula.loadings, copula.serial
+    common = torch.einsum("oak,obk,ohs,ogs->oahbg", loadings, loadings, serial, serial)
+    return common + torch.einsum("oahg,ab->oahbg", copula._own(), torch.eye(common.shape[1]).to(common))
 
 
 def test_the_student_t_agrees_with_scipy_and_scoringrules():
@@ -37,9 +44,9 @@ def test_the_student_t_agrees_with_scipy_and_scoringrules():
 @pytest.mark.parametrize("count", [9, 901])
 def test_the_table_of_quantiles_agrees_with_scipy_both_ways(count):
     scores, nu = torch.linspace(-6, 6, count).double().expand(5, -1), torch.tensor(NU)
-    values = student.from_normal(scores, nu)
+    values = from_normal(scores, nu)
     np.testing.assert_allclose(values, stats.t.ppf(stats.norm.cdf(scores), NU[:, None]), 2e-4, 1e-6)
-    np.testing.assert_allclose(student.to_normal(values, nu), scores, atol=1e-4)
+    np.testing.assert_allclose(to_normal(values, nu), scores, atol=1e-4)
 
 
 def test_pinball_and_energy_agree_with_scoringrules():
@@ -75,7 +82,7 @@ def test_the_copulas_density_and_draws_agree_with_scipy(student_t):
     head = scrambled(CopulaHead(6, 3, student_t), 0.3)
     copula = head(torch.randn(1, 4, 6), 0.9 * torch.rand(1, 4, 4) - 0.45, torch.ones(1, 4, dtype=torch.bool))
     scores, known = torch.randn(1, 4, 3), torch.rand(1, 4, 3) > 0.3
-    whole, kept = copula.correlation().reshape(12, 12).double().numpy(), known.flatten().numpy()
+    whole, kept = full_correlation(copula).reshape(12, 12).double().numpy(), known.flatten().numpy()
     np.testing.assert_allclose(whole.diagonal(), 1, rtol=1e-5)
     shape, margin = whole[kept][:, kept], stats.t(float(copula.nu)) if student_t else stats.norm()
     joint = (
@@ -110,13 +117,13 @@ def test_sampled_figures_are_within_one_percent_where_a_closed_form_exists(stude
     """With the copula's own tails in every marginal, any weighted sum is a Student-t."""
     copula, weights = some_copula(student_t, 3, 5), np.array([2, -1.5, 0.5])
     nu, scale = float(copula.nu) if student_t else 1e5, np.random.default_rng(0).uniform(1, 3, (3, 5))
-    sampler = Sampler(student.StudentT(0.02 * scale, scale, np.full((3, 5), nu)), copula, seed=seed)
+    sampler = Sampler(StudentT(0.02 * scale, scale, np.full((3, 5), nu)), copula, seed=seed)
     levels, upto = np.array(LEVELS[:5]), np.tril(np.ones((5, 5)))
     tails = [stats.t(nu).expect(ub=stats.t(nu).ppf(level), conditional=True) for level in levels[:3]]
     found = [*map(figures, sampler.portfolio(weights)), figures(sampler.cumulative())[1]]
     for own, shares, steps in zip(found, (weights, weights, [0, 1, 0]), (np.eye(5), upto, upto), strict=True):
         sums = np.einsum("a,sh,ah->sah", shares, steps, scale)
-        spread = np.einsum("sah,ahbg,sbg->s", sums, copula.correlation()[0].double(), sums) ** 0.5
+        spread = np.einsum("sah,ahbg,sbg->s", sums, full_correlation(copula)[0].double(), sums) ** 0.5
         expected = 0.02 * sums.sum((1, 2))[:, None] + spread[:, None] * [*stats.t(nu).ppf(levels), *tails]
         np.testing.assert_allclose(own, expected, rtol=0.01)
 
@@ -124,8 +131,8 @@ def test_sampled_figures_are_within_one_percent_where_a_closed_form_exists(stude
 @pytest.mark.parametrize("student_t", [False, True])
 def test_heavy_tails_held_long_and_short_agree_with_a_large_plain_sample(student_t):
     copula, weights = some_copula(student_t, 2, 2), np.array([1, -0.8])
-    own = student.StudentT(np.zeros((2, 2)), np.ones((2, 2)), np.array([[3.5, 4], [8, 6]]))
-    paths = Outlook(np.zeros(1), np.ones((1, 2), bool), own[None], copula).paths(0, 3_000_000, seed=0)
+    own = StudentT(np.zeros((2, 2)), np.ones((2, 2)), np.array([[3.5, 4], [8, 6]]))
+    paths = Forecasts(np.zeros(1), np.ones((1, 2), bool), own[None], copula).paths(0, 3_000_000, seed=0)
     sampler = Sampler(own, copula)
     found = figures(sampler.portfolio(weights)[1])[1], figures(sampler.cumulative())[0, 1]
     for own, draws in zip(found, (weights @ paths.sum(1), paths[0].sum(0)), strict=True):
@@ -136,12 +143,12 @@ def test_heavy_tails_held_long_and_short_agree_with_a_large_plain_sample(student
 
 @pytest.mark.parametrize("share", [-3, 0.2, 0.97, 1.03, 4])
 def test_a_backtest_counts_breaches_of_the_precise_value_at_risk(share):
-    own = student.StudentT(np.zeros((1, 1)), np.ones((1, 1)), np.full((1, 1), 5.0))
-    outlook = Outlook(np.zeros(1), np.ones((1, 1), bool), own[None], some_copula(True, 1, 1))
+    own = StudentT(np.zeros((1, 1)), np.ones((1, 1)), np.full((1, 1), 5.0))
+    forecasts = Forecasts(np.zeros(1), np.ones((1, 1), bool), own[None], some_copula(True, 1, 1))
     followed = np.full((1, 1), share * stats.t(5).ppf(0.01))
-    assert _breaches(outlook.sampler(0), outlook.ready[0], followed, outlook.paths(0, 500, 0), (0.01,)) == [
-        share > 1
-    ]
+    assert _breaches(
+        forecasts.sampler(0), forecasts.ready[0], followed, forecasts.paths(0, 500, 0), (0.01,)
+    ) == [share > 1]
 
 
 def test_the_running_components_are_those_of_the_weighted_covariance():

@@ -203,7 +203,7 @@ def test_bad_input_exits_2_before_a_run_folder_is_made(data, tmp_path, flags, me
     [
         (["--since", "2040-01-01"], "before --since"),
         (["--weights", "Z=1"], 'no asset "Z"'),
-        (["--weights", "A"], "SHARE"),
+        (["--weights", "A"], "WEIGHT"),
         (["--weights", "A=1e308", "B=1e308"], "largest size"),
         (["--weights", "A=0"], "largest size"),
         (["--weights", "A=1", "a=2"], "given twice"),

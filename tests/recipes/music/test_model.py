@@ -10,7 +10,7 @@ from stoker.recipes.music.data.sequences import NEW, OVER, SILENT, kinds_of
 from stoker.recipes.music.data.song import MOST_NOTES, Meter, Song, Track
 from stoker.recipes.music.evaluation import metrics
 from stoker.recipes.music.model import scan
-from stoker.recipes.music.model.heads import Flow, Guess
+from stoker.recipes.music.model.heads import Flow, Regression
 from stoker.recipes.music.model.losses import divergences, spans_to_mask
 from stoker.recipes.music.model.mamba import Mamba
 from stoker.recipes.music.model.vae import LATENT, Decoder, Encoder
@@ -114,7 +114,7 @@ def test_where_two_things_may_follow_the_flow_draws_both_and_the_guess_neither()
     torch.manual_seed(0)
     states, targets = torch.zeros(32, 80), torch.tensor([-1.0, 1.0]).repeat(16)[:, None].expand(-1, LATENT)
     drawn = []
-    for head in (Flow(80), Guess(80)):
+    for head in (Flow(80), Regression(80)):
         optimizer = torch.optim.Adam(head.parameters(), 3e-3)
         for _ in range(150):
             optimizer.zero_grad()

@@ -109,7 +109,7 @@ def test_generate_follows_its_flags_and_its_seed(run, tmp_path):
     assert first == again != other
     song = read(tmp_path / "a.mid")
     assert (len(song.meters), song.tempo, [t.program for t in song.tracks]) == (9, 96, [73, 32])
-    assert parse_key("Eb major").share_of(song) > 0.9
+    assert parse_key("Eb major").fraction_in_scale(song) > 0.9
     model = stoker.load(run)
     assert len(song.notes) > 1.5 * len(model.generate(bars=9, style="slow", density=0.1).notes)
     assert model.generate(bars=2, meter="7/8").meters == [Meter(7, 8)] * 2

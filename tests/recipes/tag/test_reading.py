@@ -1,4 +1,6 @@
+import io
 import json
+from pathlib import Path
 
 import pandas
 import pyarrow
@@ -283,3 +285,11 @@ def test_a_token_for_each_character_is_running_text(tmp_path):
     [(document, _)] = Reader(True).read(tmp_path / "a.tsv")
     assert (joined(document).text, joined(document).spans) == ("서울에 가", [(0, 2, "LC")])
     assert spans_inside_words(document) == 1
+
+
+@pytest.mark.parametrize("texts", [["Anna lives in Oslo.", 'A "quoted" word'], ["Only one"]])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_piped_json_list_gives_one_text_for_each_string(monkeypatch, texts, indent):
+    piped = io.BytesIO(json.dumps(texts, indent=indent).encode())
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(piped))
+    assert [document.text for document, _ in Reader(False).read(Path("-"))] == texts

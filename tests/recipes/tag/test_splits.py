@@ -7,7 +7,7 @@ from support.commands import write_jsonl
 from stoker import InputError
 from stoker.kit.lineage import Lineage
 from stoker.recipes.tag.config import Config
-from stoker.recipes.tag.data.prepare import read_corpus, read_for_scores
+from stoker.recipes.tag.data.prepare import read_corpus, read_for_evaluation
 
 
 def rows(numbers, **more):
@@ -104,7 +104,9 @@ def test_no_run_is_scored_on_what_its_ancestors_trained_on(corpus, tmp_path):
     with pytest.raises(InputError, match="Pass --val with texts that it never saw"):
         corpus(rows(range(400)), [grandparent], val=rows([5]))
     lineage = Lineage((grandparent.trained, parent.trained))
-    scored = read_for_scores(write_jsonl(tmp_path / "a", rows(range(210))), Config(), ["a"], lineage, print)
+    scored = read_for_evaluation(
+        write_jsonl(tmp_path / "a", rows(range(210))), Config(), ["a"], lineage, print
+    )
     assert {d.text for d in scored} == {row["text"] for row in rows(range(210))} - seen
 
 

@@ -2,6 +2,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.encoders import tiny_bert, tiny_deberta
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from stoker import InputError
 from stoker.recipes.tag.data.documents import Document, Span, from_record, from_tokens
 from stoker.recipes.tag.data.portable.cutting import window_ranges
+from stoker.recipes.tag.data.portable.units import Normal, normalize
 from stoker.recipes.tag.data.windows import Windower
 
 
@@ -133,3 +135,18 @@ def test_a_pretokenised_window_keeps_its_ids_and_ignores_minus_100(tokenizer):
 def test_an_id_beyond_the_vocabulary_is_an_error_with_its_line(tokenizer):
     with pytest.raises(InputError, match="line 7: the id 9999 is beyond"):
         encode(tokenizer, window(input_ids=[2, 9999, 3], labels=[-100, 1, -100]))
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.text("ae 🇳🇴👩\u200d\u0301\u0323\u0344\u0f73\u093e\u0600", max_size=3), st.integers(1, 40)
+        )
+    )
+)
+def test_runs_of_flags_and_marks_read_as_the_libraries_read_them(runs):
+    text = "".join(part * count for part, count in runs)
+    assert all(normalize(form, text) == unicodedata.normalize(form, text) for form in ("NFC", "NFKC"))
+    expected = [list(found.span()) for found in regex.finditer(r"(?![\s\p{Cc}\p{Cf}])\X", text)]
+    assert Normal.of(text, None).units("characters").tolist() == expected

@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from stoker.recipes.decide import export as _export
     from stoker.recipes.decide import predict as _predict
     from stoker.recipes.decide import train as _train
+    from stoker.recipes.decide.evaluation import evaluate as _evaluate
 else:
     _demo, _export, _predict, _train = (
         LazyModule("decide", name) for name in ("demo", "export", "predict", "train")
     )
+    _evaluate = LazyModule("decide", "evaluation.evaluate")
 
 SPEC = RecipeSpec(
     about="calibrated probabilities over choices, from a table of texts or records",
@@ -21,7 +23,7 @@ SPEC = RecipeSpec(
     train=_train.train,
     load=_predict.load,
     predict=Predict(Predicting, _predict.predict_file),
-    evaluate=Evaluate(Evaluating, _predict.evaluate_file),
+    evaluate=Evaluate(Evaluating, _evaluate.evaluate_file),
     demo=Demo(
         "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their "
         "chemistry. The last two ship with scikit-learn",

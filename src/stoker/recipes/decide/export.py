@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stoker.errors import InputError, StokerWarning
 from stoker.inputs import names
-from stoker.inputs.tables import _GAPS as ERROR_CELLS
+from stoker.inputs.tables import ERROR_CELLS
 from stoker.kit.stored import read_setup
 from stoker.nn.byte_encoder import ByteEncoder
 from stoker.nn.encoders import PretrainedEncoder

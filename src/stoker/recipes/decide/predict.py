@@ -25,7 +25,6 @@ from stoker.recipes.decide.data.examples import (
 )
 from stoker.recipes.decide.data.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example
 from stoker.recipes.decide.evaluation.assessment import unreachable
-from stoker.recipes.decide.evaluation.evaluate import evaluate_file as evaluate_file
 from stoker.recipes.decide.model.policy import Decisions
 from stoker.recipes.decide.model.stored import load_model
 from stoker.recipes.decide.model.task_model import ROWS_AT_ONCE, TaskModel

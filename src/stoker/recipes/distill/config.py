@@ -19,43 +19,43 @@ class Config(TrainConfig):
     """A Hugging Face encoder by name or folder: BERT, RoBERTa, XLM-R, DistilBERT or ELECTRA. By default that
     of --init, or else sentence-transformers/all-MiniLM-L6-v2."""
     teacher_layer: int | None = None
-    """The teacher's layer to learn from, counted from 1. By default the last."""
+    """The teacher layer to distil, counted from 1. By default the last."""
     field: tuple[str, ...] = ()
     """The columns or nested fields that hold the corpus's text, such as turns[].text. By default text."""
     probe: Path | None = None
-    """A table of texts with labels, or of pairs with scores, on which to compare the frozen encoders."""
+    """A table of labelled texts, or of scored pairs, on which to compare the frozen student and teacher."""
     label: str | None = None
-    """The probe's column of answers. By default label, or score for pairs."""
+    """The probe's label column. By default label, or score for pairs."""
     max_tokens: int = 128
-    """The size of a window, and the most that the student reads at once."""
+    """Tokens per window, which is also the student's longest input."""
     vocabulary: int | None = None
     """How many of the teacher's tokens the student keeps. By default those of the corpus, up to 32,000."""
     embedding_width: int = 128
-    """The size of the student's word vectors."""
+    """The width of the student's token embeddings."""
     width: int = 192
-    """The size of the student's states, and of its embeddings of texts."""
+    """The student's hidden size, which is also that of its text embeddings."""
     layers: int | None = None
-    """How many times the student applies its one layer. By default as that of --init, or else 3."""
+    """How many times the student applies its one shared layer. By default as in --init, or else 3."""
     heads: int = 6
     """The student's attention heads."""
     ffn_width: int | None = None
     """The size of the student's feed-forward layer. By default 4 times its width."""
     relation_heads: int = 48
-    """Into how many parts queries, keys and values are split. It has to divide both models' widths."""
+    """The heads of MiniLMv2's relation loss. The number must divide both models' widths."""
     hidden_weight: float = 1.0
-    """The weight of the hidden-state term beside the relations."""
+    """The weight of the hidden-state loss, beside the relation loss."""
     svd: bool = True
-    """Start the student's embeddings from an SVD of the teacher's."""
+    """Initialise the student's embeddings from an SVD of the teacher's."""
     noise: float = 0.15
-    """The share of training tokens that are swapped for random ones, for teacher and student alike."""
+    """The fraction of training tokens replaced by random ones, for teacher and student alike."""
     batch_size: int | None = None
-    """Windows a step. By default about 1,000 tokens' worth."""
+    """Windows per step. By default about 1,000 tokens' worth."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the weight matrices, and leaves the embeddings to AdamW."""
     lr: float = 3e-3
-    """The peak rate."""
+    """The peak learning rate."""
     warmup: float = 0.05
-    """The share of the steps over which the rate rises. It then falls in a line."""
+    """The fraction of the steps for learning-rate warm-up. A linear decay follows."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,7 +91,7 @@ class Predicting(Reading):
 @dataclass(frozen=True)
 class Evaluating(Reading):
     label: str | None = None
-    """The column of answers. By default label, or score for pairs."""
+    """The label column. By default label, or score for pairs."""
     all_rows: bool = False
     """Also score the rows with a text that the model trained on."""
 

@@ -20,17 +20,7 @@ from stoker.errors import InputError
 from stoker.nn.encoders import quietly
 from stoker.nn.fresh_encoder import fresh_encoder
 
-_PACKAGES = (
-    "asyncio",
-    "email",
-    "http",
-    "importlib",
-    "logging",
-    "multiprocessing",
-    "unittest",
-    "urllib",
-    "xml",
-)
+_PACKAGES = "asyncio email http importlib logging multiprocessing unittest urllib xml".split()
 _MAX_TOKENS = 48
 _TEACHER_WIDTH = 192
 
@@ -57,7 +47,7 @@ def _write_files(folder: Path) -> None:
     if len(packages) < 500:
         raise InputError("This Python has no source files of its standard library, which the demo reads.")
     probed = list(packages)[::4]
-    corpus = [text for place, text in enumerate(packages) if place % 4]
+    corpus = [text for index, text in enumerate(packages) if index % 4]
     (folder / "docstrings.txt").write_text("".join(f"{text}\n" for text in corpus), encoding="utf-8")
     with (folder / "probe.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("text", "label"), *((text, packages[text]) for text in probed)])

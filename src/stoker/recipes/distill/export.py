@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from stoker.inputs.tables import _GAPS, cell_text
+from stoker.inputs.tables import ERROR_CELLS, cell_text
 from stoker.nn.encoders import ONLY_OWN_CODE, quietly
 from stoker.nn.unpadded import padded_means
 from stoker.recipes.distill.data.windows import PASSAGE
@@ -113,7 +113,7 @@ def _checked(template: str, tokenizing: str, embedder: Embedder, out: Path) -> E
     windower = embedder.windower
     windows = _WINDOWS.format(
         passage=PASSAGE.pattern,
-        gaps=repr("|".join(sorted(_GAPS))),
+        gaps=repr("|".join(sorted(ERROR_CELLS))),
         tokenizing=tokenizing,
         room=windower.room,
         before=windower.before,

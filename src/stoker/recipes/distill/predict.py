@@ -21,7 +21,7 @@ from stoker.kit.outputs import Line, written
 from stoker.kit.stored import predicting_on, rebuilt
 from stoker.kit.summary import ScoredOn, Summary
 from stoker.nn.encoders import read_config
-from stoker.nn.inference import fix_weights
+from stoker.nn.inference import prepack_weights
 from stoker.nn.packing import Tokens, in_passes
 from stoker.nn.unpadded import token_states
 from stoker.recipes.distill.config import Evaluating, Predicting
@@ -44,14 +44,14 @@ class Embedder:
     def __init__(self, network: Any, windower: Windower, device: Device, folder: Path | None = None) -> None:
         self.folder = folder
         self.network, self.windower, self._device = network.to(device.where).eval(), windower, device
-        fix_weights(network)
+        prepack_weights(network)
 
     def predict(self, texts: Iterable[str]) -> list[dict[str, list[float]]]:
         """One {"embedding"} a text."""
         return [{"embedding": vector} for vector in self.embed(texts).tolist()]
 
     def embed(self, texts: Iterable[str]) -> NDArray[np.float32]:
-        """[text, width]: the mean of each text's last states, over all its windows. None is empty."""
+        """[text, width]: the mean of each text's last states, over all its windows. None counts as ""."""
         whole = isinstance(texts, str | bytes | Mapping) or hasattr(texts, "columns")
         texts = [] if whole else list(texts)
         if whole or any(isinstance(text, Mapping | list | tuple) for text in texts):
@@ -72,14 +72,12 @@ class Embedder:
             means = torch.cat([tokens.means(token_states(self.network, tokens)).cpu() for tokens in passes])
             owners = torch.repeat_interleave(torch.tensor([len(own) for own in by_text]))
             lengths = torch.tensor([len(window) for window in windows], dtype=torch.float32)
-            shares = lengths / torch.bincount(owners, lengths)[owners]
+            weights = lengths / torch.bincount(owners, lengths)[owners]
             vectors.append(
-                means.new_zeros(len(chunk), means.shape[1]).index_add(0, owners, means * shares[:, None])
+                means.new_zeros(len(chunk), means.shape[1]).index_add(0, owners, means * weights[:, None])
             )
         if not (joined := torch.cat(vectors)).isfinite().all():
-            raise StokerError(
-                "The model gives embeddings that are not finite. Train it again at a lower rate."
-            )
+            raise StokerError("The model gives NaN or infinite embeddings. Train it again with a lower --lr.")
         return joined.numpy()
 
 
@@ -99,11 +97,11 @@ def predict_file(
     reader = Reader(Source(path, field=options.field, sheet=options.sheet), options.encoding, keep_blank=True)
 
     def lines() -> Iterator[Line]:
-        for chunk in in_chunks(_placed(reader, path), characters=lambda row: len(row[1])):
-            places, texts = zip(*chunk, strict=True)
-            for place, vector in zip(places, embedder.vectors(texts), strict=True):
+        for chunk in in_chunks(_numbered(reader, path), characters=lambda row: len(row[1])):
+            origins, texts = zip(*chunk, strict=True)
+            for origin, vector in zip(origins, embedder.vectors(texts), strict=True):
                 # NumPy's shortest spelling gives the fp32 values back exactly, in half the characters.
-                yield place | {"embedding": [*map(float, vector.astype(str))]}
+                yield origin | {"embedding": [*map(float, vector.astype(str))]}
         require_fields(options.field, reader.found, str(path))
 
     yield from written(lines(), out)
@@ -111,7 +109,7 @@ def predict_file(
         say(note)
 
 
-def _placed(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
+def _numbered(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
     """Each row's text, with its number in its file, and that file's name if it is in a folder or archive."""
     for file, rows in itertools.groupby(reader.rows(), lambda _: reader.file):
         within = {"file": file} if file != str(path) and str(path) != "-" else {}
@@ -122,10 +120,7 @@ def _placed(reader: Reader, path: Path) -> Iterator[tuple[Line, str]]:
 def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say) -> Summary:
     """The frozen model's score on a probe, in the shape of a run's summary."""
     from stoker.recipes.distill.data.splits import has_record, rows_trained_on
-    from stoker.recipes.distill.evaluation.probe import (  # scikit-learn takes a second to import
-        read_probe,
-        tf_idf,
-    )
+    from stoker.recipes.distill.evaluation.probe import read_probe, tf_idf  # scikit-learn is slow to import
 
     assert embedder.folder is not None
     lineage = Lineage() if options.all_rows else lineage_of(embedder.folder)

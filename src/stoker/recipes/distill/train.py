@@ -10,7 +10,7 @@ import torch
 from stoker.engine.public import Device, Optim, Result, Stage, Task
 from stoker.kit.launch import Launch
 from stoker.kit.summary import Summary
-from stoker.nn.inference import fix_weights, release_weights
+from stoker.nn.inference import drop_prepacked, prepack_weights
 from stoker.nn.packing import Tokens
 from stoker.recipes.distill.config import Config
 from stoker.recipes.distill.data import format1
@@ -75,10 +75,10 @@ def train(config: Config, launch: Launch) -> Result:
         place=rows.place,
     )
     compare = Comparison(objective, vocabulary, windower, final, probe, undistilled, launch.scoring_device())
-    fixed = fix_weights(teacher.network.to(device.where), bf16=device.precision == "bf16")
+    fixed = prepack_weights(teacher.network.to(device.where), bf16=device.precision == "bf16")
 
     def finish(student: Student, folder: Path) -> Summary:
-        release_weights(fixed)  # the teacher is scored in fp32, as the student is
+        drop_prepacked(fixed)  # the teacher is scored in fp32, as the student is
         return compare(student, folder)
 
     probe_tokens = sum(map(len, windower.ids(probe.texts))) if probe else 0

@@ -10,7 +10,7 @@ from stoker.kit.config import Reading, TrainConfig, named_numbers
 
 LONGEST_HORIZON = 64
 MOST_SAMPLES = 1_000_000
-LARGEST_SHARE = 1e15
+LARGEST_WEIGHT = 1e15
 Head = Literal["student-t", "quantile"]
 
 
@@ -21,15 +21,15 @@ class Format:
     column: str | None = None
     """The column of prices; by default the adjusted close, else the close. With all, each is an asset."""
     date_column: str | None = None
-    """The column of dates, by its title or its place from 1. With none, rows are steps, the oldest first."""
+    """The column of dates, by its title or its number from 1. With none, rows are steps, oldest first."""
     asset_column: str | None = None
     """The column that names the asset of each row."""
     returns: Literal["simple", "log", "simple-percent", "log-percent"] | None = None
     """The values are returns of this kind, not prices."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
-    """The order of day, month and year, where the dates leave it in doubt."""
+    """The order of day, month and year, if the dates are ambiguous."""
     decimal: Literal["point", "comma"] | None = None
-    """The decimal mark, where the numbers leave it in doubt."""
+    """The decimal mark, if the numbers are ambiguous."""
 
     def only_format(self) -> "Format":
         return Format(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Format)})
@@ -38,7 +38,7 @@ class Format:
 @dataclass(frozen=True)
 class Prices(Format):
     jumps: Literal["real", "splits"] | None = None
-    """Whether moves by about a split's ratio, or from pounds to pence, are real or to be taken out."""
+    """Whether moves near a split's ratio, or from pounds to pence, are real returns or splits to remove."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class Config(Prices, TrainConfig):
     val_from: str | None = None
     """The first date, or row number, of validation. By default it has the last 15% before the test."""
     test_from: str | None = None
-    """The first date of the test, which is scored once when the run finishes."""
+    """The first date of the test, which is evaluated once when the run finishes."""
     copula: Literal["student-t", "gaussian"] = "student-t"
-    """How returns depend on each other. Only under student-t do extremes come together."""
+    """The copula that joins the returns. Only student-t has tail dependence."""
     volatility_weight: float = 0.1
     """The weight of the auxiliary loss on the realised volatility over the horizon."""
     width: int = 32
@@ -85,7 +85,7 @@ class Evaluating(Using):
     since: str | None = None
     """Score the returns from this date on. By default those after the model's validation period."""
     all_rows: bool = False
-    """Also score the period that the model was trained and chosen on, which flatters it."""
+    """Also score the model's training and validation period, which inflates the scores."""
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,13 @@ class Predicting(Using):
     head: Head = "student-t"
     """Which head gives the quantiles and the value at risk of single steps."""
     weights: tuple[str, ...] = ()
-    """Forecast a portfolio in place of its assets: equal, available, or shares such as AAPL=0.6 MSFT=0.4."""
+    """Forecast a portfolio instead of its assets: equal, available, or weights as in AAPL=0.6 MSFT=0.4."""
     paths: int | None = None
-    """Write this many joint sample paths in place of the distributions."""
+    """Write this many joint sample paths instead of the distributions."""
     samples: int | None = None
     """A fixed number of paths for cumulative and portfolio figures. By default enough to be within 1%."""
     seed: int = 0
-    """Decides the paths."""
+    """The seed of the sampled paths."""
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
@@ -120,9 +120,9 @@ class Predicting(Using):
         """None for equal ones."""
         if self.weights in (("equal",), ("available",)):
             return None
-        shares = named_numbers("--weights", self.weights, "ASSET=SHARE, each asset once; or pass equal")
-        if shares and not 1 / LARGEST_SHARE <= max(map(abs, shares.values())) <= LARGEST_SHARE:
+        weights = named_numbers("--weights", self.weights, "ASSET=WEIGHT, each asset once; or pass equal")
+        if weights and not 1 / LARGEST_WEIGHT <= max(map(abs, weights.values())) <= LARGEST_WEIGHT:
             raise InputError(
-                f"--weights: the largest size must be from {1 / LARGEST_SHARE:g} to {LARGEST_SHARE:g}."
+                f"--weights: the largest size must be from {1 / LARGEST_WEIGHT:g} to {LARGEST_WEIGHT:g}."
             )
-        return shares
+        return weights

@@ -52,10 +52,8 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
     facts = {"horizon": setup.horizon, "market": setup.market, "step_seconds": setup.step_seconds}
     write_json(out / "model.json", facts | {"levels": LEVELS})
     copy_inputs_package(out, portable, features, jumps)
-    plain, histories = (
-        Predictor(model.eval(), dataclasses.replace(setup, format=Format()), Seen()),
-        _histories(),
-    )
+    plain = Predictor(model.eval(), dataclasses.replace(setup, format=Format()), Seen())
+    histories = _histories()
     run = write_graph(_Graph(model.marginals), portable.build(histories[0], out), {}, out / "model.onnx")
     found, own = [], []
     for prices in histories:
@@ -71,7 +69,7 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
 
 
 def _histories() -> list[Floats]:
-    """The shortest that gets a forecast, a lone asset's long one, and one with all that real prices have."""
+    """Test inputs: the shortest valid history, a long one, and one with gaps, a split and stale prices."""
     prices = 50 * np.exp(np.random.default_rng(0).standard_t(4, (3000, 7)).cumsum(axis=0) / 100)
     awkward = prices[:400].copy()
     awkward[:360, 0] = awkward[398, 1] = awkward[380] = awkward[100:300, 2] = np.nan

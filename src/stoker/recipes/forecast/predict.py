@@ -25,9 +25,9 @@ from stoker.recipes.forecast.data.prices.times import in_words
 from stoker.recipes.forecast.data.reading import Reader
 from stoker.recipes.forecast.data.seen import Seen
 from stoker.recipes.forecast.evaluation import assessment, pictures
-from stoker.recipes.forecast.model import lines
+from stoker.recipes.forecast.model import output_lines
+from stoker.recipes.forecast.model.forecasts import forecasts_at
 from stoker.recipes.forecast.model.network import Forecaster
-from stoker.recipes.forecast.model.outlook import outlook_at
 from stoker.runs.model_folder import ModelFolder
 
 _CHARTS = (".png", ".svg", ".pdf")
@@ -72,7 +72,7 @@ class Predictor:
         for name in options.keys() - set(known):
             raise InputError(f'predict has no option "{name}". {suggest(name, known)}')
         if isinstance(weights := options.get("weights"), Mapping):
-            options["weights"] = tuple(f"{asset}={share}" for asset, share in weights.items())
+            options["weights"] = tuple(f"{asset}={weight}" for asset, weight in weights.items())
         elif isinstance(weights, str):
             options["weights"] = (weights,)
         options |= {
@@ -81,7 +81,7 @@ class Predictor:
         return list(self._lines(prices, Predicting(**options), warn))
 
     def _read(self, prices: Any, options: Using, say: Say) -> Panel:
-        """With the flags of training, but for those that are given."""
+        """Read prices with the flags of training, except where `options` overrides them."""
         setup, given = self._setup, {k: v for k, v in vars(options.only_format()).items() if v is not None}
         kept = {
             k: v for k, v in vars(setup.format).items() if v and k not in given and not options.new_format
@@ -123,21 +123,21 @@ class Predictor:
             raise InputError(f"{panel.name} ends at {panel.label(-1)}, before --since {options.since}.")
         history = self._history(panel, options, first, say)
         origins = _origins(history, first, options, say)
-        shares = _shares(history, origins, options)
+        held = _weights(history, origins, options)
         if len(panel.assets) * history.horizon * (options.paths or 0) > _MOST_DRAWN:
             raise InputError(f"That is over {_MOST_DRAWN:,} values an origin. Ask for fewer paths.")
         size = max(1, _WINDOWS_A_PASS // len(panel.assets))
         for chunk in np.split(origins, range(size, len(origins), size)):
-            outlook = outlook_at(self._model, history, chunk)
-            for at, ready in enumerate(outlook.ready):
+            forecasts = forecasts_at(self._model, history, chunk)
+            for at, ready in enumerate(forecasts.ready):
                 assets = [panel.assets[column] for column in np.flatnonzero(ready)]
                 if options.paths:
-                    found = lines.of_paths(outlook, at, assets, options.paths, options.seed)
+                    found = output_lines.of_paths(forecasts, at, assets, options.paths, options.seed)
                 elif options.weights:
-                    weights = ready / ready.sum() if shares is None else shares
-                    found = lines.of_portfolio(outlook, at, weights[ready], options)
+                    weights = ready / ready.sum() if held is None else held
+                    found = output_lines.of_portfolio(forecasts, at, weights[ready], options)
                 else:
-                    found = lines.of_assets(outlook, at, assets, options)
+                    found = output_lines.of_assets(forecasts, at, assets, options)
                 origin = {"origin": panel.label(chunk[at])}
                 yield from (origin | line for line in found)
 
@@ -153,27 +153,27 @@ def _origins(history: History, first: int, options: Predicting, say: Say) -> Row
     return origins
 
 
-def _shares(history: History, origins: Rows, options: Predicting) -> Floats | None:
-    """One for each asset; None where those that have a forecast share equally."""
+def _weights(history: History, origins: Rows, options: Predicting) -> Floats | None:
+    """One weight for each asset; None for equal weights over those that have a forecast."""
     panel = history.panel
     if options.weights in ((), ("available",)):
         return None
     given = options.given_weights()
-    shares = np.full(len(panel.assets), 0 if given else 1 / len(panel.assets), float)
+    weights = np.full(len(panel.assets), 0 if given else 1 / len(panel.assets), float)
     columns, taken = {folded(asset): column for column, asset in enumerate(panel.assets)}, set[int]()
-    for asset, share in (given or {}).items():
+    for asset, weight in (given or {}).items():
         if (column := columns.get(folded(asset))) is None:
             raise InputError(
                 f'--weights: {panel.name} has no asset "{asset}". {suggest(asset, panel.assets)}'
             )
         if column in taken:
             raise InputError(f"--weights: {panel.assets[column]} is given twice.")
-        shares[column] = share
+        weights[column] = weight
         taken.add(column)
-    if (lacking := ~history.ready[origins] & (shares != 0)).any():
+    if (lacking := ~history.ready[origins] & (weights != 0)).any():
         last = np.flatnonzero(lacking.any(axis=1))[-1]
         assets = listing(panel.assets[column] for column in np.flatnonzero(lacking[last]))
-        whole = np.flatnonzero(history.ready[:, shares != 0].all(axis=1))
+        whole = np.flatnonzero(history.ready[:, weights != 0].all(axis=1))
         ways = ["leave them out" if given else "pass --weights available for those that have one"]
         if len(whole):
             ways.append(
@@ -183,7 +183,7 @@ def _shares(history: History, origins: Rows, options: Predicting) -> Floats | No
             f"--weights: there is no forecast of {assets} at {panel.label(origins[last])}, for want of a "
             f"price or of history. Fill in the prices, or {', or '.join(ways)}."
         )
-    return shares
+    return weights
 
 
 def load_model(folder: ModelFolder) -> tuple[Forecaster, Setup]:

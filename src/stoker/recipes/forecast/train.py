@@ -21,10 +21,10 @@ from stoker.recipes.forecast.data.prepare import History, Rows, Splits, split_or
 from stoker.recipes.forecast.data.reading import Reader
 from stoker.recipes.forecast.data.seen import Period, Seen
 from stoker.recipes.forecast.evaluation import assessment, pictures
-from stoker.recipes.forecast.model import lines
+from stoker.recipes.forecast.model import output_lines
+from stoker.recipes.forecast.model.forecasts import forecasts_at, marginals_at
 from stoker.recipes.forecast.model.network import LEVELS, Forecaster, constant
-from stoker.recipes.forecast.model.outlook import marginals_at, outlook_at
-from stoker.recipes.forecast.model.student import log_density
+from stoker.recipes.forecast.model.student_t import log_density
 from stoker.recipes.forecast.predict import Setup
 from stoker.report.pictures import Chart, Pictures
 
@@ -99,11 +99,11 @@ def _describe_data(history: History, splits: Splits, launch: Launch) -> None:
 
 
 def _last_fans(model: Forecaster, history: History, origin: Rows) -> list[Chart]:
-    panel, outlook = history.panel, outlook_at(model, history, origin)
-    columns = np.flatnonzero(outlook.ready[0])[:_MAX_FANS]
+    panel, forecasts = history.panel, forecasts_at(model, history, origin)
+    columns = np.flatnonzero(forecasts.ready[0])[:_MAX_FANS]
     assets, future = [panel.assets[column] for column in columns], history.all_targets(origin)[0, columns]
-    outlook = dataclasses.replace(outlook, ready=np.isin(np.arange(len(panel.assets)), columns)[None])
-    found = list(lines.of_assets(outlook, 0, assets, Predicting()))
+    forecasts = dataclasses.replace(forecasts, ready=np.isin(np.arange(len(panel.assets)), columns)[None])
+    found = list(output_lines.of_assets(forecasts, 0, assets, Predicting()))
     shown = zip(assets, future, strict=True)
     return [pictures.fan(found, asset, panel.label(origin[0]), returns) for asset, returns in shown]
 

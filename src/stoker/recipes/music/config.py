@@ -21,35 +21,35 @@ class Config(TrainConfig):
     unaligned: bool = False
     """Train although the bar lines seem not to be where the music has them, as in free playing."""
     width: int = 192
-    """Of the VAE's transformers."""
+    """The width of the VAE's transformers."""
     layers: int = 2
-    """Of its encoder, and of its decoder."""
+    """The layers of the VAE's encoder, and as many of its decoder."""
     prior_width: int = 192
-    """Of the Mamba."""
+    """The width of the prior, a Mamba over the VAE's latents."""
     prior_layers: int = 3
-    """Of the Mamba."""
+    """The layers of the prior."""
     head: Head = "flow"
-    """How the Mamba gives the next latent: a flow that is sampled, or one guess by squared error."""
+    """How the prior predicts the next latent: flow matching, which can sample, or plain regression."""
     sigma_reparam: bool = False
-    """Keep the spectral norms of the VAE's layers in check."""
+    """Use σReparam, a learned spectral norm, in the VAE's layers."""
     restarts: bool = False
-    """Warm restarts after 1,000 steps and at doubling periods, in place of one decay."""
+    """Restart the learning rate after 1,000 steps and at doubling periods, instead of one decay."""
     freeze_vae: bool = False
-    """Keep the VAE of --init as it is, and train only a new Mamba."""
+    """Freeze the VAE of --init, and train only a new prior."""
     optimizer: Literal["muon", "adamw"] = "muon"
-    """For the weight matrices."""
+    """The optimiser of the weight matrices."""
     lr: float = 3e-3
-    """The VAE's peak rate. Its last stage takes a tenth."""
+    """The VAE's peak learning rate. Its last stage uses a tenth of it."""
     prior_lr: float = 2e-3
-    """The Mamba's peak rate."""
+    """The prior's peak learning rate."""
     weight_decay: float = 0.01
-    """Of the weight matrices."""
+    """The weight decay of the weight matrices."""
     label_smoothing: float = 0.02
-    """Of the decoder's targets."""
+    """The label smoothing of the decoder's targets."""
     epochs: tuple[float, float, float, float] = (0.5, 12, 2, 20)
-    """Of infilling (0 skips it), autoencoder, VAE and Mamba. Under --steps or --budget, their weights."""
+    """Epochs of infilling (0 skips it), autoencoder, VAE and prior; under --steps or --budget, weights."""
     batch_size: int = 192
-    """Phrases a step."""
+    """Phrases per step."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,7 +77,7 @@ class Generating:
     key: str | None = None
     """Such as "A minor" or "F# major"."""
     tempo: float | None = None
-    """Quarter notes a minute."""
+    """Quarter notes per minute."""
     density: float | None = None
     """From 0, as sparse as the sparsest training song, to 1, as dense as the densest."""
     style: str | None = None
@@ -87,7 +87,7 @@ class Generating:
     prompt: Path | None = None
     """A MIDI file to continue. Its tracks, key, tempo, meter and density go on."""
     temperature: float = 0.9
-    """Lower is safer, and higher more varied."""
+    """The sampling temperature: higher is more varied."""
     seed: int = 0
     """The same seed gives the same song."""
 

@@ -18,7 +18,7 @@ from stoker.errors import InputError, Say, suggest, warn
 from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.stored import predicting_on, read_setup, rebuilt
 from stoker.kit.summary import Summary
-from stoker.nn.inference import fix_weights
+from stoker.nn.inference import prepack_weights
 from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, Predicting
 from stoker.recipes.music.data.keys import Key, parse_key
 from stoker.recipes.music.data.midi import read_song, reading_notes
@@ -72,7 +72,7 @@ class Predictor:
         )
 
     def _template(self, asked: Generating, prompt: Piece | None) -> Template:
-        style = asked.style and self._repertoire.spelt(asked.style)
+        style = asked.style and self._repertoire.known_style(asked.style)
         if asked.style is not None and not style:
             way_out = suggest(asked.style, self.styles) if self.styles else "It was trained without styles."
             raise InputError(f'The model has no style "{asked.style}". {way_out}')
@@ -99,7 +99,7 @@ class Predictor:
         )
 
     def decode(self, encoded: Encoded) -> Song:
-        """Any latents give valid bars."""
+        """Any latents decode to valid bars."""
         frame = encoded.frame
         shape = (len(frame.meters), len(frame.tracks))
         if np.shape(encoded.latents) != (*shape, LATENT) or np.shape(encoded.sounding) != shape:
@@ -111,7 +111,7 @@ class Predictor:
         return transposed(filled(frame, slots), encoded.key.shift)
 
     def predict(self, songs: Sequence[Source]) -> list[Song]:
-        """Each song as it comes back from its latents."""
+        """Each song's reconstruction from its latents."""
         if isinstance(songs, Song | str | os.PathLike):
             raise InputError("predict takes a list of songs, even of one.")
         return [self.decode(self.encode(song)) for song in songs]
@@ -125,11 +125,13 @@ class Predictor:
         ends, sounding = encoded.latents[[first - 1, last - 1]], encoded.sounding[[first - 1, last - 1]]
         # A track that rests at one end keeps its phrase of the other, for half the way.
         ends = np.where(sounding[..., None], ends, ends[::-1])
-        shares = np.linspace(0, 1, bars, dtype=np.float32)[:, None, None]
+        fractions = np.linspace(0, 1, bars, dtype=np.float32)[:, None, None]
         frame = encoded.frame
         frame = Song(frame.tracks, [frame.meters[first - 1]] * bars, [(0, frame.tempo)], frame.notes[:0])
-        path = ends[0] + shares * (ends[1] - ends[0])
-        return self.decode(Encoded(path, sounding[(shares[:, 0, 0] > 0.5).astype(int)], frame, encoded.key))
+        path = ends[0] + fractions * (ends[1] - ends[0])
+        return self.decode(
+            Encoded(path, sounding[(fractions[:, 0, 0] > 0.5).astype(int)], frame, encoded.key)
+        )
 
 
 def _song(source: Source, say: Say = warn) -> Song:
@@ -150,7 +152,7 @@ def _parse_meter(text: str) -> Meter:
 
 def load(folder: ModelFolder, device: str) -> Predictor:
     model = rebuilt(folder, lambda: Composer(read_setup(folder, Setup)))
-    fix_weights(model.to(predicting_on(device).where).eval())
+    prepack_weights(model.to(predicting_on(device).where).eval())
     return Predictor(model, folder.path)
 
 

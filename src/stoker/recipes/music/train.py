@@ -87,7 +87,7 @@ def _with_own_styles(model: Composer, theirs: Tensor, parent: Parent) -> Tensor:
     if (folder := parent.model()) is None:  # a checkpoint has no style names
         return theirs if len(theirs) == len(rows) else rows
     for row, name in enumerate(read_setup(folder, Setup).repertoire.styles, 1):
-        if style := repertoire.spelt(name):
+        if style := repertoire.known_style(name):
             rows[1 + repertoire.styles.index(style)] = theirs[row]
     return rows
 

@@ -18,33 +18,33 @@ class Config(TrainConfig):
     """A Hugging Face encoder by name or folder; or fresh, a small untrained one that needs no download. By
     default that of --init, or else sentence-transformers/all-MiniLM-L6-v2."""
     max_tokens: int | None = None
-    """The size of a window. A longer text is read in several. By default that of --init, or else 256."""
+    """Tokens per window; a longer text takes several windows. By default that of --init, or else 256."""
     units: Literal["words", "characters"] | None = None
     """What gets a tag. By default characters, if over 2% of the training spans begin or end inside a word."""
     label_names: tuple[str, ...] = ()
     """What the numbers 0, 1, ... in `labels` stand for, such as O B-PER I-PER. By default 0 is outside."""
     class_weights: tuple[str, ...] = ()
-    """Weights in the loss, such as link=5; or auto, the root of how much rarer a label is than none."""
+    """Class weights, such as link=5; or auto: the square root of O's count / a label's."""
     label_smoothing: float = 0.0
-    """The share of each target that is spread over all tags."""
+    """The fraction of each target's probability that is spread evenly over all tags."""
     epochs: float | None = None
     """Passes over the data. By default 3, up to 4 under a budget, and 15 for the fresh encoder."""
     batch_size: int | None = None
-    """Windows a step. By default about 1,500 tokens' worth, from 4 to 32."""
+    """Windows per step. By default about 1,500 tokens' worth, from 4 to 32."""
     lr: float | None = None
-    """The encoder's peak rate. By default 2e-4 at width 384, falling with the square of the width."""
+    """The encoder's peak learning rate. By default 2e-4 at width 384, falling with the width squared."""
     warmup: float = 0.1
-    """The share of the steps over which the rate rises. It then falls in a line."""
+    """The fraction of the steps for learning-rate warm-up. A linear decay follows."""
     weight_decay: float = 0.01
-    """AdamW's decay of weight matrices."""
+    """AdamW's weight decay, applied to weight matrices."""
     adam_eps: float = 1e-8
     """AdamW's epsilon."""
     clip: float = 1.0
-    """The largest gradient norm."""
+    """Clip the gradient norm to this."""
     train_embeddings: bool = False
-    """Also train a pretrained encoder's word vectors."""
+    """Also train a pretrained encoder's token embeddings."""
     patience: int | None = None
-    """Stop after this many evaluations without a gain."""
+    """Stop after this many evaluations without improvement."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,9 +72,9 @@ class Config(TrainConfig):
 @dataclass(frozen=True)
 class Predicting(Reading):
     threshold: float | None = None
-    """How likely a word must be to count as inside a span. By default as tuned on validation."""
+    """The probability above which a word counts as inside a span. By default as tuned on validation."""
     max_spans: int | None = None
-    """The most spans for one article or text. The best scored stay."""
+    """The most spans for one article or text. Those with the highest scores are kept."""
     view: Literal["json", "terminal", "html"] | None = None
     """By default json, or html if --out ends in .html."""
 

@@ -59,7 +59,7 @@ def _texts_to_check(max_tokens: int) -> list[str]:
 
 
 class _Export:
-    """A model with its threshold in its bias, and what it gave before that."""
+    """Folds the threshold into the model's bias, keeping its earlier outputs to check the export by."""
 
     def __init__(self, folder: ModelFolder, out: Path) -> None:
         self.model, setup = load_model(folder)
@@ -76,13 +76,15 @@ class _Export:
         copy_inputs_package(out, portable, cutting, decoding, units)
 
     def checked(self, program: str, run: Callable[[dict[str, units.Ints]], Any]) -> Exported:
-        """Spans follow from these scores by the same code on both sides."""
+        """Compare the log-probabilities. Both sides decode them into spans with the same code."""
         tagger, differences = portable.Tagger(run, self._out), []
-        for text, (words, scores) in zip(self._texts, self._own, strict=True):
-            found_words, found_scores = tagger.scores(text)
+        for text, (words, log_probs) in zip(self._texts, self._own, strict=True):
+            found_words, found_log_probs = tagger.log_probabilities(text)
             # With a 0 before them, as a blank text has none.
             difference(np.append(0, found_words), np.append(0, words))
-            differences.append(difference(np.append(0, np.exp(found_scores)), np.append(0, np.exp(scores))))
+            differences.append(
+                difference(np.append(0, np.exp(found_log_probs)), np.append(0, np.exp(log_probs)))
+            )
         return Exported(f"{program}\n\n{_ABOUT}", max(differences))
 
 
@@ -117,10 +119,8 @@ def to_hf(folder: ModelFolder, out: Path) -> Exported:
         )
     with quietly() as transformers:
         config = config_of(transformers, folder.path / "encoder")
-        config.id2label, config.label2id = (
-            dict(enumerate(model.tags)),
-            {t: n for n, t in enumerate(model.tags)},
-        )
+        config.id2label = dict(enumerate(model.tags))
+        config.label2id = {tag: index for index, tag in enumerate(model.tags)}
         try:
             plain = transformers.AutoModelForTokenClassification.from_config(
                 config, dtype=torch.float32, trust_remote_code=False
@@ -140,7 +140,7 @@ def to_hf(folder: ModelFolder, out: Path) -> Exported:
 
 
 def _uncut_tokenizer(model: Tagger) -> Any:
-    """A text that is too long for the network then fails, and does not lose its end without a word."""
+    """Without truncation, a text that is too long fails instead of being cut silently."""
     tokenizer = type(model.encoder.tokenizer).from_str(model.encoder.tokenizer.to_str())
     tokenizer.no_truncation()
     return tokenizer

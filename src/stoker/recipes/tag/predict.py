@@ -22,7 +22,7 @@ from stoker.kit.outputs import written
 from stoker.kit.stored import predicting_on, read_setup, rebuilt, write_setup
 from stoker.kit.summary import Summary
 from stoker.nn.encoders import rebuild_pretrained
-from stoker.nn.inference import fix_weights
+from stoker.nn.inference import prepack_weights
 from stoker.nn.packing import in_passes
 from stoker.recipes.tag.config import Config, Evaluating, Predicting
 from stoker.recipes.tag.data import annotations
@@ -30,7 +30,7 @@ from stoker.recipes.tag.data.documents import Document, from_record
 from stoker.recipes.tag.data.portable.cutting import overlapping
 from stoker.recipes.tag.data.portable.decoding import Floats, decode, described, in_characters
 from stoker.recipes.tag.data.portable.units import Form, Units
-from stoker.recipes.tag.data.prepare import encode_split, read_for_scores
+from stoker.recipes.tag.data.prepare import encode_split, read_for_evaluation
 from stoker.recipes.tag.data.reading import Article, Reader, as_document
 from stoker.recipes.tag.data.windows import Encoded
 from stoker.recipes.tag.evaluation import metrics, views
@@ -57,14 +57,14 @@ class Setup:
 @torch.no_grad()
 def log_probabilities(model: Tagger, data: Encoded, device: Device) -> Floats:
     """[word, tag]"""
-    fix_weights(model.to(device.where).eval())
-    scores, rows = np.empty((len(data.words), len(model.tags)), np.float32), Windows(data)
+    prepack_weights(model.to(device.where).eval())
+    log_probs, rows = np.empty((len(data.words), len(model.tags)), np.float32), Windows(data)
     for indices in in_passes(np.diff(data.windows.starts)):
         batch = collate([rows[index] for index in indices])
-        scores[batch.words.numpy()] = model(device.move(batch)).log_softmax(dim=1).cpu().numpy()
-    if np.isnan(scores).any():
-        raise StokerError("The model gives scores that are not finite. Train it again at a lower rate.")
-    return scores
+        log_probs[batch.words.numpy()] = model(device.move(batch)).log_softmax(dim=1).cpu().numpy()
+    if np.isnan(log_probs).any():
+        raise StokerError("The model gives NaN or infinite logits. Train it again with a lower --lr.")
+    return log_probs
 
 
 class Predictor:
@@ -92,8 +92,8 @@ class Predictor:
             texts: strings, mappings shaped as the lines of a JSON Lines file, or a data frame.
             markup: "markdown" or "html", if the strings are such. Spans then have a "source", and
                 keep clear of the links that are there.
-            threshold: how likely a word must be to count as inside a span. By default as tuned.
-            max_spans: the most spans for one text. The best scored stay.
+            threshold: the probability above which a word is inside a span. By default as tuned.
+            max_spans: the most spans for one text. Those with the highest scores are kept.
         """
         if isinstance(texts, str | Mapping) or markup not in (None, "markdown", "html"):
             raise InputError('predict takes a list of texts, even of one; and markup="markdown" or "html".')
@@ -127,14 +127,14 @@ class Predictor:
 
         for chunk in in_chunks(documents(), characters=Document.size):
             data, texts = self._windower.encode(chunk)
-            scores = log_probabilities(self._model, data, self._device)
+            log_probs = log_probabilities(self._model, data, self._device)
             linked = overlapping(data.words, data.spans) >= 0
-            scores[linked], scores[linked, 0] = -np.inf, 0
-            in_words = decode(scores, data.firsts, options.threshold or self._setup.threshold)
+            log_probs[linked], log_probs[linked, 0] = -np.inf, 0
+            in_words = decode(log_probs, data.firsts, options.threshold or self._setup.threshold)
             edges = np.append(np.searchsorted(data.words[in_words[:, 0], 0], data.starts), len(in_words))
             for number, (document, text) in enumerate(zip(chunk, texts, strict=True)):
                 spans, start = in_words[edges[number] : edges[number + 1]], int(data.starts[number])
-                own = described(spans, data.words, scores, text, self._setup.labels, start)
+                own = described(spans, data.words, log_probs, text, self._setup.labels, start)
                 best = sorted(own, key=lambda span: -span["score"])[: options.max_spans]
                 answer = {
                     **_origin(document, source),
@@ -146,7 +146,7 @@ class Predictor:
 
 
 def _origin(document: Document, source: Path | None) -> dict[str, Any]:
-    """Which row a line answers, and of which file among several. An article's id says as much."""
+    """The input row of an output line, and its file if there are several. An article has only its id."""
     if document.row is None:
         return {}
     file, row = document.row
@@ -158,12 +158,8 @@ def _with_sources(answer: dict[str, Any], article: Article) -> dict[str, Any]:
     for span in answer["spans"]:
         start, end = article.prose.source_range(span["start"], span["end"])
         line = bisect.bisect_right(line_starts, start)
-        span["source"] = {
-            "start": start,
-            "end": end,
-            "line": line,
-            "column": start - line_starts[line - 1] + 1,
-        }
+        column = start - line_starts[line - 1] + 1
+        span["source"] = {"start": start, "end": end, "line": line, "column": column}
     return answer | {"links": [{"start": start, "end": end} for start, end in article.prose.links]}
 
 
@@ -207,8 +203,8 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
     setup = predictor._setup
     config = Config(encoding=options.encoding, sheet=options.sheet, label_names=tuple(setup.label_names))
     lineage = Lineage() if options.all_rows else lineage_of(predictor._folder)
-    split = read_for_scores(path, config, setup.labels, lineage, say)
+    split = read_for_evaluation(path, config, setup.labels, lineage, say)
     data, _ = encode_split(split, predictor._windower)
-    scores = log_probabilities(predictor._model, data, predictor._device)
-    found = in_characters(decode(scores, data.firsts, setup.threshold), data.words)
+    log_probs = log_probabilities(predictor._model, data, predictor._device)
+    found = in_characters(decode(log_probs, data.firsts, setup.threshold), data.words)
     return metrics.report(found, data, setup.labels, str(path))

@@ -50,7 +50,7 @@ def train(config: Config, launch: Launch) -> Result:
     parent, model = launch.parent(config), _model(corpus, config, inherited, in_format)
     if parent is not None:
         same_tokens = inherited is None or inherited.vocabulary() == model.encoder.tokenizer.get_vocab()
-        if not (same_tokens and model.take_over(parent.weights())):
+        if not (same_tokens and model.load_matching(parent.weights())):
             raise InputError(
                 f"The encoder of {config.init} does not fit this one. Pass that run's --encoder."
             )
@@ -77,7 +77,7 @@ def train(config: Config, launch: Launch) -> Result:
 
 def _encoded(corpus: Corpus, model: Tagger, say: Say) -> dict[str, Encoded]:
     if model.units == "characters":
-        say(f"Characters are tagged; {corpus.share_inside_words:.0%} of the spans begin or end inside a word")
+        say(f"Characters are tagged; {corpus.inside_words:.0%} of the spans begin or end inside a word")
     windower, data = model.windower(), {}
     for name, split in corpus.splits.items():
         data[name], ragged = encode_split(split, windower)
@@ -91,7 +91,7 @@ def _encoded(corpus: Corpus, model: Tagger, say: Say) -> dict[str, Encoded]:
 
 def _model(corpus: Corpus, config: Config, inherited: Inherited | None, in_format: int) -> Tagger:
     torch.manual_seed(config.seed)
-    needs_characters = in_format > 1 and corpus.share_inside_words > _MAX_FRACTION_INSIDE_WORDS
+    needs_characters = in_format > 1 and corpus.inside_words > _MAX_FRACTION_INSIDE_WORDS
     units: Units = config.units or ("characters" if needs_characters else "words")
     form: Form = "NFKC" if in_format > 1 else None
     name, max_tokens = config.encoder, config.max_tokens or MAX_TOKENS

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from stoker.errors import InputError, listing, suggest
-from stoker.inputs.numbers import Decimal, NumberReader, is_gap
+from stoker.inputs.numbers import Decimal, NumberReader, is_missing
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.decide.data.columns.answers import AnswerReader, Spelling, read_offers
 from stoker.recipes.decide.data.columns.grids import read_grid
@@ -125,7 +125,7 @@ class ExampleReader:
 
     def _number(self, row: Row, column: int) -> float | None:
         cell = row.cells[column]
-        if column in self._worded and is_word(cell) and not is_gap(cell):
+        if column in self._worded and is_word(cell) and not is_missing(cell):
             name = self._table.columns[column]
             self.words[name] += 1
             self._table.oddities[f'have a word in the numeric column "{name}", which counts as a gap'] += 1

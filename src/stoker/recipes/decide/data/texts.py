@@ -11,7 +11,7 @@ from stoker.errors import Say
 from stoker.inputs.cache import Ragged, Writer, streamed
 from stoker.inputs.chunks import in_chunks
 from stoker.nn.encoders import TextEncoder
-from stoker.nn.inference import weights_fixed
+from stoker.nn.inference import prepacked
 from stoker.recipes.decide.data.batches import Rows
 from stoker.recipes.decide.data.schema import stored_examples
 from stoker.recipes.decide.model.network import Decider
@@ -47,7 +47,7 @@ def encoded(rows: Rows, model: Decider, say: Say = lambda note: None) -> Rows:
         is_first[firsts] = True
         writer.add("vector_rows", (np.cumsum(is_first) - 1)[firsts][owners])
         distinct = (text for text, first in zip(_texts(rows), is_first, strict=True) if first)
-        with torch.autocast(next(model.parameters()).device.type, enabled=False), weights_fixed(model):
+        with torch.autocast(next(model.parameters()).device.type, enabled=False), prepacked(model):
             for chunk in in_chunks(distinct):
                 writer.add("vectors", model.encode(chunk).cpu().numpy())
         return {}

@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,12 +15,10 @@ from stoker.recipes.decide.data.examples import HEADING, NO_ANSWER, is_heading, 
 from stoker.recipes.decide.data.schema import Example
 from stoker.recipes.decide.data.splits.identity import CellKeyReader, Cells, columns_of, row_kinds
 from stoker.recipes.decide.evaluation.assessment import answerable, assess, combined, describe_unknown
-
-if TYPE_CHECKING:
-    from stoker.recipes.decide.predict import Predictor
+from stoker.recipes.decide.predict import Predictor
 
 
-def evaluate_file(predictor: "Predictor", path: Path, options: Evaluating, say: Say) -> Summary:
+def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> Summary:
     """The model's scores on labelled rows that it did not train on."""
     wanted = predictor._wanted(options.task, labelled=True)
     with open_table(path, wanted, options.encoding, sheet=options.sheet) as table:
@@ -42,9 +39,7 @@ def evaluate_file(predictor: "Predictor", path: Path, options: Evaluating, say: 
     return combined(summaries, {name: task.weight for name, task in predictor._setup.tasks.items()})
 
 
-def _to_score(
-    predictor: "Predictor", table: Table, options: Evaluating, say: Say
-) -> dict[str, list[Example]]:
+def _to_score(predictor: Predictor, table: Table, options: Evaluating, say: Say) -> dict[str, list[Example]]:
     """By task, the labelled rows that the model did not train on."""
     lineage = Lineage() if options.all_rows else lineage_of(predictor._folder.path)
     kinds, (first, rows) = row_kinds(lineage), with_first(table.rows)

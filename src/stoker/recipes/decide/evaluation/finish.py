@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.engine.public import Device
 from stoker.kit.summary import Summary, Verdict
-from stoker.nn.inference import fix_weights
+from stoker.nn.inference import prepack_weights
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data.prepare import Prepared
 from stoker.recipes.decide.data.schema import Example, stored_examples
@@ -46,7 +46,7 @@ def finish(
 ) -> Summary:
     """Write the model's setup into `folder`, and evaluate it."""
     # With the prediction code, so that the metrics are those of the saved model.
-    fix_weights(model.to(device.where).eval())
+    prepack_weights(model.to(device.where).eval())
     setups, summaries = {}, {}
     for name, data in tasks.items():
         task_model = TaskModel(model, name, Policy(), device)

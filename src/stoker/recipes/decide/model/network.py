@@ -75,7 +75,7 @@ class Words(nn.Module):
 
     @torch.no_grad()
     def free_columns_for(self, new: Tensor) -> None:
-        """After `take_over`: give the `new` choices, a mask, columns that no other choice reads."""
+        """After `load_matching`: give the `new` choices, a mask, columns that no other choice reads."""
         free = (self.choices.weight[~new] == 0).all(dim=0).nonzero()[: int(new.sum()), 0]
         if len(free) == new.sum() and not self.choices.weight.requires_grad:
             self.choices.weight[new] = F.one_hot(free, len(self.bias)).float()
@@ -174,7 +174,7 @@ class Decider(nn.Module):
         return renamed
 
     @torch.no_grad()
-    def take_over(self, stored: Mapping[str, Tensor]) -> list[str]:
+    def load_matching(self, stored: Mapping[str, Tensor]) -> list[str]:
         """Copy another model's weights, matching tables by name. Returns the tensors that did not fit."""
         tables = {
             f"{name}.weight": table for name, table in self.named_modules() if isinstance(table, KeyedTable)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.errors import InputError, Say, listing
-from stoker.nn.inference import weights_fixed
+from stoker.nn.inference import prepacked
 from stoker.recipes.decide.data.prepare import Prepared
 from stoker.recipes.decide.data.schema import choice_text, stored_examples
 from stoker.recipes.decide.model.network import Decider, Vectors, Words, key
@@ -28,7 +28,7 @@ def initialize(
     say: Say,
 ) -> None:
     if stored is not None:
-        left = model.take_over(stored)
+        left = model.load_matching(stored)
         if len(left) == len(list(model.parameters())):
             raise InputError("No weight of the --init run fits this model. Is it a decide run?")
         if left:
@@ -36,7 +36,7 @@ def initialize(
     model.eval()
     for name, data in tasks.items():
         if data.schema.text and model.encoder is not None and model.encoder.pretrained:
-            with weights_fixed(model):
+            with prepacked(model):
                 _start_from_text(model, model.vectors(name), data)
         if (biases := model.vectors(name).biases) is not None:
             odds = _log_odds(data).to(biases.weight.device)
@@ -45,7 +45,7 @@ def initialize(
             if isinstance(words, Words) and len(words.bias) >= len(odds):
                 words.bias[: len(odds)] = odds
     if stored is not None:
-        model.take_over(stored)  # only the new choices keep their initial values
+        model.load_matching(stored)  # only the new choices keep their initial values
 
 
 def _log_odds(data: Prepared) -> Tensor:

@@ -9,7 +9,7 @@ from stoker.engine.public import Device
 from stoker.errors import InputError
 from stoker.kit.stored import read_setup, rebuilt, write_setup
 from stoker.nn.encoders import rebuild_encoder
-from stoker.nn.inference import fix_weights
+from stoker.nn.inference import prepack_weights
 from stoker.recipes.decide.data.lexicon import Lexicon
 from stoker.recipes.decide.data.schema import Schema
 from stoker.recipes.decide.model import plugins
@@ -78,5 +78,5 @@ def load_model(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:
         return Decider(schemas, encoder, lexicons, code)
 
     model = rebuilt(folder, build)
-    fix_weights(model.to(device.where).eval())
+    prepack_weights(model.to(device.where).eval())
     return model, setup

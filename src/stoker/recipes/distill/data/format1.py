@@ -1,4 +1,4 @@
-"""The texts of a run that began in format 1, which drew its own hold-out and spared only what it scored."""
+"""The corpus and the hold-out of a run that began in format 1, so that it resumes on the same texts."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -22,7 +22,7 @@ from stoker.runs.files import digest_of
 
 NO_KEYS: Keys = np.empty(0, np.int64)
 _BLOCK = 1 << 18
-# The run's record of its training texts is kept in memory, so of more windows it has only a share.
+# The run's record of its training texts is kept in memory. Beyond this many windows it holds a sample.
 _MOST_LISTED = 1 << 21
 
 
@@ -67,14 +67,14 @@ def tokenized(source: Source, windower: Windower, encoding: str | None, kind: ty
 
 
 def blocks(entry: Entry) -> Iterator[tuple[int, Keys, Keys]]:
-    """A few of its windows at a time: the first one's place, and their texts' and documents' keys."""
+    """Its windows in blocks: the block's first index, and the keys of the windows' texts and documents."""
     keys, documents = entry.arrays["keys"], entry.arrays["documents"]
     for at in range(0, len(keys), _BLOCK):
         yield at, keys[at : at + _BLOCK], documents[at : at + _BLOCK]
 
 
-def places_of(entry: Entry, texts: Keys, documents: Keys = NO_KEYS) -> NDArray[np.int64]:
-    """Of the windows of these texts and documents."""
+def window_indices(entry: Entry, texts: Keys, documents: Keys = NO_KEYS) -> NDArray[np.int64]:
+    """The indices of the windows of these texts and documents."""
     found = (at + np.flatnonzero(np.isin(t, texts) | np.isin(d, documents)) for at, t, d in blocks(entry))
     return np.concatenate(list(found))
 
@@ -91,10 +91,10 @@ class Part:
         self.counts = counts - np.bincount(self.windows.take(held).values, minlength=len(counts))
         self.size = len(keys) - len(held)
         self.turns = max(1, round(weight * self.size)) if self.size else 0
-        """How many rows of an epoch are this source's."""
+        """How many items of an epoch come from this source: its size times its weight."""
 
     def window_at(self, turn: int) -> int:
-        """Each has its turn as often as the weight says. The turns of a fraction go to any, drawn anew."""
+        """Each window comes up `weight` times an epoch. A weight's fractional part is drawn at random."""
         whole = turn < self.turns - self.turns % self.size
         row = turn % self.size if whole else np.random.randint(self.size)
         return row + int(np.searchsorted(self._kept_before, row, side="right"))
@@ -117,7 +117,7 @@ class Corpus:
     ) -> "Corpus":
         """Without those texts, wherever they occur, and without those documents."""
         weighted = [(entry, source.weight) for entry, source in zip(entries, sources, strict=True)]
-        parts = [Part(entry, weight, places_of(entry, texts, documents)) for entry, weight in weighted]
+        parts = [Part(entry, weight, window_indices(entry, texts, documents)) for entry, weight in weighted]
         if not any(part.size for part in parts):
             raise InputError(
                 f"{listing(source.name for source in sources)}: no text is left to train on beside those "
@@ -137,12 +137,12 @@ class Corpus:
 
     @property
     def counts(self) -> NDArray[np.int64]:
-        """Of each of the teacher's tokens in the training windows."""
+        """How often each of the teacher's tokens occurs in the training windows."""
         return np.sum([part.counts for part in self.parts], axis=0)
 
 
 class Rows:
-    """The training windows, in the student's ids."""
+    """The training dataset: windows in the student's token ids."""
 
     def __init__(self, corpus: Corpus, vocabulary: Vocabulary, windower: Windower) -> None:
         self._parts, self._vocabulary = corpus.parts, vocabulary
@@ -177,9 +177,9 @@ class Rows:
 
 @dataclass(frozen=True)
 class Noise:
-    """Swaps tokens for any of the vocabulary, so that the student also meets those that are rare."""
+    """Replaces tokens with random ones from the vocabulary, so that the student also sees rare ones."""
 
-    share: float
+    fraction: float
     tokens: NDArray[np.int64]
     frame: tuple[int, int]
     """How many special tokens open and close a window."""
@@ -187,6 +187,6 @@ class Noise:
     def __call__(self, window: Ids) -> Ids:
         changed = window.copy()
         inner = changed[self.frame[0] : len(changed) - self.frame[1]]
-        swapped = np.random.random(len(inner)) < self.share
+        swapped = np.random.random(len(inner)) < self.fraction
         inner[swapped] = np.random.choice(self.tokens, swapped.sum())
         return changed

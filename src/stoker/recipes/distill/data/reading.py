@@ -1,8 +1,7 @@
-"""From a source to its texts, one at a time: lines, table columns, nested fields and data sets."""
+"""From a source to its texts, one at a time: lines, table columns, nested fields and datasets."""
 
 import contextlib
 import csv
-import dataclasses
 import functools
 import itertools
 import re
@@ -26,7 +25,6 @@ _USUAL_FIELD = "text"
 _ROWS_THAT_SHOW_COLUMNS = 20
 _MOST_TITLE_LINES = 3
 _COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w()-]+){0,2})?(?<!\.)")
-_LIST_OF_STRINGS = re.compile(r'\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 # So that a misspelt field is refused without reading all of a large file.
 _ROWS_TO_FIND_A_FIELD = 10_000
 
@@ -44,9 +42,9 @@ class Reader:
         self._oddities: Counter[tuple[str, str]] = Counter()
         self._notes: list[str] = []
         self.place = source.name
-        """Of the text that was given last."""
+        """The file and line of the last text that was yielded."""
         self.file = source.name
-        """Of the row that was given last."""
+        """The file of the last row that was yielded."""
 
     @staticmethod
     def key(text: str) -> int:
@@ -54,10 +52,10 @@ class Reader:
         return key_of(" ".join(text.casefold().split()))
 
     def cache_key(self) -> object:
-        """Changes whenever `texts` could give something else. A data set on the hub counts by its name."""
-        source, place = self._source, Path(self._source.name)
-        local = source.path is not None or place.is_absolute()
-        content = content_key(place, SUFFIXES | {".arrow"}) if local else source.dataset
+        """Changes whenever `texts` could give something else. A dataset on the hub counts by its name."""
+        source, path = self._source, Path(self._source.name)
+        local = source.path is not None or path.is_absolute()
+        content = content_key(path, SUFFIXES | {".arrow"}) if local else source.dataset
         return [content, source.subset, source.split, source.fields, source.sheet, source.cap, self._encoding]
 
     def notes(self) -> list[str]:
@@ -93,8 +91,6 @@ class Reader:
         name = found.file.name
         if found.is_blank():
             return self._of_lines(found.lines(), name) if self._keep_blank else iter(())
-        if found.kind == "text" and _LIST_OF_STRINGS.match(found.start):  # a pipe has no suffix
-            found = dataclasses.replace(found, kind="json")
         if not found.has_records and self._is_table(found):
             return self._of_table(found)
         self._notes += found.notes()
@@ -212,7 +208,7 @@ def _dataset_records(source: Source) -> Records:
     try:
         import datasets
     except ModuleNotFoundError:
-        raise InputError('A data set by name needs an extra. Run: pip install "stoker[datasets]"') from None
+        raise InputError('A dataset by name needs an extra. Run: pip install "stoker[datasets]"') from None
     folder = Path(source.name)
     try:
         if (folder / "dataset_dict.json").exists():
@@ -228,6 +224,6 @@ def _dataset_records(source: Source) -> Records:
     except Exception as error:  # the library passes on whatever its readers and the network raise
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
-            f'The data set "{source.name}" cannot be read: {cause}\n'
+            f'The dataset "{source.name}" cannot be read: {cause}\n'
             "Check its name, subset and split, and the connection."
         ) from error

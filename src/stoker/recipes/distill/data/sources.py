@@ -15,19 +15,19 @@ class Source:
     path: Path | None = None
     """A file, a folder or an archive."""
     dataset: str | None = None
-    """A Hugging Face data set, by name or folder."""
+    """A Hugging Face dataset, by name or folder."""
     subset: str | None = None
-    """Of the data set."""
+    """The dataset's configuration name."""
     split: str = "train"
-    """Of the data set."""
+    """The dataset's split."""
     field: str | tuple[str, ...] = ()
     """The columns or nested fields that hold text."""
     sheet: str | None = None
-    """Of a workbook."""
+    """The sheet of a workbook."""
     cap: int | None = None
-    """Only this many texts are read, the first."""
+    """Read only the first this many texts."""
     weight: float = 1.0
-    """How often each text comes up, against those of the other sources."""
+    """The sampling weight of each text, relative to those of the other sources."""
 
     @property
     def name(self) -> str:
@@ -49,7 +49,7 @@ def sources_of(path: Path, fields: tuple[str, ...], sheet: str | None = None) ->
         if str(path) != "-" and not path.exists():
             raise InputError(
                 f"{path}: there is no such file or folder. "
-                'A Hugging Face data set goes into a TOML file, as [[source]] and dataset = "NAME".'
+                'A Hugging Face dataset goes into a TOML file, as [[source]] and dataset = "NAME".'
             )
         return [Source(path, field=fields, sheet=sheet)]
     if not (listed := decode(_Listing, read_toml(path), str(path)).source):
@@ -65,7 +65,7 @@ def sources_of(path: Path, fields: tuple[str, ...], sheet: str | None = None) ->
 
 
 def _located(source: Source, listing: Path, number: int) -> Source:
-    """Checked, and with paths taken from where the listing lies."""
+    """Validate the source, and resolve its path from the TOML file's folder."""
     place = f"{listing}, source {number}"
     if (source.path is None) == (not source.dataset):
         raise InputError(f"{place}: give either a path or a dataset.")

@@ -17,7 +17,7 @@ from stoker.inputs.chunks import in_chunks
 from stoker.kit.holdout import Keys, Mask, hold_out
 from stoker.kit.lineage import Lineage, Trained
 from stoker.recipes.distill.config import Config
-from stoker.recipes.distill.data.prepare import NO_KEYS, Corpus, blocks, places_of, tokenized
+from stoker.recipes.distill.data.prepare import NO_KEYS, Corpus, blocks, tokenized, window_indices
 from stoker.recipes.distill.data.reading import Reader, require_fields
 from stoker.recipes.distill.data.sources import Source
 from stoker.recipes.distill.data.windows import Windower, passages
@@ -179,7 +179,7 @@ def texts_of(entries: Sequence[Entry], texts: Candidates) -> list[str]:
 
 def is_small_part(entries: Sequence[Entry], documents: Keys) -> bool:
     """Whether these documents can be held out whole: a few books could be most of the corpus."""
-    windows = sum(len(places_of(entry, NO_KEYS, documents)) for entry in entries)
+    windows = sum(len(window_indices(entry, NO_KEYS, documents)) for entry in entries)
     return windows <= _MAX_HELD_OUT_FRACTION * sum(len(entry.arrays["keys"]) for entry in entries)
 
 
@@ -217,7 +217,7 @@ def _probe_to_hold_out(
     """The probe's rows whose texts can leave training, which has to keep half of the corpus."""
     wanted, windows = _keys(probe.texts), Counter[int]()
     for entry, part in zip(entries, corpus.parts, strict=True):
-        windows.update(entry.arrays["keys"][np.setdiff1d(places_of(entry, wanted), part.held)].tolist())
+        windows.update(entry.arrays["keys"][np.setdiff1d(window_indices(entry, wanted), part.held)].tolist())
     spare_windows, shared = sum(part.size for part in corpus.parts) // 2, len(windows)
     rows: list[tuple[Texts, Any]] = []
     for texts, answer in zip(probe.rows, probe.answers, strict=True):

@@ -25,7 +25,7 @@ class Vocabulary:
         setup = json.loads(teacher.to_str())
         self._tokens = {number: token for token, number in teacher.get_vocab().items()}
         self.teacher_ids = np.array(_choose(setup, self._tokens, counts, size), np.int64)
-        """For each of the student's ids."""
+        """The teacher's id for each of the student's."""
         renumbered = {old: new for new, old in enumerate(self.teacher_ids.tolist())}
         self.tokenizer = Tokenizer.from_str(json.dumps(_pruned(setup, renumbered)))
         self._own_ids = np.full(max(self._tokens) + 1, -1, np.int32)

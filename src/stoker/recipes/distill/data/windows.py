@@ -22,12 +22,12 @@ def passages(text: str) -> Iterator[str]:
 
 class Windower:
     def __init__(self, tokenizer: Any, max_tokens: int) -> None:
-        """It takes `tokenizer` over, and turns off its truncation and padding."""
+        """Turns off truncation and padding in `tokenizer` itself."""
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.tokenizer, self.max_tokens = tokenizer, max_tokens
         example = tokenizer.encode("a")
-        own = [place for place, sequence in enumerate(example.sequence_ids) if sequence is not None]
+        own = [index for index, sequence in enumerate(example.sequence_ids) if sequence is not None]
         # The special tokens that frame every window.
         self.before: list[int] = example.ids[: own[0]] if own else example.ids[:1]
         self.after: list[int] = example.ids[own[-1] + 1 :] if own else example.ids[1:]
@@ -38,7 +38,7 @@ class Windower:
         return [found.ids for found in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
     def cut(self, ids: list[int]) -> list[Ids]:
-        """As few windows as hold all of `ids`, of even lengths, so that none is a scrap."""
+        """Split `ids` into the fewest windows that fit, of near-equal lengths."""
         count = -(-len(ids) // self.room)
         return [self.framed(ids[len(ids) * n // count : len(ids) * (n + 1) // count]) for n in range(count)]
 

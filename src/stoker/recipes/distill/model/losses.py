@@ -1,4 +1,4 @@
-"""What the student minimises: the relations' divergence, and how far its states point from the teacher's."""
+"""The student's loss: MiniLMv2's relation loss, plus a cosine loss on the hidden states."""
 
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ from stoker.recipes.distill.model.teacher import Teacher, View
 class Objective:
     teacher: Teacher
     teacher_ids: Tensor
-    """For each of the student's ids, on the teacher's device."""
+    """The teacher's id for each of the student's, on the teacher's device."""
     relation_heads: int
     hidden_weight: float
 

@@ -1,4 +1,4 @@
-"""The student: an ALBERT as transformers defines it, and the weights that it starts from."""
+"""The student: transformers' ALBERT, and its initialisation."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,12 +14,12 @@ from stoker.recipes.distill.data.vocabulary import Vocabulary
 from stoker.recipes.distill.model.teacher import Teacher, View, tapped
 
 _WORDS = "embeddings.word_embeddings.weight"
-# A layer norm follows the embeddings, so their size only decides how fast they learn.
+# A layer norm follows the embeddings, so their scale only decides how fast they learn.
 _EMBEDDING_SIZE = 0.05
 
 
 class Student(nn.Module):
-    """The ALBERT, and the fixed map from the teacher's states to those that it is to give."""
+    """The ALBERT, and a fixed projection from the teacher's hidden states to the student's targets."""
 
     axes: Tensor
 
@@ -40,7 +40,7 @@ class Student(nn.Module):
             **{f"{name}_token_id": token and number(token) for name, token in special.items()},
         )
         self.albert: Any = transformers.AlbertModel(setup)
-        # No loss reaches these two. They start so that they disturb no later fine-tuning.
+        # These two get no gradient. They start as no-ops, so as not to disturb later fine-tuning.
         nn.init.eye_(self.albert.pooler.requires_grad_(False).weight)
         nn.init.zeros_(self.albert.embeddings.token_type_embeddings.requires_grad_(False).weight)
         prepare(self.albert)
@@ -61,7 +61,7 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def start_embeddings(self, teacher: Teacher, vocabulary: Vocabulary) -> None:
-        """The teacher's word and position vectors, along the axes on which the kept words differ most."""
+        """Initialise the token and position embeddings with a PCA of the teacher's."""
         own = self.albert.embeddings
         words = teacher.word_vectors()[vocabulary.teacher_ids].cpu()
         words = words - words[vocabulary.ordinary].mean(dim=0)
@@ -73,9 +73,9 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def choose_targets(self, teacher_states: Tensor, own_states: Tensor) -> None:
-        """Project on the teacher's principal axes, turned to lie as near as can be to the student's states.
+        """Project onto the teacher's principal axes, rotated to match the student's states (Procrustes).
 
-        A turn keeps cosines, so the student's embeddings compare as the teacher's do, with no head between.
+        A rotation keeps cosines, so the student's embeddings compare as the teacher's do, with no head.
         """
         states = teacher_states.cpu()
         axes = _principal_axes(states)[:, : self.axes.shape[1]]
@@ -83,13 +83,13 @@ class Student(nn.Module):
         self.axes.copy_(axes @ left @ right)
 
     @torch.no_grad()
-    def take_over(self, stored: Mapping[str, Tensor], rows: Mapping[int, int]) -> None:
-        """An earlier student's weights. `rows` gives its id for each of our tokens that it knows."""
+    def load_matching(self, stored: Mapping[str, Tensor], rows: Mapping[int, int]) -> None:
+        """Load an earlier student's weights. `rows` maps our token ids to its own, where it has the token."""
         words = self.albert.get_input_embeddings().weight.cpu().clone()
         words[list(rows)] = stored[_WORDS][list(rows.values())]
         self.albert.load_state_dict({**stored, _WORDS: words})
 
 
 def _principal_axes(rows: Tensor) -> Tensor:
-    """[width, axis]: the right singular vectors, the strongest first; all, however few the rows."""
+    """[width, axis]: the right singular vectors, the largest first; all, however few the rows."""
     return torch.linalg.eigh(rows.double().T @ rows.double()).eigenvectors.flip(1).float()

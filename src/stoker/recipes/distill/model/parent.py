@@ -55,6 +55,6 @@ def take_over(student: Student, vocabulary: Vocabulary, parent: Parent) -> None:
         raise InputError(f"--init {parent.path} is not a student of these sizes. Pass {' '.join(flags)}.")
     theirs = Tokenizer.from_file(str(earlier.path / "tokenizer.json")).get_vocab()
     ours = vocabulary.tokenizer.get_vocab()
-    student.take_over(
+    student.load_matching(
         earlier.weights(), {ours[token]: theirs[token] for token in ours.keys() & theirs.keys()}
     )

@@ -22,7 +22,7 @@ _CHUNK_PAIRS_ELSEWHERE = 1 << 26
 _LENGTH_MULTIPLE = 4
 # How many times as much a pair costs here as in attention, which has fewer heads.
 _PAIR_COST = 16
-# Finite, so that two masked scores have a difference. It is enough, as no query's best score is below 0.
+# Finite, so that two masked logits can be subtracted. It suffices, as a query's largest logit is >= 0.
 _MASKED = -1e4
 
 
@@ -51,9 +51,9 @@ class _Relations(torch.autograd.Function):
         bits = student.new_zeros((), dtype=exact)
         gradient = student.new_empty(tokens + 1, kinds * width, dtype=exact)  # the last is for padding
         for group in group_rows(np.array(lengths), device, _LENGTH_MULTIPLE, _PAIR_COST):
-            length, real = group.real.shape[1], to_device(torch.from_numpy(group.real), device)
-            places = to_device(torch.from_numpy(group.places), device)
-            ours, theirs = (_by_head(side, places, real.to(exact), heads) for side in (student, teacher))
+            length, real = group.mask.shape[1], to_device(torch.from_numpy(group.mask), device)
+            indices = to_device(torch.from_numpy(group.indices), device)
+            ours, theirs = (_by_head(side, indices, real.to(exact), heads) for side in (student, teacher))
             slopes = torch.empty_like(ours)
             parts = ours, theirs, _mask(group, kinds * heads, ours), slopes
             size = max(1, _CHUNK_PAIRS.get(device.type, _CHUNK_PAIRS_ELSEWHERE) // length**2)
@@ -61,7 +61,7 @@ class _Relations(torch.autograd.Function):
                 bits += _divergence(own, taught, mask, slope if with_gradient else None)
             if with_gradient:
                 by_token = slopes.view(len(real), -1, length).mT.flatten(0, 1)
-                gradient.index_copy_(0, places.where(real, tokens).flatten(), by_token)
+                gradient.index_copy_(0, indices.where(real, tokens).flatten(), by_token)
         nats = math.log(2) / (kinds * heads)
         if with_gradient:
             gradient = gradient[:tokens].view(student.shape)
@@ -74,44 +74,44 @@ class _Relations(torch.autograd.Function):
 
 
 def _scale(head_width: int) -> float:
-    """Of each factor of a score. Scores are in bits, as exp2 takes a third of exp's time."""
+    """The factor on both queries and keys. Logits are in base 2, as exp2 takes a third of exp's time."""
     return math.sqrt(math.log2(math.e) / math.sqrt(head_width))
 
 
-def _by_head(values: Tensor, places: Tensor, real: Tensor, heads: int) -> Tensor:
+def _by_head(values: Tensor, indices: Tensor, real: Tensor, heads: int) -> Tensor:
     """[row and head, head's width, position], scaled, in the type of `real`, and 0 at padding.
 
     A query of zeros relates evenly to the real keys in both models, so it adds no loss and no gradient.
     """
-    head_width, (rows, length) = values.shape[2] // heads, places.shape
-    padded = values.flatten(1).index_select(0, places.flatten()).view(rows, length, -1)
+    head_width, (rows, length) = values.shape[2] // heads, indices.shape
+    padded = values.flatten(1).index_select(0, indices.flatten()).view(rows, length, -1)
     scaled = padded.mT.to(real.dtype, memory_format=torch.contiguous_format).contiguous()
     return scaled.mul_(real[:, None] * _scale(head_width)).view(-1, head_width, length)
 
 
 def _mask(group: Group, heads: int, like: Tensor) -> Tensor:
     """[row and head, key, 1], for only those last keys that are padding in some row."""
-    padding = ~group.real[:, group.real.sum(axis=1).min() :, None].repeat(heads, axis=0)
+    padding = ~group.mask[:, group.mask.sum(axis=1).min() :, None].repeat(heads, axis=0)
     return to_device(torch.from_numpy(padding), like.device).to(like.dtype) * _MASKED
 
 
-def _shifted_scores(values: Tensor, mask: Tensor) -> Tensor:
-    """[row and head, key, query], less each query's highest."""
-    scores = values.mT @ values
-    count, length, _ = scores.shape
-    scores[:, length - mask.shape[1] :] += mask
+def _shifted_logits(values: Tensor, mask: Tensor) -> Tensor:
+    """The attention logits, [row and head, key, query], less each query's maximum."""
+    logits = values.mT @ values
+    count, length, _ = logits.shape
+    logits[:, length - mask.shape[1] :] += mask
     # In two steps, as torch vectorises this only along an axis of 32 or more.
-    folded = scores.view(count, -1, _LENGTH_MULTIPLE * length).amax(dim=1).view(count, -1, length).unbind(1)
-    return scores.sub_(functools.reduce(torch.maximum, folded)[:, None])
+    folded = logits.view(count, -1, _LENGTH_MULTIPLE * length).amax(dim=1).view(count, -1, length).unbind(1)
+    return logits.sub_(functools.reduce(torch.maximum, folded)[:, None])
 
 
 def _divergence(student: Tensor, teacher: Tensor, mask: Tensor, slope: Tensor | None) -> Tensor:
-    """The chunk's summed KL in bits. The direction in which `student` lowers it goes into `slope`."""
-    ours, theirs = _shifted_scores(student, mask), _shifted_scores(teacher, mask)
-    # Log-softmax is the score less the log of the sum. The log of a softmax that has underflowed would
+    """The chunk's summed KL in bits. Its negative gradient in `student`, unscaled, goes into `slope`."""
+    ours, theirs = _shifted_logits(student, mask), _shifted_logits(teacher, mask)
+    # Log-softmax is the logit less the log of the sum. The log of a softmax that has underflowed would
     # have no gradient where the student is most wrong.
     gaps = theirs - ours
-    our_sums, their_sums = (scores.exp2_().sum(dim=1, keepdim=True) for scores in (ours, theirs))
+    our_sums, their_sums = (logits.exp2_().sum(dim=1, keepdim=True) for logits in (ours, theirs))
     theirs *= their_sums.reciprocal()
     bits = torch.dot(theirs.view(-1), gaps.view(-1)) + (our_sums / their_sums).log2_().sum()
     if slope is not None:

@@ -1,4 +1,4 @@
-"""The teacher: a frozen encoder, read as far as one layer. It is no part of the model that is saved."""
+"""The teacher: a frozen encoder that runs up to one layer. It is not saved with the student."""
 
 import contextlib
 import operator
@@ -28,7 +28,7 @@ _ADVICE = "Check the name and the connection, or pass --teacher a folder that sa
 
 @dataclass(frozen=True)
 class View:
-    """What one layer makes of a batch."""
+    """One layer's activations for a batch."""
 
     projections: Tensor
     """[token, kind, width]: the queries, the keys and the values."""
@@ -36,24 +36,24 @@ class View:
     """[token, width]: the layer's output, if that was asked for."""
 
 
-class _Enough(Exception):
-    """Ends a forward pass whose rest is not needed."""
+class _StopForward(Exception):
+    """Ends a forward pass early."""
 
 
 @contextlib.contextmanager
 def tapped(modules: Sequence[nn.Module], then_stop: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
-    """The latest output of each module, [token, width]. With `then_stop`, the last ends the pass."""
+    """Capture each module's latest output, [token, width]. With `then_stop`, the last ends the pass."""
     outputs: dict[nn.Module, Tensor] = {}
 
     def keep(module: nn.Module, inputs: object, output: Any) -> None:
         outputs[module] = (output[0] if isinstance(output, tuple) else output).squeeze(0)
         if then_stop and len(outputs) == len(modules):
-            raise _Enough
+            raise _StopForward
 
     with contextlib.ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_hook(keep))
-        stack.enter_context(contextlib.suppress(_Enough))
+        stack.enter_context(contextlib.suppress(_StopForward))
         yield outputs
 
 
@@ -92,7 +92,7 @@ class Teacher:
 
 
 def load_teacher(config: Config) -> Teacher:
-    """Whatever can be told from its settings is refused before its weights are fetched."""
+    """Checks the teacher's config before it downloads the weights."""
     name = config.teacher or TEACHER
     setup = read_config(name, _ADVICE)
     if setup.model_type not in _LAYOUTS or not is_packable(setup):

@@ -16,36 +16,36 @@ Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
 
 LEAST_HISTORY = 20
-"""The moves of its price that an asset needs before it is forecast."""
+"""The price changes that an asset needs before it gets a forecast."""
 LEAST_MARKET = 5
-"""The assets that it takes to make a market."""
+"""The fewest assets from which market features are computed."""
 OWN_FEATURES, MARKET_FEATURES = 18, 21
 SEASONS, SEASONS_AHEAD = 4, 40
 WINDOW = 64
 
 _HALF_LIVES = (2, 5, 12, 30, 80, 250, 1000)
-_LARGEST_SCORE = 8.0
+_LARGEST_Z_SCORE = 8.0
 
 
 @dataclass(frozen=True)
 class Features:
     unit: Floats
-    """[row, asset]: the usual size of a return. The network forecasts in this unit."""
-    seasoned: Flags
+    """[row, asset]: the typical size of a return, which normalises the network's inputs and outputs."""
+    has_history: Flags
     """[row, asset]: whether there is enough history for a forecast."""
-    scores: Floats
-    """[row, asset]: each return over the volatility before it; NaN where there is none."""
+    z_scores: Floats
+    """[row, asset]: each return divided by the volatility before it; NaN where there is none."""
     seasons: Floats
-    """[row + SEASONS_AHEAD, asset, 2, season]: the surprises of whole quarters before, first as they were
-    and then apart from the market. Here row t depends only on rows up to t - SEASONS_AHEAD."""
+    """[row + SEASONS_AHEAD, asset, 2, season]: unusually large moves whole quarters earlier, in the returns
+    and in their residuals from the market. Here row t depends only on rows up to t - SEASONS_AHEAD."""
     state: Floats
     """[row, asset, feature]: the asset's own features, then those that need a market."""
     past: Floats
-    """[WINDOW + row, asset]: the returns, after a window of NaN."""
+    """[WINDOW + row, asset]: the returns, left-padded with NaN."""
 
 
 def smooth(values: Floats, half_life: float) -> Floats:
-    """The exponentially weighted mean of each column so far. It passes over NaNs, and starts as NaN."""
+    """The exponentially weighted mean of each column so far. It skips NaNs, and starts as NaN."""
     known = ~np.isnan(values)
     decay = [1.0, -(0.5 ** (1 / half_life))]
     total, weight = (lfilter([1.0], decay, part, axis=0) for part in (np.where(known, values, 0.0), known))
@@ -53,28 +53,28 @@ def smooth(values: Floats, half_life: float) -> Floats:
 
 
 def before(values: Floats) -> Floats:
-    """Each row's predecessor."""
+    """Lag by one row, with NaN in the first."""
     return np.concatenate([np.full_like(values[:1], np.nan), values[:-1]])
 
 
 def describe(returns: Floats) -> Features:
     """From [row, asset] percent log returns, with NaN for those that are missing."""
     sizes = np.abs(returns)
-    seasoned = np.cumsum(sizes > 0, axis=0) >= LEAST_HISTORY
+    has_history = np.cumsum(sizes > 0, axis=0) >= LEAST_HISTORY
     # The second term keeps the unit above 0 however long a price stands still.
     unit = np.fmax((smooth(sizes, 12) + smooth(sizes, 250)) / 2, smooth(sizes, np.inf) / 10)
     unit = np.where(unit > 0, unit, np.nan)
-    scores = np.clip(returns / before(unit), -_LARGEST_SCORE, _LARGEST_SCORE)
-    market = _mean_over_assets(scores)
-    slope = smooth(scores * market, 80) / (smooth(market**2, 80) + 1e-3)
-    apart = scores - before(slope) * market
-    seasons = np.stack([_seasons(scores), _seasons(apart)], axis=2)
+    z_scores = np.clip(returns / before(unit), -_LARGEST_Z_SCORE, _LARGEST_Z_SCORE)
+    market = _mean_over_assets(z_scores)
+    slope = smooth(z_scores * market, 80) / (smooth(market**2, 80) + 1e-3)
+    residuals = z_scores - before(slope) * market
+    seasons = np.stack([_seasons(z_scores), _seasons(residuals)], axis=2)
     state = np.empty((*returns.shape, OWN_FEATURES + MARKET_FEATURES), np.float32)
-    parts = (_own_features(returns, unit), _market_features(scores, market, apart, returns, unit))
-    for place, feature in enumerate(feature for part in parts for feature in part):
-        state[..., place] = np.clip(np.nan_to_num(feature), -5, 5)
+    parts = (_own_features(returns, unit), _market_features(z_scores, market, residuals, returns, unit))
+    for index, feature in enumerate(feature for part in parts for feature in part):
+        state[..., index] = np.clip(np.nan_to_num(feature), -5, 5)
     past = np.pad(returns, ((WINDOW, 0), (0, 0)), constant_values=np.nan)
-    return Features(np.nan_to_num(unit, nan=1.0), seasoned, scores, seasons, state, past)
+    return Features(np.nan_to_num(unit, nan=1.0), has_history, z_scores, seasons, state, past)
 
 
 def _mean_over_assets(values: Floats) -> Floats:
@@ -86,9 +86,9 @@ def _log_ratio(size: Floats, usual: Floats) -> Floats:
     return 3 * np.log(size / (usual + 1e-12) + 0.05)
 
 
-def _seasons(scores: Floats) -> Floats:
+def _seasons(z_scores: Floats) -> Floats:
     """Firms report every 63 trading days, and a stock that jumped at the last reports may jump again."""
-    size = np.abs(scores) / (before(smooth(np.abs(scores), 12)) + 0.1)
+    size = np.abs(z_scores) / (before(smooth(np.abs(z_scores), 12)) + 0.1)
     large = np.clip(size - 1.5, 0, 4)
     surprises = np.pad(np.nan_to_num(large - smooth(large, 250)), ((0, SEASONS_AHEAD), (0, 0)))
     lags = np.arange(520)
@@ -120,21 +120,21 @@ def _own_features(returns: Floats, unit: Floats) -> Iterator[Floats]:
 
 
 def _market_features(
-    scores: Floats, market: Floats, apart: Floats, returns: Floats, unit: Floats
+    z_scores: Floats, market: Floats, residuals: Floats, returns: Floats, unit: Floats
 ) -> Iterator[Floats]:
     for half_life in (2, 5, 12, 30):
         yield _log_ratio(smooth(np.abs(market), half_life), smooth(np.abs(market), 250))
         yield 2 * smooth(market, half_life) * half_life**0.5
-    dispersion = _mean_over_assets(np.abs(scores - market))
+    dispersion = _mean_over_assets(np.abs(z_scores - market))
     for half_life in (2, 12):
         yield 2 * _log_ratio(smooth(dispersion, half_life), smooth(dispersion, 250))
     for half_life in (5, 30, 1000):
         yield _mean_over_assets(_log_ratio(smooth(np.abs(returns), half_life), unit))
     for half_life in (5, 30):
-        yield _log_ratio(smooth(np.abs(apart), half_life), smooth(np.abs(scores), half_life)) + 0.5
+        yield _log_ratio(smooth(np.abs(residuals), half_life), smooth(np.abs(z_scores), half_life)) + 0.5
     for half_life in (12, 80):
-        spread = np.sqrt(smooth(scores**2, half_life) * smooth(market**2, half_life))
-        together = 4 * smooth(scores * market, half_life) / (spread + 1e-6) - 2
+        spread = np.sqrt(smooth(z_scores**2, half_life) * smooth(market**2, half_life))
+        together = 4 * smooth(z_scores * market, half_life) / (spread + 1e-6) - 2
         yield together
         yield _mean_over_assets(together)
     yield smooth(market, 80) * 15

@@ -1,4 +1,4 @@
-"""Moves that may be no returns: a split, a price in another unit, or one that was carried forward.
+"""Detecting moves that are not real returns: splits, prices in another unit, and stale prices.
 
 An ONNX export holds a copy of this file, so it imports nothing of Stoker's.
 """
@@ -14,7 +14,7 @@ _LEAST_JUMP = 33.0
 _RATIOS = 100 * np.log([*range(2, 11), 12, 15, 20, 25, 30, 40, 50, 100, 1000])
 _THREE_FOR_TWO, _BEYOND_BELIEF = -100 * np.log(1.5), 100 * np.log(12)
 _UNITS = 100 * np.log([10, 100, 1000])
-_HALF_LIFE, _FELT_SHARE = 250, 0.1
+_HALF_LIFE, _FELT_FRACTION = 250, 0.1
 
 
 class Jump(NamedTuple):
@@ -29,14 +29,14 @@ class Jump(NamedTuple):
 
 class Settled(NamedTuple):
     returns: Floats
-    mended: list[Jump]
+    fixed: list[Jump]
     masked: list[Jump]
     doubts: list[Jump]
-    """Those that only the user can settle."""
+    """The ambiguous ones, which the user must decide on."""
 
 
 def stale(returns: Floats) -> Flags:
-    """[row, asset]: the tenth unchanged price in a row, and those after it. They would pass for calm."""
+    """[row, asset]: unchanged prices from the tenth in a row on, which would look like low volatility."""
     still = np.cumsum(returns == 0, axis=0)
     at_last_move = np.maximum.accumulate(still * (np.abs(returns) > 0), axis=0)
     return (returns == 0) & (still - at_last_move >= STALE_ROWS)
@@ -51,14 +51,14 @@ def too_cheap_to_split(levels: Floats) -> Flags:
 def settle(returns: Floats, cheap: Flags, jumps: str | None, first: int, felt: bool = True) -> Settled:
     """[row, asset] returns without splits and spikes. `jumps` is "real", "splits", or None if not known.
 
-    A jump that may be either is a doubt from the row `first` on, and, with `felt`, while it still weighs on
-    the volatility there. An older one is masked, which suits both readings.
+    An ambiguous jump goes into `doubts` if it is in row `first` or later or, with `felt`, if it still
+    affects the volatility there. An older one is masked, which is safe either way.
     """
     found = Settled(returns.copy(), [], [], [])
     for jump in [] if jumps == "real" else _find(returns, cheap):
         if jumps == "splits" or jump.undone:
             found.returns[jump.row, jump.asset] = jump.rest
-            found.mended.append(jump)
+            found.fixed.append(jump)
         elif jump.row >= first or (felt and _is_felt(jump, returns[:, jump.asset], first)):
             found.doubts.append(jump)
         else:
@@ -71,7 +71,8 @@ def _is_felt(jump: Jump, returns: Floats, first: int) -> bool:
     weights, past = 0.5 ** (np.arange(first, -1, -1) / _HALF_LIFE), returns[: first + 1]
     ordinary = weights @ np.where(np.abs(past) < _LEAST_JUMP, past**2, 0)
     return (
-        weights[jump.row] * jump.move**2 > _FELT_SHARE * ordinary and not np.isnan(returns[first - 1 :]).all()
+        weights[jump.row] * jump.move**2 > _FELT_FRACTION * ordinary
+        and not np.isnan(returns[first - 1 :]).all()
     )
 
 
@@ -81,7 +82,7 @@ def _find(returns: Floats, cheap: Flags) -> list[Jump]:
     if not (sizes > _LEAST_JUMP).any():
         return []
     ordinary = np.minimum(sizes, _LEAST_JUMP)
-    # A jump must not count for its own measure, and the first rows have no moves before them.
+    # A jump must not inflate its own baseline, and the first rows have no moves before them.
     early, typical = np.cumsum(sizes >= 0, axis=0) <= 10, np.ma.median(np.ma.masked_invalid(sizes), axis=0)
     usual = np.nan_to_num(np.where(early, 1.3 * np.ma.filled(typical, 0), before(smooth(ordinary, 30))))
     padded = np.pad(returns, ((1, 1), (0, 0)), constant_values=np.nan)

@@ -1,4 +1,4 @@
-"""Returns by time and asset, and what looks wrong in them."""
+"""The panel of returns by time and asset, and cleaning it of splits and stale prices."""
 
 from dataclasses import dataclass, replace
 
@@ -67,7 +67,7 @@ class Panel:
 
 
 def without_jumps(panel: Panel, jumps: str | None, first: int, say: Say, felt: bool = True) -> Panel:
-    """With splits and spikes mended or masked. The arguments are those of `jumps.settle`."""
+    """With splits and spikes fixed or masked. The arguments are those of `jumps.settle`."""
 
     def named(some: list[Jump]) -> str:
         return listing(
@@ -82,7 +82,7 @@ def without_jumps(panel: Panel, jumps: str | None, first: int, say: Say, felt: b
             f"{panel.name}: a split or a change of unit, or a real move? {named(found.doubts)}. "
             "Pass --jumps splits to take them out, or --jumps real to keep them."
         )
-    told = {"took out splits or spikes": found.mended, "masked old moves that may be splits": found.masked}
+    told = {"took out splits or spikes": found.fixed, "masked old moves that may be splits": found.masked}
     for what in filter(told.get, told):
         say(f"{panel.name}: {what} (--jumps real keeps them): {named(told[what])}")
     return replace(panel, returns=found.returns)

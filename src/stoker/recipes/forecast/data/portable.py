@@ -32,7 +32,7 @@ def build(
     if columns := sorted({jump.asset for jump in settled.doubts}):
         raise ValueError(f'The columns {columns} jump as at a split. Pass jumps="splits" or jumps="real".')
     features = describe(settled.returns)
-    if len(lacking := np.flatnonzero(~features.seasoned[-1] | np.isnan(levels[-1]))):
+    if len(lacking := np.flatnonzero(~features.has_history[-1] | np.isnan(levels[-1]))):
         raise ValueError(
             f"The columns {lacking.tolist()} need a last price, and {LEAST_HISTORY} moves up to it."
         )

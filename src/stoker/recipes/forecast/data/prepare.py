@@ -1,4 +1,4 @@
-"""Splitting a history by time, and cutting windows and targets out of it."""
+"""Splitting a history by time into training, validation and test, and cutting windows and targets."""
 
 import functools
 from typing import NamedTuple
@@ -27,7 +27,7 @@ Rows = NDArray[np.int64]
 Splits = dict[str, Rows]
 """The origins of "train", "val" and perhaps "test"."""
 
-_VAL_SHARE = 0.15
+_VAL_FRACTION = 0.15
 _LEAST_ORIGINS = {"train": 30, "val": 5, "test": 1}
 _WORDS = {"train": "training", "val": "validation", "test": "test"}
 
@@ -36,7 +36,7 @@ class Windows(NamedTuple):
     inputs: tuple[Tensor, Tensor, Tensor]
     """The network's window, state and seasons."""
     unit: Tensor
-    """[row, 1]: the usual size of a return."""
+    """[row, 1]: the typical size of a return."""
     followed: Tensor
     """[row, step]: the returns, NaN for those that are missing."""
 
@@ -45,25 +45,25 @@ class History:
     """A panel with its features. An origin is a row; its targets are the returns of the rows after it."""
 
     def __init__(self, panel: Panel, horizon: int, market: bool = True) -> None:
-        """Without `market`, each asset is seen alone, as by a model that was trained on few."""
+        """Without `market`, the market features are zero, as for a model that was trained on few assets."""
         self.panel, self.horizon = panel, horizon
         self._features = features = describe(panel.returns)
         if not market:
             features.state[..., OWN_FEATURES:] = 0
         self.unit = features.unit
-        self.ready = features.seasoned & panel.quoted  # [row, asset]: whether it gets a forecast
+        self.ready = features.has_history & panel.quoted  # [row, asset]: whether it gets a forecast
         self._returns = np.pad(panel.returns, ((0, horizon), (0, 0)), constant_values=np.nan)
         self._tables: dict[torch.device, list[Tensor]] = {}
 
     @functools.cached_property
     def components(self) -> Floats:
-        return running_components(self._features.scores)
+        return running_components(self._features.z_scores)
 
     def has_market(self, origins: Rows) -> bool:
         return bool(self._features.state[origins, 0, -1].mean() > 0.1)
 
     def windows(self, rows: Tensor, assets: Tensor, alone: Tensor | None = None) -> Windows:
-        """Cut on the device of the arguments, with no wait for it. `alone` hides the market from some."""
+        """Gathered on the arguments' device, without a sync. `alone` masks the market features of a row."""
         if (device := rows.device) not in self._tables:
             own = self._features
             tables = map(torch.from_numpy, (own.past, own.state, own.seasons, own.unit, self._returns))
@@ -91,7 +91,7 @@ class History:
         return self.ready[origins] & (known[origins + self.horizon] > known[origins])
 
     def origins(self, start: int, stop: int) -> Rows:
-        """Those whose targets all lie in the rows from `start` to before `stop`. The rest is purged."""
+        """The origins whose targets all lie in rows `start` to `stop` (exclusive). The rest are purged."""
         rows = np.arange(max(start - 1, 0), max(stop - self.horizon, 0))
         return rows[self.scorable(rows).any(axis=1)]
 
@@ -108,7 +108,7 @@ def split_rows(
         if when is not None:
             starts[name] = panel.first_row_from(when, f"--{name}-from")
     end, trained = starts.get("test", len(panel.times)), inherited.trained.rows_in(panel)
-    usual = end - max(round(_VAL_SHARE * end), config.horizon + _LEAST_ORIGINS["val"])
+    usual = end - max(round(_VAL_FRACTION * end), config.horizon + _LEAST_ORIGINS["val"])
     if (val := starts.get("val", max(usual, min(trained, end - 1), 0))) >= end and end < len(panel.times):
         raise InputError("Validation has to begin before the test. Give an earlier --val-from.")
     rows = {"train": range(val), "val": range(val, end)}
@@ -140,5 +140,5 @@ def split_origins(history: History, rows: dict[str, range]) -> Splits:
 
 
 def thinned(origins: Rows, most: int) -> Rows:
-    """Evenly spaced, and at most so many."""
+    """An evenly spaced subsample of at most `most` origins."""
     return origins[:: -(-len(origins) // max(most, 1))]

@@ -44,7 +44,7 @@ class Reader:
     def __init__(
         self, form: Format, say: Say, encoding: str | None = None, sheet: str | None = None, asks: bool = True
     ) -> None:
-        """Unless it `asks`, the reading is not checked against the data, and no hole is masked."""
+        """Without `asks`, the sanity checks are skipped, and returns across missing rows are not masked."""
         self._form, self._say, self._encoding, self._sheet, self._asks = form, say, encoding, sheet, asks
         self._tables = TableReader(form, asks)
 
@@ -227,7 +227,7 @@ def _spelt_alike(parts: Parts) -> Parts:
 
 
 def _on_one_clock(parts: Parts) -> Parts:
-    """Days, whenever each exchange opens; but UTC if an asset has several prices in a day."""
+    """Use dates for daily data, whatever the time zone, and UTC if an asset has intraday prices."""
     if not parts[0][0].dated:
         return parts
     if any(

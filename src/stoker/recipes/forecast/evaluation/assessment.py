@@ -9,8 +9,8 @@ from stoker.kit.summary import ScoredOn, Summary, Verdict, relation
 from stoker.recipes.forecast.data.features import Flags, Floats
 from stoker.recipes.forecast.data.prepare import History, Rows, thinned
 from stoker.recipes.forecast.evaluation import baselines, metrics
+from stoker.recipes.forecast.model.forecasts import Forecasts, forecasts_at
 from stoker.recipes.forecast.model.network import LEVELS, Forecaster
-from stoker.recipes.forecast.model.outlook import Outlook, outlook_at
 from stoker.recipes.forecast.model.risk import Sampler
 
 MOST_TARGETS = 400_000
@@ -27,12 +27,12 @@ def scored_origins(history: History, origins: Rows) -> Rows:
 def report(model: Forecaster, history: History, every_origin: Rows, split: str) -> Summary:
     origins = scored_origins(history, every_origin)
     targets = history.all_targets(origins)  # [origin, asset, step]
-    own, references = outlook_at(model, history, origins), baselines.outlooks(history, origins)
+    own, references = forecasts_at(model, history, origins), baselines.outlooks(history, origins)
     outlooks, known = {"model": own, **references}, ~np.isnan(targets)
-    losses = {name: _losses(outlook, targets) for name, outlook in outlooks.items()}
+    losses = {name: _losses(forecasts, targets) for name, forecasts in outlooks.items()}
     assert own.quantiles is not None
     losses["quantile head"] = {"pinball": metrics.pinball(targets, own.quantiles, LEVELS)}
-    quantiles = {name: outlook.marginals[:, :, 0].quantiles(LEVELS) for name, outlook in outlooks.items()}
+    quantiles = {name: forecasts.marginals[:, :, 0].quantiles(LEVELS) for name, forecasts in outlooks.items()}
     quantiles["quantile head"] = own.quantiles[:, :, 0]
     scores = {
         name: {key: float(values[known].mean()) for key, values in losses[name].items()} for name in losses
@@ -40,8 +40,8 @@ def report(model: Forecaster, history: History, every_origin: Rows, split: str) 
     if len(history.panel.assets) * history.horizon > 1:
         outlooks["independent"] = own.independent()
     portfolio = {}
-    for name, outlook in outlooks.items():
-        energies, portfolio[name] = _by_paths(outlook, targets)
+    for name, forecasts in outlooks.items():
+        energies, portfolio[name] = _by_paths(forecasts, targets)
         scores.setdefault(name, {})["energy"] = float(energies.mean())
     overlap = math.ceil(history.horizon * len(origins) / len(every_origin))
     gains = {
@@ -84,8 +84,8 @@ def _fraction_by_step(flags: Any, known: Any) -> list[float]:
     return ((flags & known).sum(axis=(0, 1)) / np.maximum(known.sum(axis=(0, 1)), 1)).tolist()
 
 
-def _losses(outlook: Outlook, targets: Floats) -> dict[str, Floats]:
-    own = outlook.marginals
+def _losses(forecasts: Forecasts, targets: Floats) -> dict[str, Floats]:
+    own = forecasts.marginals
     pinball = metrics.pinball(targets, own.quantiles(LEVELS), LEVELS)
     return {"nll": own.nll(targets), "crps": own.crps(targets), "pinball": pinball}
 
@@ -105,16 +105,16 @@ def _first_step(targets: Floats, quantiles: Floats) -> dict[str, float]:
     }
 
 
-def _by_paths(outlook: Outlook, targets: Floats) -> tuple[Floats, dict[str, float]]:
+def _by_paths(forecasts: Forecasts, targets: Floats) -> tuple[Floats, dict[str, float]]:
     """Each origin's energy score, and the breaches of a portfolio of the assets that have targets."""
     energies, first, whole = [], [], []
-    for origin, ready in enumerate(outlook.ready):
+    for origin, ready in enumerate(forecasts.ready):
         values = targets[origin, ready]
-        known, paths = ~np.isnan(values), outlook.paths(origin, _PATHS, seed=0)
+        known, paths = ~np.isnan(values), forecasts.paths(origin, _PATHS, seed=0)
         energies.append(metrics.energy_score(values[known], paths[known]))
-        sampler = outlook.sampler(origin, _CLOSE_CALL_PATHS)
+        sampler = forecasts.sampler(origin, _CLOSE_CALL_PATHS)
         if (held := known[:, 0]).any():
-            draws = outlook.paths(origin, _FIRST_STEPS, seed=1, steps=1)
+            draws = forecasts.paths(origin, _FIRST_STEPS, seed=1, steps=1)
             first.append(_breaches(sampler, held, values[:, :1], draws, (0.01, 0.05)))
         if (held := known.all(axis=1)).any():
             whole += _breaches(sampler, held, values, paths, (0.05,))

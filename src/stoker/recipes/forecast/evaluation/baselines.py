@@ -10,8 +10,8 @@ from scipy.optimize import minimize_scalar
 from stoker.recipes.forecast.data.features import Floats, before, smooth
 from stoker.recipes.forecast.data.prepare import History, Rows
 from stoker.recipes.forecast.model.copula import Copula
-from stoker.recipes.forecast.model.outlook import Outlook
-from stoker.recipes.forecast.model.student import LEAST_NU, StudentT
+from stoker.recipes.forecast.model.forecasts import Forecasts
+from stoker.recipes.forecast.model.student_t import LEAST_NU, StudentT
 
 EWMA, GJR = "EWMA-t", "GJR-GARCH-t"
 RECENT_ROWS = 13 * 252
@@ -19,13 +19,13 @@ _DECAY = 0.94
 _MIN_ROWS_FOR_GARCH = 100
 
 
-def outlooks(history: History, origins: Rows) -> dict[str, Outlook]:
+def outlooks(history: History, origins: Rows) -> dict[str, Forecasts]:
     """Both get a Gaussian copula with the running correlation, for a fair comparison of joint paths."""
     ewma = _ewma(history, origins)
     copula = Copula.of_components(torch.from_numpy(history.components[origins]), history.horizon)
     times, ready = history.panel.times[origins].astype(np.int64), history.ready[origins]
     found = {EWMA: ewma, GJR: _gjr(history, origins, ewma)}
-    return {name: Outlook(times, ready, marginals, copula) for name, marginals in found.items()}
+    return {name: Forecasts(times, ready, marginals, copula) for name, marginals in found.items()}
 
 
 def _scale(variance: Floats, nu: float) -> Floats:

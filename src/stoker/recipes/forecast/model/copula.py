@@ -5,7 +5,7 @@ Its latent value for asset a at step h is
     loadings[a] · factors[h] + lasting[a, h] · drift[a] + noise[a, h] · own[a, h]
 
 where each factor is correlated over the steps, and drift and own are independent normals. Under the
-Student-t, all of an origin's values are divided by one root of a chi-square.
+Student-t, all of an origin's values are divided by the root of one chi-square.
 """
 
 import math
@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.recipes.forecast.data.features import Floats
-from stoker.recipes.forecast.model import student
+from stoker.recipes.forecast.model.student_t import from_normal, to_normal
 
 COMPONENTS = 4
 _TRACKED, _HALF_LIFE = 12, 120
@@ -27,7 +27,7 @@ _TRACKED, _HALF_LIFE = 12, 120
 def running_components(scores: Floats) -> Floats:
     """[row, asset, component]: each asset's correlation with the leading principal components so far.
 
-    Every row updates a low-rank root of the weighted covariance, so no matrix of assets by assets arises.
+    Every row updates a low-rank factor of the weighted covariance, so no matrix of assets by assets arises.
     """
     values, decay = np.clip(np.nan_to_num(scores), -4, 4), 0.5 ** (1 / _HALF_LIFE)
     found = np.empty((*values.shape, COMPONENTS), np.float32)
@@ -38,7 +38,7 @@ def running_components(scores: Floats) -> Floats:
         root[:, 0] = today
         root = root @ np.linalg.eigh(root.T @ root)[1]
         variance = decay * variance + today**2
-        # The constant is a few rows' worth of doubt, which keeps a short history from looking certain.
+        # The constant shrinks the correlations of a short history towards 0.
         found[row] = root[:, : -COMPONENTS - 1 : -1] / np.sqrt(variance + 5)[:, None]
     # The sign of a component is arbitrary. Fix it, or the same seed would give other paths after rounding.
     return found * np.where((found**3).sum(axis=1, keepdims=True) < 0, np.float32(-1), np.float32(1))
@@ -55,7 +55,7 @@ class Copula:
     noise: Tensor
     """[origin, asset, step]"""
     serial: Tensor
-    """[origin, step, step]: a root of each factor's correlation over the steps."""
+    """[origin, step, step]: a Cholesky factor of each factor's correlation over the steps."""
     nu: Tensor | None
     """[origin]; None for the Gaussian."""
 
@@ -93,13 +93,6 @@ class Copula:
         found[assets, :, torch.arange(len(assets))] += self._own()[0, assets, steps]
         return found
 
-    def correlation(self) -> Tensor:
-        """[origin, asset, step, asset, step], in full."""
-        common = torch.einsum(
-            "oak,obk,ohs,ogs->oahbg", self.loadings, self.loadings, self.serial, self.serial
-        )
-        return common + torch.einsum("oahg,ab->oahbg", self._own(), torch.eye(common.shape[1]).to(common))
-
     def _own(self) -> Tensor:
         return self.lasting[..., None] * self.lasting[..., None, :] + self.noise.square().diag_embed()
 
@@ -109,7 +102,7 @@ class Copula:
         if self.nu is None:
             squares, log_determinant = self._solve(scores, known)
             return (scores.square().sum((1, 2)) - squares - log_determinant) / 2
-        nu, values = self.nu, student.from_normal(scores.flatten(1), self.nu).view_as(scores)
+        nu, values = self.nu, from_normal(scores.flatten(1), self.nu).view_as(scores)
         squares, log_determinant = self._solve(values, known)
         half = torch.lgamma(nu / 2)
         constant = torch.lgamma((nu + count) / 2) - half - count * (torch.lgamma((nu + 1) / 2) - half)
@@ -135,10 +128,10 @@ class Copula:
         log_determinant = log_determinant + 2 * root.diagonal(dim1=1, dim2=2).log().sum(1)
         return (values * solved).sum((1, 2)) - explained, log_determinant
 
-    def normal_draws(self, count: int, chance: np.random.Generator) -> Tensor:
+    def normal_draws(self, count: int, rng: np.random.Generator) -> Tensor:
         """[asset, step, sample] draws with the first origin's correlation, on the CPU."""
         (assets, steps), factors = self.noise.shape[1:], self.loadings.shape[-1]
-        generator = torch.Generator().manual_seed(int(chance.integers(1 << 62)))
+        generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
         normal = torch.randn(assets * (steps + 1) + factors * steps, count, generator=generator)
         own, drift, common = normal.split([assets * steps, assets, factors * steps])
         common = (self.serial[0] @ common.view(factors, steps, count)).flatten(1)
@@ -147,18 +140,18 @@ class Copula:
         values.addcmul_(self.noise[0, ..., None], own.view_as(values))
         return values
 
-    def draw(self, count: int, chance: np.random.Generator) -> Tensor:
+    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
         """[asset, step, sample] normal scores of the first origin."""
-        values = self.normal_draws(count, chance)
+        values = self.normal_draws(count, rng)
         if self.nu is None:
             return values
         nu = float(self.nu[0])
-        values *= torch.from_numpy(np.sqrt(nu / chance.chisquare(nu, count))).float()
-        return student.to_normal(values.flatten(), self.nu[0]).view_as(values)
+        values *= torch.from_numpy(np.sqrt(nu / rng.chisquare(nu, count))).float()
+        return to_normal(values.flatten(), self.nu[0]).view_as(values)
 
 
 class CopulaHead(nn.Module):
-    """From the assets' hidden states to a copula. It starts out as the running correlation."""
+    """From the assets' hidden states to a copula. It is initialised to the running correlation."""
 
     def __init__(self, inputs: int, horizon: int, student_t: bool, width: int = 16) -> None:
         super().__init__()
@@ -196,8 +189,8 @@ class CopulaHead(nn.Module):
 
 def _autoregressive_root(carried: Tensor, steps: int) -> Tensor:
     """The Cholesky factor of the correlations carried ** |i - j|."""
-    places = torch.arange(steps, device=carried.device)
+    indices = torch.arange(steps, device=carried.device)
     # Not cumprod, whose backward pass waits for the device to look for zeros.
-    powers = carried[:, None, None] ** (places[:, None] - places).clamp(min=0)
-    fresh = torch.where(places == 0, 1.0, (1 - carried[:, None].square()).sqrt())
+    powers = carried[:, None, None] ** (indices[:, None] - indices).clamp(min=0)
+    fresh = torch.where(indices == 0, 1.0, (1 - carried[:, None].square()).sqrt())
     return powers.tril() * fresh[:, None]

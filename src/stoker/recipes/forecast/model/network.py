@@ -1,38 +1,38 @@
-"""The network: a linear rule over volatility features, which a transformer over the window corrects."""
+"""The network: a linear model of volatility features, plus a correction by a transformer on the window."""
 
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from scipy.stats import t as student_t
+from scipy import stats
 from torch import Tensor, nn
 
 from stoker.nn.transfers import to_device
 from stoker.nn.transformer import Block
 from stoker.recipes.forecast.data.features import MARKET_FEATURES, OWN_FEATURES, SEASONS, WINDOW
 from stoker.recipes.forecast.model.copula import CopulaHead
-from stoker.recipes.forecast.model.student import LEAST_NU
+from stoker.recipes.forecast.model.student_t import LEAST_NU
 
 LEVELS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975, 0.99)
 RISK_LEVELS = LEVELS[:3]
 SCALE_FLOOR = 0.05
-"""As a share of the usual size of a return."""
+"""As a fraction of the typical size of a return."""
 
 _PATCH = 16
 _FEATURES = OWN_FEATURES + MARKET_FEATURES
-# Market features are the same for all assets of a day, so without noise a network recognises the day.
+# Market features are the same for all assets of a day, so without noise the network memorises the day.
 _NOISE = (0.1,) * OWN_FEATURES + (1.0,) * MARKET_FEATURES
 _CORRECTION = 0.3
 _FADING = (1.0, 0.9, 0.6)
 
 
 def constant(values: tuple[float, ...], like: Tensor) -> Tensor:
-    """As `like.new_tensor`, which would wait for the device."""
+    """As `like.new_tensor`, which would synchronise with a GPU."""
     return to_device(torch.tensor(values, dtype=like.dtype), like.device)
 
 
 class Marginal(NamedTuple):
-    """In units of the usual size of a return. The first three are [row, step]."""
+    """In units of the typical size of a return. The first three are [row, step]."""
 
     mu: Tensor
     scale: Tensor
@@ -61,13 +61,13 @@ class Marginals(nn.Module):
         self.seasons = nn.Linear(SEASONS, 2, bias=False)
         self.volatility = nn.Linear(width, 1)
         self.centres = nn.Parameter(torch.zeros(2))  # the mean and the median: no skill in direction
-        self.log_gaps = nn.Parameter(torch.tensor(student_t.ppf(LEVELS, 5)).float().diff().log())
+        self.log_gaps = nn.Parameter(torch.tensor(stats.t.ppf(LEVELS, 5)).float().diff().log())
         self.correction.weight.data *= 0.1
         for parameter in (self.correction.bias, *self.rule.parameters(), self.seasons.weight):
             nn.init.zeros_(parameter)
 
     def forward(self, window: Tensor, state: Tensor, seasons: Tensor) -> Marginal:
-        """`window` is [row, WINDOW] returns with NaN for gaps, and `seasons` [row, step, season]."""
+        """`window` is [row, WINDOW] returns with NaN if missing, and `seasons` [row, step, season]."""
         values = window.nan_to_num(0.0).asinh()
         patches = torch.stack([values, values.abs() - 0.7, window.isnan().float()], -1)
         tokens = self.patches(patches.unflatten(1, (-1, _PATCH)).flatten(2)) + self.positions

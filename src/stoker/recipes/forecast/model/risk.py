@@ -1,8 +1,8 @@
 """Quantiles and expected shortfall of sums of returns, which have no closed form.
 
-Weighted paths fill a histogram, and are doubled until their batches agree. Sums are symmetric under both
-copulas, so only their distance from the centre is tallied. Beside each sum goes its linear likeness, whose
-figures are known exactly: the error that the paths make there is taken out (a control variate).
+Weighted paths fill a histogram, and their number doubles until the standard error is small. Sums are
+symmetric under both copulas, so only their distance from the centre is counted. Each sum's linear
+approximation, whose quantiles are known exactly, serves as a control variate.
 """
 
 import functools
@@ -20,10 +20,10 @@ from stoker.recipes.forecast.data.features import Floats
 from stoker.recipes.forecast.model.copula import Copula
 from stoker.recipes.forecast.model.network import LEVELS, RISK_LEVELS
 from stoker.recipes.forecast.model.sampling import BLOCK, Joint, Paths, Spherical, ToReturns
-from stoker.recipes.forecast.model.student import StudentT
+from stoker.recipes.forecast.model.student_t import StudentT
 
 _BATCHES, _FIRST_PATHS, _MOST_PATHS = 16, 1 << 12, 1 << 22
-# Of the worst figure of a sum. Batches of Sobol points differ more than their whole errs.
+# The target relative standard error of a sum's worst figure. Batches of Sobol points overestimate it.
 _ERROR_OF_ASSETS, _ERROR_OF_PORTFOLIOS = 0.003, 0.0025
 _TAILS = 2 * np.array([level for level in LEVELS if level < 0.5])
 _FIGURES = len(_TAILS) + len(RISK_LEVELS)
@@ -33,7 +33,7 @@ _VALUES_A_PASS, _SUMS_AT_ONCE = 1 << 17, 128
 Draw = Callable[[Tensor, Paths], Paths]
 """From the numbers of some groups, and spherical points, to [group + 1, sum, path] values.
 
-The last group is the linear likeness, in the copula's standard t or normal.
+The last group is the control variate, in the copula's standard t or normal.
 """
 
 
@@ -57,7 +57,7 @@ class Sampler:
     """[asset, step]"""
     copula: Copula
     samples: int | None = None
-    """A fixed number of paths, in place of as many as the figures need."""
+    """A fixed number of paths, instead of as many as the target error needs."""
     seed: int = 0
 
     def cumulative(self) -> Risk:
@@ -68,9 +68,9 @@ class Sampler:
         def draw(steps: range, group: Tensor, points: Paths) -> Paths:
             latent = roots[group, : steps.stop, : steps.stop] @ points.values
             sums = _sums(steps)
-            likeness = F.normalize(sums) @ points.values
+            control = F.normalize(sums) @ points.values
             return points._replace(
-                values=torch.cat([sums @ to_returns(latent, group, steps.stop), likeness[None]])
+                values=torch.cat([sums @ to_returns(latent, group, steps.stop), control[None]])
             )
 
         found = np.empty((assets, horizon, _FIGURES))
@@ -110,16 +110,16 @@ class Sampler:
     def _weighted(self, weights: Floats, steps: int, sums: Tensor) -> Floats:
         """[sum, figure]. `sums` is [sum, step], and the paths have so many latent `steps`."""
         size, marginals = np.abs(weights).max(), self.marginals[:, : sums.shape[1]]
-        shares, to_returns = torch.from_numpy(weights / size).float(), ToReturns(marginals, self.copula)
+        scaled, to_returns = torch.from_numpy(weights / size).float(), ToReturns(marginals, self.copula)
         slopes = (marginals.quantiles((0.95,))[..., 0] - marginals.mu)[:, :steps]
-        linear = shares[:, None] * torch.from_numpy(slopes / slopes.max()).float()
+        linear = scaled[:, None] * torch.from_numpy(slopes / slopes.max()).float()
         joint = Joint(self.copula.part(slice(None), steps=steps), linear, self.seed)
         added = sums if steps > 1 else torch.ones(len(sums), 1)
         standard = added / (added @ joint.root).norm(dim=1, keepdim=True)
 
         def draw(_: Tensor, points: Paths) -> Paths:
             paths = joint(points)
-            returns = torch.tensordot(shares, to_returns(paths.values, slice(None), sums.shape[1]), 1)
+            returns = torch.tensordot(scaled, to_returns(paths.values, slice(None), sums.shape[1]), 1)
             return paths._replace(values=torch.stack([sums @ returns, standard @ joint.sums(paths.values)]))
 
         return size * self._spreads(draw, 1, steps, marginals.mu.size, _ERROR_OF_PORTFOLIOS)[0]
@@ -194,8 +194,8 @@ class _Histogram:
         """With these, there are `count` paths."""
         for paths in passes:
             bins = paths.values.abs_().div_(self._typical).add_(1).log_().mul_(1 / _BIN).clamp_(max=_BINS - 1)
-            places = bins.long().add_(paths.numbers // (count // _BATCHES) * _BINS)
-            self._weights.flatten(2).scatter_add_(-1, places, paths.weights.expand_as(bins))
+            indices = bins.long().add_(paths.numbers // (count // _BATCHES) * _BINS)
+            self._weights.flatten(2).scatter_add_(-1, indices, paths.weights.expand_as(bins))
         self.count = count
 
     def make_room(self, groups: Tensor) -> None:
@@ -212,10 +212,10 @@ class _Histogram:
         return figures[:-1] * (known / figures[-1]) ** slopes, errors
 
 
-def _estimates(chances: Floats) -> tuple[Floats, Floats]:
+def _estimates(probabilities: Floats) -> tuple[Floats, Floats]:
     """From [..., batch, bin] to the [..., figure] estimates, and each batch's relative miss of them."""
     sizes = np.expm1((np.arange(_BINS) + 0.5) * _BIN)
-    beyond = np.log((chances.mean(-2) @ _kernel()).clip(1e-12))  # [..., edge]
+    beyond = np.log((probabilities.mean(-2) @ _kernel()).clip(1e-12))  # [..., edge]
     edge = (beyond[..., None, :] < np.log(_TAILS)[:, None]).argmax(-1).clip(1)
     inner, outer = (np.take_along_axis(beyond, at, -1) for at in (edge - 1, edge))
     quantiles = np.expm1((edge - (np.log(_TAILS) - outer) / (inner - outer)) * _BIN)
@@ -223,7 +223,7 @@ def _estimates(chances: Floats) -> tuple[Floats, Floats]:
     # To the first order, what each bin adds to each figure.
     slopes = (1 + quantiles) * _BIN / (_TAILS * (inner - outer))
     effects = [_kernel().T[edge] * slopes[..., None], np.maximum(sizes - rare[..., None], 0) / tails]
-    by_batch = chances @ np.concatenate(effects, -2, dtype=np.float32).swapaxes(-1, -2)
+    by_batch = probabilities @ np.concatenate(effects, -2, dtype=np.float32).swapaxes(-1, -2)
     mean = by_batch.mean(-2)
     figures = np.concatenate([quantiles, rare + mean[..., len(_TAILS) :]], -1)
     return figures, (by_batch - mean[..., None, :]) / figures[..., None, :]

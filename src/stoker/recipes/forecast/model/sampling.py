@@ -15,11 +15,11 @@ from torch import Tensor
 
 from stoker.recipes.forecast.data.features import Floats
 from stoker.recipes.forecast.model.copula import Copula
-from stoker.recipes.forecast.model.student import LARGEST_NORMAL_SCORE, StudentT, from_normal, to_normal
+from stoker.recipes.forecast.model.student_t import LARGEST_NORMAL_SCORE, StudentT, from_normal, to_normal
 
 BLOCK = 1 << 14
 _TABLE_POINTS = 256
-_JUMP_CHANCE, _PATHS_A_JUMP = 0.01, 8
+_JUMP_PROBABILITY, _PATHS_A_JUMP = 0.01, 8
 
 
 class Paths(NamedTuple):
@@ -28,7 +28,7 @@ class Paths(NamedTuple):
     weights: Tensor
     """[path]: their sum over the first n numbers is n, on average."""
     numbers: Tensor
-    """[path]: the place in the sequence."""
+    """[path]: the index in the Sobol sequence."""
 
 
 def _latent(scores: Tensor, copula: Copula) -> Tensor:
@@ -36,7 +36,7 @@ def _latent(scores: Tensor, copula: Copula) -> Tensor:
 
 
 class ToReturns:
-    """From the copula's latent values to returns less their centre, by a table of the ratio of the two."""
+    """Maps the copula's latent values to centred returns, by a lookup table of their ratio."""
 
     def __init__(self, marginals: StudentT, copula: Copula) -> None:
         self._per_log = _TABLE_POINTS / float(_latent(torch.tensor([LARGEST_NORMAL_SCORE]), copula).log1p())
@@ -47,8 +47,8 @@ class ToReturns:
 
     def __call__(self, latent: Tensor, assets: Tensor | slice, steps: int) -> Tensor:
         """[asset, step, path]. `latent` has as many steps, or one that serves them all."""
-        places = latent.abs().add_(1).log_().mul_(self._per_log).clamp_(max=_TABLE_POINTS - 1).long()
-        return self._ratios[assets, :steps].gather(-1, places.expand(-1, steps, -1)).mul_(latent)
+        indices = latent.abs().add_(1).log_().mul_(self._per_log).clamp_(max=_TABLE_POINTS - 1).long()
+        return self._ratios[assets, :steps].gather(-1, indices.expand(-1, steps, -1)).mul_(latent)
 
 
 class Spherical:
@@ -97,19 +97,19 @@ class Joint:
 
     def __init__(self, copula: Copula, linear: Tensor, seed: int) -> None:
         """`linear` has the [asset, step] weights of the sums."""
-        self._copula, self._linear, self._chance = copula, linear, np.random.default_rng(seed)
+        self._copula, self._linear, self._rng = copula, linear, np.random.default_rng(seed)
         across = copula.covariance_with(linear)
         self.root = torch.linalg.cholesky(torch.einsum("ah,ahg->hg", linear, across))  # of their covariance
         self._whiten = self.root.inverse()
         self._along = across @ self._whiten.T
-        self._tail = _JUMP_CHANCE / linear.numel()
+        self._tail = _JUMP_PROBABILITY / linear.numel()
         self._extreme = float(self._exceeded_with(np.array([self._tail])))
         sizes = linear.abs().flatten().double().numpy()
         self._odds = (sizes / sizes.sum() + 1 / len(sizes)) / 2
 
     def __call__(self, spherical: Paths) -> Paths:
         count = len(spherical.weights)
-        draws = self._copula.normal_draws(count + count // _PATHS_A_JUMP, self._chance)
+        draws = self._copula.normal_draws(count + count // _PATHS_A_JUMP, self._rng)
         usual, jumping = draws[..., :count], draws[..., count:]
         usual -= self._along @ (self._whiten @ self.sums(usual))
         usual.mul_(self._scale_given(spherical.values)).add_(self._along @ spherical.values)
@@ -124,19 +124,17 @@ class Joint:
     def _jump(self, draws: Tensor) -> Tensor:
         """Make one value of each path extreme, in place. Returns the paths' weights."""
         _, steps, count = draws.shape
-        places = self._chance.choice(len(self._odds), count, p=self._odds)
-        uniform, paths = 1 - self._chance.random(count), torch.arange(count)
-        asset, step = torch.from_numpy(places // steps), torch.from_numpy(places % steps)
-        values, pull = (
-            self._exceeded_with(self._tail * uniform**3),
-            self._copula.correlation_with(asset, step),
-        )
+        indices = self._rng.choice(len(self._odds), count, p=self._odds)
+        uniform, paths = 1 - self._rng.random(count), torch.arange(count)
+        asset, step = torch.from_numpy(indices // steps), torch.from_numpy(indices % steps)
+        values = self._exceeded_with(self._tail * uniform**3)
+        pull = self._copula.correlation_with(asset, step)
         draws.sub_(pull * draws[asset, step, paths]).mul_(self._scale_given(values[None])).add_(pull * values)
         largest = draws.abs().amax((0, 1)) <= draws[asset, step, paths]
-        return largest * torch.from_numpy(3 * uniform**2 * self._tail / self._odds[places]).float()
+        return largest * torch.from_numpy(3 * uniform**2 * self._tail / self._odds[indices]).float()
 
-    def _exceeded_with(self, chances: Floats) -> Tensor:
-        scores = np.minimum(-special.ndtri(chances / 2), LARGEST_NORMAL_SCORE)
+    def _exceeded_with(self, probabilities: Floats) -> Tensor:
+        scores = np.minimum(-special.ndtri(probabilities / 2), LARGEST_NORMAL_SCORE)
         return _latent(torch.from_numpy(scores).float(), self._copula)
 
     def _scale_given(self, known: Tensor) -> Tensor | float:
@@ -144,5 +142,5 @@ class Joint:
         if self._copula.nu is None:
             return 1.0
         nu = float(self._copula.nu)
-        chi_square = torch.from_numpy(self._chance.chisquare(nu + len(known), known.shape[1])).float()
+        chi_square = torch.from_numpy(self._rng.chisquare(nu + len(known), known.shape[1])).float()
         return ((nu + known.square().sum(0)) / chi_square).sqrt()

@@ -31,7 +31,7 @@ def prepare(data: Path, config: Config) -> tuple[Splits, list[str]]:
 def _play_track_by_track(file: MidiFile) -> Performance:
     """A track knows only its own programs and note-offs, and a note without one is dropped."""
     tracks, notes = list[Track](), [np.empty((0, 5), np.int64)]
-    bar, end = 4 * file.ticks_a_quarter, 0
+    bar, end = 4 * file.ticks_per_quarter, 0
     for events in file.tracks:
         names = [
             data[1:].decode(errors="replace") for _, status, data in events if (status, *data[:1]) == _NAME
@@ -43,7 +43,7 @@ def _play_track_by_track(file: MidiFile) -> Performance:
             tracks.append(Track("".join(names[-1:]), program, channel == DRUM_CHANNEL))
             notes.append(own)
     metas = [[event for event in events if event.status == META] for events in file.tracks]
-    silent = play(MidiFile(file.ticks_a_quarter, metas))
+    silent = play(MidiFile(file.ticks_per_quarter, metas))
     return dataclasses.replace(silent, tracks=tracks, notes=np.concatenate(notes))
 
 

@@ -30,8 +30,8 @@ class Key:
         """Semitones up from C major or A minor, from -5 to 6."""
         return (self.tonic - 9 * self.minor + 5) % 12 - 5
 
-    def share_of(self, song: Song) -> float:
-        """Of the song's pitched notes, those in the scale. A minor key's includes its raised seventh."""
+    def fraction_in_scale(self, song: Song) -> float:
+        """The fraction of the song's pitched notes in the scale, with the raised seventh in minor."""
         degrees = (song.notes[song.pitched, PITCH] - self.shift) % 12
         inside = np.isin(degrees, _MAJOR_SCALE) | (self.minor & (degrees == _RAISED_SEVENTH))
         return float(inside.mean()) if len(inside) else 1.0
@@ -48,7 +48,7 @@ def parse_key(text: str) -> Key:
 
 
 def find_key(song: Song) -> Key:
-    """The scale that holds the most sound, and of its two keys the one whose profile fits better."""
+    """The scale that covers the most note duration, and of its two keys the one whose profile fits best."""
     notes = song.notes[song.pitched]
     sound = np.bincount(notes[:, PITCH] % 12, np.minimum(notes[:, DURATION], 2 * QUARTER), minlength=12)
     if not sound.std():

@@ -71,7 +71,7 @@ def parse_song(file: PlainFile, counts: Counter[str], player: Player = play) -> 
 
 
 def _quantize(played: Performance, counts: Counter[str]) -> Song:
-    scale, raw = QUARTER / played.ticks_a_quarter, played.notes
+    scale, raw = QUARTER / played.ticks_per_quarter, played.notes
     kept = np.sort(np.argsort(-np.bincount(raw[:, 0]), kind="stable")[:MOST_TRACKS])
     raw = raw[np.isin(raw[:, 0], kept)]
     tracks, onsets, lengths = np.searchsorted(kept, raw[:, 0]), raw[:, 1] * scale, raw[:, 2] * scale
@@ -81,14 +81,8 @@ def _quantize(played: Performance, counts: Counter[str]) -> Song:
     bars = np.searchsorted(starts, ticks, "right") - 1
     durations = np.maximum(1, np.round(lengths / units)) * units
     velocities = VELOCITIES[nearest(VELOCITIES, raw[:, 4])]
-    columns = [
-        bars,
-        tracks,
-        ticks - starts[bars],
-        raw[:, 3],
-        DURATIONS[nearest(DURATIONS, durations)],
-        velocities,
-    ]
+    lengths = DURATIONS[nearest(DURATIONS, durations)]
+    columns = [bars, tracks, ticks - starts[bars], raw[:, 3], lengths, velocities]
     notes = in_order(np.column_stack(columns).astype(np.int64))
     phrases = notes[:, BAR] * MOST_TRACKS + notes[:, TRACK]
     fitting = np.arange(len(notes)) - np.searchsorted(phrases, phrases) < MOST_NOTES

@@ -15,7 +15,7 @@ NAME, PORT, _END, TEMPO, METER = 0x03, 0x21, 0x2F, 0x51, 0x58
 
 
 class Malformed(Exception):
-    """Why a file is no song."""
+    """A file cannot be read as a song. The message says why."""
 
 
 class Event(NamedTuple):
@@ -23,12 +23,12 @@ class Event(NamedTuple):
     status: int
     """The kind of message and its channel, or META."""
     data: bytes
-    """A meta event's begins with its kind."""
+    """In a meta event, the first byte is its kind."""
 
 
 @dataclass(frozen=True)
 class MidiFile:
-    ticks_a_quarter: int
+    ticks_per_quarter: int
     tracks: Sequence[Sequence[Event]]
     sequential: bool = False
     """Type 2, whose tracks play one after another."""
@@ -89,20 +89,20 @@ def _number(data: bytes, at: int) -> tuple[int, int]:
 def format_midi(file: MidiFile) -> bytes:
     """As type 1. Events of one tick keep their order."""
     tracks = [b"".join(_messages(sorted(track, key=lambda event: event.tick))) for track in file.tracks]
-    head = struct.pack(">4sIHHH", b"MThd", 6, 1, len(tracks), file.ticks_a_quarter)
+    head = struct.pack(">4sIHHH", b"MThd", 6, 1, len(tracks), file.ticks_per_quarter)
     return head + b"".join(struct.pack(">4sI", b"MTrk", len(track)) + track for track in tracks)
 
 
 def _messages(events: Iterable[Event]) -> Iterator[bytes]:
     now = 0
     for tick, status, data in events:
-        body = data[:1] + _spelt(len(data) - 1) + data[1:] if status == META else data
-        yield _spelt(tick - now) + bytes([status]) + body
+        body = data[:1] + _variable_length(len(data) - 1) + data[1:] if status == META else data
+        yield _variable_length(tick - now) + bytes([status]) + body
         now = tick
     yield bytes([0, META, _END, 0])
 
 
-def _spelt(number: int) -> bytes:
+def _variable_length(number: int) -> bytes:
     """As a variable-length quantity."""
     shifts = range(7 * ((max(1, number).bit_length() - 1) // 7), -1, -7)
     return bytes(number >> shift & 0x7F | 0x80 * bool(shift) for shift in shifts)

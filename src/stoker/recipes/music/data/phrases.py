@@ -78,22 +78,22 @@ def filled(frame: Song, slots: Sequence[Ints]) -> Song:
 
 @dataclass(frozen=True)
 class Batch:
-    """Phrases end to end. Each has one step more than it has notes."""
+    """Phrases, packed without padding. Each has a step for each note, and one for its end."""
 
     events: Tensor
     """[step, field]: the notes, and then the end."""
     owners: Tensor
-    """[step]: the phrase."""
+    """[step]: the index of the step's phrase."""
     lengths: tuple[int, ...]
     ticks: Tensor
     """[phrase], as are the instruments."""
     instruments: Tensor
-    real: Tensor
-    """[phrase, step]: the lengths as a mask, as compiled code would take the numbers for constants."""
+    mask: Tensor
+    """[phrase, step]: the attention mask, for compiled code, which would treat `lengths` as constants."""
 
     def packing(self, causal: bool = False) -> Packing | TracedPacking:
         if torch.compiler.is_compiling():
-            return TracedPacking(self.real, len(self.events), causal)
+            return TracedPacking(self.mask, len(self.events), causal)
         return Packing(self.lengths, self.events.device, causal)
 
 
@@ -111,10 +111,10 @@ def collate(phrases: Sequence[Phrase]) -> Batch:
 
 
 def augment(phrase: Phrase) -> Phrase:
-    """Now and then in another key, as a song that modulates is, or with some notes left out."""
-    notes, chance = phrase.notes.copy(), np.random.random(2)
-    if chance[0] < 0.3 and phrase.instrument != DRUMS:
+    """Randomly transpose the phrase, or drop some of its notes."""
+    notes, draws = phrase.notes.copy(), np.random.random(2)
+    if draws[0] < 0.3 and phrase.instrument != DRUMS:
         notes[:, 1] += np.clip(np.random.randint(-7, 8), -notes[:, 1].min(), 127 - notes[:, 1].max())
-    if chance[1] < 0.3 and (kept := np.random.random(len(notes)) > 0.2).any():
+    if draws[1] < 0.3 and (kept := np.random.random(len(notes)) > 0.2).any():
         notes = notes[kept]
     return Phrase(notes, phrase.ticks, phrase.instrument)

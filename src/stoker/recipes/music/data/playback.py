@@ -30,14 +30,14 @@ PEDAL = 64
 _RESET, _SILENCE = 121, (120, 123)
 
 Moment = tuple[int, int]
-"""A tick, and the event's place in the file, which orders the events of one tick."""
+"""A tick, and the event's index in the file, which orders the events of one tick."""
 
 
 @dataclass(frozen=True)
 class Performance:
     """Times are the file's ticks."""
 
-    ticks_a_quarter: int
+    ticks_per_quarter: int
     tracks: list[Track]
     """One for each channel and program of each of the file's tracks."""
     notes: Ints
@@ -81,15 +81,15 @@ class _Channel:
 def play(file: MidiFile) -> Performance:
     channels: dict[tuple[int, int], _Channel] = defaultdict(_Channel)
     names, meters, tempos = [""] * len(file.tracks), [], []
-    place = last = 0
+    index = last = 0
     for track, events in enumerate(file.tracks):
-        bar = 4 * file.ticks_a_quarter
+        bar = 4 * file.ticks_per_quarter
         port, start = 0, -(-last // bar) * bar if file.sequential else 0
         for tick, status, data in events:
-            tick, place = start + tick, place + 1
+            tick, index = start + tick, index + 1
             if status != META:
                 first, second = min(data[0], 127), min(data[-1], 127)
-                channels[port, status & 15].take((tick, place), track, status & 0xF0, first, second)
+                channels[port, status & 15].take((tick, index), track, status & 0xF0, first, second)
                 last = max(last, tick)
             elif data[0] == NAME:
                 names[track] = data[1:].decode(errors="replace")
@@ -101,13 +101,13 @@ def play(file: MidiFile) -> Performance:
                 meters.append((tick, data[1], 2 ** min(data[2], 8)))
     parts: dict[tuple[int, int, int], list[tuple[int, ...]]] = defaultdict(list)
     for (_, number), channel in channels.items():
-        hit = max(1, file.ticks_a_quarter // 4) if number == DRUM_CHANNEL else None
-        for track, program, *note in _notes(channel, (last, place + 1), hit):
+        hit = max(1, file.ticks_per_quarter // 4) if number == DRUM_CHANNEL else None
+        for track, program, *note in _notes(channel, (last, index + 1), hit):
             parts[track, number, program].append(tuple(note))
     order = sorted(parts)
     notes = [(number, *note) for number, part in enumerate(order) for note in sorted(parts[part])]
     return Performance(
-        file.ticks_a_quarter,
+        file.ticks_per_quarter,
         [Track(names[track], program, number == DRUM_CHANNEL) for track, number, program in order],
         np.array(notes, np.int64).reshape(-1, 5),
         sorted(meters, key=lambda meter: meter[0]),
@@ -150,5 +150,5 @@ def _paired(key: _Key) -> Sequence[Moment | None]:
 
 
 def _after(moments: Sequence[Moment], tick: int) -> Moment | None:
-    place = bisect.bisect(moments, (tick, math.inf))
-    return moments[place] if place < len(moments) else None
+    index = bisect.bisect(moments, (tick, math.inf))
+    return moments[index] if index < len(moments) else None

@@ -58,7 +58,7 @@ class _Frame:
 class Split:
     arrays: Arrays
     songs: Ints
-    """Places among the arrays' songs."""
+    """Indices into the arrays' songs."""
     styles: list[str]
     names: list[str]
     """Of all the arrays' songs."""
@@ -67,9 +67,9 @@ class Split:
         return len(self.songs)
 
     def __getitem__(self, number: int) -> Piece:
-        place = int(self.songs[number])
-        frame = decode(_Frame, json.loads(Ragged.named(self.arrays, "frames").text(place)), "the cache")
-        notes = Ragged.named(self.arrays, "notes")[place].astype(np.int64)
+        index = int(self.songs[number])
+        frame = decode(_Frame, json.loads(Ragged.named(self.arrays, "frames").text(index)), "the cache")
+        notes = Ragged.named(self.arrays, "notes")[index].astype(np.int64)
         return Piece(
             Song(frame.tracks, frame.meters, [(0, frame.tempo)], notes), frame.key, self.styles[number]
         )
@@ -83,7 +83,7 @@ class Split:
 
     @property
     def tunes(self) -> Keys:
-        """The same for a song and its copies."""
+        """A hash for each song, which its duplicates have too."""
         return self.arrays["tunes"][self.songs]
 
     @property
@@ -141,9 +141,8 @@ def _write(writer: Writer, path: Path, player: Player) -> dict[str, Any]:
             names.append(file.name)
         except Malformed as error:
             skipped.append(f"{file.name} is skipped, as {error}")
-    skipped[_MOST_NAMED:] = [f"{len(skipped) - _MOST_NAMED:,} more files are skipped"] * (
-        len(skipped) > _MOST_NAMED
-    )
+    if len(skipped) > _MOST_NAMED:
+        skipped[_MOST_NAMED:] = [f"{len(skipped) - _MOST_NAMED:,} more files are skipped"]
     if not names:
         raise InputError("\n".join([f"{path} holds no MIDI file (.mid) that can be used.", *skipped]))
     return {"names": names, "notes": skipped + reading_notes(counts)}

@@ -30,7 +30,7 @@ _BEAT_VALUES = 6
 
 @dataclass(frozen=True)
 class Template:
-    """What a generated song takes from a training song where the user says nothing."""
+    """Defaults for a generated song, taken from a training song."""
 
     tracks: list[Track]
     meter: Meter
@@ -44,19 +44,21 @@ class Template:
 class Repertoire:
     styles: list[str]
     densities: list[float]
-    """Evenly spaced quantiles of the training songs' notes a quarter."""
+    """Evenly spaced quantiles of the training songs' notes per quarter."""
     templates: list[Template]
 
-    def density(self, notes_a_quarter: Any) -> Any:
-        """The share of the training songs that are sparser."""
-        return np.interp(notes_a_quarter, self.densities, np.linspace(0, 1, len(self.densities)))
+    def density(self, notes_per_quarter: Any) -> Any:
+        """The fraction of the training songs that are sparser."""
+        return np.interp(notes_per_quarter, self.densities, np.linspace(0, 1, len(self.densities)))
 
     def template(self, piece: Piece) -> Template:
         song = piece.song
-        density = float(self.density(notes_a_quarter(song)))
-        return Template(song.tracks, song.meter, song.tempo, piece.key, density, self.spelt(piece.style))
+        density = float(self.density(notes_per_quarter(song)))
+        return Template(
+            song.tracks, song.meter, song.tempo, piece.key, density, self.known_style(piece.style)
+        )
 
-    def spelt(self, style: str) -> str:
+    def known_style(self, style: str) -> str:
         """As the model spells it, or empty if it has no such style."""
         alike = [own for own in self.styles if folded(own) == folded(style)]
         return style if style in alike else next(iter(alike), "")
@@ -76,14 +78,14 @@ class Repertoire:
         ]
 
 
-def notes_a_quarter(song: Song) -> float:
+def notes_per_quarter(song: Song) -> float:
     return float(len(song.notes) * QUARTER / song.bar_starts[-1])
 
 
 def conditions(
     frame: Song, template: Template, repertoire: Repertoire, densities: NDArray[np.float64], ends: bool
 ) -> tuple[Ints, NDArray[np.float32]]:
-    """Labels and numbers for each slot of `frame` and one more. `densities` has one value a bar."""
+    """The prior's conditioning, labels and numbers, for each slot and the end. `densities` is by bar."""
     count, tracks = len(frame.meters), len(frame.tracks)
     bars, track = np.divmod(np.arange(count * tracks + 1), tracks)
     real, key = np.minimum(bars, count - 1), template.key
@@ -105,15 +107,15 @@ def conditions(
 
 
 def bar_densities(song: Song, repertoire: Repertoire) -> NDArray[np.float64]:
-    """Half the song's own, and half that of the bars around: far more examples than there are songs."""
+    """The mean of the song's density and the local one, which gives more varied examples than songs do."""
     blocks = np.arange(len(song.meters)) // _DENSITY_BARS
     notes = np.bincount(blocks[song.notes[:, BAR]], minlength=blocks[-1] + 1)
     local = notes * QUARTER / np.bincount(blocks, np.diff(song.bar_starts))
-    return (repertoire.density(local)[blocks] + repertoire.density(notes_a_quarter(song))) / 2
+    return (repertoire.density(local)[blocks] + repertoire.density(notes_per_quarter(song))) / 2
 
 
 def kinds_of(slots: Sequence[Phrase], tracks: int) -> Ints:
-    """Of each slot, and then OVER. A repeat keeps the distance of the bar before where it can."""
+    """Each slot's kind, and then OVER. A repeat keeps the previous bar's distance where it can."""
     keys, kinds = [phrase.key() for phrase in slots], np.full(len(slots) + 1, OVER)
     for slot, phrase in enumerate(slots):
         reach = range(1, min(FARTHEST_REPEAT, slot // tracks) + 1)
@@ -160,7 +162,7 @@ class Slots:
 @dataclass(frozen=True)
 class SlotBatch(Slots):
     new: Tensor
-    """Where the new phrases are among all slots of all rows. To find them on a GPU, a step would wait."""
+    """The flat indices of the new phrases. Finding them on a GPU would force a sync."""
 
 
 def collate_slots(rows: Sequence[Slots]) -> SlotBatch:
@@ -172,8 +174,8 @@ def collate_slots(rows: Sequence[Slots]) -> SlotBatch:
 
 
 def forget_labels(slots: Slots) -> Slots:
-    """So that the model also works without a style, and can end a song by itself."""
+    """Condition dropout, so that the model also works without a style, and can end a song by itself."""
     labels = slots.labels.clone()
-    for column, chance in ((STYLE, 0.15), (LEFT, 0.5)):
-        labels[:, column] *= np.random.random() >= chance
+    for column, probability in ((STYLE, 0.15), (LEFT, 0.5)):
+        labels[:, column] *= np.random.random() >= probability
     return dataclasses.replace(slots, labels=labels)

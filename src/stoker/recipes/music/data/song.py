@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 
 QUARTER = 24
-"""Ticks, which hold both 32nd notes and triplets."""
+"""Ticks per quarter note, enough for both 32nd notes and triplets."""
 LONGEST_BAR = 16 * QUARTER
 MOST_TRACKS = 16
 MOST_NOTES = 128
@@ -40,7 +40,7 @@ class Track:
 
     @property
     def part(self) -> str:
-        """Its name, if that is only a part's. Others may hold titles, people or addresses."""
+        """Its name if that is a plain part name, else "": other names may hold personal data."""
         return self.name if self.name.casefold() in _PARTS else ""
 
 
@@ -66,7 +66,7 @@ class Song:
     meters: list[Meter]
     """One a bar."""
     tempos: list[tuple[int, float]]
-    """From which tick on, how many quarter notes a minute. The first is at 0."""
+    """(first tick, quarter notes per minute). The first starts at 0."""
     notes: Ints
     """[note, 6]: bar, track, position, pitch, duration and velocity, sorted so. Times are ticks."""
 
@@ -124,5 +124,5 @@ def transposed(song: Song, semitones: int) -> Song:
 
 
 def nearest(table: Ints, values: NDArray[np.number]) -> Ints:
-    """The places of the nearest entries of a sorted table."""
+    """The indices of the nearest entries of a sorted table."""
     return np.searchsorted((table[:-1] + table[1:]) / 2, values)

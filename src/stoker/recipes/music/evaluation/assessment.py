@@ -13,7 +13,7 @@ from stoker.recipes.music.config import Generating
 from stoker.recipes.music.data.keys import Key
 from stoker.recipes.music.data.phrases import slots_of
 from stoker.recipes.music.data.prepare import Piece, Split
-from stoker.recipes.music.data.sequences import notes_a_quarter
+from stoker.recipes.music.data.sequences import notes_per_quarter
 from stoker.recipes.music.data.song import Song
 from stoker.recipes.music.evaluation import metrics
 from stoker.recipes.music.evaluation.pictures import roll_for_report
@@ -115,7 +115,12 @@ def _latents(model: Composer, songs: Iterable[Song]) -> metrics.Floats:
 def _in_key(songs: Sequence[Song], keys: Sequence[Key]) -> float:
     """The mean fraction of notes in key. The songs were transposed to C major or A minor."""
     return float(
-        np.mean([Key(9 * key.minor, key.minor).share_of(song) for song, key in zip(songs, keys, strict=True)])
+        np.mean(
+            [
+                Key(9 * key.minor, key.minor).fraction_in_scale(song)
+                for song, key in zip(songs, keys, strict=True)
+            ]
+        )
     )
 
 
@@ -129,7 +134,7 @@ def _density_control(model: Composer, requests: Sequence[Request]) -> float | No
         )
         for number, density in enumerate(asked)
     ]
-    measured = [notes_a_quarter(song) for song in compose(model, varied, Generating.temperature, seed=1)]
+    measured = [notes_per_quarter(song) for song in compose(model, varied, Generating.temperature, seed=1)]
     return float(spearmanr(asked, measured).statistic) if len(set(measured)) > 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Writing songs, slot by slot, several at a time."""
+"""Autoregressive generation of a batch of songs, slot by slot."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -63,18 +63,16 @@ class _Draft:
         return slot - (self.kinds[slot] - OVER) * self.tracks
 
     def past(self, slot: int) -> tuple[list[int], list[np.ndarray]]:
-        places = [min(slot, self.end) - back for back in (1, self.tracks)]
-        kinds = [self.kinds[at] if at >= 0 else OVER for at in places]
-        return kinds, [self.latents[at] if at >= 0 else np.zeros(LATENT, np.float32) for at in places]
+        indices = [min(slot, self.end) - back for back in (1, self.tracks)]
+        kinds = [self.kinds[at] if at >= 0 else OVER for at in indices]
+        return kinds, [self.latents[at] if at >= 0 else np.zeros(LATENT, np.float32) for at in indices]
 
     def allowed(self, slot: int) -> np.ndarray:
         """Which kinds the slot may have. A repeat needs a phrase in a bar of the same length."""
         allowed, (bar, track) = np.zeros(KINDS, bool), divmod(slot, self.tracks)
         # No bar is silent in all its tracks: a song has the length that was asked for.
-        allowed[NEW], allowed[SILENT] = (
-            True,
-            track < self.tracks - 1 or (self.kinds[slot - track : slot] != SILENT).any(),
-        )
+        allowed[NEW] = True
+        allowed[SILENT] = track < self.tracks - 1 or (self.kinds[slot - track : slot] != SILENT).any()
         written = bar - self.given // self.tracks
         allowed[OVER] = self.request.bars is None and track == 0 and written >= _SHORTEST_FREE_SONG
         for back in range(1, min(KINDS - OVER - 1, bar) + 1):
@@ -104,7 +102,7 @@ class _Draft:
 @torch.inference_mode()
 def compose(model: Composer, requests: Sequence[Request], temperature: float, seed: int) -> list[Song]:
     drafts, prior, device = [_Draft(model, request) for request in requests], model.prior, model.centre.device
-    chance, memories = np.random.default_rng(seed), prior.blank_memories(len(drafts))
+    rng, memories = np.random.default_rng(seed), prior.blank_memories(len(drafts))
     given = collate_slots([draft.slots for draft in drafts])
 
     def tensor(values: object) -> Tensor:
@@ -115,11 +113,10 @@ def compose(model: Composer, requests: Sequence[Request], temperature: float, se
         past = map(tensor, zip(*(draft.past(slot) for draft in drafts), strict=True))
         states = prior.step(memories, given.labels[slot].to(device), given.numbers[slot].to(device), *past)
         if rows := [row for row, draft in enumerate(drafts) if draft.given <= slot < draft.end]:
-            logits = prior.kinds(states[rows]).cpu().numpy() + temperature * chance.gumbel(
-                size=(len(rows), KINDS)
-            )
+            noise = temperature * rng.gumbel(size=(len(rows), KINDS))
+            logits = prior.kinds(states[rows]).cpu().numpy() + noise
             kinds = np.where([drafts[row].allowed(slot) for row in rows], logits, -np.inf).argmax(axis=1)
-            latents = temperature * chance.standard_normal((len(rows), LATENT), np.float32)
+            latents = temperature * rng.standard_normal((len(rows), LATENT), np.float32)
             if (kinds == NEW).any():
                 latents = prior.head.draw(states[rows], tensor(latents)).cpu().numpy()
             for row, kind, latent in zip(rows, kinds, latents, strict=True):
@@ -128,8 +125,8 @@ def compose(model: Composer, requests: Sequence[Request], temperature: float, se
     return [draft.song(model) for draft in drafts]
 
 
-def from_random_latents(model: Composer, like: Song, chance: np.random.Generator) -> Song:
+def from_random_latents(model: Composer, like: Song, rng: np.random.Generator) -> Song:
     """The baseline: the song's own rests, and for each phrase a draw from the VAE's standard normal."""
     phrases = slots_of(like)
-    latents = torch.from_numpy(chance.standard_normal((len(phrases), LATENT), np.float32))
+    latents = torch.from_numpy(rng.standard_normal((len(phrases), LATENT), np.float32))
     return filled(like, model.decode(latents, phrases, [len(phrase.notes) > 0 for phrase in phrases]))

@@ -1,4 +1,4 @@
-"""How the prior gives the next latent: as a distribution to sample, or as one guess."""
+"""The prior's heads for the next latent: flow matching, or regression."""
 
 import torch
 import torch.nn.functional as F
@@ -48,17 +48,17 @@ class Flow(nn.Module):
         return points
 
 
-class Guess(nn.Module):
-    """The baseline. It learns the average of what may come next, and cannot sample."""
+class Regression(nn.Module):
+    """The baseline. It predicts the mean of the next latent, and cannot sample."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.out = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, LATENT))
 
     def losses(self, states: Tensor, latents: Tensor) -> Tensor:
-        guess = self.out(states).float()
-        return (guess - latents).square().mean(dim=1) + _COSINE_WEIGHT * (
-            1 - F.cosine_similarity(guess, latents)
+        predicted = self.out(states).float()
+        return (predicted - latents).square().mean(dim=1) + _COSINE_WEIGHT * (
+            1 - F.cosine_similarity(predicted, latents)
         )
 
     def draw(self, states: Tensor, noise: Tensor) -> Tensor:

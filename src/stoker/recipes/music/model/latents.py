@@ -1,4 +1,4 @@
-"""The prior's rows: every song through the frozen VAE, cached, and cut into stretches."""
+"""The prior's dataset: songs encoded by the frozen VAE, cached, and cut into stretches of slots."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from stoker.recipes.music.data.sequences import (
     bar_densities,
     conditions,
     kinds_of,
-    notes_a_quarter,
+    notes_per_quarter,
 )
 from stoker.recipes.music.data.song import Ints
 from stoker.recipes.music.model.network import Composer
@@ -31,7 +31,7 @@ _PHRASES_FOR_THE_SCALE = 4096
 
 
 def repertoire_of(train: Split) -> Repertoire:
-    quantiles = np.quantile([notes_a_quarter(piece.song) for piece in train], np.linspace(0, 1, 21))
+    quantiles = np.quantile([notes_per_quarter(piece.song) for piece in train], np.linspace(0, 1, 21))
     rising = quantiles + 1e-6 * np.arange(len(quantiles))
     bare = Repertoire(sorted(set(train.styles) - {""}), rising.tolist(), [])
     order = np.random.default_rng(0).permutation(len(train))
@@ -41,7 +41,7 @@ def repertoire_of(train: Split) -> Repertoire:
 
 
 def _rough(template: Template) -> Template:
-    """The model folder gets published, so it holds nothing that tells which song this was."""
+    """Anonymise a template: the model folder may be published, and must not identify a song."""
     return dataclasses.replace(
         template,
         tracks=[dataclasses.replace(track, name=track.part) for track in template.tracks],
@@ -81,7 +81,7 @@ class Stretches:
 
 @torch.no_grad()
 def fit_scale(model: Composer, train: Split) -> None:
-    """Set the centre and the spread that make the prior's latents standard scores."""
+    """Fit the mean and the standard deviation that standardise the prior's latents."""
     phrases = train.phrases(_PHRASES_FOR_THE_SCALE)
     means = model.encode([phrases[index] for index in range(len(phrases))])[0]
     model.centre.copy_(means.mean(dim=0))

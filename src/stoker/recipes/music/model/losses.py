@@ -16,24 +16,24 @@ from stoker.recipes.music.data.sequences import SlotBatch
 from stoker.recipes.music.model.network import Composer
 from stoker.recipes.music.model.vae import FORBIDDEN
 
-MASKED_SHARE = 0.15
+MASKED_FRACTION = 0.15
 MEAN_SPAN = 3
 KL_WEIGHT = 0.01
-# Velocities are mostly the noise of playing, which would take the latent's room from the notes.
+# Velocities are mostly the noise of playing, which would use up the latent's capacity.
 _FIELD_WEIGHTS = (1.0, 1.0, 1.0, 0.25)
 _KIND_WEIGHT = 0.25
 
 
-def spans_to_mask(lengths: tuple[int, ...], chance: np.random.Generator) -> NDArray[np.bool_]:
+def spans_to_mask(lengths: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.bool_]:
     """[step, field]: 15% of each phrase's events, rounded at random, in spans of about 3. Never its end."""
     masked, start = np.zeros(sum(lengths) * len(FIELDS), bool), 0
     for length in lengths:
         events = (length - 1) * len(FIELDS)
-        count = int(MASKED_SHARE * events + chance.random())
+        count = int(MASKED_FRACTION * events + rng.random())
         if count:
-            spans = max(1, int(count / MEAN_SPAN + chance.random()))
-            sizes = 1 + chance.multinomial(count - spans, np.full(spans, 1 / spans))
-            gaps = np.sort(chance.choice(events - count + 1, spans, replace=False))
+            spans = max(1, int(count / MEAN_SPAN + rng.random()))
+            sizes = 1 + rng.multinomial(count - spans, np.full(spans, 1 / spans))
+            gaps = np.sort(rng.choice(events - count + 1, spans, replace=False))
             masked[start + np.repeat(gaps, sizes) + np.arange(count)] = True
         start += length * len(FIELDS)
     return masked.reshape(-1, len(FIELDS))
@@ -58,16 +58,16 @@ def infilling_loss(model: Composer, batch: Batch) -> Mean:
 
 
 def divergences(mean: Tensor, log_variance: Tensor) -> Tensor:
-    """From the standard normal, [phrase, dimension], in nats."""
+    """The KL divergence from the standard normal, [phrase, dimension], in nats."""
     return (mean.square() + log_variance.exp() - 1 - log_variance) / 2
 
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """Cross-entropy an event, plus the KL weight times the divergence a dimension."""
+    """The VAE's loss: cross-entropy per event, plus the KL weight times the KL per dimension."""
 
     mean_notes: float
-    """Of a training phrase. With it both terms are sums over phrases, which split exactly."""
+    """Per training phrase. Dividing by a constant keeps the loss a sum over phrases, which splits exactly."""
     smoothing: float
     kl_weight: float
 
@@ -78,8 +78,8 @@ class Reconstruction:
         total, right = torch.zeros(()), is_note
         for field, logits in enumerate(model.decoder(latents, batch)):
             log_p, allowed, true = logits.log_softmax(dim=1), logits > FORBIDDEN, batch.events[:, field]
-            spread = (log_p * allowed).sum(dim=1) / allowed.sum(dim=1)  # only over what the grammar allows
-            losses = -log_p.gather(1, true[:, None])[:, 0].lerp(spread, self.smoothing)
+            uniform = (log_p * allowed).sum(dim=1) / allowed.sum(dim=1)  # only over what the grammar allows
+            losses = -log_p.gather(1, true[:, None])[:, 0].lerp(uniform, self.smoothing)
             total = total + _FIELD_WEIGHTS[field] * (losses * is_note if field else losses).sum()
             if field < 3 and not torch.is_grad_enabled():
                 right = right & (logits.argmax(dim=1) == true)

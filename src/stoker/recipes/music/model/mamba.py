@@ -16,7 +16,7 @@ EXPANSION = 2
 
 @dataclass(frozen=True)
 class Memory:
-    """All that a layer keeps of the past, whatever its length."""
+    """A layer's recurrent state, of a fixed size."""
 
     recent: Tensor
     """[CONVOLUTION - 1, row, channel]."""
@@ -44,7 +44,7 @@ class Mamba(nn.Module):
         self.narrow = nn.Linear(channels, width, bias=False)
 
     def _selected(self, window: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """The scan's arguments, from [CONVOLUTION - 1 + time, row, channel]."""
+        """The scan's x, Δ, A, B and C, from [CONVOLUTION - 1 + time, row, channel]."""
         length = len(window) - CONVOLUTION + 1
         mixed: Tensor = self.kernel_bias
         for tap, weight in enumerate(self.kernel.unbind()):
@@ -70,6 +70,5 @@ class Mamba(nn.Module):
         window = torch.cat([memory.recent, inner[None]])
         inputs, steps, rates, into, out_of = self._selected(window)
         output, state = scan_step(memory.state, inputs[0], steps[0], rates, into[0], out_of[0])
-        return states + self.narrow((output + self.skip * inputs[0]) * F.silu(gate)), Memory(
-            window[1:], state
-        )
+        states = states + self.narrow((output + self.skip * inputs[0]) * F.silu(gate))
+        return states, Memory(window[1:], state)

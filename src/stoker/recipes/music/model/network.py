@@ -14,7 +14,7 @@ from stoker.recipes.music.config import Head
 from stoker.recipes.music.data.phrases import CLASSES, Phrase, collate
 from stoker.recipes.music.data.sequences import KINDS, Repertoire, Slots
 from stoker.recipes.music.data.song import Ints
-from stoker.recipes.music.model.heads import Flow, Guess
+from stoker.recipes.music.model.heads import Flow, Regression
 from stoker.recipes.music.model.mamba import Mamba, Memory
 from stoker.recipes.music.model.vae import LATENT, Decoder, Encoder
 
@@ -36,7 +36,7 @@ class Setup:
 
 
 class Prior(nn.Module):
-    """A Mamba over slots. At each it gives what the slot holds, and the latent of a new phrase."""
+    """A Mamba over slots. At each it predicts the slot's kind, and the latent of a new phrase."""
 
     offsets: Tensor
 
@@ -52,11 +52,11 @@ class Prior(nn.Module):
         self.layers = nn.ModuleList(Mamba(width) for _ in range(setup.prior_layers))
         self.norm = nn.RMSNorm(width)
         self.kinds = nn.Linear(width, KINDS)
-        self.head = Flow(width) if setup.head == "flow" else Guess(width)
+        self.head = Flow(width) if setup.head == "flow" else Regression(width)
 
     def _inputs(self, labels: Tensor, numbers: Tensor, past_kinds: Tensor, past_latents: Tensor) -> Tensor:
         given = self.labels(torch.cat([labels, past_kinds], dim=-1) + self.offsets).sum(dim=-2)
-        if self.training:  # in generation it reads its own draws, which are rougher than real latents
+        if self.training:  # in generation it reads its own samples, which are noisier than real latents
             past_latents = past_latents + _INPUT_NOISE * torch.randn_like(past_latents)
         return given + self.numbers(numbers) + self.dropout(self.past(past_latents.flatten(-2)))
 
@@ -90,7 +90,7 @@ class Composer(nn.Module):
         self.infilling = nn.ModuleList(nn.Linear(setup.width, classes) for classes in CLASSES)
         self.decoder = Decoder(setup.width, setup.layers, setup.sigma_reparam)
         self.prior = Prior(setup)
-        # The prior's latents are standard scores. One spread for all, so that unused dimensions stay small.
+        # The prior's latents are standardised, with one scale for all, so that unused dimensions stay small.
         self.register_buffer("centre", torch.zeros(LATENT))
         self.register_buffer("spread", torch.ones(()))
 
@@ -98,7 +98,7 @@ class Composer(nn.Module):
     def encode(self, phrases: Sequence[Phrase]) -> tuple[Tensor, Tensor]:
         """The means and log variances, on the host. Both are 0 for silence."""
         found = torch.zeros(2, len(phrases), LATENT)
-        for rows in _in_parts([place for place, phrase in enumerate(phrases) if len(phrase.notes)]):
+        for rows in _in_parts([index for index, phrase in enumerate(phrases) if len(phrase.notes)]):
             batch = Device(self.centre.device, "fp32").move(collate([phrases[row] for row in rows]))
             found[:, rows] = torch.stack(self.encoder(batch)).cpu()
         return found[0], found[1]
@@ -118,9 +118,9 @@ class Composer(nn.Module):
         return slots
 
     def standard(self, latents: Tensor, sounding: Sequence[bool]) -> Tensor:
-        """From the VAE's latents to the prior's, with one more for the ending."""
-        scores = (latents - self.centre.cpu()) / self.spread.cpu() * torch.tensor(sounding)[:, None]
-        return F.pad(scores, (0, 0, 0, 1))
+        """Standardise the VAE's latents for the prior, and add a row of zeros for the ending."""
+        z_scores = (latents - self.centre.cpu()) / self.spread.cpu() * torch.tensor(sounding)[:, None]
+        return F.pad(z_scores, (0, 0, 0, 1))
 
 
 def _in_parts(rows: list[int]) -> list[list[int]]:

@@ -3,7 +3,8 @@
     state[t] = exp(step[t] * rates) * state[t - 1] + into[t] * step[t] * inputs[t]
     output[t] = out_of[t] . state[t]
 
-Only the state before each chunk is kept. The backward pass works the chunk out again.
+In the paper, `inputs` is x, `steps` Δ, `rates` A, `into` B and `out_of` C. Only the state before each chunk
+is saved, and the backward pass recomputes the chunk.
 """
 
 from typing import Any
@@ -63,7 +64,7 @@ def _chunk(
 ) -> tuple[Tensor, Tensor]:
     """The states with the one before them, [1 + time, row, state, channel], and the decays between them.
 
-    Both lie in `room`, which all chunks share, as fresh memory costs more than the arithmetic.
+    Both are views of `room`, which all chunks reuse, as allocating costs more than the arithmetic.
     """
     states, decays = room[0, : len(steps) + 1], room[1, : len(steps)]
     torch.mul(steps[:, :, None], rates, out=decays).exp_()
@@ -88,11 +89,8 @@ class _Scan(torch.autograd.Function):
         length = max(
             _SHORTEST_CHUNK, _CHUNK_VALUES.get(drives.device.type, _CHUNK_VALUES_ELSEWHERE) // state.numel()
         )
-        context.chunks, context.parallel, context.size = (
-            [],
-            parallel,
-            (min(length, len(drives)) + 1, *state.shape),
-        )
+        context.chunks, context.parallel = [], parallel
+        context.size = (min(length, len(drives)) + 1, *state.shape)
         room = drives.new_empty(2, *context.size)
         for at in (slice(start, start + length) for start in range(0, len(drives), length)):
             context.chunks.append((at, state))

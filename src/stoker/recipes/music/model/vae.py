@@ -71,7 +71,7 @@ def _blocks(width: int, layers: int, sigma_reparam: bool) -> list[Block]:
 
 
 def _through(block: nn.Module, states: Tensor, packing: Packing | TracedPacking) -> Tensor:
-    return block(states, attention=functools.partial(packing.attend, rate=0.0, scale=None))
+    return block(states, attention=functools.partial(packing.attend, p=0.0, scale=None))
 
 
 def _filled(rows: Tensor, packing: Packing | TracedPacking) -> Tensor:
@@ -107,13 +107,13 @@ class Encoder(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean and the log variance, each [phrase, LATENT]."""
         states = self.states(batch)
-        # A softmax within each phrase. Bounded scores need no maximum taken out first.
+        # Attention pooling, by a softmax within each phrase. The logits are bounded, so exp cannot overflow.
         weights = (10 * torch.tanh(self.queries(states).float() / 10)).exp()  # [step, query]
         totals = weights.new_zeros(len(batch.ticks), _QUERIES).index_add(0, batch.owners, weights)
         weighted = ((weights / F.embedding(batch.owners, totals))[..., None] * states[:, None]).flatten(1)
         pooled = weighted.new_zeros(len(totals), weighted.shape[1]).index_add(0, batch.owners, weighted)
         mean, log_variance = self.pooled(pooled).float().chunk(2, dim=1)
-        return mean, (log_variance - 5).clamp(-15, 5)  # narrow at first, as the decoder has met no noise
+        return mean, (log_variance - 5).clamp(-15, 5)  # small at first: the decoder has seen no noise
 
 
 def allowed_positions(before: Tensor, ticks: Tensor, order: Tensor) -> Tensor:
@@ -216,11 +216,8 @@ class Decoder(nn.Module):
                     logits = logits.where(allowed_pitches(before, events[0], order), -torch.inf)
                 events.append(logits.argmax(dim=1))
             on = events[0] != END
-            going, before, pasts = (
-                going[on],
-                torch.stack(events, dim=1)[on],
-                [[x[on] for x in p] for p in pasts],
-            )
+            going, before = going[on], torch.stack(events, dim=1)[on]
+            pasts = [[x[on] for x in past] for past in pasts]
             found.append(before)
             owners.append(going)
         phrases = torch.cat(owners).cpu().numpy()
@@ -229,7 +226,7 @@ class Decoder(nn.Module):
 
 
 def _attend_to_past(past: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """All are [row, head, width]. `past` holds the keys and values so far, and gains these."""
+    """All are [row, head, width]. `past` is the KV cache, and is extended in place."""
     new = [key[:, :, None], value[:, :, None]]
     past[:] = [torch.cat(pair, dim=2) for pair in zip(past, new, strict=True)] if past else new
     return attend(query[:, :, None], past[0], past[1], None)[:, :, 0]

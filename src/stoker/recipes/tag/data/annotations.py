@@ -25,9 +25,9 @@ def is_minimal_export(record: Record) -> bool:
 
 
 def accepted(record: Record, place: str, is_minimal: bool) -> Record | None:
-    """With the spans that its annotator stood by. None if the row was rejected, skipped or never reached."""
+    """The row with its accepted spans. None if it was rejected, skipped or never annotated."""
     record = {folded(str(key)): value for key, value in record.items()}
-    if not _stands(record) or folded(str(record.get("was_cancelled"))) in ("true", "1"):
+    if not _is_kept(record) or folded(str(record.get("was_cancelled"))) in ("true", "1"):
         return None
     if "data" in record and isinstance(record.get("annotations"), list):
         return _task(record, place)
@@ -40,7 +40,7 @@ def accepted(record: Record, place: str, is_minimal: bool) -> Record | None:
     if is_done and "text" in record and not any(isinstance(record.get(n), list) for n in LABELLING_KEYS):
         return {**record, "spans": record.get("spans") or []}
     spans = record.get("spans")
-    return {**record, "spans": list(filter(_stands, spans))} if isinstance(spans, list) else record
+    return {**record, "spans": list(filter(_is_kept, spans))} if isinstance(spans, list) else record
 
 
 def _ranges(record: Record) -> list[Record]:
@@ -48,7 +48,7 @@ def _ranges(record: Record) -> list[Record]:
     return [item for item in items if isinstance(item, Mapping) and "start" in item]
 
 
-def _stands(item: object) -> bool:
+def _is_kept(item: object) -> bool:
     return not isinstance(item, Mapping) or folded(str(item.get("answer"))) not in ("reject", "ignore")
 
 

@@ -84,8 +84,8 @@ def _without_header(rows: Sequence[Cells]) -> Layout | None:
     if 2 * len(full := [cells for cells in rows if len(cells) == width]) <= len(rows):
         full = list(rows)
     numbered = width > 2 and all(cells[0].isdecimal() for cells in rows)
-    places = range(max(numbered + 1 - width, -min(map(len, full))), 0)
-    columns = {at: [cells[at] for cells in full] for at in places}
+    indices = range(max(numbered + 1 - width, -min(map(len, full))), 0)
+    columns = {at: [cells[at] for cells in full] for at in indices}
     if (chosen := _outer(columns)) is None:
         return None
     return Layout(int(numbered), chosen, not _is_prefixed(columns[chosen]), numbered=numbered, width=width)

@@ -38,7 +38,7 @@ class Document:
     spans: list[Span]
     """In order, and not overlapping."""
     article: str | None = None
-    """Documents that share it stay together in a split and in an interval. By default, equal texts do."""
+    """Documents of one article stay together in splits and in the bootstrap. By default, equal texts do."""
     words: list[tuple[int, int]] | None = None
     """Where the file gives its own tokens."""
     ids: list[int] | None = None
@@ -49,7 +49,7 @@ class Document:
     """For predictions: its file, and its number among that file's rows or sentences."""
 
     def size(self) -> int:
-        """About its characters, and some for being there at all."""
+        """Its approximate size in characters, plus a fixed overhead, for chunking."""
         return 100 + len(self.text) + 4 * len(self.ids or ())
 
 
@@ -77,7 +77,7 @@ def is_tag(tag: str) -> bool:
 
 
 def joined(document: Document) -> Document:
-    """Chinese, Japanese and Korean data sets give a token for each character. This is their running text."""
+    """Rejoin the text of a Chinese, Japanese or Korean dataset that has one token per character."""
     text, words = document.text, document.words
     if (
         not words

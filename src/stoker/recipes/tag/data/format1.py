@@ -43,9 +43,9 @@ def choose(train: Iterable[Document], sizes: Mapping[str, int]) -> dict[str, Mas
     articles, texts, has_spans = map(np.array, zip(*facts, strict=True))
     marked = np.unique(articles[has_spans])
     others = np.setdiff1d(articles, marked)
-    share = min(0.1, _MOST_HELD_OUT / (len(marked) + len(others)))
+    fraction = min(0.1, _MOST_HELD_OUT / (len(marked) + len(others)))
     held = np.isin(
-        articles, [*marked[: max(1, round(share * len(marked)))], *others[: int(share * len(others))]]
+        articles, [*marked[: max(1, round(fraction * len(marked)))], *others[: int(fraction * len(others))]]
     )
     copies = np.isin(texts, texts[held]) & ~held
     copies &= (has_spans & ~held & ~copies).any()

@@ -1,6 +1,5 @@
-"""What texts are known by, so that none is both trained on and scored."""
+"""Hashes that identify texts, to keep duplicates of the training texts out of evaluation."""
 
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,28 +11,29 @@ from stoker.kit.holdout import Keys, Mask
 from stoker.kit.lineage import Generation, Lineage, Trained
 from stoker.recipes.tag.data.documents import Document
 from stoker.recipes.tag.data.portable.cutting import PARAGRAPH_BREAK
+from stoker.recipes.tag.data.portable.units import normalize
 
-# A paragraph that more texts of a file have is a footer or the like, and makes none a copy.
+# A paragraph that occurs in more texts than this is boilerplate, and no sign of a duplicate.
 _MOST_DRAFTS = 5
 
 
 def paragraphs_of(document: Document) -> dict[int, int]:
-    """The length of each by its key, which neither case, spaces, normal form nor spans change."""
+    """Each paragraph's length, by a hash that ignores case, spaces, normal form and spans."""
     parts = PARAGRAPH_BREAK.split(document.text) if document.ids is None else [str(document.ids)]
-    plain = ("".join(unicodedata.normalize("NFKC", part).casefold().split()) for part in parts)
+    plain = ("".join(normalize("NFKC", part).casefold().split()) for part in parts)
     return {key_of(part): len(part) for part in plain if part} or {key_of(""): 1}
 
 
 @dataclass(frozen=True)
 class TextKeys:
-    """Of a file's texts. One is a copy of others if it equals one, or consists mostly of their paragraphs."""
+    """The hashes of a file's texts. A duplicate equals another text, or is mostly others' paragraphs."""
 
     articles: Keys
-    """For each text, a key of all that its article says."""
+    """For each text, a hash of its whole article."""
     _texts: Keys
     _paragraphs: Keys
     _owners: NDArray[np.int64]
-    """The text of each paragraph."""
+    """For each paragraph, the index of its text."""
     _lengths: NDArray[np.int32]
 
     @classmethod
@@ -58,7 +58,7 @@ class TextKeys:
         return self._mostly(lineage.unseen(self._by_kind()))
 
     def repeating(self, other: "TextKeys", theirs: Mask, among: Mask) -> Mask:
-        """The copies of the `other` texts, and those that hold parts of one that `among` would make up."""
+        """Duplicates of `other`'s texts `theirs`, and the parts of any that `among` would add up to."""
         copies = self._copied_from(other, theirs)
         covered = theirs & other._copied_from(self, among & ~copies)
         holds_part = np.isin(self._paragraphs, other._paragraphs[covered[other._owners]])

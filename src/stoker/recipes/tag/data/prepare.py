@@ -51,8 +51,8 @@ class Corpus:
     splits: dict[str, Split]
     labels: list[str]
     trained: Generation
-    share_inside_words: float
-    """Of the spans in the training file, those that begin or end inside a word."""
+    inside_words: float
+    """The fraction of the training file's spans that begin or end inside a word."""
 
 
 def read_corpus(
@@ -86,11 +86,13 @@ def read_corpus(
         f"{chosen[name].sum():,} {name}" for name in ("train", "val", "test") if name in chosen
     )
     say(f"Texts: {counts}; labels: {listing(labels, 12)}")
-    share = train.facts["inside_words"] / sum(spellings.values())
-    return Corpus(splits, labels, keys["train"].generation(chosen["train"]), share)
+    fraction = train.facts["inside_words"] / sum(spellings.values())
+    return Corpus(splits, labels, keys["train"].generation(chosen["train"]), fraction)
 
 
-def read_for_scores(path: Path, config: Config, labels: Sequence[str], lineage: Lineage, say: Say) -> Split:
+def read_for_evaluation(
+    path: Path, config: Config, labels: Sequence[str], lineage: Lineage, say: Say
+) -> Split:
     """One file or folder, less the texts that the `lineage` trained on."""
     entry = _parsed(path, config)
     for note in entry.facts["notes"]:
@@ -193,7 +195,7 @@ def encode_split(split: Split, windower: Windower) -> tuple[Encoded, int]:
 
 
 def place_of(split: Split, data: Encoded, window: int) -> str:
-    """The window's document, and the part of its text that the window answers for."""
+    """The window's document, and the part of its text that the window predicts."""
     first, after = data.places.starts[window : window + 2]
     number = int(np.searchsorted(data.starts, data.words[first, 0], side="right")) - 1
     start, end = np.array([data.words[first, 0], data.words[after - 1, 1]]) - data.starts[number]

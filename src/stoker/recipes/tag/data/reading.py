@@ -82,9 +82,8 @@ class Reader:
         return text
 
     def _note_guess(self, encoding: str | None) -> None:
-        self.oddities[f"files are not UTF-8, and were read as {encoding} (--encoding overrides)"] += bool(
-            encoding
-        )
+        if encoding:
+            self.oddities[f"files are not UTF-8, and were read as {encoding} (--encoding overrides)"] += 1
 
     def _article(self, file: PlainFile) -> Iterator[tuple[Document, Article | None]]:
         source = self._text(file)

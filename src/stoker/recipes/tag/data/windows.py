@@ -1,4 +1,4 @@
-"""From documents to the encoder's windows. Training, scoring and prediction share every line."""
+"""From documents to the encoder's windows. Training, evaluation and prediction all use this code."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,22 +19,22 @@ from stoker.runs.files import digest_of
 
 @dataclass(frozen=True)
 class Encoded:
-    """Documents end to end. Offsets count characters from the start of the first."""
+    """Documents, concatenated. Offsets count characters from the start of the first."""
 
     windows: Ragged
     """Token ids, with the encoder's special tokens."""
     places: Ragged
-    """For each window, where the words that it answers for begin. Every word has one such window."""
+    """For each window, the token positions of the words that it predicts. One window predicts each word."""
     words: Ints
     """[word, (start, end)]. Where a model tags characters, each counts as a word."""
     keys: Ints
     """A hash of each word, whatever its case."""
     firsts: NDArray[np.bool_]
-    """The words into which no span may run on."""
+    """The words that cannot continue a span: the first of a text, or of an article's paragraph."""
     tags: NDArray[np.int32]
     """0 outside a span; 1 + 2 × label on its first word, and 2 + 2 × label on the others."""
     tokens: Ints
-    """[token, (start, end)]: what token scores count. These are the file's own tokens, if it has any."""
+    """[token, (start, end)]: the units of token-level metrics. They are the file's own tokens, if any."""
     spans: Ints
     """[span, (start, end, label)]"""
     starts: Ints
@@ -74,18 +74,18 @@ class Windower:
         settings = [max_tokens, vocabulary, self._labels, form, units]
         self.digest = digest_of([self._cutter.tokenizer.to_str(), *settings])
 
-    def number_of(self, label: str) -> int:
-        """An unknown label gets the number after the last."""
+    def label_id(self, label: str) -> int:
+        """A label's id. An unknown label gets the id after the last."""
         return self._numbers.get(label, self._numbers.get(folded(label), len(self._labels)))
 
     def text_of(self, document: Document) -> str:
-        """That which its offsets count in."""
+        """The text that the document's offsets refer to."""
         return (
             as_tagged(document, self._units) if document.ids is None else self._spell_out(document)[0]
         ).text
 
     def _spell_out(self, document: Document) -> tuple[Document, Ints, Ints]:
-        """A pre-tokenised window with its pieces for a text; and its ids and offsets."""
+        """Give a pre-tokenised window its tokens as a text. Also returns its ids and offsets."""
         ids, before, after = document.ids or [], self._cutter.before, self._cutter.after
         if beyond := [id_ for id_ in ids if not 0 <= id_ < self._vocabulary]:
             raise InputError(
@@ -108,7 +108,7 @@ class Windower:
         return spelt, np.array(ids[first:last], np.int64), offsets
 
     def encode(self, documents: Sequence[Document], start: int = 0) -> tuple[Encoded, list[str]]:
-        """With offsets from `start`; and the texts."""
+        """The encoded documents, with offsets from `start`, and their texts."""
         documents = [as_tagged(document, self._units) for document in documents]
         normals = [Normal.of(document.text, self._form) for document in documents]
         tokenised = self._cutter.tokenizer.encode_batch([n.text for n in normals], add_special_tokens=False)
@@ -134,7 +134,7 @@ class Windower:
         firsts = np.arange(len(words)) == 0
         firsts[cut.breaks] = document.is_article
 
-        spans = pairs([(span.start, span.end, self.number_of(span.label)) for span in document.spans], 3)
+        spans = pairs([(span.start, span.end, self.label_id(span.label)) for span in document.spans], 3)
         within = overlapping(words, spans)
         begins = np.diff(within, prepend=-1) != 0
         tags = np.where(within < 0, 0, 2 + 2 * np.append(spans[:, 2], 0)[within] - begins).astype(np.int32)
@@ -142,7 +142,7 @@ class Windower:
         keys = np.fromiter(map(key_of, spelt), np.int64)
         tokens = normal.to_given(cut.tokens) if own is None else own
         shifted = words + start, keys, firsts, tags, tokens + start, spans + np.array([start, start, 0])
-        return cut.windows, cut.places, *shifted, np.array([start]), np.array([article_key(document)])
+        return cut.windows, cut.positions, *shifted, np.array([start]), np.array([article_key(document)])
 
 
 def as_tagged(document: Document, units: Units) -> Document:

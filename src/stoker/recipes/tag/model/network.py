@@ -1,4 +1,4 @@
-"""An encoder with a linear head that tags each word or character, by its first token."""
+"""An encoder with a linear head that classifies each word or character by its first token."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -21,18 +21,18 @@ from stoker.recipes.tag.data.windows import Encoded, Windower
 @dataclass(frozen=True)
 class Batch:
     tokens: Tokens
-    places: Tensor
-    """Of each word's first token among the batch's."""
+    positions: Tensor
+    """The index of each word's first token among the batch's tokens."""
     heads: Tensor
-    """[word, 3]: those that add up to its logits, where a model tags characters."""
+    """[word, 3]: the heads whose sum is its logits, if the model tags characters."""
     words: Tensor
-    """Each word's number among all."""
+    """Each word's index in the dataset."""
     tags: Tensor
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A task's rows. A row is only its number, and stays in the arrays until it is collated."""
+    """The dataset. An item is only an index: its data stays in the arrays until it is collated."""
 
     data: Encoded
     fingerprint: str = ""
@@ -52,11 +52,11 @@ def collate(rows: Sequence[tuple[Windows, int]]) -> Batch:
     data, indices = rows[0][0].data, [index for _, index in rows]
     tokens = Tokens.of([data.windows[index] for index in indices])
     starts = np.cumsum([0, *tokens.lengths])
-    places = np.concatenate(
+    positions = np.concatenate(
         [data.places[index] + start for index, start in zip(indices, starts, strict=False)]
     )
     words = np.concatenate([np.arange(*data.places.starts[index : index + 2]) for index in indices])
-    arrays = places, heads_of(places), words, data.tags[words]
+    arrays = positions, heads_of(positions), words, data.tags[words]
     return Batch(tokens, *(torch.from_numpy(array).long() for array in arrays))
 
 
@@ -76,7 +76,7 @@ class Tagger(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits, [word, tag]."""
-        states = self.dropout(self.encoder.token_states(batch.tokens).index_select(0, batch.places))
+        states = self.dropout(self.encoder.token_states(batch.tokens).index_select(0, batch.positions))
         with torch.autocast(states.device.type, enabled=False):
             logits = self.head(states.float())
         if self.units == "words":
@@ -90,7 +90,7 @@ class Tagger(nn.Module):
         return Windower(tokenizer, max_tokens, vocabulary, self.labels, self.form, self.units)
 
     @torch.no_grad()
-    def take_over(self, stored: Mapping[str, Tensor]) -> bool:
+    def load_matching(self, stored: Mapping[str, Tensor]) -> bool:
         """Copy another run's encoder if it fits, and its head's rows for the tags that both have."""
         theirs = {
             name.removeprefix("encoder."): t for name, t in stored.items() if name.startswith("encoder.")

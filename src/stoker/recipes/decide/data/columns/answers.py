@@ -9,7 +9,7 @@ from typing import Any
 from stoker.errors import InputError
 from stoker.inputs.literals import structured
 from stoker.inputs.names import folded
-from stoker.inputs.numbers import NumberReader, is_gap, parse_number
+from stoker.inputs.numbers import NumberReader, is_missing, parse_number
 from stoker.inputs.tables import Row, Table, cell_text
 from stoker.recipes.decide.data.schema import MOST_CHOICES, Schema
 
@@ -149,7 +149,9 @@ class AnswerReader:
         if given is not None:
             names = self._names(cell)
             return ({names[0]: 1.0}, None) if len(names) == 1 else (None, names or None)
-        if not cell or (kind in ("yes-no", "score") and is_gap(cell) and cell not in self._schema.label_ids):
+        if not cell or (
+            kind in ("yes-no", "score") and is_missing(cell) and cell not in self._schema.label_ids
+        ):
             return None, None
         if kind != "yes-no" or self._spell(cell) in self._schema.label_ids:
             return {self._spell(cell): 1.0}, None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import InputError
 from stoker.inputs.literals import structured
-from stoker.inputs.numbers import NumberReader, is_gap, is_number, parse_number
+from stoker.inputs.numbers import NumberReader, is_missing, is_number, parse_number
 from stoker.inputs.tables import Row, Table, cell_text
 from stoker.recipes.decide.data.schema import Grid
 
@@ -66,7 +66,7 @@ def infer_grid(table: Table, sample: Sequence[Row], columns: list[int], size: tu
         raise InputError(
             f"{table.name}: a grid has at most {MOST_CELLS:,} cells, not {size[0]} by {size[1]}."
         )
-    numeric = all(is_number(cell) or (is_gap(cell) and cell not in (".", "-", "?")) for cell in cells)
+    numeric = all(is_number(cell) or (is_missing(cell) and cell not in (".", "-", "?")) for cell in cells)
     if not numeric and len(cells) > MOST_SYMBOLS:
         odd = min(cell for cell in cells if not is_number(cell))
         raise InputError(
@@ -106,7 +106,7 @@ def read_grid(
         return list(cells)
     values = [parse_number(cell, "point") for cell in cells]
     for cell in (
-        cell for cell, value in zip(cells, values, strict=True) if value is None and not is_gap(cell)
+        cell for cell, value in zip(cells, values, strict=True) if value is None and not is_missing(cell)
     ):
         raise InputError(f'{table.place(row)}: "{cell[:40]}" in a grid of numbers is not a number. Fix it.')
     return list(values)

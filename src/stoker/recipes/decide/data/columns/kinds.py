@@ -9,7 +9,7 @@ from typing import Literal
 from stoker.errors import InputError
 from stoker.inputs.dates import is_date
 from stoker.inputs.grids import column_key
-from stoker.inputs.numbers import is_gap, is_number
+from stoker.inputs.numbers import is_missing, is_number
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.decide.config import TaskConfig
 from stoker.recipes.decide.data.columns import leaks
@@ -135,18 +135,18 @@ def with_lone_text(table: Table, kinds: dict[int, InferredKind]) -> dict[int, In
 def _infer(sample: Sample, column: int, records: Sequence[str]) -> InferredKind:
     """`records` are the column's cells without those of copied rows."""
     cells, name = sample.cells(column), sample.table.columns[column]
-    present = [cell[:_JUDGED_CHARACTERS] for cell in cells if not is_gap(cell)]
+    present = [cell[:_JUDGED_CHARACTERS] for cell in cells if not is_missing(cell)]
     if len(set(map(category_value, set(cells)))) == 1:
         return InferredKind("ignore", "constant" if present else "empty")
     distinct = set(present)
-    unique = len(distinct) > 0.95 * sum(not is_gap(cell) for cell in records)
+    unique = len(distinct) > 0.95 * sum(not is_missing(cell) for cell in records)
     if unique and leaks.has_id_name(name):
         return InferredKind("ignore", IDENTIFIER)
     if not present:
         return InferredKind("categorical")
     if _are_dates(distinct):
         return InferredKind("ignore", "dates")
-    if looks_like_grids({cell for cell in cells if not is_gap(cell)}):
+    if looks_like_grids({cell for cell in cells if not is_missing(cell)}):
         return InferredKind("grid")
     if _are_numbers(sample, column, present):
         if not any(re.fullmatch(r"0\d+", cell) for cell in distinct):

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.inputs.cache import Arrays, key_of
 from stoker.inputs.dates import is_date
 from stoker.inputs.grids import column_key
-from stoker.inputs.numbers import is_gap, is_number
+from stoker.inputs.numbers import is_missing, is_number
 from stoker.recipes.decide.data.columns.grids import looks_like_grids
 from stoker.recipes.decide.data.columns.kinds import ALL_DIFFERENT, InferredKind, Sample
 from stoker.recipes.decide.data.columns.leaks import ANSWER_AGAIN, IDENTIFIER, has_id_name
@@ -31,7 +31,7 @@ def inferred_kinds(sample: Sample, columns: Sequence[int], label: str) -> dict[i
 
 
 def _infer(name: str, cells: list[str]) -> InferredKind:
-    present = [cell for cell in cells if not is_gap(cell)]
+    present = [cell for cell in cells if not is_missing(cell)]
     distinct = set(present)
     if not present or len(set(cells)) == 1:
         return InferredKind("ignore", "constant" if present else "empty")

@@ -18,7 +18,7 @@ from stoker.errors import InputError
 from stoker.inputs.cache import key_of
 from stoker.inputs.grids import column_key
 from stoker.inputs.literals import structured
-from stoker.inputs.numbers import Decimal, NumberReader, is_gap, is_number
+from stoker.inputs.numbers import Decimal, NumberReader, is_missing, is_number
 from stoker.inputs.tables import Row, Table, cell_text
 from stoker.kit.holdout import Keys
 from stoker.kit.lineage import Lineage
@@ -122,7 +122,7 @@ class CellKeyReader:
             return ascii(_as_texts(nested))
         if column in self._exact:
             return cell
-        if is_gap(cell):
+        if is_missing(cell):
             return ""
         value = category_value(cell)
         # Digits alone stay as they are: 007 is not 7, and a long identifier does not fit a float.

@@ -1,4 +1,4 @@
-"""Checks of a reading against the data: are these prices of assets, at one frequency?"""
+"""Sanity checks of a parsed table: are these prices of assets, at one frequency?"""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ _STRETCHES = ((12, 9 * 3600), (200, 0))
 
 
 def require_assets(name: str, titles: Sequence[str], columns: Sequence[Floats]) -> None:
-    """Refuse columns that behave like one asset's bars, or like volumes, whatever their titles."""
+    """Refuse columns that behave like one asset's OHLC bars, or like volumes, whatever their titles."""
     logs = [np.log(np.where(values > 0, values, np.nan)) for values in columns]
     way_out = "Pass --column NAME for the one of prices, or --column all if each is an asset."
     bars = [
@@ -51,7 +51,7 @@ def require_tickers(name: str, column: str, assets: Collection[str]) -> None:
 
 
 def _are_bars(logs: Floats) -> bool:
-    """One lies between the others in every row, within a few moves of them, and does not drift there."""
+    """High, low and close: one always lies between the others, close to them, at no steady position."""
     logs = logs[:, ~np.isnan(logs).any(axis=0)]
     if logs.shape[1] < LEAST_HISTORY:
         return False
@@ -60,12 +60,12 @@ def _are_bars(logs: Floats) -> bool:
         return False
     if np.median(high - low) >= 6 * np.abs(np.diff(middle)).mean():
         return False
-    places = ((middle - low) / (high - low).clip(1e-12)).clip(0, 1)
-    return places.std() < 0.02 or _autocorrelation(places) < 0.4
+    positions = ((middle - low) / (high - low).clip(1e-12)).clip(0, 1)
+    return positions.std() < 0.02 or _autocorrelation(positions) < 0.4
 
 
 def _is_volume(values: Floats) -> bool:
-    """Its moves are large. They are soon taken back, where a price's add up; or it counts in millions."""
+    """A volume makes large moves that revert, unlike a price's, or is a whole number in the millions."""
     if (values < 0).any():
         return False
     logs = np.log(values := values[values > 0])
@@ -83,9 +83,8 @@ def _autocorrelation(values: Floats) -> float:
 
 def require_one_frequency(panel: Panel) -> None:
     counts = panel.quoted.sum(axis=0)
-    if len(
-        apart := np.flatnonzero((counts > LEAST_HISTORY) & (10 * (~np.isnan(panel.returns)).sum(0) < counts))
-    ):
+    thin = (counts > LEAST_HISTORY) & (10 * (~np.isnan(panel.returns)).sum(0) < counts)
+    if len(apart := np.flatnonzero(thin)):
         assets = listing(panel.assets[at] for at in apart)
         raise InputError(
             f"{panel.name}: the prices of {assets} come at other times than the rest, so they give no "

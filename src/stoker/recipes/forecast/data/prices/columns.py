@@ -1,4 +1,4 @@
-"""What a column's title and first cells show it to be."""
+"""Classifying a column by its title and first cells: dates, an index, text or prices."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ class Column:
     at: int
     title: Title
     cells: Cells
-    """Of the first rows, without the gaps."""
+    """The first rows' cells, without the missing ones."""
     has_header: bool
     has_gaps: bool
 
@@ -34,7 +34,7 @@ class Column:
 
     @property
     def label(self) -> str:
-        """As a flag takes it."""
+        """Its title or number, as a flag takes it."""
         return f'"{self.title.whole}"' if self.key else str(self.at + 1)
 
     def holds(self, pattern: str) -> bool:

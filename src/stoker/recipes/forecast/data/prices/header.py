@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.inputs.grids import column_key
-from stoker.inputs.numbers import is_gap, is_number
+from stoker.inputs.numbers import is_missing, is_number
 from stoker.inputs.tables import cell_text
 from stoker.recipes.forecast.data.prices.times import looks_like_date
 from stoker.recipes.forecast.data.prices.titles import CLOSES, VAGUE, Cells, key_of
@@ -20,7 +20,7 @@ def find_table(head: list[list[Any]]) -> tuple[tuple[int, bool], int]:
     rows = [[cell_text(value) for value in row] for row in head]
     first = first_data_row(rows)
     if first is None:
-        return (0, False), next((place for place, cells in enumerate(rows) if any(cells)), 0)
+        return (0, False), next((index for index, cells in enumerate(rows) if any(cells)), 0)
     header = header_rows(rows, first)
     # Cut at its decimal commas, a row has numbers too, but also cells such as "25;99".
     whole = [cells for cells in rows[first:] if not any(re.search(r"\d[;\t|]", cell) for cell in cells)]
@@ -37,8 +37,8 @@ def _holds_number(cells: Cells) -> bool:
 
 def _date_column(rows: Sequence[Cells]) -> int | None:
     filled = [cells for cells in rows if len(cells) > 1 and any(cells)][-9:]
-    counts = Counter(place for cells in filled for place, cell in enumerate(cells) if looks_like_date(cell))
-    return min((place for place, count in counts.items() if 2 * count >= len(filled)), default=None)
+    counts = Counter(index for cells in filled for index, cell in enumerate(cells) if looks_like_date(cell))
+    return min((index for index, count in counts.items() if 2 * count >= len(filled)), default=None)
 
 
 def first_data_row(rows: list[Cells]) -> int | None:
@@ -49,10 +49,10 @@ def first_data_row(rows: list[Cells]) -> int | None:
         if column is not None:
             return column < len(cells) and looks_like_date(cells[column])
         counting = [cell for cell in cells if cell] == [str(n) for n in range(_filled(cells))]
-        return not (counting and len(cells) > 1) and (_holds_number(cells) or all(map(is_gap, cells)))
+        return not (counting and len(cells) > 1) and (_holds_number(cells) or all(map(is_missing, cells)))
 
-    filled = [place for place, cells in enumerate(rows) if any(cells)]
-    data = [is_data(rows[place]) for place in filled]
+    filled = [index for index, cells in enumerate(rows) if any(cells)]
+    data = [is_data(rows[index]) for index in filled]
     first = next((at for at in range(len(filled)) if all(data[at : at + 3])), None)
     if first is None:
         return None
@@ -71,19 +71,19 @@ def _is_header(cells: Cells, date_column: int) -> bool:
 
 def header_rows(rows: list[Cells], first: int) -> list[int]:
     """None, one, or those of a data frame with two levels of columns, as yfinance writes them."""
-    above = [place for place in range(first) if any(rows[place])][-3:]
+    above = [index for index in range(first) if any(rows[index])][-3:]
     levels = above[:-1] if above and not any(rows[above[-1]][1:]) else above
-    if len(levels) > 1 and all(any(rows[place][1:]) for place in levels[-2:]):
-        named = {column_key(rows[place][0]) for place in levels[-2:]} <= _LEVELS
+    if len(levels) > 1 and all(any(rows[index][1:]) for index in levels[-2:]):
+        named = {column_key(rows[index][0]) for index in levels[-2:]} <= _LEVELS
         if named or levels != above:
             return above[len(levels) - 2 :]
-    prices = Counter((place, key_of(cell)) for place in above[-2:] for cell in rows[place])
-    titled = [place for place in above if any(prices[place, key] > 1 for key in (*CLOSES, *VAGUE))]
+    prices = Counter((index, key_of(cell)) for index in above[-2:] for cell in rows[index])
+    titled = [index for index in above if any(prices[index, key] > 1 for key in (*CLOSES, *VAGUE))]
     if len(above) > 1 and titled:
         # The assets' names, over or under one title for each. Bloomberg gives that title in two spellings.
         return [above[0], above[-1]] if len(titled) == 2 else above[-2:]
     column = _date_column(rows)
-    if column is not None and [_is_header(rows[place], column) for place in above[-2:]] == [True, False]:
+    if column is not None and [_is_header(rows[index], column) for index in above[-2:]] == [True, False]:
         return above[-2:-1]  # over a row of units
     # A title over a table with no header.
     return [] if above and _filled(rows[above[-1]]) == 1 < len(rows[first]) - 1 else above[-1:]

@@ -1,11 +1,11 @@
-"""What each column of a table of prices is for. The manual states these rules."""
+"""Inferring the role of each column in a table of prices. The manual states these rules."""
 
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from stoker.errors import InputError, listing, suggest
-from stoker.inputs.numbers import is_gap
+from stoker.inputs.numbers import is_missing
 from stoker.recipes.forecast.config import Format
 from stoker.recipes.forecast.data.prices.columns import Column
 from stoker.recipes.forecast.data.prices.header import DATE_TITLES
@@ -69,7 +69,7 @@ class _Rules:
         titles = read_titles(header, len(sample[0]), {*usual, *OTHERS, *self._fields})
         self._layout, self._columns = Layout([title.whole for title in titles]), list[Column]()
         for at, cells in enumerate(zip(*sample, strict=True)):
-            if (filled := [cell for cell in cells if not is_gap(cell)]) or titles[at].whole:
+            if (filled := [cell for cell in cells if not is_missing(cell)]) or titles[at].whole:
                 has_gaps = len(filled) < len(cells) - 3  # notes and totals may follow the data
                 self._columns.append(Column(at, titles[at], filled, bool(header), has_gaps))
         self._by_key = {column.key: column for column in reversed(self._columns)}
@@ -97,10 +97,10 @@ class _Rules:
         return layout
 
     def _named(self, flag: str, title: str) -> Column:
-        """By its title, or by its place from 1."""
+        """By its title, or by its number from 1."""
         exact = [column for column in self._columns if title == column.title.whole]
-        placed = [column for column in self._columns if title == str(column.at + 1)]
-        if found := next(filter(None, [*exact, self._by_key.get(key_of(title)), *placed]), None):
+        numbered = [column for column in self._columns if title == str(column.at + 1)]
+        if found := next(filter(None, [*exact, self._by_key.get(key_of(title)), *numbered]), None):
             return found
         known = suggest(title, self._layout.titles)
         raise InputError(f'{flag}: {self._name} has no column "{title}". {known}')
@@ -189,7 +189,7 @@ class _Rules:
         raise InputError(f'{self._name} has no column of numbers called "{wanted}". {known}')
 
     def _one_asset(self, names: Names, best: dict[str, Column]) -> Names:
-        """A title such as Close names no asset, so the other columns tell of the same one. Or do they?"""
+        """A title such as Close names no asset, so the table is of one asset, unless others rival it."""
         chosen = best.get("") or next(iter(best.values()))
         if any(column.repeats(chosen) for column in names):
             raise InputError(f"{self._name} has several columns {chosen.title.field}. Name their assets.")

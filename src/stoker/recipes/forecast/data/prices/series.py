@@ -15,7 +15,7 @@ from stoker.errors import InputError, Say, listing
 from stoker.inputs.dates import Seconds
 from stoker.inputs.grids import HEADER_WITHIN_LINES
 from stoker.inputs.names import folded
-from stoker.inputs.numbers import NumberReader, is_gap, is_number
+from stoker.inputs.numbers import NumberReader, is_missing, is_number
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.forecast.config import Format
 from stoker.recipes.forecast.data.features import Floats
@@ -56,7 +56,7 @@ class TableReader:
     """Reads the tables of one history, and counts their values against the limit."""
 
     def __init__(self, form: Format, asks: bool) -> None:
-        """Unless it `asks`, it takes the first of two sensible readings."""
+        """With `asks`, an ambiguous layout is an error. Without it, the first reading is taken."""
         self._form, self._asks, self._cells = form, asks, 0
 
     def series(self, table: Table, say: Say) -> list[Series]:
@@ -74,7 +74,9 @@ class TableReader:
     ) -> Iterator[Series]:
         """The rows hold the block's values, then the parts of its time, then the asset."""
         count, lines = len(block.series), np.array([row.line for row in rows])
-        table = replace(table, columns=[layout.titles[at] or str(at + 1) for at in _places(layout, block)])
+        table = replace(
+            table, columns=[layout.titles[at] or str(at + 1) for at in _columns_of(layout, block)]
+        )
         groups = {"": np.arange(len(rows))} if layout.asset is None else _by_asset(table, rows)
         if self._asks and self._form.asset_column is None:
             checks.require_tickers(table.name, table.columns[-1], groups)
@@ -114,7 +116,7 @@ class TableReader:
         cells = [row.cells for row in head]
         if (first := first_data_row(cells)) is None:
             raise InputError(f"{table.name} has no rows of prices in its first {HEADER_WITHIN_LINES} lines.")
-        header = [cells[place] for place in header_rows(cells, first)]
+        header = [cells[at] for at in header_rows(cells, first)]
         usual = sorted(len(row) for row in cells[first:] if any(row))
         width = max([*map(len, header), usual[len(usual) // 2]])
         if width > 10 * MOST_ASSETS:
@@ -154,9 +156,9 @@ class TableReader:
 
     def _keep(self, table: Table, layout: Layout, rows: Iterable[Row]) -> list[list[Row]]:
         """For each block, only its cells, and no notes or totals."""
-        blocks = [(block, _places(layout, block), list[Row]()) for block in layout.blocks]
-        for row, (block, places, kept) in ((row, own) for row in rows for own in blocks):
-            cells, count = [row.cells[place] for place in places], len(block.series)
+        blocks = [(block, _columns_of(layout, block), list[Row]()) for block in layout.blocks]
+        for row, (block, columns, kept) in ((row, own) for row in rows for own in blocks):
+            cells, count = [row.cells[at] for at in columns], len(block.series)
             for at, word in layout.placeholders.items() if self._asks else ():
                 if is_number(row.cells[at]):
                     raise InputError(
@@ -177,7 +179,7 @@ class TableReader:
         return [kept for _, _, kept in blocks]
 
 
-def _places(layout: Layout, block: Block) -> list[int]:
+def _columns_of(layout: Layout, block: Block) -> list[int]:
     return [*block.series, *block.when.values(), *([] if layout.asset is None else [layout.asset])]
 
 
@@ -200,7 +202,7 @@ def _by_asset(table: Table, rows: list[Row]) -> dict[str, NDArray[np.int64]]:
     members, spellings = defaultdict(list), Counter(row.cells[-1] for row in rows)
     shown = usual_spellings(spellings)
     for index, row in enumerate(rows):
-        if not row.cells[-1] and not is_gap(row.cells[0]):
+        if not row.cells[-1] and not is_missing(row.cells[0]):
             raise InputError(f'{table.place(row)}: "{table.columns[-1]}" is empty. Name the asset.')
         members[shown[row.cells[-1]]].append(index)
     return {name: np.array(indices) for name, indices in members.items() if name}

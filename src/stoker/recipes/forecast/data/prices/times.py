@@ -114,9 +114,8 @@ def read_times(
             return numbers, np.zeros(len(cells), np.int64)
     if all(re.fullmatch(r"\d{1,4}(\.\d+)?", cell) for cell in cells):
         if not all(re.fullmatch(r"\d{4}\.(0[1-9]|1[012]?)", cell) for cell in cells):
-            return np.unique(np.array(cells, float), return_inverse=True)[1] + 1, np.zeros(
-                len(cells), np.int64
-            )
+            ranks = np.unique(np.array(cells, float), return_inverse=True)[1] + 1
+            return ranks, np.zeros(len(cells), np.int64)
         cells = [cell.ljust(7, "0") for cell in cells]  # months, where October has lost its 0
     if any(_WORD.search(cell) and not is_date(cell) for cell in dict.fromkeys(cells)):
         cells = _in_english(cells)

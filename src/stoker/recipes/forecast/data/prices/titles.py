@@ -1,4 +1,4 @@
-"""What the titles of a table's columns say: which hold prices, and of which asset."""
+"""Parsing column titles: which columns hold prices, and of which asset."""
 
 import itertools
 import re
@@ -14,10 +14,10 @@ _ADJUSTED = itertools.product(("adj", "adjusted", "adjustment"), ("close", "clos
 CLOSES = [gap.join(words) for pair in _ADJUSTED for words in (pair, pair[::-1]) for gap in ("_", "")]
 CLOSES += "adjusted close close_last closing_price close_price price_close px_last".split()
 VAGUE = "last last_price price prc nav net_asset_value value".split()
-"""An asset may be called so too."""
+"""Titles of prices that could also be an asset's name."""
 RETURNS = "return returns ret log_return log_returns value".split()
 OTHERS = "open high low volume vol bid ask vwap change dividends stock_splits capital_gains".split()
-"""What else is told of an asset."""
+"""The titles of an asset's other columns."""
 _QUALIFIERS = {*OTHERS, *"adj adjusted unadjusted prev previous average avg mid total".split()}
 
 
@@ -44,8 +44,8 @@ def read_titles(header: list[Cells], width: int, fields: Collection[str]) -> lis
         titles = [" ".join(title.split()) for title in header[0]] if header else [""] * width
         return [Title(*_split(title, fields), title) for title in titles]
     upper, lower = list(header[0]), header[1]
-    for place in range(1, width):  # a workbook merges the cells of the upper level
-        upper[place] = upper[place] or upper[place - 1] * bool(lower[place])
+    for index in range(1, width):  # a workbook merges the cells of the upper level
+        upper[index] = upper[index] or upper[index - 1] * bool(lower[index])
     # LOW and OPEN are tickers too, so only the titles of prices tell which level is which.
     above, below = (len({*map(key_of, level)} & ({*fields} - {*OTHERS})) for level in (upper[1:], lower[1:]))
     is_upper = above > below or (above == below and (above > 0 or len(set(lower)) > len(set(upper))))

@@ -27,26 +27,26 @@ class Tagger:
         self._cutter = Cutter(Tokenizer.from_file(str(folder / "tokenizer.json")), self._setup["max_tokens"])
 
     def __call__(self, text: str) -> list[dict[str, Any]]:
-        units, scores = self.scores(text)
-        found = decode(scores, np.arange(len(units)) == 0, self._setup["threshold"])
-        return described(found, units, scores, text, self._setup["labels"])
+        units, log_probs = self.log_probabilities(text)
+        found = decode(log_probs, np.arange(len(units)) == 0, self._setup["threshold"])
+        return described(found, units, log_probs, text, self._setup["labels"])
 
-    def scores(self, text: str) -> tuple[Ints, Floats]:
+    def log_probabilities(self, text: str) -> tuple[Ints, Floats]:
         """[unit, (start, end)], and their log-probabilities, [unit, tag]."""
         setup, normal = self._setup, Normal.of(text, self._setup["form"])
         tokens = self._cutter.tokenizer.encode(normal.text, add_special_tokens=False)
         ids, offsets = np.array(tokens.ids, np.int64), pairs(tokens.offsets)
         cut = self._cutter.cut(normal.text, ids, offsets, normal.units(setup["units"]))
         none = np.empty((0, len(setup["tags"])))
-        logits = np.concatenate([none, *map(self._logits, cut.windows, cut.places)])
+        logits = np.concatenate([none, *map(self._logits, cut.windows, cut.positions)])
         logits[:, 0] -= outside_bias(setup["threshold"])  # the network has it, and decoding adds it
-        scores = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        return normal.to_given(cut.units), scores.astype(np.float32)
+        log_probs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return normal.to_given(cut.units), log_probs.astype(np.float32)
 
-    def _logits(self, window: Ints, places: Ints) -> Any:
+    def _logits(self, window: Ints, positions: Ints) -> Any:
         found = self._run({"input_ids": window[None], "attention_mask": np.ones_like(window)[None]})
         probabilities = np.asarray(found, float).reshape(len(window), HEADS[self._setup["units"]], -1)
         logits = np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))  # [token, head, tag]
         if self._setup["units"] == "words":
-            return logits[places, 0]
-        return logits[places[:, None], heads_of(places)].sum(axis=1)
+            return logits[positions, 0]
+        return logits[positions[:, None], heads_of(positions)].sum(axis=1)

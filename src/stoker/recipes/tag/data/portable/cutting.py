@@ -1,4 +1,4 @@
-"""From a text to the encoder's windows, and to each unit's place in them."""
+"""Cutting a text into the encoder's windows, and finding each unit's token in them."""
 
 import re
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from .units import Ints
 PARAGRAPH_BREAK = re.compile(r"\n[ \t\r]*\n")
 _REACH = 8
 HEADS = {"words": 1, "characters": 1 + 2 * _REACH}
-"""Characters may share a token. So they add a head for their place from its start, and one from its end."""
+"""Several characters may be one token, so each adds heads for its offset from the token's start and end."""
 
 
 @dataclass(frozen=True)
 class Cut:
     windows: list[Ints]
     """Token ids, with the encoder's special tokens."""
-    places: list[Ints]
-    """For each window, the first token of each unit that it answers for. Every unit has one such window."""
+    positions: list[Ints]
+    """For each window, the first token of each unit that it predicts. Exactly one window predicts a unit."""
     units: Ints
     """[unit, (start, end)], less those that have no token."""
     breaks: Ints
@@ -58,19 +58,19 @@ class Cutter:
         ids = np.insert(ids, ends, self.after[-1:] or 0)
         owners = owners + np.searchsorted(ends, owners, "right")
 
-        windows, places = [], []
+        windows, positions = [], []
         for begin, end, own_begin, own_end in window_ranges(
             len(ids), ends + np.arange(len(ends)), self._room
         ):
             own = owners[np.searchsorted(owners, own_begin) : np.searchsorted(owners, own_end)]
             if len(own):
                 windows.append(np.concatenate([self.before, ids[begin:end], self.after]).astype(np.int64))
-                places.append(own - begin + len(self.before))
-        return Cut(windows, places, units, breaks, offsets[marked])
+                positions.append(own - begin + len(self.before))
+        return Cut(windows, positions, units, breaks, offsets[marked])
 
 
 def window_ranges(count: int, separators: Ints, room: int) -> Iterator[tuple[int, int, int, int]]:
-    """Windows over `count` tokens: each one's range, and the range that it answers for.
+    """Windows over `count` tokens: each one's range, and the range within it that it predicts.
 
     A window ends with a paragraph if one ends in its second half. Otherwise the next overlaps it by a
     quarter, so that every word has context on both sides.
@@ -89,11 +89,11 @@ def window_ranges(count: int, separators: Ints, room: int) -> Iterator[tuple[int
     yield begin, count, own_begin, count
 
 
-def heads_of(places: Ints) -> Ints:
-    """[character, 3]: the heads whose logits add up to a character's, from the sorted places of all."""
-    numbers = np.arange(len(places))
-    before = np.minimum(numbers - np.searchsorted(places, places), _REACH - 1)
-    after = np.minimum(np.searchsorted(places, places, "right") - 1 - numbers, _REACH - 1)
+def heads_of(positions: Ints) -> Ints:
+    """[character, 3]: the heads whose logits add up to a character's, from sorted token positions."""
+    numbers = np.arange(len(positions))
+    before = np.minimum(numbers - np.searchsorted(positions, positions), _REACH - 1)
+    after = np.minimum(np.searchsorted(positions, positions, "right") - 1 - numbers, _REACH - 1)
     return np.stack([np.zeros_like(before), 1 + before, 1 + _REACH + after], axis=1)
 
 

@@ -1,5 +1,6 @@
 """What gets a tag: a text's words, or its characters. They are read in one Unicode normal form."""
 
+import itertools
 import unicodedata
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,14 +14,28 @@ Form = Literal["NFC", "NFKC"] | None
 Units = Literal["words", "characters"]
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-# One character as a reader sees it, such as a joined emoji.
-_CHARACTER = r"(?![\s\p{Cc}\p{Cf}])\X"
+# One character as a reader sees it, such as a joined emoji. In a run of flags, \X alone would count back to
+# the start at each one.
+_GRAPHEME = r"(?:\p{RI}{2}(?=\p{RI})|\X)"
+_CHARACTER = rf"(?![\s\p{{Cc}}\p{{Cf}}]){_GRAPHEME}"
 _LETTERS = rf"[[\p{{L}}\p{{N}}_]--[{UNSPACED}]][[\w\p{{N}}\u00ad]--[{UNSPACED}]]*"
 _UNIT = {"words": regex.compile(f"(?V1){_LETTERS}|{_CHARACTER}"), "characters": regex.compile(_CHARACTER)}
 _BEYOND_ASCII = regex.compile(r"[\x00-\x7f]?[^\x00-\x7f]+")
-_CLUSTER = regex.compile(r"\X")
+_CLUSTER = regex.compile(_GRAPHEME)
+_MANY_MARKS = regex.compile(r"\p{M}{32,}")
 # NFKC would join these to the word before them: signs such as ™ and ², and lone Korean letters.
 _KEPT = regex.compile(r"[\p{S}\p{No}\u3131-\u318e]")
+
+
+def normalize(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """`unicodedata.normalize`, which would take quadratic time to sort a long run of combining marks."""
+
+    def in_canonical_order(run: regex.Match[str]) -> str:
+        marks = "".join(unicodedata.normalize("NFD", mark) for mark in run[0])
+        groups = itertools.groupby(marks, lambda mark: unicodedata.combining(mark) > 0)
+        return "".join(mark for _, group in groups for mark in sorted(group, key=unicodedata.combining))
+
+    return unicodedata.normalize(form, _MANY_MARKS.sub(in_canonical_order, text))
 
 
 def pairs(values: Any, width: int = 2) -> Ints:
@@ -29,7 +44,7 @@ def pairs(values: Any, width: int = 2) -> Ints:
 
 @dataclass(frozen=True)
 class Normal:
-    """A text in a normal form, and the way between its offsets and those of the text as it was given."""
+    """A Unicode-normalised text, with the mapping between its offsets and the original's."""
 
     text: str
     _changes: Ints
@@ -45,7 +60,7 @@ class Normal:
                 run for run in _BEYOND_ASCII.finditer(given) if not unicodedata.is_normalized(form, run[0])
             )
             for old in (old for run in runs for old in _CLUSTER.finditer(given, *run.span())):
-                if (new := unicodedata.normalize("NFC" if _KEPT.match(old[0]) else form, old[0])) != old[0]:
+                if (new := normalize("NFC" if _KEPT.match(old[0]) else form, old[0])) != old[0]:
                     parts += [given[done : old.start()], new]
                     length += old.start() - done + len(new)
                     changes.append((length - len(new), length, *old.span()))

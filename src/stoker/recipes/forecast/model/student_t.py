@@ -1,4 +1,4 @@
-"""Student's t distribution: its density, its scores, and fast moves to and from normal scores."""
+"""Student's t distribution: its density, quantiles and CRPS, and fast maps to and from normal scores."""
 
 import math
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class StudentT:
         return special.stdtr(self.nu, (values - self.mu) / self.scale)
 
     def normal_scores(self, values: Floats) -> Floats:
-        """The probability transforms, on the normal scale, where both tails keep their precision."""
+        """The probability integral transform, mapped to the normal scale to keep both tails precise."""
         standard = (values - self.mu) / self.scale
         size = -special.ndtri(special.stdtr(self.nu, -np.abs(standard)))
         return np.sign(standard) * np.minimum(size, LARGEST_NORMAL_SCORE)
@@ -87,16 +87,16 @@ def _look_up(sizes: Tensor, nu: Tensor, inverse: bool) -> Tensor:
     if (kind := (inverse, sizes.dtype, sizes.device)) not in _tables:
         _tables[kind] = to_device(_table(inverse).to(sizes.dtype), sizes.device)
     table = _tables[kind]
-    place = 2 * (_TAILS - 1) / nu[..., None]
-    row = place.detach().long().clamp(0, _TAILS - 2)
-    place_along = sizes * ((_POINTS - 1) / _REACH)
-    point = place_along.detach().long().clamp(0, _POINTS - 2)
+    along_nu = 2 * (_TAILS - 1) / nu[..., None]
+    row = along_nu.detach().long().clamp(0, _TAILS - 2)
+    along_size = sizes * ((_POINTS - 1) / _REACH)
+    point = along_size.detach().long().clamp(0, _POINTS - 2)
     if sizes.shape[-1] > _POINTS // 2:  # so many values share a nu that its own curve is worth making
-        curve = table[row[..., 0]].lerp(table[row[..., 0] + 1], place - row)
+        curve = table[row[..., 0]].lerp(table[row[..., 0] + 1], along_nu - row)
         low, high = curve.gather(-1, point), curve[..., 1:].gather(-1, point)
     else:
-        low, high = (table[row, at].lerp(table[row + 1, at], place - row) for at in (point, point + 1))
-    return low.lerp(high, place_along - point)
+        low, high = (table[row, at].lerp(table[row + 1, at], along_nu - row) for at in (point, point + 1))
+    return low.lerp(high, along_size - point)
 
 
 def from_normal(scores: Tensor, nu: Tensor) -> Tensor:

@@ -12,14 +12,14 @@ from stoker.recipes.forecast.data.prepare import History, Rows
 from stoker.recipes.forecast.model.copula import Copula
 from stoker.recipes.forecast.model.network import Forecaster
 from stoker.recipes.forecast.model.risk import Sampler
-from stoker.recipes.forecast.model.student import StudentT, from_normal
+from stoker.recipes.forecast.model.student_t import StudentT, from_normal
 
 _ROWS_A_PASS = 4096
 _VALUES_A_DRAW = 1 << 21
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Forecasts:
     """In percent log returns. Where an asset is not `ready`, its numbers mean nothing."""
 
     times: Rows
@@ -32,7 +32,7 @@ class Outlook:
     quantiles: Floats | None = None
     """[origin, asset, step, level], of the quantile head."""
 
-    def independent(self) -> "Outlook":
+    def independent(self) -> "Forecasts":
         nothing = torch.zeros_like(self.copula.loadings[..., :1])
         return dataclasses.replace(self, copula=Copula.of_components(nothing, self.copula.noise.shape[-1]))
 
@@ -48,10 +48,10 @@ class Outlook:
         copula = self.copula.part(slice(origin, origin + 1), torch.from_numpy(ready), steps)
         own = self.marginals[origin, ready, :steps]
         mu, scale, nu = (torch.tensor(part, dtype=torch.float32) for part in (own.mu, own.scale, own.nu))
-        chance = np.random.default_rng([seed, int(self.times[origin]) % (1 << 63)])
+        rng = np.random.default_rng([seed, int(self.times[origin]) % (1 << 63)])
         found, size = torch.empty(*mu.shape, count), max(1, _VALUES_A_DRAW // mu.numel())
         for part in found.split(size, dim=-1):
-            standard = from_normal(copula.draw(part.shape[-1], chance), nu)
+            standard = from_normal(copula.draw(part.shape[-1], rng), nu)
             part.copy_(standard.mul_(scale[..., None]).add_(mu[..., None]))
         return found.numpy()
 
@@ -72,14 +72,14 @@ def marginals_at(model: Forecaster, history: History, origins: Rows) -> tuple[St
         torch.cat(own).unflatten(0, shape) for own in zip(*parts, strict=True)
     )
     if not (scale.isfinite().all() and quantiles.isfinite().all()):
-        raise StokerError("The model gives forecasts that are not finite. Train it again at a lower rate.")
+        raise StokerError("The model gives NaN or infinite forecasts. Train it again with a lower --lr.")
     unit = history.unit[origins, :, None]
     student = StudentT(unit * mu.numpy(), unit * scale.numpy(), nu.double().numpy())
     return student, unit[..., None] * quantiles.numpy(), hidden
 
 
 @torch.no_grad()
-def outlook_at(model: Forecaster, history: History, origins: Rows) -> Outlook:
+def forecasts_at(model: Forecaster, history: History, origins: Rows) -> Forecasts:
     student, quantiles, hidden = marginals_at(model, history, origins)
     ready, device = history.ready[origins], next(model.parameters()).device
     inputs = (hidden, torch.from_numpy(history.components[origins]), torch.from_numpy(ready))
@@ -87,4 +87,4 @@ def outlook_at(model: Forecaster, history: History, origins: Rows) -> Outlook:
     copula = dataclasses.replace(
         found, **{n: part.cpu() for n, part in vars(found).items() if part is not None}
     )
-    return Outlook(history.panel.times[origins].astype(np.int64), ready, student, copula, quantiles)
+    return Forecasts(history.panel.times[origins].astype(np.int64), ready, student, copula, quantiles)

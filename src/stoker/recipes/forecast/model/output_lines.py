@@ -1,4 +1,4 @@
-"""The lines of `predict` for one origin. Value at risk and shortfall are losses: above 0 is bad."""
+"""The output lines of `predict` for one origin. Value at risk and shortfall are positive for a loss."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,8 @@ import numpy as np
 from stoker.kit.outputs import Line
 from stoker.recipes.forecast.config import Predicting
 from stoker.recipes.forecast.data.features import Floats
+from stoker.recipes.forecast.model.forecasts import Forecasts
 from stoker.recipes.forecast.model.network import LEVELS, RISK_LEVELS
-from stoker.recipes.forecast.model.outlook import Outlook
 from stoker.recipes.forecast.model.risk import Risk
 
 _KEYS = [str(level) for level in LEVELS]
@@ -30,13 +30,13 @@ def _risks(risk: Risk) -> Iterator[Line]:
         yield {name: dict(zip(_KEYS, values, strict=False)) for name, values in named}
 
 
-def of_assets(outlook: Outlook, origin: int, assets: list[str], options: Predicting) -> Iterator[Line]:
-    sampler = outlook.sampler(origin, options.samples, options.seed)
+def of_assets(forecasts: Forecasts, origin: int, assets: list[str], options: Predicting) -> Iterator[Line]:
+    sampler = forecasts.sampler(origin, options.samples, options.seed)
     own, single, summed = sampler.marginals, Risk.exact(sampler.marginals), sampler.cumulative()
     if options.head == "quantile":
-        assert outlook.quantiles is not None
+        assert forecasts.quantiles is not None
         # That head knows nothing beyond its last level, so the mean excess is the Student-t's.
-        learnt = outlook.quantiles[origin, outlook.ready[origin]]
+        learnt = forecasts.quantiles[origin, forecasts.ready[origin]]
         single = Risk(learnt, single.tail_means + (learnt - single.quantiles)[..., :_RISKS])
     summed.quantiles[:, 0], summed.tail_means[:, 0] = single.quantiles[:, 0], single.tail_means[:, 0]
     parameters = _rounded(np.stack([own.mu, own.scale, own.nu], -1).reshape(-1, 3))
@@ -46,17 +46,17 @@ def of_assets(outlook: Outlook, origin: int, assets: list[str], options: Predict
         yield line | next(steps) | {"cumulative": next(cumulative)}
 
 
-def of_portfolio(outlook: Outlook, origin: int, weights: Floats, options: Predicting) -> Iterator[Line]:
-    """`weights` has one share for each asset that is ready."""
-    sampler = outlook.sampler(origin, options.samples, options.seed)
+def of_portfolio(forecasts: Forecasts, origin: int, weights: Floats, options: Predicting) -> Iterator[Line]:
+    """`weights` has one weight for each asset that is `ready`."""
+    sampler = forecasts.sampler(origin, options.samples, options.seed)
     steps, cumulative = map(_risks, sampler.portfolio(weights))
     for step, mean in enumerate(_rounded(weights @ sampler.marginals.mu), 1):
         line = {"asset": "portfolio", "step": step, "assets": int(np.count_nonzero(weights)), "mu": mean}
         yield line | next(steps) | {"cumulative": next(cumulative)}
 
 
-def of_paths(outlook: Outlook, origin: int, assets: list[str], count: int, seed: int) -> Iterator[Line]:
-    for number, path in enumerate(outlook.paths(origin, count, seed).transpose(2, 0, 1), 1):
+def of_paths(forecasts: Forecasts, origin: int, assets: list[str], count: int, seed: int) -> Iterator[Line]:
+    for number, path in enumerate(forecasts.paths(origin, count, seed).transpose(2, 0, 1), 1):
         for asset, returns in zip(assets, _rounded(path), strict=True):
             for step, value in enumerate(returns, 1):
                 yield {"path": number, "asset": asset, "step": step, "return": value}
