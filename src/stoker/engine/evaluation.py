@@ -63,11 +63,8 @@ def _within_memory(
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if (
-                limits.rows == 1
-                or stepper.run.ranks.count > 1
-                or not stepper.tasks[name].splits_into_micro_batches
-            ):
+            splittable = stepper.tasks[name].splits_into_micro_batches and limits.rows > 1
+            if not splittable or stepper.run.ranks.count > 1:
                 raise StokerError(
                     "Out of memory in validation. Resume with a smaller micro_batch."
                 ) from error

@@ -13,23 +13,25 @@ from stoker.runs.trackers import Trackers
 
 
 class Events:
-    """Only the first rank's go anywhere."""
+    """Only the first rank writes events. On the others, `emit` does nothing."""
 
     def __init__(self, state: TrainState, first_rank: bool, on_event: Callable[[Event], None] | None) -> None:
         self.on_event = on_event
         self.stage_name: str | None = None
         self._state, self._first_rank = state, first_rank
         self._log: EventLog | None = None
+        self._trackers: Trackers
 
     @contextlib.contextmanager
     def opened(self, folder: RunFolder, track: Sequence[str]) -> Iterator[None]:
-        """With the log cut back to where the state left it."""
+        """Open the log and the trackers. The log is truncated to its length at the restored checkpoint."""
         state = self._state
         with contextlib.ExitStack() as stack:
             if self._first_rank:
-                log = stack.enter_context(contextlib.closing(EventLog(folder.log, state.history.log_bytes)))
-                trackers = Trackers(track, folder, state.earlier_steps + state.position.step)
-                self._log, self._trackers = log, stack.enter_context(contextlib.closing(trackers))
+                self._log = EventLog(folder.log, state.history.log_bytes)
+                stack.callback(self._log.close)
+                self._trackers = Trackers(track, folder, state.earlier_steps + state.position.step)
+                stack.callback(self._trackers.close)
             try:
                 yield
             finally:

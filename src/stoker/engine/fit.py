@@ -14,8 +14,8 @@ from stoker.engine.optim.parameters import check_stage
 from stoker.engine.parts import StageResult
 from stoker.engine.resume.identity import Allowed
 from stoker.engine.resume.open_run import begin_or_resume, open_run
-from stoker.engine.resume.write_model import kept_part, summarizing_faults, write_model
-from stoker.engine.run import Call, Init, held
+from stoker.engine.resume.write_model import kept_module, summary_on_error, write_model
+from stoker.engine.run import Call, Init, locked_run
 from stoker.engine.settings import Budget, Recipe, Runtime, require_count
 from stoker.engine.stage import run_stages
 from stoker.engine.task import Stage
@@ -23,8 +23,8 @@ from stoker.errors import InputError
 from stoker.runs.events import Event
 from stoker.runs.folder import RunFolder
 
-DIVERSION: ContextVar[Callable[[Call], None] | None] = ContextVar("diversion", default=None)
-"""Sees each call first while a user's script is checked or replayed, and raises to end it."""
+INTERCEPTOR: ContextVar[Callable[[Call], None] | None] = ContextVar("interceptor", default=None)
+"""Set by `check` and `replay`: it gets the arguments before anything trains, and raises to end the script."""
 
 
 @dataclass(frozen=True)
@@ -73,21 +73,21 @@ def fit(
 
     Raises:
         Stopped: after a signal or `stop_after`, with the run saved.
-        StokerError: on a fault.
+        StokerError: on an error, with its cause and the way out.
     """
     stages = [stages] if isinstance(stages, Stage) else list(stages)
     budget = budget if budget is None or isinstance(budget, Budget) else Budget(budget)
     runtime = runtime or Runtime()
     require_count("seed", seed, least=0, most=math.inf)
     _check(model, stages, budget)
-    kept_part(model, recipe)  # a wrong name must not wait for the end of training
+    kept_module(model, recipe)  # refuse a wrong name now, not after training
     allowed = Allowed(extend, mended_rows, changed_code)
     call = Call(model, stages, RunFolder(out), seed, runtime, budget, init, allowed, on_event, recipe)
-    if (diversion := DIVERSION.get()) is not None:
-        diversion(call)
-    with held(call) as run:
+    if (interceptor := INTERCEPTOR.get()) is not None:
+        interceptor(call)
+    with locked_run(call) as run:
         if (opening := open_run(run)) is not None:
-            with run.events.opened(call.folder, runtime.track), summarizing_faults(run):
+            with run.events.opened(call.folder, runtime.track), summary_on_error(run):
                 begin_or_resume(run, opening)
                 run_stages(run)
                 write_model(run)

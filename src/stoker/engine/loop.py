@@ -11,18 +11,18 @@ from stoker.engine.step import Gradients, Stepper
 from stoker.engine.validation import Validation
 from stoker.errors import Stopped, listing, one_line
 
-_SKIPS_WARNED_OF = 3
+_MAX_SKIP_WARNINGS = 3
 
 
 def train(run: Run, stepper: Stepper) -> None:
-    """Take the steps that the stage has left. A resumed run starts at the top, and repeats nothing."""
+    """Take the stage's remaining steps. A resumed run enters the same way, and repeats nothing."""
     state, checkpoints = run.state, run.checkpoints
     validation, guard = Validation(run, stepper), StepGuard(run, stepper)
     with checkpoints.saving_on_error():
         while True:
             if validation.due():
                 validation.evaluate()
-            interrupted = validation.due()  # by a signal, which leaves it for the resume
+            interrupted = validation.due()  # a signal cut it short, so the resume evaluates
             if not interrupted and guard.anchor_due():
                 rollback.add_anchor(run)
             finished = state.done and run.in_last_stage and not interrupted
@@ -30,7 +30,7 @@ def train(run: Run, stepper: Stepper) -> None:
             if exit_code:
                 run.events.emit("stop", exit_code=int(exit_code))
             if due or finished or exit_code:
-                # Once a step is in the log, a checkpoint has to be on disk.
+                # Wait at step 0, so that a run with any step in its log has a checkpoint on disk.
                 checkpoints.save(wait=bool(exit_code) or state.position.step == 0)
             if exit_code:
                 raise Stopped(int(exit_code))
@@ -47,7 +47,8 @@ def _take_step(run: Run, stepper: Stepper, guard: StepGuard) -> None:
         run.before_step(stepper)
     started = time.perf_counter()
     with _logging_errors(run, index):
-        gradients = None if rollback.is_passed_over(state, index) else stepper.compute(index)
+        skipped = rollback.is_skipped_after_rollback(state, index)
+        gradients = None if skipped else stepper.compute(index)
         with state.updating():
             lr = 0.0 if gradients is None else stepper.update(gradients)
             state.position.step += 1
@@ -75,7 +76,7 @@ def _log_step(run: Run, gradients: Gradients | None, lr: float, seconds: float) 
     task = {"task": gradients.sample.task} if gradients.sample.task else {}
     if gradients.not_finite:
         reason = f"{gradients.not_finite} is not finite"
-        if state.stage.skipped > _SKIPS_WARNED_OF:
+        if state.stage.skipped > _MAX_SKIP_WARNINGS:
             run.events.emit("skip", **task, reason=reason, rows=rows.tolist())
             return
         where = f'step {state.position.step} of stage "{run.stage.name}"'

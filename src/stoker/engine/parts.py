@@ -16,7 +16,7 @@ Metrics = dict[str, float | None]
 
 
 class Part:
-    """Gives and takes plain values and tensors. A dataclass has its fields as values, and needs no more."""
+    """Saves and loads JSON values and tensors. For a dataclass, the defaults save and load its fields."""
 
     def values(self) -> Values:
         return dataclasses.asdict(self) if dataclasses.is_dataclass(self) else {}
@@ -25,7 +25,7 @@ class Part:
         return {}
 
     def load(self, values: Values, tensors: Mapping[str, Tensor]) -> None:
-        """What a checkpoint lacks, as it is older than the part or the field, gets its default."""
+        """A field that an older checkpoint lacks gets its default."""
         vars(self).update(vars(decode(type(self), values, "A checkpoint's state.json")))
 
 
@@ -72,16 +72,18 @@ class StageResult:
 
 @dataclass
 class History(Part):
-    """Of the whole run. All other parts start afresh with each stage."""
+    """What outlasts a stage. All other parts start afresh with each one."""
 
     finished: list[StageResult] = field(default_factory=list)
     last_step: str | None = None
     """Once all stages are finished: the checkpoint from which a lengthened run goes on."""
     last_planned_from: str = ""
+    """The `planned_from` of the last finished stage."""
     first_checkpoints: list[str] = field(default_factory=list)
-    """Of the stages before the last, from which a later start checks that their code is unchanged."""
+    """The first checkpoint of each stage before the last, kept to check that its code is unchanged."""
     seconds: float = 0.0
     log_bytes: int = 0
+    """The length of metrics.jsonl, to which a resume truncates it."""
     layout: dict[str, Any] = field(default_factory=dict)
 
 
@@ -92,12 +94,13 @@ class StageState(Part):
     planned_from: str = ""
     """A digest of the settings that gave that length."""
     rows: dict[str, list[int]] = field(default_factory=dict)
+    """Each task's numbers of training and validation rows."""
     derived: dict[str, Any] = field(default_factory=dict)
     """For derived data: its "fingerprints", and the "layout" that gave it."""
     entry: str | None = None
     """The checkpoint whose weights the stage's data is derived from."""
     micro_batch: int | None = None
-    """The rows in a micro-batch that memory was found to allow."""
+    """The most rows in a micro-batch, once a step has run out of memory."""
     skipped: int = 0
     seconds: float = 0.0
 
@@ -107,6 +110,7 @@ class Position(Part):
     step: int = 0
     """Steps done, which is also the index of the next one."""
     updates: int = 0
+    """The steps that changed the weights."""
     evaluated_at: int | None = None
 
 
@@ -129,17 +133,19 @@ class NormHistory(Part):
 
 @dataclass
 class LossTrend:
-    """What one task's training loss has been like."""
+    """Running statistics of one task's training loss."""
 
     count: int = 0
     first: float | None = None
     first_step: int = 0
     """The index of the step that had the first loss."""
     first_mean: float = 0.0
+    """The mean loss of the first few steps."""
     mean: float = 0.0
     lowest_mean: float = 0.0
     variance: float = 0.0
     high_steps: int = 0
+    """The length of the current loss spike, which began at the index `high_since`."""
     high_since: int = 0
 
 
@@ -148,6 +154,7 @@ class GuardState(Part):
     backoff: float = 1.0
     """A factor on the learning rate, below 1 after a bad step."""
     bad_steps: int = 0
+    """Steps in a row that were not finite, from the index `bad_since`."""
     bad_since: int = 0
     trends: dict[str, LossTrend] = field(default_factory=dict)
 
@@ -169,7 +176,9 @@ class Rollbacks(Part):
     strikes: int = 0
     """Rollbacks since training was last stable."""
     trouble_until: int = 0
+    """The learning rate stays lowered up to this step index."""
     calm_steps: int = 0
+    """Normal updates since then."""
 
 
 @dataclass
@@ -180,13 +189,13 @@ class Best:
     metrics: Metrics
     checkpoint: str
     diverged: bool = False
-    """Whether the training loss had by then lost what it had gained."""
+    """Whether training had already diverged at this step."""
 
 
 @dataclass
 class Selection(Part):
     metrics: Metrics = field(default_factory=dict)
-    """Of the latest evaluation."""
+    """Those of the latest evaluation."""
     best: Best | None = None
     score_to_beat: float | None = None
     evaluations_without_gain: int = 0

@@ -1,4 +1,4 @@
-"""One process's hold on a run: the locked folder, the device and ranks, the state, events and checkpoints."""
+"""What one process needs to train: the locked folder, device, ranks, state, events and checkpoints."""
 
 import contextlib
 import os
@@ -53,13 +53,13 @@ class Run:
         self.events = Events(self.state, ranks.first, call.on_event)
         self.checkpoints = Checkpoints(call.folder, self.state, self.events, ranks, call.runtime, device)
         self.before_step: Callable[[Any], None] | None = None
-        """Called with the stage's `Stepper`, for a replay to look inside."""
+        """Called with the stage's `Stepper` before each step, so that a replay can inspect that step."""
         self.derived: dict[str, dict[str, Task]] = {}
-        """By the checkpoint that they came from: tasks that the check of the code leaves for the resume."""
+        """Derived tasks that `check_code` has built, by their entry checkpoint, for the resume to reuse."""
 
     @property
     def stage(self) -> Stage:
-        """The one under way, or the last."""
+        """The current stage, or the last once all are finished."""
         return self.call.stages[min(self.state.stage_index, len(self.call.stages) - 1)]
 
     @property
@@ -80,13 +80,13 @@ class Run:
         }
 
     def interruptible(self) -> contextlib.AbstractContextManager[None]:
-        """Around long work with nothing unsaved. Several ranks finish it, so as to stop together."""
+        """Let a signal interrupt long work at once. Several ranks finish it, so that they stop together."""
         return self.stop.at_once() if self.ranks.count == 1 else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def held(call: Call) -> Iterator[Run]:
-    """With the folder locked, the ranks joined and the model on its device."""
+def locked_run(call: Call) -> Iterator[Run]:
+    """Lock the folder, join the other ranks, catch the stop signals and move the model to its device."""
     model, runtime = call.model, call.runtime
     device, stop = Device.of(runtime), StopRequests(runtime)
     with contextlib.ExitStack() as stack:

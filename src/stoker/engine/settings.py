@@ -46,7 +46,7 @@ class Optim:
     rates: Mapping[str, float] = field(default_factory=dict)
     """Peak learning rates for sub-modules or parameters, by name. The longest matching name wins."""
     betas: tuple[float, float] = (0.9, 0.999)
-    """AdamW's decay rates."""
+    """AdamW's betas."""
     eps: float = 1e-8
     """AdamW's epsilon."""
     momentum: float | None = None
@@ -59,9 +59,9 @@ class Optim:
             require_within(name, getattr(self, name), 0)
         for name, rate in self.rates.items():
             require_within(f'rates["{name}"]', rate, 0)
-        shares = {"floor": self.floor, "decay": self.decay, "momentum": self.momentum or 0}
-        for name, share in shares.items():
-            require_within(name, share, 0, 1)
+        fractions = {"floor": self.floor, "decay": self.decay, "momentum": self.momentum or 0}
+        for name, fraction in fractions.items():
+            require_within(name, fraction, 0, 1)
         for beta in self.betas:
             require_within("betas", beta, 0, 1 - 1e-9)
         require_count("period", self.period)

@@ -20,7 +20,7 @@ from stoker.engine.optim.parameters import only_training
 from stoker.engine.parts import StageResult, Weights
 from stoker.engine.resume.identity import length_digest
 from stoker.engine.run import Run
-from stoker.engine.safety.divergence import judge_ending
+from stoker.engine.safety.divergence import check_divergence
 from stoker.engine.settings import Runtime
 from stoker.engine.step import Stepper
 from stoker.engine.task import Task
@@ -28,14 +28,14 @@ from stoker.errors import InputError, StokerError, Stopped
 
 
 def run_stages(run: Run) -> None:
-    """Those that are left."""
+    """Run the stages that are not yet finished."""
     state, history = run.state, run.state.history
     while state.stage_index < len(run.call.stages):
         run.events.stage_name = run.stage.name
         with stepper_of_stage(run, tasks_of_stage(run)) as stepper:
             _begin(run, stepper)
             train(run, stepper)
-            result = _conclude(run, stepper)
+            result = _finish(run, stepper)
         run.events.emit("stage_end", **{key: value for key, value in vars(result).items() if key != "name"})
         history.last_step = run.checkpoints.latest if run.in_last_stage else None
         history.last_planned_from = state.stage.planned_from
@@ -46,28 +46,24 @@ def run_stages(run: Run) -> None:
 
 @contextlib.contextmanager
 def stepper_of_stage(run: Run, tasks: dict[str, Task]) -> Iterator[Stepper]:
+    """Freeze what the stage does not train, and build its replica, optimiser and batches."""
     stage, model, ranks = run.stage, run.model, run.ranks
-    seed, has_batch_norm = (
-        derive(run.call.seed, stage.name),
-        any(isinstance(m, BATCH_NORM) for m in model.modules()),
-    )
+    seed = derive(run.call.seed, stage.name)
+    has_batch_norm = any(isinstance(module, BATCH_NORM) for module in model.modules())
     sampler = StepSampler(tasks, stage.batch_size, seed, has_batch_norm)
     with contextlib.ExitStack() as stack:
         stack.enter_context(only_training(model, stage.trained_names))
         stack.enter_context(training(model, stage.trained_names))
         if coupling := coupling_layers(model):
             tasks = {name: _under_batch_norm(task, coupling, run.runtime) for name, task in tasks.items()}
-        replica = stack.enter_context(
-            contextlib.closing(Replica(model, run.device.where, ranks, run.runtime))
-        )
+        replica = Replica(model, run.device.where, ranks, run.runtime)
+        stack.callback(replica.close)
         optimizer = Optimizer(replica.model, stage.optim, fast_at_bf16(run.device.where))
-        stack.enter_context(
-            run.state.attached(model=Weights(replica.model, replica.sharded), optimizer=optimizer)
-        )
+        weights = Weights(replica.model, replica.sharded)
+        stack.enter_context(run.state.attached(model=weights, optimizer=optimizer))
         assembler = Assembler(tasks, sampler, seed, ranks.rank, ranks.count, coupled=bool(coupling))
-        batches = stack.enter_context(
-            contextlib.closing(Batches(assembler, stage.batch_size, run.runtime.workers))
-        )
+        batches = Batches(assembler, stage.batch_size, run.runtime.workers)
+        stack.callback(batches.close)
         stepper = Stepper(run, batches, replica, optimizer)
         if run.runtime.compile:
             _compile_on_first_batches(stepper)
@@ -75,15 +71,15 @@ def stepper_of_stage(run: Run, tasks: dict[str, Task]) -> Iterator[Stepper]:
 
 
 def _compile_on_first_batches(stepper: Stepper) -> None:
-    """Inductor lays out its sums for the shapes that it sees first, so every start shows it the same."""
+    """Inductor orders its reductions by the first shapes it sees, so every start shows it the same."""
     for index in stepper.sampler.first_steps():
-        with stepper.replica.uncompiled():  # what a first call sets up would split the graph
+        with stepper.replica.uncompiled():  # lazy set-up in a first call would break the graph
             stepper.measure(index)
         stepper.measure(index)
 
 
 def _under_batch_norm(task: Task, layers: list[nn.Module], runtime: Runtime) -> Task:
-    """Its batches stay whole, unless the user has said otherwise in one way or another."""
+    """Keep its batches whole, unless the user has set `split` or a micro-batch limit."""
     if task.split is not None or runtime.micro_batch or runtime.micro_tokens:
         return task
     synchronized = all(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
@@ -91,6 +87,7 @@ def _under_batch_norm(task: Task, layers: list[nn.Module], runtime: Runtime) -> 
 
 
 def _begin(run: Run, stepper: Stepper) -> None:
+    """Fix the stage's length, unless a resumed run already has it."""
     stage, state, budget = run.stage, run.state, run.call.budget
     rows = {name: [len(t.rows), 0 if t.val is None else len(t.val)] for name, t in stepper.tasks.items()}
     if state.stage.steps and rows != state.stage.rows:
@@ -111,17 +108,16 @@ def _begin(run: Run, stepper: Stepper) -> None:
                 'faster than one. If each may see only its own part, pass Task(split="ranks").',
             )
     later = len(run.call.stages) - state.stage_index - 1
-    if later and state.position.step == 0 and not run.call.allowed.other_numbers:
-        others = (
-            name for name in state.history.first_checkpoints if f"-stage{state.stage_index + 1}-" not in name
-        )
+    if later and state.position.step == 0 and not run.call.allowed.loss_may_change:
+        this_stage = f"-stage{state.stage_index + 1}-"
+        others = [name for name in state.history.first_checkpoints if this_stage not in name]
         state.history.first_checkpoints = [*others, run.checkpoints.next_name]
     run.events.emit(
         "stage", steps=state.stage.steps, steps_an_epoch=stepper.sampler.steps_an_epoch, later=later
     )
 
 
-def _conclude(run: Run, stepper: Stepper) -> StageResult:
+def _finish(run: Run, stepper: Stepper) -> StageResult:
     """Put the stage's chosen weights into the user's model."""
     name, state, selection = run.stage.name, run.state, run.state.selection
     if state.position.updates == 0:
@@ -131,7 +127,7 @@ def _conclude(run: Run, stepper: Stepper) -> StageResult:
         )
     checkpoint = run.checkpoints.open(selection.best.checkpoint) if selection.best else None
     best = selection.best if checkpoint else None
-    judge_ending(run, stepper, best)
+    check_divergence(run, stepper, best)
     if checkpoint is not None:
         state.restore(checkpoint, only=["model"])
     stepper.replica.copy_shards_to(run.model)

@@ -50,17 +50,16 @@ class TrainState:
         self.rollbacks = parts.Rollbacks()
         self.selection = parts.Selection()
         self.trouble: Trouble | None = None
-        """From the step that calls for a rollback until that is made."""
+        """Set between the step that calls for a rollback and the rollback itself."""
         self.resumed_from: Checkpoint | None = None
 
     @property
     def parts(self) -> dict[str, Part]:
-        return {
-            name: part for name, part in vars(self).items() if isinstance(part, Part)
-        } | self._tensor_parts
+        attributes = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
+        return attributes | self._tensor_parts
 
     def snapshot(self, *, whole: bool = False) -> Snapshot:
-        """Of a sharded tensor it has this rank's rows, or all if `whole`, for which every rank has to ask."""
+        """Copy all parts. Sharded tensors give this rank's shard, unless `whole`, which is a collective."""
         tensors = {name: part.tensors() for name, part in self.parts.items()}
         if whole:
             tensors = {name: {key: gathered(t) for key, t in own.items()} for name, own in tensors.items()}
@@ -76,14 +75,14 @@ class TrainState:
                 part.load(snapshot.values.get(name, {}), snapshot.tensors(name))
 
     def resume(self, checkpoint: Checkpoint) -> "TrainState":
-        """Restore all parts, and later those that its stage attaches."""
+        """Restore all parts. The optimiser is restored from the same checkpoint once it is attached."""
         self.restore(checkpoint)
         self.resumed_from = checkpoint
         return self
 
     @contextlib.contextmanager
     def attached(self, **added: Part) -> Iterator[None]:
-        """With the parts that exist only while a stage runs: its optimiser, and its replica of the model."""
+        """Add the parts that exist only while a stage runs: its optimiser, and its replica of the model."""
         before, self._tensor_parts = self._tensor_parts, self._tensor_parts | added
         try:
             if self.resumed_from is not None and self.stage.steps:
@@ -94,7 +93,7 @@ class TrainState:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """Around a trial, after which all is as it was."""
+        """Restore the state on exit, so that trial steps leave no trace."""
         snapshot = self.snapshot(whole=True)
         try:
             yield
@@ -103,7 +102,7 @@ class TrainState:
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        """Around a change to several parts. If that raises, they no longer belong together."""
+        """Wrap a change to several parts. If it raises, the state is inconsistent and is never saved."""
         self._updating = True
         yield
         self._updating = False
@@ -139,7 +138,7 @@ class TrainState:
         return self.history.seconds
 
     def needed_checkpoints(self) -> list[str]:
-        """Those that a run going on from here may read."""
+        """The checkpoints that a run resumed from here may read, which must not be pruned."""
         best = self.selection.best
         names = [self.history.last_step, self.stage.entry, best.checkpoint if best else None]
         names += [*self.history.first_checkpoints, *(anchor.checkpoint for anchor in self.rollbacks.anchors)]

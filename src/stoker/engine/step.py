@@ -43,7 +43,7 @@ class Gradients:
     norm: float
     weight: float
     divisor: float
-    """From `.grad` to the gradient of the mean loss."""
+    """Dividing `.grad` by this gives the gradient of the mean loss."""
     loss_scale: float
     not_finite: NotFinite | None
     tokens: int
@@ -69,20 +69,22 @@ class Stepper:
         ]
 
     def limits(self) -> Limits:
+        """How large a micro-batch may be."""
         runtime = self.run.runtime
         rows = min(runtime.micro_batch or _NO_LIMIT, self.state.stage.micro_batch or _NO_LIMIT)
-        if self.batches.assembler.coupled:  # only the user's limits count
+        if self.batches.assembler.coupled:  # under BatchNorm, the default limits would change the result
             return Limits(rows, runtime.micro_tokens or _NO_LIMIT)
         on_cpu = self.device.where.type == "cpu"
         return Limits(min(rows, self.stage.batch_size), runtime.micro_tokens or (2048 if on_cpu else 32768))
 
     def compute(self, index: int, salt: int = 0) -> Gradients:
-        """The gradients of a step, after as many tries as memory and fp16's range ask for.
+        """Run the forward and backward passes of a step. Out of memory or an fp16 overflow is retried.
 
         With a `salt`, the forward passes draw other random numbers than the step does.
         """
-        sample, scaled = self.sampler.at(index), self.device.precision == "fp16"
-        loss_scale, waited = self.state.loss_scale.scale if scaled else 1.0, 0.0
+        sample, waited = self.sampler.at(index), 0.0
+        fp16 = self.device.precision == "fp16"
+        loss_scale = self.state.loss_scale.scale if fp16 else 1.0
         self.buffers.remember()
         while True:
             started = time.perf_counter()
@@ -94,11 +96,11 @@ class Stepper:
             except Exception as error:
                 error.add_note(f"In step {index + 1}, on rows {listing(sample.rows, 10)}.")
                 self.discard()
-                if not self._work_around(error, index, sample, batch):
+                if not self._prepare_retry(error, index, sample, batch):
                     raise
                 continue
             overflowed = math.isfinite(gradients.loss) and not math.isfinite(gradients.norm)
-            if not (scaled and overflowed and loss_scale > _LOWEST_LOSS_SCALE):
+            if not (fp16 and overflowed and loss_scale > _LOWEST_LOSS_SCALE):
                 return gradients
             self.discard()
             loss_scale /= 2
@@ -129,6 +131,7 @@ class Stepper:
         return gradients.loss, gradients.norm
 
     def discard(self) -> None:
+        """Undo `compute`: drop the gradients, and restore buffers such as BatchNorm's statistics."""
         self._clear_gradients()
         self.buffers.restore()
 
@@ -141,6 +144,7 @@ class Stepper:
         passes = replica.passes(len(batch.micro_batches))
         with losing_peers():
             for number in range(passes):
+                # A rank with too few micro-batches repeats one with a zero loss, to join the collectives.
                 counts = number < len(batch.micro_batches) and not batch.is_filler
                 micro = batch.micro_batches[min(number, len(batch.micro_batches) - 1)]
                 seed_all(derive(micro.seed, salt) if salt else micro.seed, device.where)
@@ -157,9 +161,11 @@ class Stepper:
             self.batches.prefetch(device.pin)
         largest_buffer, *numbers = _to_floats([self.buffers.largest(), *totals, *weights, *norms])
         count = len(totals)
+        total, weight = sum(numbers[:count]), sum(numbers[count : 2 * count])
         squares = sum(norm * norm for norm in numbers[2 * count :])
-        mine = [sum(numbers[:count]), sum(numbers[count : 2 * count]), squares, largest_buffer, batch.tokens]
-        total, weight, squares, largest_buffer, tokens = ranks.sum(mine)
+        total, weight, squares, largest_buffer, tokens = ranks.sum(
+            [total, weight, squares, largest_buffer, batch.tokens]
+        )
         if weight and not gradients:
             raise InputError(f'Stage "{self.stage.name}": the loss reaches no parameter that trains.')
         if weight < 0:
@@ -167,9 +173,8 @@ class Stepper:
         # The ranks' gradients were averaged, and are still sums over rows.
         divisor = (weight or math.nan) * loss_scale / ranks.count
         loss, norm = total / (weight or math.nan), math.sqrt(squares) / divisor
-        not_finite = (
-            _not_finite(total + weight, squares, largest_buffer) if weight and self.stage.guard else None
-        )
+        guarded = weight and self.stage.guard
+        not_finite = _not_finite(total + weight, squares, largest_buffer) if guarded else None
         return Gradients(sample, loss, norm, weight, divisor, loss_scale, not_finite, int(tokens), waited)
 
     def _backward(self, mean: Mean, scale: float) -> None:
@@ -183,8 +188,8 @@ class Stepper:
                 "nothing to score, return Mean(output.sum() * 0, 0)."
             )
 
-    def _work_around(self, error: Exception, index: int, sample: Sample, batch: RankBatch) -> bool:
-        """Change what made the step fail, if that can be done, so that it may be tried again."""
+    def _prepare_retry(self, error: Exception, index: int, sample: Sample, batch: RankBatch) -> bool:
+        """Remove the cause of a failed step, if possible. Returns whether to try it again."""
         if self._deterministic and devices.lacks_deterministic_kernel(error):
             self._deterministic, cause = False, str(error).split(", but")[0]
             if self.run.ranks.count > 1:
@@ -205,7 +210,8 @@ class Stepper:
         if self.device.precision != "fp16":
             return
         own = self.state.loss_scale
-        own.scale, own.steps_at_scale = used, own.steps_at_scale + 1 if used == own.scale else 0
+        own.steps_at_scale = own.steps_at_scale + 1 if used == own.scale else 0
+        own.scale = used
         if own.steps_at_scale >= _STEPS_TO_DOUBLE_LOSS_SCALE:
             own.scale, own.steps_at_scale = min(2 * used, _HIGHEST_LOSS_SCALE), 0
 
@@ -223,7 +229,7 @@ def _not_finite(loss: float, gradient: float, buffer: float) -> NotFinite | None
 
 
 def _to_floats(numbers: list[Tensor | float]) -> list[float]:
-    """Those on a GPU come over together, which is the step's one wait for it."""
+    """Fetch all GPU scalars in one transfer, which is the step's only host synchronisation."""
     remote = [n.reshape(()).float() for n in numbers if isinstance(n, Tensor) and not n.is_cpu]
     fetched = iter(torch.stack(remote).tolist() if remote else ())
     return [next(fetched) if isinstance(n, Tensor) and not n.is_cpu else float(n) for n in numbers]

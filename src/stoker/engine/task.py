@@ -65,7 +65,7 @@ class Task:
     summarize: Callable[[dict[str, Tensor]], Mapping[str, float]] | None = None
     """Metrics that need the whole set, from the tensors of `score` joined along their first axis."""
     weight: float | None = None
-    """The task's share of a mixture's steps. If no task has one, shares follow their sizes."""
+    """How often a mixture samples this task. If no task has a weight, it goes by their sizes."""
     split: bool | Literal["ranks"] | None = None
     """Whether a batch may be cut. False if the loss couples rows, as a contrastive one does; "ranks" cuts it
     only among ranks. By default it may be, unless BatchNorm trains."""
@@ -79,7 +79,7 @@ class Task:
             if not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
                 raise InputError(
                     f"A task's {name} need __len__ and __getitem__, and a {type(rows).__name__} lacks one. "
-                    "Pass the data set itself, not a loader or an iterator."
+                    "Pass the dataset itself, not a loader or an iterator."
                 )
         if len(self.rows) == 0:
             raise InputError("The task has no training rows, so its stage would take no step.")

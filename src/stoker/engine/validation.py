@@ -33,15 +33,13 @@ class Validation:
         return step % self._every == 0 or step == state.stage.steps
 
     def evaluate(self) -> None:
-        """A signal cuts it short, and it then stays due."""
+        """Evaluate, and record the metrics. If a signal interrupts it, it stays due."""
         run, state = self._run, self._run.state
         metrics = evaluate(self._stepper, lambda: any(run.ranks.max([run.stop.signal_code()])))
         if metrics is None:
             return
         with state.updating():
-            state.selection.metrics = {
-                k: value if math.isfinite(value) else None for k, value in metrics.items()
-            }
+            state.selection.metrics = {k: v if math.isfinite(v) else None for k, v in metrics.items()}
             state.position.evaluated_at = state.position.step
             best = self._select is not None and self._compare(self._select, metrics)
         run.events.emit("eval", metrics=metrics, best=best)
@@ -65,11 +63,8 @@ class Validation:
             seen.score_to_beat, seen.evaluations_without_gain = score, 0
         else:
             seen.evaluations_without_gain += 1
-        if (
-            select.patience is not None
-            and seen.evaluations_without_gain >= select.patience
-            and not state.done
-        ):
+        out_of_patience = select.patience is not None and seen.evaluations_without_gain >= select.patience
+        if out_of_patience and not state.done:
             seen.stopped_early = True
         if not finite or (seen.best is not None and score >= seen.best.score):
             return False

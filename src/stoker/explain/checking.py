@@ -30,8 +30,8 @@ from stoker.runs.model_folder import read_weights
 _STEPS = 6
 _RESUMED_AT = 3
 
-Placed = tuple[str, Finding]
-"""With its stage and task, where there are several."""
+Labelled = tuple[str, Finding]
+"""A finding, after the names of its stage and task if there are several."""
 
 
 def _runtime(call: Call) -> Runtime:
@@ -62,7 +62,7 @@ def trial_run(call: Call, out: Path) -> dict[str, dict[str, Task]]:
     return seen
 
 
-def findings(call: Call, again: Callable[[Path], str | None]) -> Iterator[Placed]:
+def findings(call: Call, again: Callable[[Path], str | None]) -> Iterator[Labelled]:
     """`again` resumes a scratch folder in a new process, and returns why that failed."""
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         whole = RunFolder(Path(scratch) / "whole")
@@ -76,19 +76,21 @@ def findings(call: Call, again: Callable[[Path], str | None]) -> Iterator[Placed
         names = CheckpointStore(whole.checkpoints).names()[::-1]
         for number, stage in enumerate(call.stages, 1):
             own = [name for name in names if f"-stage{number}-" in name]
-            place = stage.name * (len(call.stages) > 1)
+            label = stage.name if len(call.stages) > 1 else ""
             middle = next(name for name in own if name.endswith(f"-step{_RESUMED_AT}"))
             found = _resuming(whole, names[: names.index(middle) + 1], again)
-            unrun = " Your on_event was not called; it must not change the training." * _has_callback(call)
-            yield place, dataclasses.replace(found, message=found.message + unrun)
+            if _has_callback(call):
+                caveat = "Your on_event was not called; it must not change the training."
+                found = dataclasses.replace(found, message=f"{found.message} {caveat}")
+            yield label, found
             runtime = dataclasses.replace(_runtime(call), checkpoint_every=None)
             trial = Trial(call.model, stage, tasks[stage.name], runtime)
             # After some steps, as a layer that starts at zero passes no gradient back at first.
             call.model.load_state_dict(read_weights(whole.model))
-            yield place, _tried("gradients", idle_parameters, trial)
+            yield label, _run_check("gradients", idle_parameters, trial)
             for name, task in trial.tasks.items():
                 call.model.load_state_dict(read_weights(whole.checkpoints / own[0]))
-                yield from (("/".join(filter(None, [place, name])), one) for one in _of_task(trial, task))
+                yield from (("/".join(filter(None, [label, name])), one) for one in _of_task(trial, task))
 
 
 def _has_callback(call: Call) -> bool:
@@ -96,20 +98,17 @@ def _has_callback(call: Call) -> bool:
 
 
 def _of_task(trial: Trial, task: Task) -> Iterator[Finding]:
-    split, fitted = (
-        _tried("splitting", splitting, trial, task),
-        _tried("overfitting", overfitting, trial, task),
-    )
-    if (
-        split.passed and fitted.passed
-    ):  # an untrained model's losses are all alike, and add up under any weights
-        split = _tried("splitting", splitting, trial, task)
-    yield from (split, fitted, _tried("leakage", leakage, task))
+    split = _run_check("splitting", splitting, trial, task)
+    fitted = _run_check("overfitting", overfitting, trial, task)
+    if split.passed and fitted.passed:
+        # Again on trained weights: an untrained model's losses are all alike, which can hide a wrong Mean.
+        split = _run_check("splitting", splitting, trial, task)
+    yield from (split, fitted, _run_check("leakage", leakage, task))
 
 
-def _tried(name: str, check: Callable[..., Finding], *arguments: object) -> Finding:
+def _run_check(name: str, check: Callable[..., Finding], *arguments: object) -> Finding:
     try:
-        with users_faults(), warnings.catch_warnings(action="ignore", category=StokerWarning):  # given before
+        with users_faults(), warnings.catch_warnings(action="ignore", category=StokerWarning):
             return check(*arguments)
     except StokerError as error:
         return Finding(name, None, f"It cannot run on this script: {error}")
@@ -146,7 +145,7 @@ def _resuming(whole: RunFolder, checkpoints: list[str], again: Callable[[Path], 
 def resume_in_new_process(
     folder: Path, script: Path, arguments: Sequence[str], started_in: Path
 ) -> str | None:
-    """Which has none of this one's state. Returns why it failed."""
+    """A new process has none of this one's hidden state. Returns why the resume failed, if it did."""
     command = [sys.executable, "-m", __name__, str(folder), str(script), *arguments]
     done = subprocess.run(command, cwd=started_in, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     return (done.stdout or done.stderr[-500:] or "It crashed.").strip() if done.returncode else None

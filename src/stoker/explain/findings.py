@@ -55,7 +55,7 @@ class Trial:
 
 
 def _sums(trial: Trial, task: Task, rows: int, step: int, most_rows: int) -> Iterator[list[Mean]]:
-    """Each part's, again and again, as a collate or a loss may draw noise."""
+    """Each micro-batch's loss, under several seeds, as a collate or a loss may draw noise."""
     for seed in range(_REPEATS):
         yield [trial.loss(task, part) for part in trial.batches(task, rows, step, most_rows, seed)]
 

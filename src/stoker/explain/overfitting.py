@@ -1,4 +1,4 @@
-"""Whether the model can learn a few rows by heart."""
+"""Whether the model can overfit a few rows."""
 
 import contextlib
 import dataclasses
@@ -45,9 +45,8 @@ class _Losses:
 def overfitting(trial: Trial, task: Task) -> Finding:
     """It leaves the model with the weights of its last try."""
     count, rows = min(max(trial.stage.batch_size, 4), _ROWS), []
-    for index in permute(
-        np.arange(min(count + _OTHER_ROWS, len(task.rows))), len(task.rows), seed=0
-    ).tolist():
+    positions = np.arange(min(count + _OTHER_ROWS, len(task.rows)))
+    for index in permute(positions, len(task.rows), seed=0).tolist():
         seed_all(derive(index))
         rows.append(task.rows[index])
     few = dataclasses.replace(
@@ -55,24 +54,27 @@ def overfitting(trial: Trial, task: Task) -> Finding:
     )
     others = dataclasses.replace(few, rows=rows[count:]) if rows[count:] else None
     weights = HostTensors.of(trial.model.state_dict()).tensors
-    # A low rate is no fault, and only needs more steps than a check has.
+    # A low learning rate is no fault, and only needs more steps than a check has.
     tries = [dataclasses.replace(trial.stage.optim, schedule="constant", warmup=5), Optim(3e-2), Optim(1e-3)]
     results = []
     for optim in tries:
         trial.model.load_state_dict(weights)
         results.append(losses := _train(trial, few, others, optim))
         if losses.learnt:
-            return Finding("overfitting", True, f"{_path(few, losses)}, at a rate of {optim.lr:g}.")
+            return Finding(
+                "overfitting", True, f"{_describe(few, losses)}, at a learning rate of {optim.lr:g}."
+            )
     best = min(results, key=lambda losses: losses.last)
     return Finding(
         "overfitting",
         False,
-        f"{_path(few, best)} at best, and other rows have {best.others:.3g}. Look for a softmax before the "
-        "cross-entropy, shapes that broadcast, or inputs that go unused. A loss with a floor may be sound.",
+        f"{_describe(few, best)} at best, and other rows have {best.others:.3g}. Look for a softmax before "
+        "the cross-entropy, shapes that broadcast, or inputs that go unused. A loss with a floor may be "
+        "right.",
     )
 
 
-def _path(task: Task, losses: _Losses) -> str:
+def _describe(task: Task, losses: _Losses) -> str:
     return f"On {len(task.rows)} rows the loss goes from {losses.first:.3g} to {losses.last:.3g}"
 
 
@@ -84,7 +86,9 @@ def _train(trial: Trial, few: Task, others: Task | None, optim: Optim) -> _Losse
             return
         if not math.isfinite(loss := event["metrics"]["loss"]):
             raise Done
-        losses.first, losses.last = losses.first if event["step"] else loss, loss
+        if event["step"] == 0:
+            losses.first = loss
+        losses.last = loss
         if others is not None:
             losses.others = _mean_loss(trial, others, len(few.rows))
         if losses.learnt or time.monotonic() > deadline:

@@ -17,7 +17,7 @@ from torch import nn
 
 from stoker.engine.resume.identity import describe, plan_differences
 from stoker.engine.resume.open_run import initialize
-from stoker.engine.run import Call, Init, Run, held
+from stoker.engine.run import Call, Init, Run, locked_run
 from stoker.engine.settings import Runtime, require_count
 from stoker.engine.stage import run_stages
 from stoker.engine.state import TrainState
@@ -47,7 +47,7 @@ class Replay:
     task: str
     """Empty unless the stage has several."""
     checkpoint: str | None
-    """That it was rebuilt from. None if from the start of the run."""
+    """The one that the replay started from; None for the start of the run."""
     loss: float
     grad_norm: float
     logged: Event
@@ -146,7 +146,7 @@ class Replayer:
             stack.enter_context(warnings.catch_warnings(action="ignore", category=StokerWarning))
             runtime = _runtime(target, self._device)
             run = stack.enter_context(
-                held(Call(call.model, stages, scratch, plan["seed"], runtime, init=call.init))
+                locked_run(Call(call.model, stages, scratch, plan["seed"], runtime, init=call.init))
             )
             return _go_to(run, target, route)
 
@@ -232,9 +232,19 @@ def _look_into(run: Run, stepper: Stepper, target: Target, route: Route) -> Repl
         for key, now in run.layout.items()
         if target.layout[key] != now
     ]
-    step = logged["stage"], logged["step"], stepper.sampler.at(index).task, route.checkpoint
     return Replay(
-        *step, loss, norm, logged, exact, [] if exact else doubts, fault, row_losses(stepper, index), error
+        stage=logged["stage"],
+        step=logged["step"],
+        task=stepper.sampler.at(index).task,
+        checkpoint=route.checkpoint,
+        loss=loss,
+        grad_norm=norm,
+        logged=logged,
+        exact=exact,
+        doubts=[] if exact else doubts,
+        fault=fault,
+        rows=row_losses(stepper, index),
+        error=error,
     )
 
 

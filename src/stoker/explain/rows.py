@@ -1,4 +1,4 @@
-"""What one step makes of its rows."""
+"""One step's loss and gradient, row by row."""
 
 import dataclasses
 import functools
@@ -50,7 +50,7 @@ def _loss(stepper: Stepper, task: str, micro: MicroBatch) -> Mean:
 
 
 def fault_of(stepper: Stepper, step: int) -> Fault | None:
-    """In the step's own micro-batches, with its own dropout."""
+    """Trace the step's own micro-batches, with its own dropout, to the first value that is not finite."""
     task, model = stepper.sampler.at(step).task, stepper.replica.model
     stepper.buffers.remember()
     try:
@@ -81,13 +81,13 @@ def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
     except Exception:
         return []
     for micro in singles:
-        index, facts = int(sample.rows[micro.members[0]]), _alone(stepper, sample.task, micro)
+        index, facts = int(sample.rows[micro.members[0]]), _row_alone(stepper, sample.task, micro)
         seed_all(row_seed(derive(assembler.seed, step), micro.members[0]))  # an index may stand for a draw
         found.append(RowLoss(index, task.place(index) if task.place else None, *facts))
     return [] if all(row.error for row in found) else sorted(found, key=_worst_first)
 
 
-def _alone(stepper: Stepper, task: str, micro: MicroBatch) -> tuple[float, float, float, str | None]:
+def _row_alone(stepper: Stepper, task: str, micro: MicroBatch) -> tuple[float, float, float, str | None]:
     """One row's loss, weight, gradient norm and error."""
     try:
         mean = _loss(stepper, task, micro)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from stoker.engine.fit import DIVERSION
+from stoker.engine.fit import INTERCEPTOR
 from stoker.engine.run import Call
 from stoker.errors import InputError, StokerError, Stopped
 
@@ -33,22 +33,22 @@ def instead_of_fit(
     results: list[T] = []
     faults: list[Exception] = []
 
-    def divert(call: Call) -> None:
+    def intercept(call: Call) -> None:
         if passes(call):
             return
-        DIVERSION.set(None)
+        INTERCEPTOR.set(None)
         try:
             results.append(handle(call))
         except Exception as fault:
             faults.append(fault)
         raise Done
 
-    before = DIVERSION.set(divert)
+    before = INTERCEPTOR.set(intercept)
     try:
         with contextlib.suppress(Done):
             program()
     finally:
-        DIVERSION.reset(before)
+        INTERCEPTOR.reset(before)
     if faults:
         raise faults[0]
     if not results:
@@ -92,5 +92,5 @@ def users_faults() -> Iterator[None]:
         ours = str(Path(__file__).parents[1])
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [f for f in frames if not f.filename.startswith((ours, sys.prefix, sys.base_prefix, "<"))]
-        place = "".join(f"{frame.filename}, line {frame.lineno}: " for frame in theirs[-1:])
-        raise InputError(place + "".join(traceback.format_exception_only(error)).strip()) from error
+        where = "".join(f"{frame.filename}, line {frame.lineno}: " for frame in theirs[-1:])
+        raise InputError(where + "".join(traceback.format_exception_only(error)).strip()) from error

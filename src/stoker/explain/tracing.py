@@ -42,7 +42,7 @@ def _finite(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def gradients(mean: Mean, parameters: Sequence[nn.Parameter]) -> list[Tensor | None]:
-    """Of the total, taken out of the parameters again. Reentrant checkpointing allows no `autograd.grad`."""
+    """Backpropagate the total, and clear `.grad`. Reentrant checkpointing rules out `autograd.grad`."""
     if isinstance(mean.total, Tensor) and mean.total.requires_grad:
         mean.total.backward()
     found = [None if parameter.grad is None else parameter.grad.to_dense() for parameter in parameters]
@@ -69,11 +69,12 @@ class _Trace:
         self.own(tensors := _tensors(output))
         name, given_finite = self._running.pop()
         if not _finite(tensors):
-            sound = _finite([*module.parameters(recurse=False), *module.buffers(recurse=False)])
-            cause = "its input is finite" if sound else "its own weights are not finite"
-            cause = (
-                cause if given_finite else "nor is its input, which comes from the batch or from the caller"
-            )
+            if not given_finite:
+                cause = "nor is its input, which comes from the batch or from the caller"
+            elif _finite([*module.parameters(recurse=False), *module.buffers(recurse=False)]):
+                cause = "its input is finite"
+            else:
+                cause = "its own weights are not finite"
             masks = all(bool((t.isfinite() | (t == -torch.inf)).all()) for t in map(Tensor.detach, tensors))
             (self.masks if masks else self.outputs).append(
                 Fault(name, "output", f"{type(module).__name__}; {cause}")

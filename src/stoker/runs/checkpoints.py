@@ -30,7 +30,7 @@ class Checkpoint:
         return format1.values_by_part(self.manifest)
 
     def tensors(self, part: str) -> Mapping[str, Any]:
-        """Of a part such as "model" or "optimizer"; none if it saved none."""
+        """The tensors of a part such as "model" or "optimizer"; empty if it saved none."""
         names = sorted(name for name in self.manifest["files"] if _SHARD_SUFFIX.sub("", name) == part)
         return StoredTensors([self.path / name for name in names]) if names else {}
 
@@ -61,7 +61,7 @@ class CheckpointStore:
         return Checkpoint(path, (verify if check else read_manifest)(path / MANIFEST))
 
     def write_tensors(self, name: str, parts: Mapping[str, HostTensors], shard: int | None) -> dict[str, str]:
-        """Write one rank's files beside the checkpoint's final place, and return their checksums."""
+        """Write one rank's files into the checkpoint's temporary folder, and return their checksums."""
         suffix = ".safetensors" if shard is None else f"-{shard:05}.safetensors"
         partial = self._partial(name)
         with writing(self.path / name):

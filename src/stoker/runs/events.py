@@ -61,7 +61,7 @@ class EventLog:
 
 
 def events_from(path: Path, offset: int) -> Iterator[Event]:
-    """Those after a checkpoint, which has recorded the log's length."""
+    """The events after `offset`, which is the log's length as a checkpoint recorded it."""
     size = path.stat().st_size if path.exists() else 0
     return read_events(path, size - offset + 1) if offset < size else iter(())
 

@@ -68,8 +68,8 @@ class RunFolder:
     def owns(self, path: Path) -> bool:
         """Whether the run writes, or may write, to `path`."""
         files = (self.record, self.log, self.summary, self.pictures, self.report, self.trained_rows)
-        places = (*files, self._lock, locks.lease_of(self._lock), self.checkpoints, self.model)
-        return any(path.resolve().is_relative_to(place.resolve()) for place in places)
+        own = (*files, self._lock, locks.lease_of(self._lock), self.checkpoints, self.model)
+        return any(path.resolve().is_relative_to(other.resolve()) for other in own)
 
     def has_begun(self) -> bool:
         finished = (self.read_summary() or {}).get("status") == "finished"
@@ -80,9 +80,8 @@ class RunFolder:
         for manifest in sorted(self.checkpoints.glob("[0-9]*[0-9]/state.json"), reverse=True):
             with contextlib.suppress(Damaged):
                 state = values_by_part(read_manifest(manifest))
-                return (
-                    sum(stage["steps"] for stage in state["history"]["finished"]) + state["position"]["step"]
-                )
+                earlier = sum(stage["steps"] for stage in state["history"]["finished"])
+                return earlier + state["position"]["step"]
         return 0
 
     def began_in_format(self) -> int:

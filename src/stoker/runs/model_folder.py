@@ -115,9 +115,7 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 def _selected(checkpoint: checkpoints.Checkpoint) -> str:
     state = checkpoint.values
     best, compared = state["selection"]["best"], state["position"]["evaluated_at"]
-    # Until an evaluation has compared them with others, a run's very first weights are no choice.
-    return (
-        str(best["checkpoint"])
-        if best and (compared or state["history"]["finished"])
-        else checkpoint.path.name
-    )
+    # A run's untrained weights count as the best only once a later evaluation has failed to beat them.
+    if best and (compared or state["history"]["finished"]):
+        return str(best["checkpoint"])
+    return checkpoint.path.name

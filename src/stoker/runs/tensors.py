@@ -100,5 +100,5 @@ def local_rows(whole: Tensor, like: Tensor) -> Tensor:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """All of a tensor. For a sharded one, every rank has to ask."""
+    """All of a tensor. For a sharded one this is a collective."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -92,7 +92,7 @@ class Assembler:
         if isinstance(job, TrainJob):
             sample = self.sampler.at(job.step)
             name, indices, seed = sample.task, sample.rows, derive(self.seed, job.step)
-            # Every rank takes all of a batch that may not be cut. Its sums then grow alike, and cancel.
+            # Every rank takes all of a batch that may not be split. Total and weight grow alike, and cancel.
             whole = self.tasks[name].split is False or (self.coupled and len(indices) < 2 * self.ranks)
             positions = np.arange(len(indices)) if whole else np.arange(self.rank, len(indices), self.ranks)
         else:
@@ -105,14 +105,14 @@ class Assembler:
         task = self.tasks[name]
         source = task.rows if isinstance(job, TrainJob) else task.val
         assert source is not None
-        part = _Part(name, task, source, indices[positions], positions.tolist(), seed, job, self.coupled)
+        part = _JobRows(name, task, source, indices[positions], positions.tolist(), seed, job, self.coupled)
         tensors = _plain_tensors(source, part.indices) if part.untouched else None
         micro_batches, tokens = part.gather(*tensors) if tensors else part.fetch(marker)
         return RankBatch(micro_batches, 0 if is_filler or (whole and self.rank) else tokens, is_filler)
 
 
 @dataclass(frozen=True)
-class _Part:
+class _JobRows:
     """The rows that one job reads."""
 
     name: str

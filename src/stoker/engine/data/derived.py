@@ -39,13 +39,13 @@ def tasks_of_stage(run: Run) -> dict[str, Task]:
     with run.interruptible(), torch.no_grad(), run.device.autocast():
         tasks = stage.named(stage.task(run.model))
     with run.interruptible():
-        state.stage.derived = run.ranks.on_first(lambda: _refuse_other_rows(run, tasks))
+        state.stage.derived = run.ranks.on_first(lambda: _check_derived_rows(run, tasks))
     if state.resumed_from is not None and state.stage.steps:
         state.restore(state.resumed_from, only=["model"])
     return tasks
 
 
-def _refuse_other_rows(run: Run, tasks: dict[str, Task]) -> dict[str, Any]:
+def _check_derived_rows(run: Run, tasks: dict[str, Task]) -> dict[str, Any]:
     """The same weights have to give the same rows, where the arithmetic is the same."""
     before, layout = run.state.stage.derived, run.layout
     found = describe_data(tasks, before.get("fingerprints", {}), run.runtime.workers)

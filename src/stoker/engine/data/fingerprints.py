@@ -22,7 +22,7 @@ from stoker.engine.data.workers import RowMarker, Workers
 from stoker.engine.task import Rows
 from stoker.errors import warn
 
-# A data set that has to be read row by row is read for this long, in a shuffled order.
+# A dataset that has to be read row by row is read for this long, in a shuffled order.
 _SAMPLING_SECONDS = 2.0
 _ROWS_A_JOB = 16
 _DEEPEST = 8
@@ -85,7 +85,7 @@ class _Reader:
                 row = self.rows[index]
                 digests.append(row_digest(row if self.augment is None else self.augment(copy.deepcopy(row))))
             except Exception:
-                digests.append(None)  # training reports it, and mending it must not bar the resume
+                digests.append(None)  # training reports it, and fixing it must not bar the resume
         return digests
 
 

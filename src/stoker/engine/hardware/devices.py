@@ -55,7 +55,7 @@ class Device:
         return to_device(value, self.where) if isinstance(value, torch.Tensor) else value.to(self.where)
 
     def pin(self, batch: Any) -> Any:
-        """The batch in memory from which a GPU copies without the host's waiting."""
+        """The batch in pinned memory, for an asynchronous copy to a GPU."""
         return _map_tensors(batch, pinned) if self.where.type == "cuda" else batch
 
     def peak_memory_bytes(self) -> int | None:
@@ -124,7 +124,7 @@ def lacks_deterministic_kernel(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def only_deterministic_kernels(enabled: bool) -> Iterator[None]:
-    """For a training step. Where torch may only warn, its attention kernels keep their unordered sums."""
+    """For a training step. With warn_only, torch keeps its nondeterministic attention backward."""
     if enabled:
         torch._C._set_deterministic_algorithms(True, warn_only=False)
     try:

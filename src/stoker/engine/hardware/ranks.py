@@ -18,7 +18,7 @@ from stoker.errors import StokerError, one_line
 T = TypeVar("T")
 
 # The others wait here while the first rank prepares or scores. A dead rank is noticed at once anyway.
-_PATIENCE = datetime.timedelta(hours=12)
+_TIMEOUT = datetime.timedelta(hours=12)
 _POLL_SECONDS = 0.02
 
 
@@ -27,7 +27,7 @@ class Ranks:
     rank: int = 0
     count: int = 1
     _group: Any = None
-    """A gloo group, so that verdicts need no device."""
+    """A gloo group, so that agreeing on a value needs no GPU synchronisation."""
 
     @property
     def first(self) -> bool:
@@ -86,6 +86,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def losing_peers() -> Iterator[None]:
+    """Turn a failed collective into a clear error."""
     try:
         yield
     except RuntimeError as error:
@@ -105,7 +106,7 @@ def join_ranks(device: torch.device) -> Ranks:
         from torch._C._distributed_c10d import PrefixStore
         from torch.distributed.rendezvous import rendezvous
 
-        store, rank, count = next(rendezvous("env://", timeout=_PATIENCE))
+        store, rank, count = next(rendezvous("env://", timeout=_TIMEOUT))
         with _connecting():
             attempt = PrefixStore(_fresh_prefix(store, rank, count), store)
             backend = "nccl" if device.type == "cuda" else "gloo"
@@ -128,7 +129,7 @@ def _fresh_prefix(store: Any, rank: int, count: int) -> str:
         store.add(f"{prefix}/joined", 1)
         return prefix
     prefix, answered = f"stoker/{store.add('stoker/starts', 1)}", 0
-    deadline = time.monotonic() + _PATIENCE.total_seconds()
+    deadline = time.monotonic() + _TIMEOUT.total_seconds()
     while (joined := 1 + store.add(f"{prefix}/joined", 0)) < count:
         if time.monotonic() > deadline:
             raise StokerError(f"Only {joined} of {count} ranks have started. The others' output says why.")
@@ -142,7 +143,7 @@ def _fresh_prefix(store: Any, rank: int, count: int) -> str:
 @functools.cache
 def _ranks_of(world: object) -> Ranks:
     with _connecting():
-        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return Ranks(dist.get_rank(), dist.get_world_size(), group)
 
 

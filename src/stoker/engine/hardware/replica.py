@@ -76,11 +76,11 @@ class Replica:
         return require_mean(_unpack((self._wrapped or self._root)(function, lambda: batch)))
 
     def apply(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
-        """`function(model, batch)`, with no gradient to follow."""
+        """`function(model, batch)`, for evaluation: it bypasses DDP."""
         return _unpack(self._root(function, lambda: batch))
 
     def passes(self, micro_batches: int) -> int:
-        """How many forward passes to make. Sharded ranks exchange weights in each, so they keep pace."""
+        """How many forward passes to make. Each gathers sharded weights, so all ranks make as many."""
         return int(self._ranks.max([micro_batches])[0]) if self.sharded else micro_batches
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[object]:

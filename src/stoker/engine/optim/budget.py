@@ -13,19 +13,19 @@ _TRIAL_FRACTION = 0.03
 _LONGEST_TRIAL_SECONDS = 20.0
 # For what the trial does not see: logging, checkpoints, and writing the model.
 _MARGIN = 0.04
-# Of a stage's part of the budget, whatever else took the time. A late model beats an untrained one.
+# A stage trains for at least this fraction of its share. A late model beats an untrained one.
 _LEAST_KEPT = 0.25
 
 
 def planned_steps(run: Run, stepper: Stepper) -> int:
     stage, stages, budget = run.stage, run.call.stages, run.call.budget
     stages_left = stages[run.state.stage_index :]
-    own = stage.steps
+    asked = stage.steps
     if stage.epochs is not None:
-        own = math.ceil(round(stage.epochs * stepper.sampler.steps_an_epoch, 6))
+        asked = math.ceil(round(stage.epochs * stepper.sampler.steps_an_epoch, 6))
     if budget is None:
-        assert own is not None
-        return int(own)
+        assert asked is not None
+        return int(asked)
     share = stage.share / sum(later.share for later in stages_left)
     if budget.steps is not None:
         left = budget.steps - sum(result.planned_steps for result in run.state.history.finished)
@@ -33,7 +33,7 @@ def planned_steps(run: Run, stepper: Stepper) -> int:
     else:
         of_all = stage.share / sum(other.share for other in stages)
         allowed = _steps_in_time(run, stepper, share, of_all)
-    return int(max(1, min(allowed, own or allowed)))
+    return int(max(1, min(allowed, asked or allowed)))
 
 
 def _steps_in_time(run: Run, stepper: Stepper, share: float, of_all: float) -> int:
@@ -58,7 +58,8 @@ def _steps_in_time(run: Run, stepper: Stepper, share: float, of_all: float) -> i
     evaluations += bool(stepper.stage.selection and stepper.stage.selection.from_start)
     # However slow validation is, training keeps a quarter of the time.
     steps = max(left - evaluations * eval_seconds, left / 4) / step_seconds
-    return run.state.position.step + int(-run.ranks.max([-steps])[0])
+    fewest_of_any_rank = -run.ranks.max([-steps])[0]
+    return run.state.position.step + int(fewest_of_any_rank)
 
 
 def _trial(run: Run, stepper: Stepper, seconds: float) -> tuple[float, float]:
@@ -67,15 +68,17 @@ def _trial(run: Run, stepper: Stepper, seconds: float) -> tuple[float, float]:
     with state.undone():
         state.stage.steps, state.position.step = 1 << 40, 0  # deep in a warm-up, where no update does harm
         stepper.update(stepper.compute(0))  # the first also pays for allocation and compilation
-        started, enough = time.perf_counter(), False
-        while not run.ranks.max([enough or (state.position.step and run.stop.signal_code())])[0]:
+        started = time.perf_counter()
+        while True:
             state.position.step += 1
             stepper.update(stepper.compute(state.position.step))
             elapsed = time.perf_counter() - started
             enough = elapsed >= seconds and state.position.step >= 2
+            if run.ranks.max([enough or run.stop.signal_code()])[0]:
+                break
         timings = elapsed / state.position.step, _seconds_a_validation_row(stepper)
         micro_batch = state.stage.micro_batch
-    state.stage.micro_batch = micro_batch
+    state.stage.micro_batch = micro_batch  # keep what running out of memory has shown
     set_train_mode(stepper.replica.model, run.stage.trained_names)
     return timings
 
@@ -90,8 +93,7 @@ def _seconds_a_validation_row(stepper: Stepper) -> float:
             chunk = next(stepper.batches.validation(name, stepper.limits()))
             fetched = time.perf_counter()
             score_chunk(stepper, task, chunk)
-            seconds += (
-                (fetched - started) / max(1, stepper.run.runtime.workers) + time.perf_counter() - fetched
-            )
+            seconds += time.perf_counter() - fetched
+            seconds += (fetched - started) / max(1, stepper.run.runtime.workers)
             rows += sum(micro.rows for micro in chunk.micro_batches)
     return seconds / (rows * stepper.run.ranks.count) if rows else 0.0

@@ -45,10 +45,10 @@ def _put_in_eval(module: nn.Module, parent_trains: bool) -> Iterator[nn.Module]:
 def set_train_mode(model: nn.Module, parts: list[str] | None) -> None:
     """A module trains if a parameter in it does. One without parameters follows its parent."""
     model.train()
-    _settle(model, "", [""] if parts is None else parts, parent_trains=True)
+    _set_mode(model, "", [""] if parts is None else parts, parent_trains=True)
 
 
-def _settle(module: nn.Module, name: str, parts: list[str], parent_trains: bool) -> None:
+def _set_mode(module: nn.Module, name: str, parts: list[str], parent_trains: bool) -> None:
     learning = [parameter.requires_grad for parameter in module.parameters()]
     trains = any(learning) if learning else parent_trains and any(within(name, part) for part in parts)
     if not trains or getattr(module, _STAYS_IN_EVAL, False):
@@ -57,11 +57,11 @@ def _settle(module: nn.Module, name: str, parts: list[str], parent_trains: bool)
             inner.training = True
         return
     for child_name, child in module.named_children():
-        _settle(child, f"{name}.{child_name}".lstrip("."), parts, module.training)
+        _set_mode(child, f"{name}.{child_name}".lstrip("."), parts, module.training)
 
 
 def _needs_train_mode(module: nn.Module) -> bool:
-    """Only in train mode does cuDNN pass a gradient back, and a Hugging Face layer checkpoint."""
+    """cuDNN's RNN backward and Hugging Face's gradient checkpointing work only in train mode."""
     checkpointing = (m for m in module.modules() if getattr(m, "gradient_checkpointing", False))
     innermost = getattr(module, "gradient_checkpointing", False) and [*checkpointing] == [module]
     return isinstance(module, nn.RNNBase) or bool(innermost)
@@ -69,25 +69,25 @@ def _needs_train_mode(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def training(model: nn.Module, parts: list[str] | None) -> Iterator[None]:
-    """Train mode, once all but `parts` is frozen. A frozen module that needs it too loses its own dropout."""
+    """Set train mode for `parts`. A frozen module that has to be in train mode too gets a dropout of 0."""
     frozen = (m for m in model.modules() if not any(p.requires_grad for p in m.parameters()))
-    rates = [
+    dropouts = [
         (module, name, rate)
         for module in filter(_needs_train_mode, frozen)
         for name, rate in vars(module).items()
         if isinstance(rate, float) and _DROPOUT_RATE.search(name)
     ]
-    for module, name, _ in rates:
+    for module, name, _ in dropouts:
         setattr(module, name, 0.0)
     set_train_mode(model, parts)
     try:
         yield
     finally:
-        for module, name, rate in rates:
+        for module, name, rate in dropouts:
             setattr(module, name, rate)
 
 
 def coupling_layers(model: nn.Module) -> list[nn.Module]:
-    """Those that, in their present mode, normalise by the statistics of the batch."""
+    """The BatchNorm layers that, in their present mode, normalise by the statistics of the batch."""
     layers = (module for module in model.modules() if isinstance(module, BATCH_NORM))
     return [layer for layer in layers if layer.training or layer.running_mean is None]

@@ -150,7 +150,7 @@ class Optimizer(Part):
         return {f"{slot.name}/{key}": tensor for slot in slots for key, tensor in slot.state.items()}
 
     def tensors(self) -> Mapping[str, Tensor]:
-        """None before the first step, when all are zero."""
+        """Empty before the first step, when all are zero."""
         return self._state() if self._used else {}
 
     @torch.no_grad()

@@ -14,9 +14,9 @@ from stoker.runs.checkpoints import Checkpoint, CheckpointStore
 from stoker.runs.files import Damaged, sync, writing
 from stoker.runs.folder import RunFolder
 
-_LEAST_SECONDS_BETWEEN = 60.0
-_MOST_SECONDS_BETWEEN = 1800.0
-_MOST_TIME_STALLED = 0.01
+_MIN_INTERVAL_SECONDS = 60.0
+_MAX_INTERVAL_SECONDS = 1800.0
+_MAX_STALLED_FRACTION = 0.01
 
 
 class Checkpoints:
@@ -36,7 +36,7 @@ class Checkpoints:
         self._serial = ranks.on_first(self.store.next_serial)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._due_at = time.monotonic() + _LEAST_SECONDS_BETWEEN
+        self._due_at = time.monotonic() + _MIN_INTERVAL_SECONDS
         self._note_saved()
 
     @property
@@ -47,21 +47,26 @@ class Checkpoints:
     def due(self) -> bool:
         self._raise_failure()
         step = self._state.position.step
-        if self._milestone() != self._saved_milestone or self.next_name in self._state.needed_checkpoints():
+        if (
+            self._save_triggers() != self._saved_triggers
+            or self.next_name in self._state.needed_checkpoints()
+        ):
             return True
+        if step == self._saved_step:
+            return False
         every = self._runtime.checkpoint_every
-        return step != self._saved_step and (step % every == 0 if every else time.monotonic() >= self._due_at)
+        return step % every == 0 if every else time.monotonic() >= self._due_at
 
-    def _milestone(self) -> tuple[object, ...]:
-        """What is saved as soon as it changes: a stage's start, a rollback, and what memory allows."""
+    def _save_triggers(self) -> tuple[object, ...]:
+        """A change in these is saved at once: a stage's start, a rollback, or a smaller micro-batch."""
         state = self._state
         return state.stage_index, state.stage.steps > 0, state.rollbacks.count, state.stage.micro_batch
 
     def _note_saved(self) -> None:
-        self._saved_milestone, self._saved_step = self._milestone(), self._state.position.step
+        self._saved_triggers, self._saved_step = self._save_triggers(), self._state.position.step
 
     def resume(self, name: str) -> None:
-        """From a checkpoint that has been verified."""
+        """Restore the state from a checkpoint that has been verified."""
         self._state.resume(self.store.open(name, check=False))
         self._note_saved()
 
@@ -75,7 +80,8 @@ class Checkpoints:
         self.wait()
         if ranks.first or state.is_sharded:
             snapshot, needs = state.snapshot(), state.needed_checkpoints()
-        self._schedule(stalled := time.monotonic() - started)
+        stalled = time.monotonic() - started
+        self._schedule(stalled)
 
         def commit(files: Mapping[str, str]) -> None:
             with writing(self._log):
@@ -104,7 +110,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def saving_on_error(self) -> Iterator[None]:
-        """Keep the steps taken. Not with several ranks, as the others may be gone."""
+        """Save the steps taken when an exception passes. Not with several ranks: the others may be gone."""
         try:
             yield
         except Exception:
@@ -115,7 +121,7 @@ class Checkpoints:
             raise
 
     def open(self, name: str) -> Checkpoint | None:
-        """One that the first rank has verified; None, with a warning, if it is damaged."""
+        """Verify a checkpoint on the first rank and open it. None, with a warning, if it is damaged."""
         self.wait()
 
         def damage() -> str | None:
@@ -131,10 +137,8 @@ class Checkpoints:
         return self.store.open(name, check=False)
 
     def _schedule(self, stalled_seconds: float) -> None:
-        between = min(
-            max(_LEAST_SECONDS_BETWEEN, stalled_seconds / _MOST_TIME_STALLED), _MOST_SECONDS_BETWEEN
-        )
-        self._due_at = time.monotonic() + between
+        interval = max(_MIN_INTERVAL_SECONDS, stalled_seconds / _MAX_STALLED_FRACTION)
+        self._due_at = time.monotonic() + min(interval, _MAX_INTERVAL_SECONDS)
 
     def wait(self) -> None:
         """Until the checkpoint under way is on disk. Raises what went wrong with it, on every rank."""

@@ -19,8 +19,8 @@ from stoker.runs.files import Damaged
 # Relative, for a loss. A gradient norm gets ten times as much.
 _ROUNDING = 1e-4
 _ROUNDING_IN_16_BITS = 2e-2
-# On another layout dropout draws other masks, and a generator of the user's own never repeats. A difference
-# is then held against that between several tries.
+# On another layout dropout draws other masks, and a generator of the user's own never repeats. The margin
+# then grows by some standard deviations of the loss over several seeds.
 _SEEDS, _DEVIATIONS = 8, 8
 
 
@@ -35,10 +35,10 @@ class _Recorded:
 
 
 def check_code(run: Run, before: dict[str, Any], failed: bool) -> None:
-    """For each stage that has begun. This writes nothing, and leaves any weights in the model."""
+    """Repeat a logged step of each stage. This writes nothing, but overwrites the model's weights."""
     # Format 1 cut batches under BatchNorm, and trained one that was in eval mode.
     other_rules = before["format"] == 1 and any(isinstance(m, BATCH_NORM) for m in run.model.modules())
-    if run.call.allowed.other_numbers or other_rules:
+    if run.call.allowed.loss_may_change or other_rules:
         return
     with run.interruptible():
         for recorded in run.ranks.on_first(lambda: _recorded_steps(run)):
@@ -54,7 +54,7 @@ def check_code(run: Run, before: dict[str, Any], failed: bool) -> None:
 def check_code_by_validation(run: Run, before: dict[str, Any]) -> None:
     """For a finished run without checkpoints, whose final weights are in the model."""
     was = (run.folder.read_summary() or {})["stages"][-1]["metrics"].get("loss")
-    if run.call.allowed.other_numbers or was is None or callable(run.stage.task):
+    if run.call.allowed.loss_may_change or was is None or callable(run.stage.task):
         return
     with run.interruptible(), stepper_of_stage(run, tasks_of_stage(run)) as stepper:
         now = (evaluate(stepper, lambda: False) or {})["loss"]
@@ -73,7 +73,7 @@ def _refusal(run: Run, difference: str) -> InputError:
 
 
 def _recorded_steps(run: Run) -> list[_Recorded]:
-    """The latest of each stage, unless it came before a change that was accepted."""
+    """Each stage's latest step that follows a checkpoint, unless a change was accepted since."""
     log, store, by_stage = run.folder.log, run.checkpoints.store, dict[int, _Recorded]()
     accepted_at = max((at for at, event in located_events(log) if event.get("changed_code")), default=0)
     for name in store.names():
@@ -136,12 +136,12 @@ def _margins(run: Run, stepper: Stepper, recorded: _Recorded, now: tuple[float, 
         return margins
     if same and stepper.measure(run.state.position.step) == now:
         return margins
-    cut_otherwise = any(
+    split_differently = any(
         layout[key] != recorded.layout[key] for key in ("ranks", "micro_batch", "micro_tokens")
     )
     task = stepper.tasks[stepper.sampler.at(run.state.position.step).task]
-    if cut_otherwise and (stepper.batches.assembler.coupled or task.split == "ranks"):
-        return [math.inf, math.inf]  # its loss depends on the cut
+    if split_differently and (stepper.batches.assembler.coupled or task.split == "ranks"):
+        return [math.inf, math.inf]  # its loss depends on how the batch is split
     tries = [stepper.measure(run.state.position.step, salt) for salt in range(1, _SEEDS + 1)]
     spreads = [statistics.stdev(v) if math.isfinite(sum(v)) else math.inf for v in zip(*tries, strict=True)]
     return [margin + _DEVIATIONS * spread for margin, spread in zip(margins, spreads, strict=True)]

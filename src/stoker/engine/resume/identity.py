@@ -18,8 +18,8 @@ from stoker.runs.files import digest_of, to_json
 Plan = dict[str, Any]
 _ABSENT = "(none)"
 _MOST_SHOWN = 12
-_CUTTING = ("split", "length", "packed")
-MENDED_ADVICE = "If you mended some rows, or another machine rounds them differently, pass mended_rows=True."
+_SPLIT_SETTINGS = ("split", "length", "packed")
+MENDED_ADVICE = "If you fixed some rows, or another machine rounds them differently, pass mended_rows=True."
 
 
 def describe(
@@ -88,7 +88,7 @@ def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Pl
 
 
 def _keep_selection_as_begun(plan: Plan, earlier: Plan, state: TrainState) -> None:
-    """A stage that is past its first weights can no longer count them, or leave them out."""
+    """A stage that has begun keeps its `Select.from_start`, as its first weights are gone."""
     begun = list(earlier["stages"])[: state.stage_index + (state.stage.steps > 0)]
     for was, now in ((earlier["stages"][name], plan["stages"].get(name, {})) for name in begun):
         if was["select"] and now.get("select"):
@@ -131,11 +131,15 @@ def plan_differences(was: Plan, now: Plan) -> list[Difference]:
 
 def data_differences(was: Plan, now: Plan) -> list[Difference]:
     """Between two results of `describe_data`."""
-    return [found for found in differences(was, now) if found.was != _ABSENT or found.key[-1] not in _CUTTING]
+    return [
+        found
+        for found in differences(was, now)
+        if found.was != _ABSENT or found.key[-1] not in _SPLIT_SETTINGS
+    ]
 
 
 def _is_new_setting(difference: Difference) -> bool:
-    """One that a stored run lacks had its default. How its batches were cut, a format-1 run does not tell."""
+    """A setting that a stored run lacks had its default. Format 1 did not record how batches are split."""
     if difference.was != _ABSENT:
         return False
     match difference.key:
@@ -143,7 +147,7 @@ def _is_new_setting(difference: Difference) -> bool:
             defaults = vars({"optim": Optim, "select": Select, "guard": Guard}[group]())
             return bool(difference.now == json.loads(to_json(defaults[name])))
         case ("stages", _, "data", _, name):
-            return name in _CUTTING
+            return name in _SPLIT_SETTINGS
     return False
 
 
@@ -156,7 +160,7 @@ class Allowed:
     changed_code: bool = False
 
     @property
-    def other_numbers(self) -> bool:
+    def loss_may_change(self) -> bool:
         return self.mended_rows or self.changed_code
 
 
@@ -175,12 +179,13 @@ def _changes(was: Plan, now: Plan, state: TrainState) -> list[Difference]:
 
 
 def refuse_changes(folder: Path, was: Plan, now: Plan, state: TrainState, allowed: Allowed) -> None:
+    """Raise if the two run records differ in more than is `allowed`. This may update `now`."""
     _keep_selection_as_begun(now["plan"], was["plan"], state)
     names, found = list(was["plan"]["stages"]), _changes(was, now, state)
     ahead = names[min(state.stage_index, len(names) - 1) :]
     longer = [difference for difference in found if _lengthens(difference, ahead)]
     mended = [difference for difference in found if difference.key[-1] == "content"]
-    accepted = longer * allowed.longer + mended * allowed.mended_rows
+    accepted = (longer if allowed.longer else []) + (mended if allowed.mended_rows else [])
     if len(accepted) == len(found):
         return
     lines = [f"{folder} holds a run that was started differently:", *map(str, found[:_MOST_SHOWN])]
@@ -188,10 +193,10 @@ def refuse_changes(folder: Path, was: Plan, now: Plan, state: TrainState, allowe
         lines.append(f"  and {len(found) - _MOST_SHOWN} more")
     by_command = now["recipe"] is not None
     if len(longer) + len(mended) == len(found):
-        lines += [f"To lengthen it on purpose, pass {'--extend' if by_command else 'extend=True'}."] * bool(
-            longer
-        )
-        lines += [MENDED_ADVICE] * bool(mended)
+        if longer:
+            lines.append(f"To lengthen it on purpose, pass {'--extend' if by_command else 'extend=True'}.")
+        if mended:
+            lines.append(MENDED_ADVICE)
     init = f"--init {folder}" if by_command else f'init="{folder}"'
     lines.append(f"Undo the change to resume, or start from its weights in a new folder with {init}.")
     raise InputError("\n".join(lines))

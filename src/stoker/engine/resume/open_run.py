@@ -13,7 +13,7 @@ from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.resume.choose_checkpoint import Choice, choose_checkpoint, discard_after
 from stoker.engine.resume.code_changes import check_code, check_code_by_validation
 from stoker.engine.resume.identity import describe, differences, length_digest, refuse_changes
-from stoker.engine.resume.write_model import finished_stages, kept_part
+from stoker.engine.resume.write_model import finished_stages, kept_module
 from stoker.engine.run import Run
 from stoker.engine.state import TrainState
 from stoker.errors import InputError, StokerError, listing
@@ -24,14 +24,16 @@ from stoker.version import __version__
 
 @dataclass(frozen=True)
 class Opening:
+    """What the run folder was found to hold."""
+
     record: dict[str, Any]
     """The new run.json."""
     before: dict[str, Any]
-    """That of the last start, if there was one."""
+    """The previous run.json; empty for a new run."""
     choice: Choice
     failed: bool
     """The last start ended in an error."""
-    only_the_model: bool
+    checkpoints_deleted: bool
     """The run is finished, and its owner has deleted its checkpoints."""
 
 
@@ -40,8 +42,8 @@ def open_run(run: Run) -> Opening | None:
     state, recipe = run.state, run.call.recipe
     with run.interruptible():
         opening = run.ranks.on_first(lambda: _inspect_folder(run))
-    if opening.only_the_model:
-        kept_part(run.model, recipe).load_state_dict(read_weights(run.folder.model))
+    if opening.checkpoints_deleted:
+        kept_module(run.model, recipe).load_state_dict(read_weights(run.folder.model))
         state.history.finished = run.ranks.on_first(lambda: finished_stages(run.folder) or [])
         if not (recipe and recipe.keeps):
             check_code_by_validation(run, opening.before)
@@ -63,15 +65,15 @@ def _inspect_folder(run: Run) -> Opening:
         raise InputError(f"{folder.record} is missing. Restore it, or start a new run from these weights.")
     if before is None:
         folder.refuse_foreign_files()
-    finished, state = None if store.names() else finished_stages(folder), TrainState()
+    finished = None if store.names() else finished_stages(folder)
     choice = Choice(None, {}) if finished else choose_checkpoint(folder)
+    state = TrainState()
     state.history.finished = finished or []
     if choice.name is not None:
         state.resume(store.open(choice.name, check=False))
     failed = (folder.read_summary() or {}).get("status") == "failed"
-    if failed and not (
-        state.stage_index or state.position.updates or state.rollbacks.count or choice.damaged
-    ):
+    has_trained = state.stage_index or state.position.updates or state.rollbacks.count
+    if failed and not has_trained and not choice.damaged:
         choice = Choice(None, {})  # nothing was learnt, so the fix may change the plan
     earlier = before if before and (finished or choice.name) else None
     record = _record(run, earlier["plan"] if earlier else {})
@@ -128,7 +130,7 @@ def _prepare_folder(run: Run, opening: Opening) -> None:
 
 
 def begin_or_resume(run: Run, opening: Opening) -> None:
-    """Log which it is, and give a new run its first weights."""
+    """Log the start or the resume, and give a new run its first weights."""
     events, history, layout, name = run.events, run.state.history, run.layout, opening.choice.name
     events.stage_name = run.stage.name
     for damage in opening.choice.damaged.values():
@@ -136,7 +138,7 @@ def begin_or_resume(run: Run, opening: Opening) -> None:
     if name is None:
         events.emit("start", **layout)
     else:
-        changed = {"changed_code": True} if run.call.allowed.other_numbers or opening.failed else {}
+        changed = {"changed_code": True} if run.call.allowed.loss_may_change or opening.failed else {}
         events.emit("resume", checkpoint=name, **changed, **layout)
         if changes := list(differences(history.layout, layout)):
             run.state.stage.micro_batch = None  # it was found for another machine or setting
@@ -160,11 +162,11 @@ def initialize(run: Run) -> None:
             init(run.model)
     elif init is not None:
         stored, own = read_weights(init), run.model.state_dict()
-        fitting = {name: t for name, t in stored.items() if name in own and t.shape == own[name].shape}
-        if not fitting:
+        matching = {name: t for name, t in stored.items() if name in own and t.shape == own[name].shape}
+        if not matching:
             raise InputError(f"No weight in {init} has the name and shape of one in this model.")
-        run.model.load_state_dict(fitting, strict=False)
-        if left := [name for name in own if name not in fitting]:
+        run.model.load_state_dict(matching, strict=False)
+        if left := [name for name in own if name not in matching]:
             run.events.warn(f"{init} has nothing of the right shape for {listing(left)}, which start afresh.")
     if run.ranks.count > 1:
         for tensor in run.model.state_dict().values():

@@ -19,7 +19,7 @@ from stoker.runs.tensors import HostTensors
 
 
 def finished_stages(folder: RunFolder) -> list[StageResult] | None:
-    """By the summary, if the run is finished and its model is whole."""
+    """The stages in summary.json; None unless the run is finished and its model is intact."""
     if (summary := folder.read_summary() or {}).get("status") != "finished":
         return None
     try:
@@ -29,7 +29,7 @@ def finished_stages(folder: RunFolder) -> list[StageResult] | None:
     return [decode(StageResult, stage, str(folder.summary)) for stage in summary["stages"]]
 
 
-def kept_part(model: nn.Module, recipe: Recipe | None) -> nn.Module:
+def kept_module(model: nn.Module, recipe: Recipe | None) -> nn.Module:
     try:
         return model.get_submodule(recipe.keeps if recipe else "")
     except AttributeError as error:
@@ -40,7 +40,7 @@ def write_model(run: Run) -> None:
     recipe = run.call.recipe
 
     def write() -> None:
-        weights = HostTensors.of(kept_part(run.model, recipe).state_dict(keep_vars=True))
+        weights = HostTensors.of(kept_module(run.model, recipe).state_dict(keep_vars=True))
         with model_folder.staging(run.folder.model) as staged:
             with run.interruptible():
                 added = dict(recipe.finish(run.model, staged) or {}) if recipe and recipe.finish else {}
@@ -53,8 +53,8 @@ def write_model(run: Run) -> None:
 
 
 @contextlib.contextmanager
-def summarizing_faults(run: Run) -> Iterator[None]:
-    """Say how the run ended, if the disk allows: the fault itself matters more."""
+def summary_on_error(run: Run) -> Iterator[None]:
+    """Write summary.json for a run that stops or fails. Failing to write it must not hide the error."""
     try:
         yield
     except (Stopped, Exception) as error:
@@ -67,7 +67,8 @@ def summarizing_faults(run: Run) -> Iterator[None]:
 
 def _write_summary(run: Run, status: str, **added: Any) -> None:
     state, finished, price = run.state, run.state.history.finished, run.runtime.price_per_hour
-    seconds, metrics = state.clock(), state.selection.metrics or (finished[-1].metrics if finished else {})
+    seconds = state.clock()
+    metrics = state.selection.metrics or (finished[-1].metrics if finished else {})
     summary = {
         "status": status,
         "metrics": metrics,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
         # By owner and name, as a module may replace a buffer instead of writing into it.
-        self._places = [
+        self._owners = [
             (module, name)
             for module in model.modules()
             for name, _ in module.named_buffers(recurse=False)
@@ -22,14 +22,14 @@ class Buffers:
         ]
 
     def current(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self._places]
+        return [getattr(module, name) for module, name in self._owners]
 
     def remember(self) -> None:
         self._copies = [buffer.detach().clone() for buffer in self.current()]
 
     @torch.no_grad()
     def restore(self) -> None:
-        for (module, name), copy in zip(self._places, self._copies, strict=True):
+        for (module, name), copy in zip(self._owners, self._copies, strict=True):
             buffer = getattr(module, name)
             if buffer.shape == copy.shape and buffer.grad_fn is None:
                 buffer.copy_(copy)

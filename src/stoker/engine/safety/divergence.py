@@ -9,34 +9,36 @@ from stoker.errors import StokerError
 _LEAST_ROWS_COMPARED = 8
 
 
-def judge_ending(run: Run, stepper: Stepper, best: Best | None) -> None:
+def check_divergence(run: Run, stepper: Stepper, best: Best | None) -> None:
     """Fail a stage that diverged, unless `best` holds trained weights from before."""
     stage, state = run.stage, run.state
     where, trends = f'Stage "{stage.name}"', state.guard.trends
     watched = stage.guard is not None and stage.guard.spike_steps is not None
-    paths = {task: _bad_path(stepper, trend) for task, trend in trends.items()} if watched else {}
+    changes = (
+        {task: _describe_divergence(stepper, trend) for task, trend in trends.items()} if watched else {}
+    )
     untrained = best is not None and best.step == 0 and not state.stage_index
-    if has_diverged(state.guard) and paths and all(paths.values()):
-        path = next(iter(paths.values()))
+    if has_diverged(state.guard) and changes and all(changes.values()):
+        change = next(iter(changes.values()))
         if best is None or best.diverged or untrained:
             raise StokerError(
-                f"{where} diverged: its loss {path}. Start a new run at a lower learning rate. If the loss "
-                "rises on purpose, resume with Stage(guard=Guard(spike_steps=None))."
+                f"{where} diverged: its loss {change}. Start a new run at a lower learning rate. If the "
+                "loss rises on purpose, resume with Stage(guard=Guard(spike_steps=None))."
             )
         run.events.warn(
-            f"{where} diverged: its loss {path}. It ends on its best weights, of step {best.step:,}. A lower "
-            "learning rate may give better ones.",
+            f"{where} diverged: its loss {change}. It ends on its best weights, of step {best.step:,}. "
+            "A lower learning rate may give better ones.",
         )
         return
-    for task in filter(paths.get, paths):
-        run.events.warn(f'{where}: the loss of task "{task}" {paths[task]}, unlike that of others.')
+    for task in filter(changes.get, changes):
+        run.events.warn(f'{where}: the loss of task "{task}" {changes[task]}, unlike that of others.')
     if stage.selection is not None and best is None:
         run.events.warn(f"{where} has no best weights to select. It ends on its last, with their scores.")
     elif best is not None and best.step == 0:
         run.events.warn(f"{where} never beat the weights that it began with, and ends on those.")
 
 
-def _bad_path(stepper: Stepper, trend: LossTrend) -> str | None:
+def _describe_divergence(stepper: Stepper, trend: LossTrend) -> str | None:
     if has_relapsed(trend):
         return f"fell to {trend.lowest_mean:.3g} and climbed back to {trend.mean:.3g}"
     if not far_above_first(trend, trend.mean):

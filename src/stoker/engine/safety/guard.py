@@ -17,7 +17,7 @@ _RECOVERY_A_STEP = 2 ** (1 / 10)
 _TREND_WARMUP_STEPS = 20
 _TREND_DECAY = 0.98
 _CALM_STEPS_TO_BE_STABLE = 20
-_PARAMETERS_A_STEP = 250_000  # between anchors, as a larger model costs more to save
+_PARAMETERS_A_STEP = 250_000  # anchors are a step further apart for each, as saving them costs more
 
 
 class StepGuard:
@@ -28,7 +28,7 @@ class StepGuard:
         self._infinite_on_purpose = self._count_weights(Tensor.isinf)
 
     def judge(self, gradients: Gradients | None, index: int) -> Trouble | None:
-        """After the step with this index. It has no gradients if it was passed over."""
+        """Whether this step calls for a rollback. One that was skipped after a rollback has no gradients."""
         settings, state, trouble = self._settings, self._state, None
         if settings is None:
             return None
@@ -53,8 +53,10 @@ class StepGuard:
 def anchor_due(settings: Guard, state: TrainState, parameters: int) -> bool:
     """Anchors go by steps alone, so a rollback's target does not depend on timed saves or on kills."""
     anchors, guard = state.rollbacks.anchors, state.guard
-    if state.done or not anchors:
-        return not state.done
+    if state.done:
+        return False
+    if not anchors:
+        return True
     usual = min(1000, max(20, state.stage.steps // 20, parameters // _PARAMETERS_A_STEP))
     if state.position.step < anchors[-1].step + (settings.anchor_every or usual):
         return False
@@ -79,8 +81,10 @@ def _after_bad_step(settings: Guard, state: TrainState, index: int) -> Trouble |
 def _after_update(settings: Guard, state: TrainState, index: int, task: str, loss: float) -> Trouble | None:
     guard, rollbacks = state.guard, state.rollbacks
     guard.bad_steps = 0
-    trend = guard.trends.get(task) or guard.trends.setdefault(task, LossTrend())
-    if settings.spike_steps is not None and _is_high(trend, loss):
+    if task not in guard.trends:
+        guard.trends[task] = LossTrend()
+    trend = guard.trends[task]
+    if settings.spike_steps is not None and _is_spike(trend, loss):
         if trend.high_steps == 0:
             trend.high_since = index
         trend.high_steps += 1
@@ -91,7 +95,7 @@ def _after_update(settings: Guard, state: TrainState, index: int, task: str, los
     trend.high_steps = 0
     if trend.count == 0:
         trend.first, trend.first_step = loss, index
-    _follow(trend, loss)
+    _update_trend(trend, loss)
     if index >= rollbacks.trouble_until:
         guard.backoff = min(1.0, guard.backoff * _RECOVERY_A_STEP)
         rollbacks.calm_steps += 1
@@ -100,15 +104,15 @@ def _after_update(settings: Guard, state: TrainState, index: int, task: str, los
     return None
 
 
-def _is_high(trend: LossTrend, loss: float) -> bool:
-    """Far outside the noise, large for a loss of this size, and a real part of all that was gained."""
+def _is_spike(trend: LossTrend, loss: float) -> bool:
+    """Above the mean by four standard deviations, half the mean, and a quarter of the loss's fall so far."""
     if trend.count < _TREND_WARMUP_STEPS:
         return False
     margin = max(4 * math.sqrt(trend.variance), abs(trend.mean) / 2, (trend.first_mean - trend.mean) / 4)
     return loss > trend.mean + margin
 
 
-def _follow(trend: LossTrend, loss: float) -> None:
+def _update_trend(trend: LossTrend, loss: float) -> None:
     trend.count += 1
     fraction = max(1 / trend.count, 1 - _TREND_DECAY)
     distance = loss - trend.mean
@@ -127,9 +131,10 @@ def has_relapsed(trend: LossTrend) -> bool:
 
 
 def far_above_first(trend: LossTrend, loss: float) -> bool:
-    """Three times the first loss, and 1 more, as a loss near 0 varies by more than that."""
-    known = trend.first is not None and trend.count >= _TREND_WARMUP_STEPS
-    return known and loss > (first := trend.first or 0) + max(2 * abs(first), 1)
+    """Over three times the first loss, and at least 1 above it, as a loss near 0 easily triples."""
+    if trend.first is None or trend.count < _TREND_WARMUP_STEPS:
+        return False
+    return loss > trend.first + max(2 * abs(trend.first), 1)
 
 
 def has_diverged(guard: GuardState) -> bool:

@@ -6,7 +6,7 @@ from stoker.errors import StokerError
 
 
 def halve_micro_batch(run: Run, assembler: Assembler, task: str, batch: RankBatch, index: int) -> None:
-    """Or raise, with the way out."""
+    """Halve the micro-batch for the rest of the stage, or raise if that is not possible."""
     rows = max(micro.rows for micro in batch.micro_batches)
     where = f'Out of memory in step {index + 1} of stage "{run.stage.name}"'
     if not assembler.tasks[task].splits_into_micro_batches:

@@ -1,4 +1,4 @@
-"""Returning to a checkpoint from before the trouble, and passing over the batches that led to it."""
+"""Returning to a checkpoint from before the trouble, and skipping the batches that led to it."""
 
 from stoker.engine.parts import Anchor, Rollbacks, Trouble
 from stoker.engine.run import Run
@@ -8,27 +8,28 @@ from stoker.errors import StokerError
 
 
 def add_anchor(run: Run) -> None:
-    """The next checkpoint becomes one. Two are kept."""
+    """Make the next checkpoint a rollback target. The newest two are kept."""
     rollbacks = run.state.rollbacks
     rollbacks.anchors = [*rollbacks.anchors[-1:], Anchor(run.state.position.step, run.checkpoints.next_name)]
 
 
-def is_passed_over(state: TrainState, index: int) -> bool:
+def is_skipped_after_rollback(state: TrainState, index: int) -> bool:
     return any(start <= index < stop for start, stop in state.rollbacks.passed_over)
 
 
 def roll_back(run: Run, trouble: Trouble) -> None:
-    """Or fail, if several in a row have not helped."""
+    """Restore an anchor and lower the learning rate, or fail if several rollbacks have not helped."""
     state, rollbacks, step = run.state, run.state.rollbacks, run.state.position.step
     assert run.stage.guard is not None
     where = f'Stage "{run.stage.name}", step {step}: {trouble.reason}'
     strikes, most = rollbacks.strikes, run.stage.guard.rollbacks
-    before = [anchor for anchor in rollbacks.anchors if anchor.step <= trouble.since] or rollbacks.anchors[:1]
+    anchors = [a for a in rollbacks.anchors if a.step <= trouble.since] or rollbacks.anchors[:1]
     # If the last rollback did not help, go further back. A run that gives up keeps the newest.
-    _restore_first_whole(run, before if 0 < strikes < most else before[::-1], where)
+    oldest_first = 0 < strikes < most
+    _restore_first_intact(run, anchors if oldest_first else anchors[::-1], where)
     target = state.position.step
     if strikes >= most:
-        # Whoever fixes the cause and starts the run again should not lose the batches passed over.
+        # Whoever fixes the cause and starts the run again should get the skipped batches back.
         state.rollbacks, state.trouble = Rollbacks(rollbacks.count, rollbacks.anchors), None
         run.checkpoints.save(wait=True)
         raise StokerError(
@@ -39,14 +40,16 @@ def roll_back(run: Run, trouble: Trouble) -> None:
         )
     rollbacks.passed_over.append([trouble.since, step])
     rollbacks.trouble_until = max(rollbacks.trouble_until, step)
-    rollbacks.count, rollbacks.strikes, rollbacks.calm_steps = rollbacks.count + 1, strikes + 1, 0
+    rollbacks.count += 1
+    rollbacks.strikes += 1
+    rollbacks.calm_steps = 0
     state.guard.backoff = max(LOWEST_BACKOFF, state.guard.backoff / 2**rollbacks.strikes)
     state.trouble = None
-    message = f"{where}. Rolling back to step {target}, and passing over {trouble.since + 1} to {step}."
+    message = f"{where}. Rolling back to step {target}, and skipping steps {trouble.since + 1} to {step}."
     run.events.warn(message, "rollback", step=step, to_step=target, passed_over=[trouble.since + 1, step])
 
 
-def _restore_first_whole(run: Run, anchors: list[Anchor], where: str) -> None:
+def _restore_first_intact(run: Run, anchors: list[Anchor], where: str) -> None:
     state = run.state
     for target in anchors:
         if (checkpoint := run.checkpoints.open(target.checkpoint)) is not None:

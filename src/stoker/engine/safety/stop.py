@@ -25,7 +25,7 @@ def counting_from_now() -> Iterator[None]:
 
 
 def start_time() -> float:
-    """The command's, or else now: a user's process may be a notebook, or call `fit` many times."""
+    """When the command started, or else now: a user's process may be a notebook, or call `fit` many times."""
     return _STARTED.get(time.monotonic())
 
 
@@ -64,7 +64,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """Around long work with nothing unsaved, where a signal need not wait."""
+        """Raise `Stopped` from the signal handler itself. For long work with nothing unsaved."""
         self._at_once = True
         try:
             if self._signal:
