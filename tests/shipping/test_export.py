@@ -13,7 +13,7 @@ from support.encoders import tiny_bert
 from support.tables import TOPICS, WORDS
 
 import stoker
-from stoker.recipes.tag import export as tag_export
+from stoker.recipes.tag import export
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 SENTENCE = "Anna Berg lives in Oslo."
@@ -124,8 +124,8 @@ def test_an_export_that_differs_from_its_model_is_not_written(tmp_path, monkeypa
         tokenizer.backend_tokenizer.normalizer = None
         return tokenizer
 
-    wrapped = tag_export._wrapped
-    monkeypatch.setattr(tag_export, "_wrapped", spoilt)
+    wrapped = export._wrapped
+    monkeypatch.setattr(export, "_wrapped", spoilt)
     assert (
         "differ" in command("export", STORED / "tag-model", "--to", "hf", "--out", tmp_path / "a", code=1).err
     )

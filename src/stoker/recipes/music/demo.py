@@ -12,8 +12,8 @@ _CHORALES = 120
 
 def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
     """Write the demo's files, and return its training data, its settings and a file to try."""
-    scores = sorted(path for path in map(Path, corpus.getComposer("bach")) if path.suffix == ".mxl")
-    sources = scores[:_CHORALES]
+    found = sorted(path for path in map(Path, corpus.getComposer("bach")) if path.suffix == ".mxl")
+    sources = found[:_CHORALES]
     for source in sources:
         if not (target := folder / f"{source.stem}.mid").exists():
             score: Any = converter.parse(source, forceSource=True, storePickle=False)

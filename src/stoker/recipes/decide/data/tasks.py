@@ -33,7 +33,7 @@ class TaskSpec(TaskConfig):
     val: Path | None = None
     test: Path | None = None
     generator: str | None = None
-    """In place of the files: `function(split, rng)`, which yields rows."""
+    """Instead of the files: `function(split, rng)`, which yields rows."""
     rows: int = 100_000
     """The most training rows to take from the generator. The other splits get a fifth as many."""
     weight: float = 1.0

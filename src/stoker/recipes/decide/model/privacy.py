@@ -13,7 +13,7 @@ from stoker.recipes.decide.data.schema import Schema
 
 _FINEST_DIGITS = 9
 _MANY_ROWS = 10
-_REACH, _SHARED_REACH = 0.25, 0.02
+_REACH, _COMMON_REACH = 0.25, 0.02
 # A trained model's knots may move by this fraction of a bin before its probabilities show it.
 _TRAINED_REACH = 1e-4
 
@@ -37,7 +37,7 @@ def anonymised(schema: Schema) -> Schema:
 def round_knots(knots: Sequence[float], values: NDArray[np.float64]) -> list[float]:
     """Move the knots to nearby round numbers. They move less from a common value, which identifies nobody."""
     counts = Counter(values.tolist())
-    return _rounded(knots, counts, [_SHARED_REACH if counts[k] >= _MANY_ROWS else _REACH for k in knots])
+    return _rounded(knots, counts, [_COMMON_REACH if counts[k] >= _MANY_ROWS else _REACH for k in knots])
 
 
 def _rounded(knots: Sequence[float], cells: Collection[float], reaches: Sequence[float]) -> list[float]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.engine.public import Device
+from stoker.inputs.chunks import in_chunks
 from stoker.nn.dropout import Dropout
 from stoker.recipes.music.config import Head
 from stoker.recipes.music.data.phrases import CLASSES, Phrase, collate
@@ -98,7 +99,8 @@ class Composer(nn.Module):
     def encode(self, phrases: Sequence[Phrase]) -> tuple[Tensor, Tensor]:
         """The means and log variances, on the host. Both are 0 for silence."""
         found = torch.zeros(2, len(phrases), LATENT)
-        for rows in _in_parts([index for index, phrase in enumerate(phrases) if len(phrase.notes)]):
+        sounding = [index for index, phrase in enumerate(phrases) if len(phrase.notes)]
+        for rows in in_chunks(sounding, _PHRASES_AT_ONCE):
             batch = Device(self.centre.device, "fp32").move(collate([phrases[row] for row in rows]))
             found[:, rows] = torch.stack(self.encoder(batch)).cpu()
         return found[0], found[1]
@@ -107,7 +109,7 @@ class Composer(nn.Module):
     def decode(self, latents: Tensor, frames: Sequence[Phrase], sounding: Sequence[bool]) -> list[Ints]:
         """The events of each latent that is `sounding`, in the bar and on the instrument of its frame."""
         slots, device = [np.empty((0, 4), np.int64)] * len(frames), self.centre.device
-        for rows in _in_parts(np.flatnonzero(sounding).tolist()):
+        for rows in in_chunks(np.flatnonzero(sounding).tolist(), _PHRASES_AT_ONCE):
             ticks, instruments = torch.tensor(
                 [(frames[r].ticks, frames[r].instrument) for r in rows], device=device
             ).T
@@ -121,7 +123,3 @@ class Composer(nn.Module):
         """Standardise the VAE's latents for the prior, and add a row of zeros for the ending."""
         z_scores = (latents - self.centre.cpu()) / self.spread.cpu() * torch.tensor(sounding)[:, None]
         return F.pad(z_scores, (0, 0, 0, 1))
-
-
-def _in_parts(rows: list[int]) -> list[list[int]]:
-    return [rows[start : start + _PHRASES_AT_ONCE] for start in range(0, len(rows), _PHRASES_AT_ONCE)]
