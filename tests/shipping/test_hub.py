@@ -105,7 +105,7 @@ def test_a_name_that_became_a_windows_path_is_still_looked_for_on_the_hub(name, 
 
 def test_a_format_1_model_that_lists_cells_is_not_pushed(monkeypatch):
     pushed, stored = [], Path(__file__).parents[1] / "stored" / "format-1"
-    monkeypatch.setattr("stoker.shipping.hub.push", lambda repo, *_: pushed.append(repo))
+    monkeypatch.setattr("stoker.shipping.hub.push", lambda repo, *_: pushed.append(repo) or True)
     refused = command("export", stored / "table-finished", "--push-to-hub", "me/records", code=2)
     command("export", stored / "decide-finished", "--push-to-hub", "me/texts")
     assert "lists values of the training rows" in refused.err
