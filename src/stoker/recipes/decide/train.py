@@ -197,7 +197,7 @@ def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, s
     def mixture(model: Decider) -> Task | dict[str, Task]:
         mixed = {}
         for name, data in tasks.items():
-            # A frozen encoder reads_text the test texts now, so that the budget counts that time.
+            # A frozen encoder reads the test texts now, so that the budget counts that time.
             rows = {split: data.rows(split) for split in (_SPLITS if tuned else data.splits)}
             if encoder is not None and data.schema.text:
                 rows = {
