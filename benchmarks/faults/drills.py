@@ -141,7 +141,7 @@ DRILLS: dict[str, Callable[[Attempt], str]] = {
     "4. No room for a checkpoint": full_disk,
     "5. One batch of NaN": bad_batch,
     "6. Other data on resume": functools.partial(change, job=Job(other_data=True)),
-    "6. Another rate on resume": functools.partial(change, job=Job(lr=1e-4)),
+    "6. Another learning rate on resume": functools.partial(change, job=Job(lr=1e-4)),
     "7. A second process": second_process,
     "8. A finished run started again": functools.partial(restart, job=JOB),
     "8. An early-stopped run started again": functools.partial(restart, job=Job(patience=2)),

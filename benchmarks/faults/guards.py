@@ -18,12 +18,12 @@ from stoker.nn.encoders import load_encoder
 from stoker.nn.packing import Tokens
 
 STEPS, BATCH_SIZE = 240, 16
-# The peak rate, and the share of rows whose weight in the loss is NaN.
+# The peak learning rate, and the fraction of rows whose weight in the loss is NaN.
 CASES = {
-    "Sound": (2e-4, 0.0),
+    "No fault": (2e-4, 0.0),
     "One row in 500 poisoned": (2e-4, 0.002),
-    "A rate 10 times too high": (2e-3, 0.0),
-    "A rate 25 times too high": (5e-3, 0.0),
+    "A learning rate 10 times too high": (2e-3, 0.0),
+    "A learning rate 25 times too high": (5e-3, 0.0),
 }
 
 

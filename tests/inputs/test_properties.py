@@ -143,14 +143,18 @@ def test_parquet_and_markdown_are_refused_past_their_limits(tmp_path, monkeypatc
     )
 )
 def test_any_settings_are_decoded_as_they_are_or_refused(values):
-    with contextlib.suppress(InputError):
+    assert decode(Runtime, {"workers": 2}, "a.toml").workers == 2
+    try:
         runtime = decode(Runtime, values, "a.toml")
+    except InputError as error:
+        assert any(name in str(error) for name in values)
+    else:
         assert json.loads(json.dumps({name: getattr(runtime, name) for name in values})) == values
 
 
 @given(st.text("ab/.-@ é", max_size=7))
 def test_a_repository_is_an_owner_and_a_name_and_never_a_path(name):
-    with contextlib.suppress(InputError):
+    parts = name.split("/")
+    is_valid = len(parts) == 2 and all(part[:1].isalpha() for part in parts) and not {*name} & {*"@ é"}
+    with contextlib.nullcontext() if is_valid else pytest.raises(InputError):
         require_repo_name(name)
-        owner, model = name.split("/")
-        assert owner[0].isalpha() and model[0].isalpha() and not {*name} & {*"@ é"}

@@ -53,7 +53,7 @@ def _as_plain_error(error: Exception) -> StokerError | None:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return StokerError(f"{place}{error.strerror}. Free some space, and run the same command again.")
         of_path = error.errno in _OF_A_PATH
-        advice = "Check the path." if of_path else "Mend the cause, and run the same command again."
+        advice = "Check the path." if of_path else "Fix the cause, and run the same command again."
         return (InputError if of_path else StokerError)(f"{place}{error.strerror or error}. {advice}")
     if isinstance(error, RecursionError):
         return InputError("An input is nested too deeply to be read. Flatten it.")

@@ -11,8 +11,9 @@ def halve_micro_batch(run: Run, assembler: Assembler, task: str, batch: RankBatc
     where = f'Out of memory in step {index + 1} of stage "{run.stage.name}"'
     if not assembler.tasks[task].splits_into_micro_batches:
         raise StokerError(
-            f"{where}, whose task cannot be split. Start a new run with a smaller batch_size. If "
-            "BatchNorm is the reason and may see parts of a batch, pass Task(split=True)."
+            f"{where}, whose task cannot be split. Start a new run with a smaller batch_size. If BatchNorm "
+            "is the reason and may see parts of a batch, resume with a micro_batch, or start a new run with "
+            "Task(split=True)."
         )
     if rows <= (3 if assembler.coupled else 1):  # under BatchNorm, no half may be one row
         few = "one row" if rows == 1 else f"{rows} rows"
