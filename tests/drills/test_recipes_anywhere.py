@@ -13,6 +13,7 @@ from support.toy import assert_identical, events, history, summary
 
 from benchmarks.commits.runs import DATA, RECIPES
 from stoker.engine.data import workers
+from stoker.engine.optim import budget
 from stoker.nn.compiling import compiled
 from stoker.recipes.music.evaluation import assessment
 from stoker.recipes.music.model import vae
@@ -117,6 +118,8 @@ def test_a_recipe_plans_its_steps_under_a_time_budget_and_keeps_them_on_a_resume
     tmp_path, recipe, monkeypatch
 ):
     monkeypatch.setitem(RECIPES, recipe, RECIPES[recipe].replace("--steps", "--seed"))
+    trial = budget._trial  # it runs, but its timings would differ from machine to machine
+    monkeypatch.setattr(budget, "_trial", lambda *arguments: trial(*arguments) and (0.03, 0.0))
     train(recipe, tmp_path, "--budget", "1s", "--stop-after", "1 step", code=75)
     planned = events(tmp_path, "stage")[0]["steps"]
     train(recipe, tmp_path, "--budget", "1s")
