@@ -7,21 +7,29 @@ from pathlib import Path
 import pytest
 import torch
 from support.commands import command
+from support.store import input_of
 from support.toy import events, largest_difference, summary
 from torch import nn
 
 import stoker
+from benchmarks.commits.runs import RECIPES
 from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
 from stoker.engine.resume.identity import plan_differences
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
-FORMATS = sorted((Path(__file__).parent / "stored").glob("format-*"))
+FIRST, *LATER = sorted((Path(__file__).parent / "stored").glob("format-*"))
 RECIPE_RUNS = ["decide", "table", "tag", "forecast", "distill", "music"]
 
 
-@pytest.fixture(params=FORMATS, ids=lambda path: path.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FIRST, tmp_path / FIRST.name)
+
+
+@pytest.fixture(params=LATER, ids=lambda path: path.name)
+def later(request, stored):
+    """As support/store.py writes them. They read the first format's data, which lies beside them."""
+    return shutil.copytree(request.param, stored.with_name(request.param.name))
 
 
 def own_script(out, stop_after=None):
@@ -50,7 +58,9 @@ def own_script(out, stop_after=None):
     return model
 
 
-def test_a_stored_run_of_a_users_own_model_resumes_to_the_same_end(stored):
+@pytest.mark.parametrize("folder", [FIRST, *LATER], ids=lambda path: path.name)
+def test_a_stored_run_of_a_users_own_model_resumes_to_the_same_end(folder, tmp_path):
+    stored = shutil.copytree(folder, tmp_path / "stored")
     model = own_script(stored / "own-paused")
     assert events(stored / "own-paused", "resume")[-1]["step"] == 30
     assert largest_difference(model, stored / "own-finished") < 1e-4  # it may be another machine
@@ -93,6 +103,21 @@ def test_a_stored_model_predicts_what_it_did(stored, recipe):
     for was in expected if recipe == "forecast" else ():  # format 1 drew these from too few paths
         del was["cumulative"]
     assert [{key: line[key] for key in was} for line, was in zip(found, expected, strict=True)] == expected
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipes_runs_of_a_later_format_resume_open_and_predict_what_they_did(later, recipe):
+    paused, finished = later / f"{recipe}-paused", later / f"{recipe}-finished"
+    command("resume", paused, "--stop-after", "2 steps", code=75)
+    for key in ("loss", "grad_norm"):
+        found, expected = ([event[key] for event in events(run, "train")[:4]] for run in (paused, finished))
+        assert found == pytest.approx(expected, rel=2e-2)  # Muon may orthogonalise in bf16
+    command("resume", finished)
+    assert stoker.load(finished) is not None
+    if name := input_of(recipe):
+        expected = (later / f"{recipe}-predictions.json").read_text()
+        close = json.loads(expected, parse_float=lambda number: pytest.approx(float(number), 1e-2, 1e-4))
+        assert command("predict", finished, later.with_name(FIRST.name) / name).lines[:3] == close
 
 
 def test_a_stored_music_model_encodes_as_it_did_and_generates(stored):

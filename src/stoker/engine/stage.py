@@ -105,7 +105,7 @@ def _begin(run: Run, stepper: Stepper) -> None:
         if run.ranks.count > 1 and any(task.split is False for task in stepper.tasks.values()):
             run.events.warn(
                 "The rows of a batch depend on each other, so every rank computes all of it, which is no "
-                'faster than one. If each may see only its own part, start a new run with '
+                "faster than one. If each may see only its own part, start a new run with "
                 'Task(split="ranks").',
             )
     later = len(run.call.stages) - state.stage_index - 1
