@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from stoker.engine.optim.muon import orthogonalize
 from stoker.engine.optim.parameters import Role, roles
@@ -42,6 +41,15 @@ class Optimizer(Part):
                 # The fused kernel reads a parameter, its gradient and its state as one layout.
                 parameter.data = parameter.data.contiguous()
             self._groups[role, parameter.dtype].append(_Slot(name, parameter, self._fresh(parameter, role)))
+        # A group's step counts are views of one tensor, so that one operation advances them all.
+        self._counts: dict[tuple[Role, torch.dtype], Tensor] = {}
+        for key, slots in self._groups.items():
+            if "mean" in slots[0].state:
+                self._counts[key] = torch.zeros(
+                    len(slots), dtype=torch.float32, device=slots[0].parameter.device
+                )
+                for slot, count in zip(slots, self._counts[key], strict=True):
+                    slot.state["step"] = count
         self._used = False
         self.parameters = [slot.parameter for slots in self._groups.values() for slot in slots]
 
@@ -49,10 +57,7 @@ class Optimizer(Part):
         rounded = parameter.dtype == torch.bfloat16
         names = ["momentum"] if self._optim.kind == "sgd" or role.orthogonalized else ["mean", "square"]
         dtype = torch.float32 if rounded else parameter.dtype
-        state = {name: torch.zeros_like(parameter, dtype=dtype) for name in names + ["residual"] * rounded}
-        if "mean" in state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-        return state
+        return {name: torch.zeros_like(parameter, dtype=dtype) for name in names + ["residual"] * rounded}
 
     @torch.no_grad()
     def step(self, lr_factor: float, divisor: float = 1.0) -> None:
@@ -62,6 +67,9 @@ class Optimizer(Part):
             slots = [slot for slot in group if slot.parameter.grad is not None]
             if not slots:
                 continue
+            if (counts := self._counts.get((role, dtype))) is not None:
+                for count in [counts] if len(slots) == len(group) else [slot.state["step"] for slot in slots]:
+                    count.add_(1)
             lr, gradients = role.lr * lr_factor, [g for s in slots if (g := s.parameter.grad) is not None]
             if dtype != torch.bfloat16:
                 self._update(role, slots, [slot.parameter for slot in slots], gradients, lr, divisor)
@@ -108,14 +116,14 @@ class Optimizer(Part):
         divisor: float | None,
     ) -> None:
         steps = [slot.state["step"] for slot in slots]
-        adamw(
+        # The public torch.optim.adamw.adamw gives the same bits, but adds a tenth to a small model's step.
+        torch._fused_adamw_(
             weights,
             gradients,
             [_real(local(slot.state["mean"])) for slot in slots],
             [_real(local(slot.state["square"])) for slot in slots],
             [],
             steps,
-            fused=True,
             lr=lr,
             beta1=self._optim.betas[0],
             beta2=self._optim.betas[1],
