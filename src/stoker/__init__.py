@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         Runtime,
         Select,
         Stage,
+        Step,
         Task,
     )
     from stoker.explain.replaying import replay
@@ -41,6 +42,7 @@ __all__ = [
     "Runtime",
     "Select",
     "Stage",
+    "Step",
     "StokerError",
     "StokerWarning",
     "Stopped",

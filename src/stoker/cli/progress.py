@@ -83,6 +83,7 @@ class Progress:
         unit = "tokens" if event["tokens_per_second"] else "rows"
         speed = f"{event[f'{unit}_per_second']:,.0f} {unit}/s"
         lines = [f"loss {self._loss_sum / self._loss_weight:.4g}  lr {event['lr']:.2g}  {speed}"]
+        lines += [_format_metrics(event["terms"])] if "terms" in event else []
         if last is not None:
             metrics = _format_metrics(last["metrics"], None if self._in_terminal else _METRICS_IN_A_LOG_LINE)
             lines.append(f"validation at step {last['step']:,}{' (best)' * last['best']}: {metrics}")

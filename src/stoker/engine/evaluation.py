@@ -16,10 +16,9 @@ from stoker.engine.data.micro_batches import Limits
 from stoker.engine.data.seeds import seed_all
 from stoker.engine.hardware.devices import is_out_of_memory
 from stoker.engine.hardware.ranks import losing_peers
-from stoker.engine.hardware.replica import require_mean
 from stoker.engine.optim.modes import set_train_mode
 from stoker.engine.step import Stepper
-from stoker.engine.task import Mean, Task, as_float
+from stoker.engine.task import Mean, Step, Task, as_float
 from stoker.errors import InputError, StokerError
 
 Scores = dict[str, Mean | Tensor]
@@ -35,14 +34,14 @@ def evaluate(stepper: Stepper, interrupted: Callable[[], bool]) -> dict[str, flo
     stepper.buffers.remember()
     try:
         by_task = {}
-        for name, task in stepper.tasks.items():
-            if task.val is not None:
+        with stepper.optimizers.average.applied():
+            for name in (name for name, task in stepper.tasks.items() if task.val is not None):
                 if (metrics := _within_memory(stepper, name, stepper.limits(), interrupted)) is None:
                     return None
                 by_task[name] = metrics
     finally:
         stepper.buffers.restore()
-        set_train_mode(model, stepper.stage.trained_names)
+        set_train_mode(model, stepper.trained_names)
     merged: dict[str, Mean] = defaultdict(lambda: Mean(0.0, 0.0))
     for name, metrics in by_task.items():
         for key, value in metrics.items():
@@ -109,8 +108,9 @@ def score_chunk(stepper: Stepper, task: Task, rank_batch: RankBatch) -> list[Sco
     for number in range(stepper.replica.passes(len(rank_batch.micro_batches))):
         micro = rank_batch.micro_batches[min(number, len(rank_batch.micro_batches) - 1)]
         seed_all(micro.seed, device.where)
+        step = stepper.step_at(stepper.state.position.step)
         with losing_peers(), device.autocast():
-            scores = stepper.replica.apply(functools.partial(_score, task), device.move(micro.batch))
+            scores = stepper.replica.apply(functools.partial(_score, task, step), device.move(micro.batch))
         if number < len(rank_batch.micro_batches) and not rank_batch.is_filler:
             results.append(scores)
     return results
@@ -121,11 +121,12 @@ def _on_host(tensor: Tensor) -> Tensor:
     return (tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor).cpu()
 
 
-def _score(task: Task, model: Any, batch: Any) -> Scores:
+def _score(task: Task, step: Step, model: Any, batch: Any) -> Scores:
     given = {} if task.score is None else task.score(model, batch)
     if not isinstance(given, Mapping) or not all(isinstance(v, Mean | Tensor) for v in given.values()):
         raise InputError('score must return names and Means, such as {"accuracy": Mean(right, rows)}.')
-    scores = {"loss": given["loss"] if "loss" in given else require_mean(task.loss(model, batch)), **given}
+    loss = given["loss"] if "loss" in given else task.loss_at(step, model, batch)
+    scores = {"loss": loss, **step.terms, **given}
     return {
         key: _on_host(value)
         if isinstance(value, Tensor)

@@ -90,6 +90,7 @@ def _log_step(run: Run, gradients: Gradients | None, lr: float, seconds: float) 
         loss=gradients.loss,
         lr=lr,
         grad_norm=gradients.norm,
+        **({"terms": gradients.terms} if gradients.terms else {}),
         rows_per_second=round(len(rows) / seconds, 2),
         tokens_per_second=round(gradients.tokens / seconds, 1) if gradients.tokens else None,
         data_wait=round(gradients.data_wait_seconds / seconds, 3),

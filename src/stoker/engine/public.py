@@ -3,7 +3,7 @@
 from stoker.engine.fit import Result, fit
 from stoker.engine.hardware.devices import Device
 from stoker.engine.settings import Budget, Guard, Optim, Recipe, Runtime, Select
-from stoker.engine.task import Mean, Stage, Task
+from stoker.engine.task import Mean, Stage, Step, Task
 
 __all__ = [
     "Budget",
@@ -16,6 +16,7 @@ __all__ = [
     "Runtime",
     "Select",
     "Stage",
+    "Step",
     "Task",
     "fit",
 ]

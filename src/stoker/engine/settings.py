@@ -23,12 +23,14 @@ class Optim:
 
     lr: float = 1e-3
     """The peak learning rate."""
-    kind: OptimizerKind = "adamw"
-    """Muon takes the hidden weight matrices, and leaves the rest to AdamW at the same learning rate."""
+    kind: OptimizerKind | Callable[[list[dict[str, Any]]], Any] = "adamw"
+    """Muon takes the hidden weight matrices, and leaves the rest to AdamW at the same learning rate. A
+    function builds any `torch.optim.Optimizer` from groups that carry "params", "lr" and "weight_decay"."""
     weight_decay: float = 0.01
     """Decoupled decay of weight matrices. Norms, biases and embeddings get none."""
-    schedule: Schedule = "cosine"
-    """The learning-rate schedule after warm-up."""
+    schedule: Schedule | Callable[[int, int], float] = "cosine"
+    """The learning-rate schedule after warm-up. A function `schedule(index, total)` gives the factor on the
+    peak, and replaces the warm-up and the floor too."""
     warmup: float = 0.05
     """A fraction of the stage if below 1, else a number of steps."""
     floor: float = 0.0
@@ -51,10 +53,14 @@ class Optim:
     """AdamW's epsilon."""
     momentum: float | None = None
     """By default 0.9 for SGD and 0.95 for Muon."""
+    average: float | None = None
+    """The decay of an exponential moving average of the weights, which is then evaluated and kept."""
 
     def __post_init__(self) -> None:
-        require_one_of("kind", self.kind, get_args(OptimizerKind))
-        require_one_of("schedule", self.schedule, get_args(Schedule))
+        for name, options in (("kind", OptimizerKind), ("schedule", Schedule)):
+            if not callable(getattr(self, name)):
+                require_one_of(name, getattr(self, name), get_args(options))
+        require_within("average", self.average or 0, 0, 1 - 1e-9)
         for name in ("lr", "weight_decay", "warmup", "eps"):
             require_within(name, getattr(self, name), 0)
         for name, rate in self.rates.items():

@@ -15,8 +15,8 @@ from stoker.engine.hardware.replica import Replica
 from stoker.engine.loop import train
 from stoker.engine.optim.budget import planned_steps
 from stoker.engine.optim.modes import BATCH_NORM, coupling_layers, training
-from stoker.engine.optim.optimizer import Optimizer
-from stoker.engine.optim.parameters import only_training
+from stoker.engine.optim.optimizers import Optimizers
+from stoker.engine.optim.parameters import check_stage, only_training
 from stoker.engine.parts import StageResult, Weights
 from stoker.engine.resume.identity import length_digest
 from stoker.engine.run import Run
@@ -50,21 +50,25 @@ def stepper_of_stage(run: Run, tasks: dict[str, Task]) -> Iterator[Stepper]:
     stage, model, ranks = run.stage, run.model, run.ranks
     seed = derive(run.call.seed, stage.name)
     has_batch_norm = any(isinstance(module, BATCH_NORM) for module in model.modules())
-    sampler = StepSampler(tasks, stage.batch_size, seed, has_batch_norm)
+    sampler = StepSampler(tasks, stage.batch_size, seed, has_batch_norm, stage.order)
+    check_stage(model, stage, tasks)
+    trained = stage.trained_names(tasks)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(only_training(model, stage.trained_names))
-        stack.enter_context(training(model, stage.trained_names))
+        paused = stack.enter_context(only_training(model, trained))
+        stack.enter_context(training(model, trained))
         if coupling := coupling_layers(model):
             tasks = {name: _under_batch_norm(task, coupling, run.runtime) for name, task in tasks.items()}
         replica = Replica(model, run.device.where, ranks, run.runtime)
         stack.callback(replica.close)
-        optimizer = Optimizer(replica.model, stage.optim, fast_at_bf16(run.device.where))
+        optimizers = Optimizers(
+            replica.model, stage, tasks, run.state.clipping, fast_at_bf16(run.device.where)
+        )
         weights = Weights(replica.model, replica.sharded)
-        stack.enter_context(run.state.attached(model=weights, optimizer=optimizer))
+        stack.enter_context(run.state.attached(model=weights, **optimizers.parts))
         assembler = Assembler(tasks, sampler, seed, ranks.rank, ranks.count, coupled=bool(coupling))
         batches = Batches(assembler, stage.batch_size, run.runtime.workers)
         stack.callback(batches.close)
-        stepper = Stepper(run, batches, replica, optimizer)
+        stepper = Stepper(run, batches, replica, optimizers, paused)
         if run.runtime.compile:
             _compile_on_first_batches(stepper)
         yield stepper
@@ -131,6 +135,7 @@ def _finish(run: Run, stepper: Stepper) -> StageResult:
     check_divergence(run, stepper, best)
     if checkpoint is not None:
         state.restore(checkpoint, only=["model"])
+    stepper.optimizers.average.keep(None if checkpoint is None else checkpoint.tensors("average"))
     stepper.replica.copy_shards_to(run.model)
     if state.stage.skipped:
         run.events.warn(f'Stage "{name}" skipped {state.stage.skipped} steps that were not finite.')
@@ -144,6 +149,6 @@ def _finish(run: Run, stepper: Stepper) -> StageResult:
         stopped_early=selection.stopped_early,
         skipped=state.stage.skipped,
         rollbacks=state.rollbacks.count,
-        trained_parameters=sum(parameter.numel() for parameter in stepper.optimizer.parameters),
+        trained_parameters=sum(parameter.numel() for parameter in stepper.optimizers.parameters),
         seconds=state.stage.seconds,
     )

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,21 +14,24 @@ from stoker.engine.data.micro_batches import Limits
 from stoker.engine.data.sampler import Sample
 from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.hardware import devices
-from stoker.engine.hardware.ranks import losing_peers
+from stoker.engine.hardware.ranks import Ranks, losing_peers
 from stoker.engine.hardware.replica import Replica
 from stoker.engine.optim.clipping import clipped_norm
 from stoker.engine.optim.optimizer import Optimizer
+from stoker.engine.optim.optimizers import Optimizers
+from stoker.engine.optim.parameters import within
 from stoker.engine.optim.schedules import lr_factor
 from stoker.engine.run import Run
 from stoker.engine.safety.buffers import Buffers
 from stoker.engine.safety.memory import halve_micro_batch
-from stoker.engine.task import Mean, Task
+from stoker.engine.task import Mean, Step, Task
 from stoker.errors import InputError, StokerError, listing
 
 _LOWEST_LOSS_SCALE = 2.0**-16
 _HIGHEST_LOSS_SCALE = 2.0**24
 _STEPS_TO_DOUBLE_LOSS_SCALE = 500
 _NO_LIMIT = 1 << 62
+_UNKNOWN_LENGTH = 1000  # for the passes that compile a loss, before a budget has set the length
 
 NotFinite = Literal["loss", "gradient", "buffer"]
 
@@ -48,6 +51,8 @@ class Gradients:
     not_finite: NotFinite | None
     tokens: int
     data_wait_seconds: float
+    terms: dict[str, float]
+    """What the loss logged."""
 
     @property
     def usable(self) -> bool:
@@ -57,16 +62,28 @@ class Gradients:
 class Stepper:
     """`compute` leaves the weights as they are, so it may fail or be repeated. Only `update` changes them."""
 
-    def __init__(self, run: Run, batches: Batches, replica: Replica, optimizer: Optimizer) -> None:
+    def __init__(
+        self, run: Run, batches: Batches, replica: Replica, optimizers: Optimizers, paused: Sequence[str]
+    ) -> None:
+        """`paused` names the parameters that are frozen for this stage only."""
         self.run, self.stage, self.state, self.device = run, run.stage, run.state, run.device
-        self.batches, self.replica, self.optimizer = batches, replica, optimizer
+        self.batches, self.replica, self.optimizers = batches, replica, optimizers
         self.tasks: Mapping[str, Task] = batches.assembler.tasks
         self.sampler = batches.assembler.sampler
         self.buffers = Buffers(replica.model)
         self._deterministic = run.runtime.deterministic
-        self._after_update = [
-            m for m in replica.model.modules() if callable(getattr(type(m), "after_update", None))
+        self.trained_names = run.stage.trained_names(self.tasks)
+        # A module that the user froze, such as a copy for an average, is called although it is in eval mode.
+        self._after_update: list[Any] = [
+            module
+            for name, module in replica.model.named_modules()
+            if callable(getattr(type(module), "after_update", None))
+            and (module.training or not any(within(parameter, name) for parameter in paused))
         ]
+
+    def step_at(self, index: int) -> Step:
+        total = self.state.stage.steps or _UNKNOWN_LENGTH
+        return Step(min(index, total - 1), total)
 
     def limits(self) -> Limits:
         """How large a micro-batch may be."""
@@ -91,8 +108,9 @@ class Stepper:
             batch = self.batches.at(index, self.limits())
             waited += time.perf_counter() - started
             try:
-                with devices.only_deterministic_kernels(self._deterministic):
-                    gradients = self._accumulate(sample, batch, loss_scale, salt, waited)
+                own = self.optimizers.of_task[sample.task]
+                with devices.only_deterministic_kernels(self._deterministic), own.freezing_the_rest():
+                    gradients = self._accumulate(index, sample, batch, loss_scale, salt, waited)
             except Exception as error:
                 error.add_note(f"In step {index + 1}, on rows {listing(sample.rows, 10)}.")
                 self.discard()
@@ -107,18 +125,22 @@ class Stepper:
 
     def update(self, gradients: Gradients) -> float:
         """Apply or drop the gradients. Returns the learning rate. The caller advances the step."""
-        state, optim, norm = self.state, self.stage.optim, gradients.norm
+        own = self.optimizers.of_task[gradients.sample.task]
+        state, optim, norm = self.state, own.settings, gradients.norm
         factor = lr_factor(optim, state.position.step, state.stage.steps) * state.guard.backoff
         if not gradients.usable:
             self.discard()
             return optim.lr * factor
         self._adapt_loss_scale(gradients.loss_scale)
-        clipped = clipped_norm(norm, optim, state.clipping)
-        self.optimizer.step(factor, gradients.divisor * (norm / clipped if 0 < clipped < norm else 1.0))
+        clipped = clipped_norm(norm, optim, own.clipping)
+        if self._after_update or callable(optim.kind):  # what they draw has to be the same on all ranks
+            seed_all(derive(self.batches.assembler.seed, state.position.step, "update"), self.device.where)
+        own.optimizer.step(factor, gradients.divisor * (norm / clipped if 0 < clipped < norm else 1.0))
         self._clear_gradients()
         for module in self._after_update:
-            if module.training:
-                module.after_update()  # type: ignore[operator]
+            module.after_update()
+        if optim.average:
+            self.optimizers.average.update(own.optimizer.parameters, optim.average)
         if self.run.ranks.count > 1:
             self.replica.broadcast_buffers(self.buffers.current())
         state.position.updates += 1
@@ -136,11 +158,13 @@ class Stepper:
         self.buffers.restore()
 
     def _accumulate(
-        self, sample: Sample, batch: RankBatch, loss_scale: float, salt: int, waited: float
+        self, index: int, sample: Sample, batch: RankBatch, loss_scale: float, salt: int, waited: float
     ) -> Gradients:
         device, replica, ranks = self.device, self.replica, self.run.ranks
+        task, optimizer = self.tasks[sample.task], self.optimizers.of_task[sample.task].optimizer
         totals: list[Tensor | float] = []
         weights: list[Tensor | float] = []
+        terms: list[tuple[str, Mean]] = []
         passes = replica.passes(len(batch.micro_batches))
         with losing_peers():
             for number in range(passes):
@@ -148,18 +172,23 @@ class Stepper:
                 counts = number < len(batch.micro_batches) and not batch.is_filler
                 micro = batch.micro_batches[min(number, len(batch.micro_batches) - 1)]
                 seed_all(derive(micro.seed, salt) if salt else micro.seed, device.where)
+                step = self.step_at(index)
                 with replica.accumulating(last=number == passes - 1):
                     with device.autocast():
-                        mean = replica.loss(self.tasks[sample.task].loss, device.move(micro.batch))
+                        mean = replica.loss(task.loss, device.move(micro.batch), **task.step_argument(step))
                     self._backward(mean, loss_scale if counts else 0.0)
                 if counts:
                     totals.append(mean.total.detach() if isinstance(mean.total, Tensor) else mean.total)
                     weights.append(mean.weight)
-            gradients, counted = replica.gradients(self.optimizer.parameters)
+                    terms += step.terms.items()
+            gradients, counted = replica.gradients(optimizer.parameters, isinstance(optimizer, Optimizer))
         norms = torch._foreach_norm(counted) if counted else ()
         if device.where.type != "cpu":  # the device is busy, and the next line would only wait for it
             self.batches.prefetch(device.pin)
-        largest_buffer, *numbers = _to_floats([self.buffers.largest(), *totals, *weights, *norms])
+        logged = [number for _, term in terms for number in (term.total, term.weight)]
+        numbers = _to_floats([*logged, self.buffers.largest(), *totals, *weights, *norms])
+        merged = _merge_terms(terms, numbers[: len(logged)], ranks) if task.takes_step else {}
+        largest_buffer, *numbers = numbers[len(logged) :]
         count = len(totals)
         total, weight = sum(numbers[:count]), sum(numbers[count : 2 * count])
         squares = sum(norm * norm for norm in numbers[2 * count :])
@@ -175,7 +204,9 @@ class Stepper:
         loss, norm = total / (weight or math.nan), math.sqrt(squares) / divisor
         guarded = weight and self.stage.guard
         not_finite = _not_finite(total + weight, squares, largest_buffer) if guarded else None
-        return Gradients(sample, loss, norm, weight, divisor, loss_scale, not_finite, int(tokens), waited)
+        return Gradients(
+            sample, loss, norm, weight, divisor, loss_scale, not_finite, int(tokens), waited, merged
+        )
 
     def _backward(self, mean: Mean, scale: float) -> None:
         if isinstance(mean.weight, Tensor) and mean.weight.requires_grad:
@@ -216,8 +247,17 @@ class Stepper:
             own.scale, own.steps_at_scale = min(2 * used, _HIGHEST_LOSS_SCALE), 0
 
     def _clear_gradients(self) -> None:
-        for parameter in self.optimizer.parameters:
+        for parameter in self.optimizers.parameters:
             parameter.grad = None
+
+
+def _merge_terms(terms: list[tuple[str, Mean]], numbers: list[float], ranks: Ranks) -> dict[str, float]:
+    """`numbers` has each term's total and weight on the host. Ranks may have logged different names."""
+    own = list(zip([name for name, _ in terms], numbers[::2], numbers[1::2], strict=True))
+    merged: dict[str, Mean] = {}
+    for name, total, weight in (term for each in ranks.gather(own) for term in each):
+        merged[name] = merged.get(name, Mean(0.0, 0.0)) + Mean(total, weight)
+    return {name: mean.value for name, mean in merged.items() if mean.weight}
 
 
 def _not_finite(loss: float, gradient: float, buffer: float) -> NotFinite | None:

@@ -1,5 +1,7 @@
 """What to train: a loss over rows, and the stages of a run."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -41,14 +43,48 @@ def as_float(number: Tensor | float) -> float:
     return float(number.item() if isinstance(number, Tensor) else number)
 
 
+def require_mean(result: object) -> Mean:
+    if not isinstance(result, Mean):
+        raise InputError(
+            f"The loss returned a {type(result).__name__}. Return Mean(total, weight): the loss summed over "
+            'the batch (reduction="sum"), and the number of rows or tokens in that sum.'
+        )
+    for part in (result.total, result.weight):
+        if isinstance(part, Tensor) and part.numel() != 1:
+            raise InputError(f"A Mean holds two single numbers, not shape {list(part.shape)}. Sum it first.")
+    return result
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a loss with a third parameter named `step` gets."""
+
+    index: int
+    """From 0, within the stage. In validation, that of the next step or of the last."""
+    total: int
+    """The stage's length."""
+    terms: dict[str, Mean] = field(default_factory=dict)
+
+    def log(self, name: str, term: Mean) -> None:
+        """Report a term of the loss. It is merged over micro-batches and ranks as the loss is."""
+        if name == "loss" or not isinstance(name, str) or not isinstance(term, Mean):
+            raise InputError('step.log takes a name other than "loss", and a Mean(total, weight).')
+        parts = (n.detach() if isinstance(n, Tensor) else n for n in (require_mean(term).total, term.weight))
+        self.terms[name] = self.terms.get(name, Mean(0.0, 0.0)) + Mean(*parts)
+
+
+def _names(trains: str | Sequence[str] | None) -> list[str] | None:
+    return None if trains is None else [trains] if isinstance(trains, str) else list(trains)
+
+
 @dataclass(frozen=True)
 class Task:
     """Rows, and the loss to minimise on them."""
 
     rows: Rows
     """Anything with `__len__` and `__getitem__`."""
-    loss: Callable[[Any, Any], Mean]
-    """`loss(model, batch)`."""
+    loss: Callable[[Any, Any], Mean] | Callable[[Any, Any, Step], Mean]
+    """`loss(model, batch)`, or `loss(model, batch, step)` to get a `Step`."""
     val: Rows | None = None
     """Held-out rows. Every evaluation reads all of them."""
     _: KW_ONLY
@@ -71,6 +107,10 @@ class Task:
     only among ranks. By default it may be, unless BatchNorm trains."""
     place: Callable[[int], str] | None = None
     """From a training row's index to where it came from, such as "a.csv, line 7", for a replay."""
+    trains: str | Sequence[str] | None = None
+    """What this task's steps train, in place of the stage's `trains`. It then has an optimiser of its own."""
+    optim: Optim | None = None
+    """For an optimiser of its own, in place of the stage's."""
 
     def __post_init__(self) -> None:
         for name, rows in (("rows", self.rows), ("val", self.val)):
@@ -93,6 +133,21 @@ class Task:
     @property
     def splits_into_micro_batches(self) -> bool:
         return self.split in (None, True)
+
+    @functools.cached_property
+    def takes_step(self) -> bool:
+        try:
+            parameters = [*inspect.signature(getattr(self.loss, "forward", self.loss)).parameters.values()]
+        except (TypeError, ValueError):  # it is written in C
+            return False
+        return any(own.name == "step" and own.default is own.empty for own in parameters[2:3])
+
+    def step_argument(self, step: Step) -> dict[str, Step]:
+        return {"step": step} if self.takes_step else {}
+
+    def loss_at(self, step: Step, model: Any, batch: Any) -> Mean:
+        loss: Callable[..., Mean] = self.loss
+        return require_mean(loss(model, batch, **self.step_argument(step)))
 
 
 Tasks = Task | Mapping[str, Task]
@@ -123,6 +178,8 @@ class Stage:
     """None applies every update, finite or not."""
     share: float = 1.0
     """The stage's part of a budget, against the shares of the stages after it."""
+    order: Sequence[str] | None = None
+    """The names of a mixture's tasks, which then take one step each in this order, over and over."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -142,11 +199,11 @@ class Stage:
     def selection(self) -> Select | None:
         return Select(self.select) if isinstance(self.select, str) else self.select
 
-    @property
-    def trained_names(self) -> list[str] | None:
-        if self.trains is None:
-            return None
-        return [self.trains] if isinstance(self.trains, str) else list(self.trains)
+    def trained_names(self, tasks: Mapping[str, Task]) -> list[str] | None:
+        """What any of these tasks trains. None is the whole model."""
+        chosen = [_names(self.trains if task.trains is None else task.trains) for task in tasks.values()]
+        chosen = chosen or [_names(self.trains)]
+        return None if None in chosen else [name for names in chosen for name in names or ()]
 
     def named(self, tasks: object) -> dict[str, Task]:
         """The stage's tasks by name, checked. A lone task has the empty name."""
@@ -155,4 +212,8 @@ class Stage:
             raise InputError(f'Stage "{self.name}" needs a Task or a mapping from names to Tasks.')
         if self.selection is not None and all(task.val is None for task in named.values()):
             raise InputError(f'Stage "{self.name}" selects weights but has no validation rows. Pass val=.')
+        if self.order is not None and (isinstance(self.order, str) or {*self.order} != {*map(str, named)}):
+            raise InputError(f'Stage "{self.name}": order has to list all of {[*named]}, and nothing else.')
+        if self.order is not None and any(task.weight for task in named.values()):
+            raise InputError(f'Stage "{self.name}" has an order, so its tasks can have no weight.')
         return {str(name): named[name] for name in sorted(named, key=str)}

@@ -12,12 +12,11 @@ from stoker.engine.data.batches import Assembler, MicroBatch
 from stoker.engine.data.sampler import StepSampler
 from stoker.engine.data.seeds import seed_all
 from stoker.engine.hardware.devices import Device
-from stoker.engine.hardware.replica import require_mean
 from stoker.engine.optim.modes import training
 from stoker.engine.optim.parameters import only_training
 from stoker.engine.safety.buffers import Buffers
 from stoker.engine.settings import Runtime
-from stoker.engine.task import Mean, Stage, Task, as_float
+from stoker.engine.task import Mean, Stage, Step, Task, as_float
 from stoker.errors import listing
 from stoker.explain.rows import micro_batches
 from stoker.explain.tracing import gradients
@@ -25,6 +24,7 @@ from stoker.explain.tracing import gradients
 _ROWS = 8
 _BATCHES = 4
 _REPEATS = 8
+_USUAL_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Trial:
         """In fp32, so that no rounding looks like a fault."""
         device = Device.of(self.runtime)
         seed_all(micro.seed, device.where)
-        return require_mean(task.loss(self.model, device.move(micro.batch)))
+        total = self.stage.steps or _USUAL_STEPS  # at the end, where a term that is phased in counts in full
+        return task.loss_at(Step(total - 1, total), self.model, device.move(micro.batch))
 
 
 def _sums(trial: Trial, task: Task, rows: int, step: int, most_rows: int) -> Iterator[list[Mean]]:
@@ -87,7 +88,8 @@ def splitting(trial: Trial, task: Task) -> Finding:
 def idle_parameters(trial: Trial) -> Finding:
     model, stage, buffers = trial.model, trial.stage, Buffers(trial.model)
     buffers.remember()
-    with only_training(model, stage.trained_names), training(model, stage.trained_names):
+    parts = stage.trained_names(trial.tasks)
+    with only_training(model, parts), training(model, parts):
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         idle = list(trained)
         for step, task in ((step, task) for step in range(_BATCHES) for task in trial.tasks.values()):

@@ -50,12 +50,16 @@ def overfitting(trial: Trial, task: Task) -> Finding:
         seed_all(derive(index))
         rows.append(task.rows[index])
     few = dataclasses.replace(
-        task, rows=rows[:count], val=rows[:count], augment=None, score=None, summarize=None
+        task, rows=rows[:count], val=rows[:count], augment=None, score=None, summarize=None, optim=None
     )
     others = dataclasses.replace(few, rows=rows[count:]) if rows[count:] else None
     weights = HostTensors.of(trial.model.state_dict()).tensors
     # A low learning rate is no fault, and only needs more steps than a check has.
-    tries = [dataclasses.replace(trial.stage.optim, schedule="constant", warmup=5), Optim(3e-2), Optim(1e-3)]
+    tries = [
+        dataclasses.replace(task.optim or trial.stage.optim, schedule="constant", warmup=5, average=None),
+        Optim(3e-2),
+        Optim(1e-3),
+    ]
     results = []
     for optim in tries:
         trial.model.load_state_dict(weights)
@@ -109,5 +113,5 @@ def _mean_loss(trial: Trial, task: Task, rows: int) -> float:
     trial.model.eval()
     steps = range(max(1, len(task.rows) // rows))
     means = [trial.loss(task, micro) for step in steps for micro in trial.batches(task, rows, step, rows)]
-    set_train_mode(trial.model, trial.stage.trained_names)
+    set_train_mode(trial.model, trial.stage.trained_names({"": task}))
     return functools.reduce(operator.add, means).value

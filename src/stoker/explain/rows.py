@@ -43,20 +43,25 @@ def without_dropout(model: nn.Module) -> None:
             module.training = True  # cuDNN passes a gradient back only in train mode
 
 
-def _loss(stepper: Stepper, task: str, micro: MicroBatch) -> Mean:
+def _loss(stepper: Stepper, step: int, micro: MicroBatch) -> Mean:
     seed_all(micro.seed, stepper.device.where)
+    task = stepper.tasks[stepper.sampler.at(step).task]
     with stepper.device.autocast():
-        return stepper.replica.loss(stepper.tasks[task].loss, stepper.device.move(micro.batch))
+        return task.loss_at(stepper.step_at(step), stepper.replica.model, stepper.device.move(micro.batch))
+
+
+def _trained_in(stepper: Stepper, step: int) -> list[nn.Parameter]:
+    return stepper.optimizers.of_task[stepper.sampler.at(step).task].optimizer.parameters
 
 
 def fault_of(stepper: Stepper, step: int) -> Fault | None:
     """Trace the step's own micro-batches, with its own dropout, to the first value that is not finite."""
-    task, model = stepper.sampler.at(step).task, stepper.replica.model
+    model = stepper.replica.model
     stepper.buffers.remember()
     try:
         for micro in stepper.batches.at(step, stepper.limits()).micro_batches:
-            loss = functools.partial(_loss, stepper, task, micro)
-            if fault := first_fault(model, loss, stepper.optimizer.parameters):
+            loss = functools.partial(_loss, stepper, step, micro)
+            if fault := first_fault(model, loss, _trained_in(stepper, step)):
                 return fault
         for name, buffer in model.named_buffers() if not math.isfinite(stepper.buffers.largest()) else ():
             if not buffer.isfinite().all():
@@ -81,17 +86,17 @@ def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
     except Exception:
         return []
     for micro in singles:
-        index, facts = int(sample.rows[micro.members[0]]), _row_alone(stepper, sample.task, micro)
+        index, facts = int(sample.rows[micro.members[0]]), _row_alone(stepper, step, micro)
         seed_all(row_seed(derive(assembler.seed, step), micro.members[0]))  # an index may stand for a draw
         found.append(RowLoss(index, task.place(index) if task.place else None, *facts))
     return [] if all(row.error for row in found) else sorted(found, key=_worst_first)
 
 
-def _row_alone(stepper: Stepper, task: str, micro: MicroBatch) -> tuple[float, float, float, str | None]:
+def _row_alone(stepper: Stepper, step: int, micro: MicroBatch) -> tuple[float, float, float, str | None]:
     """One row's loss, weight, gradient norm and error."""
     try:
-        mean = _loss(stepper, task, micro)
-        parts = [part for part in gradients(mean, stepper.optimizer.parameters) if part is not None]
+        mean = _loss(stepper, step, micro)
+        parts = [part for part in gradients(mean, _trained_in(stepper, step)) if part is not None]
     except Exception as error:
         return math.nan, math.nan, math.nan, one_line(error)
     total, weight = as_float(mean.total), as_float(mean.weight)

@@ -204,5 +204,7 @@ def _with_recorded_optims(
         return stages
     return [
         dataclasses.replace(stage, optim=Optim(**optim | {"betas": tuple(optim["betas"])}))
+        if not any(isinstance(optim[name], dict) for name in ("kind", "schedule"))  # a function's record
+        else stage
         for stage, optim in zip(stages, optims, strict=True)
     ]

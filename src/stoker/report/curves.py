@@ -53,6 +53,8 @@ class StageCurves:
             for key in (*_CURVES, *_SPEEDS):
                 line = event.get("task", "training") if key != "lr" else "training"
                 self._record(key, line, step, event.get(key))
+            for name, value in event.get("terms", {}).items():
+                self._record(f"term {name}", event.get("task", "training"), step, value)
         elif kind == "eval":
             for name, value in event["metrics"].items():
                 task, _, metric = name.rpartition("/")
@@ -75,10 +77,11 @@ class StageCurves:
             key: title for key, title in (_CURVES | {speed: "Throughput"}).items() if key in self._traces
         }
         validation = [key for key in self._traces if key.startswith("validation ")][:_MAX_METRICS]
+        terms = [key for key in self._traces if key.startswith("term ")][:_MAX_METRICS]
         marks = [mark for mark in self.incidents if mark.kind != "warning"]
         return [
             self._chart(key, title, marks)
-            for key, title in (titles | {k: f"V{k[1:]}" for k in validation}).items()
+            for key, title in (titles | {k: k[0].upper() + k[1:] for k in terms + validation}).items()
         ]
 
     def _chart(self, quantity: str, title: str, marks: list[Mark]) -> Chart:

@@ -99,17 +99,23 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """
     run = RunFolder(path)
     if (run.path / checkpoints.MANIFEST).exists():
-        return dict(checkpoints.CheckpointStore(run.path.parent).open(run.path.name).tensors("model"))
+        return _weights_of(checkpoints.CheckpointStore(run.path.parent).open(run.path.name))
     store = checkpoints.CheckpointStore(run.checkpoints)
     names = store.names()
     with contextlib.suppress(Damaged, IndexError):
         names.insert(0, _selected(store.open(names[0], check=False)))
     for name in dict.fromkeys(names):
         try:
-            return dict(store.open(name).tensors("model"))
+            return _weights_of(store.open(name))
         except Damaged as error:
             warn(f"{error}. Trying other weights.")
     return dict(open_model(path).weights())
+
+
+def _weights_of(checkpoint: checkpoints.Checkpoint) -> dict[str, Tensor]:
+    """With the average of those weights that have one, as that is what was evaluated."""
+    weights, averages = dict(checkpoint.tensors("model")), checkpoint.tensors("average")
+    return weights | {name: average.to(weights[name].dtype) for name, average in averages.items()}
 
 
 def _selected(checkpoint: checkpoints.Checkpoint) -> str:

@@ -119,6 +119,7 @@ def _numbers(event: Event) -> dict[str, float]:
     if event["event"] == "train":
         task = f"{event['task']}/" if "task" in event else ""
         numbers = {task + key: event.get(key) for key in _OF_A_STEP}
+        numbers |= {f"{task}terms/{name}": value for name, value in event.get("terms", {}).items()}
     elif event["event"] == "eval":
         numbers = {f"val/{key}": value for key, value in event["metrics"].items()}
     else:

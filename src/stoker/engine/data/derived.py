@@ -48,7 +48,7 @@ def tasks_of_stage(run: Run) -> dict[str, Task]:
 def _check_derived_rows(run: Run, tasks: dict[str, Task]) -> dict[str, Any]:
     """The same weights have to give the same rows, where the arithmetic is the same."""
     before, layout = run.state.stage.derived, run.layout
-    found = describe_data(tasks, before.get("fingerprints", {}), run.runtime.workers)
+    found = describe_data(run.model, run.stage, tasks, before.get("fingerprints", {}), run.runtime.workers)
     comparable = before.get("layout") == layout and run.runtime.deterministic
     changed = data_differences(before["fingerprints"], found) if comparable else []
     if changed and not run.call.allowed.mended_rows:

@@ -1,7 +1,7 @@
 """Which rows a step sees: a pure function of (seed, stage, step), found in constant time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -28,7 +28,14 @@ class Sample:
 
 
 class StepSampler:
-    def __init__(self, tasks: Mapping[str, Task], batch_size: int, seed: int, coupled: bool = False) -> None:
+    def __init__(
+        self,
+        tasks: Mapping[str, Task],
+        batch_size: int,
+        seed: int,
+        coupled: bool = False,
+        order: Sequence[str] | None = None,
+    ) -> None:
         """If rows are `coupled` or a task refuses splitting, one row left over joins the last batch."""
         self._names = list(tasks)
         self._shuffles = [
@@ -41,14 +48,18 @@ class StepSampler:
         self.steps_an_epoch = sum(sizes)
         weights = [task.weight for task in tasks.values()]
         self._turns = _turns([weight or 1.0 for weight in weights]) if any(weights) else _lowest_terms(sizes)
+        self._turns = [order.count(name) for name in tasks] if order else self._turns
         self.fractions = {
             name: turns / sum(self._turns) for name, turns in zip(tasks, self._turns, strict=True)
         }
         # One period holds each task's exact number of turns, spread as evenly as they go.
         owner = np.repeat(np.arange(len(tasks)), self._turns)
         turn = np.concatenate([np.arange(turns) for turns in self._turns])
-        order = np.argsort((turn + 0.5) / np.repeat(self._turns, self._turns), kind="stable")
-        self._owner, self._turn = owner[order].tolist(), turn[order].tolist()
+        spread = np.argsort((turn + 0.5) / np.repeat(self._turns, self._turns), kind="stable")
+        self._owner, self._turn = owner[spread].tolist(), turn[spread].tolist()
+        if order:
+            self._owner = [self._names.index(name) for name in order]
+            self._turn = [order[:position].count(name) for position, name in enumerate(order)]
 
     def first_steps(self) -> list[int]:
         """The index of each task's first step."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,8 +14,7 @@ from torch import Tensor, nn
 
 from stoker.engine.hardware.ranks import Ranks
 from stoker.engine.settings import Runtime
-from stoker.engine.task import Mean
-from stoker.errors import InputError
+from stoker.engine.task import Mean, Step, require_mean
 from stoker.nn.compiling import compiled
 from stoker.runs.tensors import gathered, is_sharded, local
 
@@ -55,7 +55,7 @@ class Replica:
                 self._wrapped = nn.parallel.DistributedDataParallel(
                     self._root, find_unused_parameters=True, broadcast_buffers=False
                 )
-        self._compiled: dict[object, Callable[[Any, Any], Mean]] | None = {} if runtime.compile else None
+        self._compiled: dict[object, Callable[..., Mean]] | None = {} if runtime.compile else None
         self._options = {"deterministic": runtime.deterministic}  # or inductor picks kernels by timing them
 
     @contextlib.contextmanager
@@ -66,14 +66,15 @@ class Replica:
         finally:
             self._compiled = kept
 
-    def loss(self, function: Callable[[Any, Any], Mean], batch: Any) -> Mean:
+    def loss(self, function: Callable[..., Mean], batch: Any, **step: Step) -> Mean:
         if self._compiled is not None:
             if function not in self._compiled:
                 self._compiled[function] = compiled(function, options=dict(self._options))
             function = self._compiled[function]
         if self._ranks.count == 1:
-            return require_mean(function(self.model, batch))
-        return require_mean(_unpack((self._wrapped or self._root)(function, lambda: batch)))
+            return require_mean(function(self.model, batch, **step))
+        with_step = functools.partial(function, **step)
+        return require_mean(_unpack((self._wrapped or self._root)(with_step, lambda: batch)))
 
     def apply(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`function(model, batch)`, for evaluation: it bypasses DDP."""
@@ -87,14 +88,15 @@ class Replica:
         """Around one micro-batch. After the last, gradients are the mean over the ranks."""
         return contextlib.nullcontext() if last or self._wrapped is None else self._wrapped.no_sync()
 
-    def gradients(self, parameters: list[nn.Parameter]) -> tuple[list[Tensor], list[Tensor]]:
-        """This rank's gradients, dense; and those of them that it counts towards the norm."""
+    def gradients(self, parameters: list[nn.Parameter], dense: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """The values of this rank's gradients; and those of them that it counts towards the norm."""
         gradients, counted = [], []
         for parameter in parameters:
             if (gradient := parameter.grad) is None:
                 continue
             if gradient.is_sparse:
-                gradient = parameter.grad = gradient.to_dense()
+                parameter.grad = gradient.to_dense() if dense else gradient.coalesce()
+                gradient = parameter.grad if dense else parameter.grad._values()
             if self.sharded and not is_sharded(parameter):
                 dist.all_reduce(gradient.div_(self._ranks.count))
             gradients.append(local(gradient))
@@ -125,18 +127,6 @@ class Replica:
     def close(self) -> None:
         if self._wrapped is not None:
             self._wrapped._remove_autograd_hooks()  # or they would fire in the next stage too
-
-
-def require_mean(result: object) -> Mean:
-    if not isinstance(result, Mean):
-        raise InputError(
-            f"The loss returned a {type(result).__name__}. Return Mean(total, weight): the loss summed over "
-            'the batch (reduction="sum"), and the number of rows or tokens in that sum.'
-        )
-    for part in (result.total, result.weight):
-        if isinstance(part, Tensor) and part.numel() != 1:
-            raise InputError(f"A Mean holds two single numbers, not shape {list(part.shape)}. Sum it first.")
-    return result
 
 
 def _unpack(result: Any) -> Any:

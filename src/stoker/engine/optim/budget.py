@@ -79,7 +79,7 @@ def _trial(run: Run, stepper: Stepper, seconds: float) -> tuple[float, float]:
         timings = elapsed / state.position.step, _seconds_a_validation_row(stepper)
         micro_batch = state.stage.micro_batch
     state.stage.micro_batch = micro_batch  # keep what running out of memory has shown
-    set_train_mode(stepper.replica.model, run.stage.trained_names)
+    set_train_mode(stepper.replica.model, stepper.trained_names)
     return timings
 
 

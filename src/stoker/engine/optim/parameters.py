@@ -1,14 +1,14 @@
 """Which parameters a stage trains, at what learning rate, and which of them decay."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from stoker.engine.settings import Optim
-from stoker.engine.task import Stage
+from stoker.engine.task import Stage, Task
 from stoker.errors import InputError, suggest
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -28,15 +28,20 @@ def within(name: str, part: str) -> bool:
     return not part or name == part or name.startswith(part + ".")
 
 
-def check_stage(model: nn.Module, stage: Stage) -> None:
-    """Refuse a misspelt part, and a stage that would change nothing."""
+def check_stage(model: nn.Module, stage: Stage, tasks: Mapping[str, Task]) -> None:
+    """Refuse a misspelt part, and a stage that would change nothing. Derived tasks may not be known yet."""
     known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     known += [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    for part in [*(stage.trained_names or ()), *stage.optim.rates]:
+    rates = [
+        *stage.optim.rates,
+        *(part for task in tasks.values() if task.optim for part in task.optim.rates),
+    ]
+    chosen = [stage.trained_names({name: task}) for name, task in tasks.items()] or [stage.trained_names({})]
+    for part in [*(part for parts in chosen for part in parts or ()), *rates]:
         if part not in known:
             raise InputError(f'Stage "{stage.name}": the model has no part "{part}". {suggest(part, known)}')
-    trained = _trained(model, stage.trained_names)
-    if not trained:
+    trained = _trained(model, stage.trained_names(tasks))
+    if not all(_trained(model, parts) for parts in chosen):
         raise InputError(f'Stage "{stage.name}" has no parameter to train: all are frozen or left out.')
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise InputError("The model has lazy layers with no shape yet. Run one batch through it before fit.")
@@ -60,18 +65,18 @@ def _trained(model: nn.Module, parts: Iterable[str] | None) -> set[nn.Parameter]
 
 
 @contextlib.contextmanager
-def only_training(model: nn.Module, parts: list[str] | None) -> Iterator[None]:
-    """Freeze all but `parts`. What the user froze stays frozen, inside them too."""
+def only_training(model: nn.Module, parts: list[str] | None) -> Iterator[list[str]]:
+    """Freeze all but `parts`, and give the names of what that froze. What the user froze stays frozen."""
     trained = _trained(model, parts)
-    frozen = [p for p in model.parameters() if p.requires_grad and p not in trained]
-    for parameter in frozen:
+    frozen = {name: p for name, p in model.named_parameters() if p.requires_grad and p not in trained}
+    for parameter in frozen.values():
         parameter.requires_grad_(False)
     model.zero_grad()
     try:
-        yield
+        yield list(frozen)
     finally:
         model.zero_grad()
-        for parameter in frozen:
+        for parameter in frozen.values():
             parameter.requires_grad_(True)
 
 

@@ -3,10 +3,15 @@
 import math
 
 from stoker.engine.settings import Optim
+from stoker.errors import InputError
 
 
 def lr_factor(optim: Optim, step: int, steps: int) -> float:
     """The factor for the step with index `step`. With a floor of 0 the last step still moves."""
+    if callable(optim.schedule):
+        if not 0 <= (factor := float(optim.schedule(step, steps))) < math.inf:
+            raise InputError(f"The schedule gave {factor} at index {step}. It has to be 0 or more.")
+        return factor
     warmup = round(optim.warmup * steps) if optim.warmup < 1 else int(optim.warmup)
     if step < warmup:
         return (step + 1) / warmup

@@ -32,6 +32,8 @@ class _Recorded:
     loss: float
     grad_norm: float
     layout: dict[str, Any]
+    planned_steps: int
+    """A loss may read it, and a resume may have lengthened the stage since the checkpoint."""
 
 
 def check_code(run: Run, before: dict[str, Any], failed: bool) -> None:
@@ -56,6 +58,8 @@ def check_code_by_validation(run: Run, before: dict[str, Any]) -> None:
     was = (run.folder.read_summary() or {})["stages"][-1]["metrics"].get("loss")
     if run.call.allowed.loss_may_change or was is None or callable(run.stage.task):
         return
+    last = run.state.history.finished[-1]
+    run.state.stage.steps, run.state.position.step = last.planned_steps, last.selected_step
     with run.interruptible(), stepper_of_stage(run, tasks_of_stage(run)) as stepper:
         now = (evaluate(stepper, lambda: False) or {})["loss"]
     same = run.layout.items() <= before["hardware"].items()
@@ -92,20 +96,23 @@ def _recorded_steps(run: Run) -> list[_Recorded]:
 
 
 def _step_after(run: Run, checkpoint: str, state: TrainState) -> _Recorded | None:
-    layout = state.history.layout
+    layout, steps = state.history.layout, state.stage.steps
     for event in events_from(run.folder.log, state.history.log_bytes) if state.stage.steps else ():
         if event["event"] == "resume":
             layout = {key: event.get(key) for key in layout}
+        elif event["event"] == "stage":
+            steps = event["steps"]
         elif event["event"] == "train" and event["step"] == state.position.step + 1:
             finite = event["loss"] is not None and event["grad_norm"] is not None
-            return _Recorded(checkpoint, event["loss"], event["grad_norm"], layout) if finite else None
-        elif event["event"] not in ("stage", "eval", "warning", "stop"):
+            return _Recorded(checkpoint, event["loss"], event["grad_norm"], layout, steps) if finite else None
+        elif event["event"] not in ("eval", "warning", "stop"):
             break
     return None
 
 
 def _difference(run: Run, recorded: _Recorded) -> str | None:
     run.checkpoints.resume(recorded.checkpoint)
+    run.state.stage.steps = recorded.planned_steps
     step, entry = run.state.position.step, run.state.stage.entry
     tasks = tasks_of_stage(run)
     run.derived = {entry: tasks} if entry else {}

@@ -2,13 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from stoker.engine.data.fingerprints import fingerprint, warn_if_unrepeatable
+from stoker.engine.optim.external import describe_optimizer
+from stoker.engine.optim.parameters import only_training
 from stoker.engine.settings import Budget, Guard, Optim, Select
 from stoker.engine.state import TrainState
 from stoker.engine.task import Stage, Task
@@ -19,6 +21,7 @@ Plan = dict[str, Any]
 _ABSENT = "(none)"
 _MOST_SHOWN = 12
 _SPLIT_SETTINGS = ("split", "length", "packed")
+_PROBED = [(3**power - 1, 1000 if power < 7 else 600_000) for power in range(13)]
 MENDED_ADVICE = "If you fixed some rows, or another machine rounds them differently, pass mended_rows=True."
 
 
@@ -37,7 +40,9 @@ def describe(
         "budget": {"seconds": budget.seconds, "steps": budget.steps} if budget else {},
         "model": {name: _shape(tensor) for name, tensor in tensors if isinstance(tensor, Tensor)},
         "stages": {
-            stage.name: _describe_stage(stage, number, before.get("stages", {}).get(stage.name, {}), workers)
+            stage.name: _describe_stage(
+                model, stage, number, before.get("stages", {}).get(stage.name, {}), workers
+            )
             for number, stage in enumerate(stages)
         },
     }
@@ -50,7 +55,9 @@ def _shape(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{frozen}"
 
 
-def describe_data(tasks: Mapping[str, Task], before: Plan, workers: int) -> Plan:
+def describe_data(
+    model: nn.Module, stage: Stage, tasks: Mapping[str, Task], before: Plan, workers: int
+) -> Plan:
     described: Plan = {}
     for name, task in tasks.items():
         earlier = before.get(name or "task", {})
@@ -58,6 +65,9 @@ def describe_data(tasks: Mapping[str, Task], before: Plan, workers: int) -> Plan
             weight=task.weight, augmented=task.augment is not None
         )
         own |= {"split": task.split, "length": task.length is not None, "packed": task.packed}
+        if task.trains is not None or task.optim is not None:
+            trains = stage.trained_names({name: task})
+            own |= {"trains": trains, "optim": _describe_optim(model, task.optim or stage.optim, trains)}
         for part, rows in (("rows", task.rows), ("val", task.val)):
             if rows is not None:
                 own[part] = fingerprint(rows, earlier.get(part), workers)
@@ -67,9 +77,9 @@ def describe_data(tasks: Mapping[str, Task], before: Plan, workers: int) -> Plan
     return stored
 
 
-def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Plan:
+def _describe_stage(model: nn.Module, stage: Stage, number: int, before: Plan, workers: int) -> Plan:
     tasks = describe_data(
-        {} if callable(stage.task) else stage.named(stage.task), before.get("data", {}), workers
+        model, stage, {} if callable(stage.task) else stage.named(stage.task), before.get("data", {}), workers
     )
     return {
         "number": number + 1,
@@ -77,14 +87,33 @@ def _describe_stage(stage: Stage, number: int, before: Plan, workers: int) -> Pl
         "epochs": stage.epochs,
         "share": stage.share,
         "batch_size": stage.batch_size,
-        "trains": stage.trained_names,
-        "optim": vars(stage.optim) | {"rates": dict(stage.optim.rates)},
+        "trains": stage.trained_names({}),
+        **({} if stage.order is None else {"order": list(stage.order)}),
+        "optim": _describe_optim(model, stage.optim, stage.trained_names({})),
         "select": stage.selection and dataclasses.asdict(stage.selection),
         # Without selection, evaluating never changes the weights.
         "eval_every": stage.selection and stage.eval_every,
         "guard": stage.guard and dataclasses.asdict(stage.guard),
         "data": tasks,
     }
+
+
+def _describe_optim(model: nn.Module, optim: Optim, trains: list[str] | None) -> Plan:
+    """A function is known by what it does, never by its address."""
+    described = vars(optim) | {"rates": dict(optim.rates)}
+    if callable(optim.kind):
+        with only_training(model, trains):
+            described["kind"] = describe_optimizer(model, optim)
+    if callable(optim.schedule):
+        described["schedule"] = {f"{i} of {total}": _factor(optim.schedule, i, total) for i, total in _PROBED}
+    return described
+
+
+def _factor(schedule: Callable[[int, int], float], index: int, total: int) -> str | None:
+    try:
+        return f"{float(schedule(index, total)):.9g}"  # another machine's cosine may round differently
+    except Exception:  # it may look the index up in a table of the run's own length
+        return None
 
 
 def _keep_selection_as_begun(plan: Plan, earlier: Plan, state: TrainState) -> None:
@@ -131,11 +160,9 @@ def plan_differences(was: Plan, now: Plan) -> list[Difference]:
 
 def data_differences(was: Plan, now: Plan) -> list[Difference]:
     """Between two results of `describe_data`."""
-    return [
-        found
-        for found in differences(was, now)
-        if found.was != _ABSENT or found.key[-1] not in _SPLIT_SETTINGS
-    ]
+    found = differences(was, now)
+    as_in_a_plan = ("stages", "", "data")
+    return [own for own in found if not _is_new_setting(dataclasses.replace(own, key=as_in_a_plan + own.key))]
 
 
 def _is_new_setting(difference: Difference) -> bool:
@@ -146,6 +173,10 @@ def _is_new_setting(difference: Difference) -> bool:
         case ("stages", _, "optim" | "select" | "guard" as group, name):
             defaults = vars({"optim": Optim, "select": Select, "guard": Guard}[group]())
             return bool(difference.now == json.loads(to_json(defaults[name])))
+        case ("stages", _, "data", _, "optim", name):
+            return bool(difference.now == json.loads(to_json(vars(Optim())[name])))
+        case (*_, "optim", "kind", "groups", _, _):  # a setting that the optimiser's library has gained
+            return True
         case ("stages", _, "data", _, name):
             return name in _SPLIT_SETTINGS
     return False

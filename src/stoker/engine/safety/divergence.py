@@ -14,6 +14,7 @@ def check_divergence(run: Run, stepper: Stepper, best: Best | None) -> None:
     stage, state = run.stage, run.state
     where, trends = f'Stage "{stage.name}"', state.guard.trends
     watched = stage.guard is not None and stage.guard.spike_steps is not None
+    watched = watched and not stepper.optimizers.take_turns
     changes = (
         {task: _describe_divergence(stepper, trend) for task, trend in trends.items()} if watched else {}
     )

@@ -1,5 +1,6 @@
 """Judging each step: lower the learning rate after a bad one, and call for a rollback if that lasts."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -23,7 +24,9 @@ _PARAMETERS_A_STEP = 250_000  # anchors are a step further apart for each, as sa
 class StepGuard:
     def __init__(self, run: Run, stepper: Stepper) -> None:
         self._settings, self._state, self._ranks = run.stage.guard, run.state, run.ranks
-        self._trained = stepper.optimizer.parameters
+        if self._settings is not None and stepper.optimizers.take_turns:
+            self._settings = dataclasses.replace(self._settings, spike_steps=None)
+        self._trained = stepper.optimizers.parameters
         self._parameter_count = sum(parameter.numel() for parameter in run.model.parameters())
         self._infinite_on_purpose = self._count_weights(Tensor.isinf)
 
