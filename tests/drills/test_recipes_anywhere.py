@@ -127,6 +127,19 @@ def test_a_recipe_plans_its_steps_under_a_time_budget_and_keeps_them_on_a_resume
     assert all(stage["steps"] > 0 for stage in summary(tmp_path)["stages"])
 
 
+@pytest.mark.parametrize("recipe", FIVE)
+def test_a_recipe_takes_the_usual_flags(tmp_path, recipe):
+    optim = {"weight_decay": 0.3, "warmup": 0.4, "schedule": "constant", "clip": 0.7, "average": 0.6}
+    flags = {**optim, "lr": 0.004, "batch_size": 6, "eval_every": 2, "patience": 7}
+    train(recipe, tmp_path, *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items()))
+    stages = json.loads((tmp_path / "run.json").read_text())["plan"]["stages"]
+    main = stages.get("main") or stages.get("marginals") or stages["autoencoder"]
+    assert {name: main["optim"][name] for name in optim} == optim
+    assert 0.004 in (main["optim"]["lr"], *main["optim"]["rates"].values())
+    assert (main["batch_size"], main["eval_every"], main["select"]["patience"]) == (6, 2, 7)
+    assert summary(tmp_path)["status"] == "finished"
+
+
 class Compared(Exception):
     pass
 

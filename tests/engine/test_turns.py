@@ -67,6 +67,7 @@ def troubled_critic(model, batch, step):
 TROUBLED = dataclasses.replace(
     stage_of(troubled_critic, steps=18, average=0.5, zclip=True),
     guard=stoker.Guard(bad_steps=2, anchor_every=3),
+    watch=lambda model, step: {"fakes": model["generator"](ROWS.to(model["critic"][1].weight.device))},
 )
 
 
@@ -90,6 +91,7 @@ def test_turns_averages_terms_and_any_optimiser_resume_and_roll_back_anywhere(tm
         codes, output = on_ranks(2, straight_and_paused, tmp_path, {"shard": where == "fsdp2"})
         assert codes == [0, 0], output
     assert events(tmp_path / "paused", "rollback")
+    assert events(tmp_path / "paused", "watch")[-1]["images"]
     assert_identical(tmp_path / "paused", tmp_path / "straight")
     assert history(tmp_path / "paused") == history(tmp_path / "straight")
     assert largest_difference(fit(gan(), TROUBLED, tmp_path / "alone"), tmp_path / "straight") < 1e-4

@@ -4,6 +4,8 @@ import shutil
 import threading
 
 import pytest
+import torch
+from support.plain import ROWS, fit, network, squares
 from support.processes import Process
 from support.toy import Toy, assert_identical, checkpoints, events, summary
 
@@ -37,6 +39,25 @@ def logged_by_wandb(file):
         if kind in (1, 4):
             record, whole = Record.FromString(whole), b""
             yield {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+
+
+def test_wandb_gets_samples(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    samples = {"answer": "<b>", "picture": torch.eye(3)}
+    stage = stoker.Stage("main", stoker.Task(ROWS, squares), 1, watch=lambda model, step: samples)
+    try:
+        fit(network(), stage, tmp_path / "run", track="wandb")
+    finally:
+        wandb.teardown()
+    [page], [_] = (
+        list((tmp_path / "run" / "wandb").glob(f"offline-*/files/media/**/*.{kind}"))
+        for kind in ("html", "png")
+    )
+    assert "&lt;b&gt;" in page.read_text()
 
 
 def test_a_resumed_run_is_the_same_run_in_wandb_and_ends_on_the_same_weights(tmp_path, monkeypatch):

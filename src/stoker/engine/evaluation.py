@@ -1,11 +1,12 @@
 """Scoring every validation row exactly once, on any number of ranks."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,24 +25,30 @@ from stoker.errors import InputError, StokerError
 Scores = dict[str, Mean | Tensor]
 
 
+@contextlib.contextmanager
+def evaluation_mode(stepper: Stepper) -> Iterator[None]:
+    """With the model in eval mode and on its averaged weights. Afterwards, all is as it was."""
+    stepper.replica.model.eval()
+    stepper.buffers.remember()
+    try:
+        with stepper.optimizers.average.applied():
+            yield
+    finally:
+        stepper.buffers.restore()
+        set_train_mode(stepper.replica.model, stepper.trained_names)
+
+
 def evaluate(stepper: Stepper, interrupted: Callable[[], bool]) -> dict[str, float] | None:
-    """The metrics of all tasks, or None if interrupted. It leaves no trace in the model.
+    """The metrics of all tasks, or None if interrupted.
 
     In a mixture, "task/metric" is one task's, and "metric" the mean weighted by the tasks' steps.
     """
-    model = stepper.replica.model
-    model.eval()
-    stepper.buffers.remember()
-    try:
-        by_task = {}
-        with stepper.optimizers.average.applied():
-            for name in (name for name, task in stepper.tasks.items() if task.val is not None):
-                if (metrics := _within_memory(stepper, name, stepper.limits(), interrupted)) is None:
-                    return None
-                by_task[name] = metrics
-    finally:
-        stepper.buffers.restore()
-        set_train_mode(model, stepper.trained_names)
+    by_task = {}
+    with evaluation_mode(stepper):
+        for name in (name for name, task in stepper.tasks.items() if task.val is not None):
+            if (metrics := _within_memory(stepper, name, stepper.limits(), interrupted)) is None:
+                return None
+            by_task[name] = metrics
     merged: dict[str, Mean] = defaultdict(lambda: Mean(0.0, 0.0))
     for name, metrics in by_task.items():
         for key, value in metrics.items():

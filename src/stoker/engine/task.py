@@ -180,6 +180,8 @@ class Stage:
     """The stage's part of a budget, against the shares of the stages after it."""
     order: Sequence[str] | None = None
     """The names of a mixture's tasks, which then take one step each in this order, over and over."""
+    watch: Callable[[Any, Step], Mapping[str, str | Tensor]] | None = None
+    """`watch(model, step)` gives texts and images at each evaluation, for the report and the trackers."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

@@ -10,6 +10,7 @@ from stoker.engine.safety.guard import has_diverged
 from stoker.engine.settings import Select
 from stoker.engine.step import Stepper
 from stoker.engine.task import Stage
+from stoker.engine.watching import take_samples
 from stoker.errors import InputError, suggest
 
 
@@ -26,7 +27,7 @@ class Validation:
     def due(self) -> bool:
         state = self._run.state
         step = state.position.step
-        if not self._has_rows or state.position.evaluated_at == step:
+        if not (self._has_rows or self._run.stage.watch) or state.position.evaluated_at == step:
             return False
         if step == 0:
             return self._select is not None and self._select.from_start
@@ -38,12 +39,16 @@ class Validation:
         metrics = evaluate(self._stepper, lambda: any(run.ranks.max([run.stop.signal_code()])))
         if metrics is None:
             return
+        samples = take_samples(self._stepper) if run.stage.watch else None
         with state.updating():
             state.selection.metrics = {k: v if math.isfinite(v) else None for k, v in metrics.items()}
             state.position.evaluated_at = state.position.step
             best = self._select is not None and self._compare(self._select, metrics)
-        run.events.emit("eval", metrics=metrics, best=best)
-        if not math.isfinite(metrics["loss"]):
+        if metrics:
+            run.events.emit("eval", metrics=metrics, best=best)
+        if samples is not None:
+            run.events.emit("watch", **samples)
+        if not math.isfinite(metrics.get("loss", 0)):
             run.events.warn(f"The validation loss at step {state.position.step} is not finite.")
 
     def _compare(self, select: Select, metrics: Mapping[str, float]) -> bool:

@@ -49,7 +49,7 @@ def trial_run(call: Call, out: Path) -> dict[str, dict[str, Task]]:
             return {name: dataclasses.replace(task, val=None) for name, task in seen[stage.name].items()}
 
         task = tasks if callable(stage.task) else tasks(None)
-        return dataclasses.replace(stage, task=task, steps=_STEPS, epochs=None, select=None)
+        return dataclasses.replace(stage, task=task, steps=_STEPS, epochs=None, select=None, watch=None)
 
     fit(
         call.model,

@@ -134,7 +134,7 @@ class Replayer:
         self._say(f"Taking {route.steps:,} steps from {start}")
         # The lengths that the run had then, which a budget would work out anew.
         stages = [
-            dataclasses.replace(own, steps=target.planned_steps.get(own.name, 1), epochs=None)
+            dataclasses.replace(own, steps=target.planned_steps.get(own.name, 1), epochs=None, watch=None)
             for own in call.stages
         ]
         with contextlib.ExitStack() as stack:

@@ -4,12 +4,17 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import get_annotations
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stoker.engine.settings import Budget, require_count
+from stoker.engine.settings import Budget, Optim, Schedule, Select, require_count
 from stoker.errors import InputError
 
+if TYPE_CHECKING:
+    from stoker.engine.public import Stage
+
+_OF_OPTIM = ("lr", "weight_decay", "warmup", "schedule", "clip", "average")
 ENCODERS = ("encoder", "teacher")
 """The settings that name either a folder or a model on the hub."""
 
@@ -26,6 +31,24 @@ class TrainConfig:
     """The number of steps, over all stages."""
     budget: str | None = None
     """A time to finish in, such as 10m. The number of steps is chosen to fit it."""
+    lr: float | None = None
+    """The peak learning rate."""
+    batch_size: int | None = None
+    """Rows per step."""
+    weight_decay: float | None = None
+    """The decoupled weight decay of the weight matrices."""
+    warmup: float | None = None
+    """The learning-rate warm-up of each stage: a fraction of it if below 1, else a number of steps."""
+    schedule: Schedule | None = None
+    """The learning-rate schedule after warm-up."""
+    clip: float | None = None
+    """Clip the gradient norm to this."""
+    eval_every: int | None = None
+    """Steps between evaluations."""
+    patience: int | None = None
+    """Stop a stage after this many evaluations without improvement."""
+    average: float | None = None
+    """Evaluate and keep an exponential moving average of the weights, with a decay such as 0.999."""
     init: Path | None = None
     """A run or model folder whose weights this run starts from."""
     new_data: bool = False
@@ -43,6 +66,27 @@ class TrainConfig:
             raise InputError(f"--steps {self.steps} would take no step.")
         if self.budget is not None:
             Budget(self.budget)
+        Optim(**self._given(_OF_OPTIM))
+        for name in ("batch_size", "eval_every", "patience"):
+            require_count(name, getattr(self, name))
+
+    def _given(self, names: Sequence[str]) -> dict[str, Any]:
+        """Without those that a recipe declares again, as it then applies them itself."""
+        own = {
+            name for kind in type(self).__mro__ if kind is not TrainConfig for name in get_annotations(kind)
+        }
+        return {
+            name: getattr(self, name) for name in names if name not in own and getattr(self, name) is not None
+        }
+
+    def applied_to(self, stage: "Stage") -> "Stage":
+        """With the usual flags, where they were given, in place of the recipe's defaults."""
+        changes = self._given(["batch_size", "eval_every"])
+        if patience := self._given(["patience"]):
+            changes["select"] = dataclasses.replace(stage.selection or Select(), **patience)
+        return dataclasses.replace(
+            stage, optim=dataclasses.replace(stage.optim, **self._given(_OF_OPTIM)), **changes
+        )
 
     def stage_steps(self, default: float, at_least: int = 1, *, fills_budget: bool = False) -> int | None:
         """For `Stage.steps`. --steps replaces the default; --budget only lowers it, unless `fills_budget`."""

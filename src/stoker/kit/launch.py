@@ -118,6 +118,7 @@ class Launch:
 
         run, record = RunFolder(self.out), RunFolder(self.out).read_record()
         lineage = None if trained is None else Lineage((*self.ancestors(config).generations, trained))
+        stages = [config.applied_to(stage) for stage in stages]
         if self.runtime.shard:
             on_device = functools.partial(_on_device, runtime=self.runtime)
             stages = [

@@ -41,6 +41,8 @@ class StageCurves:
     name: str
     incidents: list[Mark] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    watched: dict[int, Event] = field(default_factory=dict)
+    """The events with samples, by step. After a rollback, the later one counts."""
     _steps_per_point: int = 1
     _traces: dict[str, dict[str, _Trace]] = field(default_factory=lambda: defaultdict(dict))
     """By quantity, then by the name of the line."""
@@ -59,6 +61,8 @@ class StageCurves:
             for name, value in event["metrics"].items():
                 task, _, metric = name.rpartition("/")
                 self._record(f"validation {metric}", task or "validation", step, value)
+        elif kind == "watch":
+            self.watched[step] = event
         elif kind in _INCIDENTS:
             self.counts[kind] += 1
             if self.counts[kind] <= _MAX_MARKS_PER_KIND:

@@ -14,6 +14,7 @@ from stoker.errors import InputError
 from stoker.report import drawing, run_status
 from stoker.report.curves import curves
 from stoker.report.pictures import Pictures
+from stoker.report.samples import shown_samples
 from stoker.report.scores import sections
 from stoker.runs.events import read_events
 from stoker.runs.files import Damaged, read_json, write_json, write_text
@@ -58,13 +59,15 @@ def _overview(found: Mapping[str, Any]) -> dict[str, str]:
 
 def render(folder: RunFolder) -> str:
     record, found = folder.require_record(), run_status.read_status(folder)
+    stages = curves(read_events(folder.log))
     return _template().render(
         name=folder.path.resolve().name,
         facts={name: value for name, value in _overview(found).items() if value},
         reason=found.get("reason"),
         sections=sections(found),
         pictures=_pictures(folder) if found["status"] == "finished" else Pictures(),
-        stages=curves(read_events(folder.log)),
+        stages=stages,
+        samples={stage.name: shown_samples(folder, stage.watched) for stage in stages},
         results={stage["name"]: stage for stage in found.get("stages", ())},
         settings={
             "Settings": run_status.settings(record),

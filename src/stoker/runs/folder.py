@@ -65,6 +65,10 @@ class RunFolder:
             return None  # it is derived from the checkpoint, and is written again
         return summary if summary.keys() >= _IN_EVERY_SUMMARY else None
 
+    def sample(self, name: str) -> Path:
+        """An image that a stage's `watch` gave. A log cannot name a file outside that folder."""
+        return self._root / "samples" / Path(name).name
+
     def owns(self, path: Path) -> bool:
         """Whether the run writes, or may write, to `path`."""
         files = (self.record, self.log, self.summary, self.pictures, self.report, self.trained_rows)

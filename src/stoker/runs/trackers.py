@@ -1,12 +1,15 @@
 """Copies of a run's numbers in TensorBoard and in Weights & Biases. Neither can stop the training."""
 
 import contextlib
+import html
 import importlib.util
 import math
 import os
 import re
+import textwrap
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from stoker.errors import warn
@@ -22,6 +25,8 @@ _FINISH_SECONDS = 30
 class _Tracker(Protocol):
     def log(self, numbers: Mapping[str, float], step: int) -> None: ...
 
+    def show(self, texts: Mapping[str, str], images: Mapping[str, Path], step: int) -> None: ...
+
     def close(self, summary: Mapping[str, Any]) -> None: ...
 
 
@@ -35,6 +40,18 @@ class _TensorBoard:
     def log(self, numbers: Mapping[str, float], step: int) -> None:
         for name, value in numbers.items():
             self._writer.add_scalar(name, value, step)
+
+    def show(self, texts: Mapping[str, str], images: Mapping[str, Path], step: int) -> None:
+        import numpy as np
+        from PIL import Image
+
+        for name, text in texts.items():
+            self._writer.add_text(
+                name, textwrap.indent(text, "    "), step
+            )  # or it would be read as Markdown
+        for name, file in images.items():
+            with Image.open(file) as image:
+                self._writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
 
     def close(self, summary: Mapping[str, Any]) -> None:
         self._writer.close()
@@ -72,6 +89,13 @@ class _WeightsAndBiases:
     def log(self, numbers: Mapping[str, float], step: int) -> None:
         self._run.log({**numbers, "step": step})
 
+    def show(self, texts: Mapping[str, str], images: Mapping[str, Path], step: int) -> None:
+        import wandb
+
+        shown: dict[str, Any] = {name: wandb.Image(str(file)) for name, file in images.items()}
+        shown |= {name: wandb.Html(f"<pre>{html.escape(text)}</pre>") for name, text in texts.items()}
+        self._run.log({**shown, "step": step})
+
     def close(self, summary: Mapping[str, Any]) -> None:
         self._run.summary.update(
             {key: summary[key] for key in ("status", "metrics", "verdict") if key in summary}
@@ -95,10 +119,17 @@ class Trackers:
                 self._open[name] = _KINDS[name](folder, steps_done)
 
     def log(self, event: Event, steps_before_stage: int) -> None:
-        if self._open and (numbers := _numbers(event)):
-            for name, tracker in list(self._open.items()):
-                with self._failing(name):
-                    tracker.log(numbers, steps_before_stage + event["step"])
+        step = steps_before_stage + event["step"]
+        for name, tracker in list(self._open.items()):
+            with self._failing(name):
+                if event["event"] == "watch":
+                    texts = {f"{event['stage']}/{key}": text for key, text in event["texts"].items()}
+                    files = {
+                        f"{event['stage']}/{k}": self._folder.sample(f) for k, f in event["images"].items()
+                    }
+                    tracker.show(texts, files, step)
+                elif numbers := _numbers(event):
+                    tracker.log(numbers, step)
 
     def close(self) -> None:
         for name, tracker in list(self._open.items()):

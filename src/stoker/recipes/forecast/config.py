@@ -65,6 +65,8 @@ class Config(Prices, TrainConfig):
     """The transformer's depth."""
     lr: float = 3e-3
     """The peak learning rate."""
+    batch_size: int | None = None
+    """Windows per step of the marginals. By default 512."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

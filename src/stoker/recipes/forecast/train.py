@@ -146,13 +146,14 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
     rows = windows(splits["train"])
     held_out = windows(thinned(splits["val"], _MAX_VAL_WINDOWS // len(history.panel.assets)))
     task = Task(rows, lambda model, batch: score(model, batch)["loss"], held_out, score=score, place=place)
+    batch_size = config.batch_size or _BATCH_SIZE
     # Also the most under a budget, as more would only overfit.
-    steps = config.stage_steps(min(_EPOCHS * len(rows) / _BATCH_SIZE, _MAX_STEPS), _MIN_STEPS)
+    steps = config.stage_steps(min(_EPOCHS * len(rows) / batch_size, _MAX_STEPS), _MIN_STEPS)
     return Stage(
         "marginals",
         task,
         steps,
-        _BATCH_SIZE,
+        batch_size,
         Optim(lr=config.lr, weight_decay=0.1),
         trains="marginals",
         select=Select("nll", patience=6),
