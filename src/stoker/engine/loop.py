@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 
 from stoker.engine.run import Run
 from stoker.engine.safety import rollback
@@ -20,9 +19,7 @@ def train(run: Run, stepper: Stepper) -> None:
     validation, guard = Validation(run, stepper), StepGuard(run, stepper)
     with checkpoints.saving_on_error():
         while True:
-            if validation.due():
-                validation.evaluate()
-            interrupted = validation.due()  # a signal cut it short, so the resume evaluates
+            interrupted = validation.due() and not validation.evaluate()  # by a signal; a resume repeats it
             if not interrupted and guard.anchor_due():
                 rollback.add_anchor(run)
             finished = state.done and run.in_last_stage and not interrupted
@@ -46,26 +43,20 @@ def _take_step(run: Run, stepper: Stepper, guard: StepGuard) -> None:
     if run.before_step is not None:
         run.before_step(stepper)
     started = time.perf_counter()
-    with _logging_errors(run, index):
+    try:
         skipped = rollback.is_skipped_after_rollback(state, index)
         gradients = None if skipped else stepper.compute(index)
         with state.updating():
             lr = 0.0 if gradients is None else stepper.update(gradients)
             state.position.step += 1
             state.trouble = guard.judge(gradients, index)
-    run.stop.steps_taken += 1
-    _log_step(run, gradients, lr, time.perf_counter() - started)
-
-
-@contextlib.contextmanager
-def _logging_errors(run: Run, index: int) -> Iterator[None]:
-    try:
-        with run.checkpoints.saving_on_error():
-            yield
     except Exception as error:
+        run.checkpoints.save_after_error()
         with contextlib.suppress(Exception):  # after the checkpoint, so that a resume cuts it from the log
             run.events.emit("error", step=index + 1, reason=one_line(error))
         raise
+    run.stop.steps_taken += 1
+    _log_step(run, gradients, lr, time.perf_counter() - started)
 
 
 def _log_step(run: Run, gradients: Gradients | None, lr: float, seconds: float) -> None:

@@ -116,7 +116,7 @@ def _begin(run: Run, stepper: Stepper) -> None:
     if later and state.position.step == 0 and not run.call.allowed.loss_may_change:
         this_stage = f"-stage{state.stage_index + 1}-"
         others = [name for name in state.history.first_checkpoints if this_stage not in name]
-        state.history.first_checkpoints = [*others, run.checkpoints.next_name]
+        state.history.first_checkpoints = [*others, run.checkpoints.reserve_name()]
     run.events.emit(
         "stage", steps=state.stage.steps, steps_an_epoch=stepper.sampler.steps_an_epoch, later=later
     )

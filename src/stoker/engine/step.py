@@ -1,8 +1,9 @@
 """One optimiser step: add up the micro-batches, divide once, check, clip, update."""
 
+import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,7 +37,7 @@ _UNKNOWN_LENGTH = 1000  # for the passes that compile a loss, before a budget ha
 NotFinite = Literal["loss", "gradient", "buffer"]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Gradients:
     """What a batch gave over all micro-batches and ranks. The gradients themselves are in `.grad`."""
 
@@ -108,8 +109,7 @@ class Stepper:
             batch = self.batches.at(index, self.limits())
             waited += time.perf_counter() - started
             try:
-                own = self.optimizers.of_task[sample.task]
-                with devices.only_deterministic_kernels(self._deterministic), own.freezing_the_rest():
+                with self._computing(sample.task):
                     gradients = self._accumulate(index, sample, batch, loss_scale, salt, waited)
             except Exception as error:
                 error.add_note(f"In step {index + 1}, on rows {listing(sample.rows, 10)}.")
@@ -157,6 +157,23 @@ class Stepper:
         self._clear_gradients()
         self.buffers.restore()
 
+    @contextlib.contextmanager
+    def _computing(self, task: str) -> Iterator[None]:
+        """With deterministic kernels enforced, and no gradient for what only other tasks train."""
+        deterministic, left_alone = self._deterministic, self.optimizers.of_task[task].left_alone
+
+        def enforce(on: bool) -> None:
+            if deterministic:
+                devices.enforce_deterministic_kernels(on)
+            for parameter in left_alone:
+                parameter.requires_grad_(not on)
+
+        enforce(True)
+        try:
+            yield
+        finally:
+            enforce(False)
+
     def _accumulate(
         self, index: int, sample: Sample, batch: RankBatch, loss_scale: float, salt: int, waited: float
     ) -> Gradients:
@@ -172,15 +189,15 @@ class Stepper:
                 counts = number < len(batch.micro_batches) and not batch.is_filler
                 micro = batch.micro_batches[min(number, len(batch.micro_batches) - 1)]
                 seed_all(derive(micro.seed, salt) if salt else micro.seed, device.where)
-                step = self.step_at(index)
+                step = {"step": self.step_at(index)} if task.takes_step else {}
                 with replica.accumulating(last=number == passes - 1):
                     with device.autocast():
-                        mean = replica.loss(task.loss, device.move(micro.batch), **task.step_argument(step))
+                        mean = replica.loss(task.loss, device.move(micro.batch), **step)
                     self._backward(mean, loss_scale if counts else 0.0)
                 if counts:
                     totals.append(mean.total.detach() if isinstance(mean.total, Tensor) else mean.total)
                     weights.append(mean.weight)
-                    terms += step.terms.items()
+                    terms += step["step"].terms.items() if step else ()
             gradients, counted = replica.gradients(optimizer.parameters, isinstance(optimizer, Optimizer))
         norms = torch._foreach_norm(counted) if counted else ()
         if device.where.type != "cpu":  # the device is busy, and the next line would only wait for it

@@ -142,12 +142,9 @@ class Task:
             return False
         return any(own.name == "step" and own.default is own.empty for own in parameters[2:3])
 
-    def step_argument(self, step: Step) -> dict[str, Step]:
-        return {"step": step} if self.takes_step else {}
-
     def loss_at(self, step: Step, model: Any, batch: Any) -> Mean:
         loss: Callable[..., Mean] = self.loss
-        return require_mean(loss(model, batch, **self.step_argument(step)))
+        return require_mean(loss(model, batch, step=step) if self.takes_step else loss(model, batch))
 
 
 Tasks = Task | Mapping[str, Task]

@@ -33,12 +33,12 @@ class Validation:
             return self._select is not None and self._select.from_start
         return step % self._every == 0 or step == state.stage.steps
 
-    def evaluate(self) -> None:
-        """Evaluate, and record the metrics. If a signal interrupts it, it stays due."""
+    def evaluate(self) -> bool:
+        """Evaluate, and record the metrics. False if a signal interrupted it, so that it stays due."""
         run, state = self._run, self._run.state
         metrics = evaluate(self._stepper, lambda: any(run.ranks.max([run.stop.signal_code()])))
         if metrics is None:
-            return
+            return False
         samples = take_samples(self._stepper) if run.stage.watch else None
         with state.updating():
             state.selection.metrics = {k: v if math.isfinite(v) else None for k, v in metrics.items()}
@@ -50,6 +50,7 @@ class Validation:
             run.events.emit("watch", **samples)
         if not math.isfinite(metrics.get("loss", 0)):
             run.events.warn(f"The validation loss at step {state.position.step} is not finite.")
+        return True
 
     def _compare(self, select: Select, metrics: Mapping[str, float]) -> bool:
         """Whether these are the best weights so far. If so, the next checkpoint is noted as holding them."""
@@ -74,6 +75,6 @@ class Validation:
         if not finite or (seen.best is not None and score >= seen.best.score):
             return False
         seen.best = Best(
-            step, score, seen.metrics, self._run.checkpoints.next_name, has_diverged(state.guard)
+            step, score, seen.metrics, self._run.checkpoints.reserve_name(), has_diverged(state.guard)
         )
         return True

@@ -14,7 +14,7 @@ from stoker.errors import InputError, StokerError
 def save_stage_entry(run: Run) -> None:
     """Save the weights that the next stage starts from, or that the run ends with."""
     if run.state.stage_index < len(run.call.stages) and callable(run.stage.task):
-        run.state.stage.entry = run.checkpoints.next_name
+        run.state.stage.entry = run.checkpoints.reserve_name()
     run.checkpoints.save(wait=True)
 
 

@@ -122,16 +122,9 @@ def lacks_deterministic_kernel(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "deterministic implementation" in str(error)
 
 
-@contextlib.contextmanager
-def only_deterministic_kernels(enabled: bool) -> Iterator[None]:
+def enforce_deterministic_kernels(enforce: bool) -> None:
     """For a training step. With warn_only, torch keeps its nondeterministic attention backward."""
-    if enabled:
-        torch._C._set_deterministic_algorithms(True, warn_only=False)
-    try:
-        yield
-    finally:
-        if enabled:
-            torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_algorithms(True, warn_only=not enforce)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """A stage's optimisers: one that its tasks share, and one for each task with its own `trains` or `optim`."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -21,18 +20,7 @@ class TaskOptimizer:
     optimizer: Optimizer | ExternalOptimizer
     clipping: NormHistory
     left_alone: list[nn.Parameter]
-    """What only the stage's other tasks train."""
-
-    @contextlib.contextmanager
-    def freezing_the_rest(self) -> Iterator[None]:
-        """Those stay in train mode, and still pass gradients on."""
-        for parameter in self.left_alone:
-            parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for parameter in self.left_alone:
-                parameter.requires_grad_(True)
+    """What only the stage's other tasks train. It stays in train mode, and passes gradients on."""
 
 
 class Optimizers:

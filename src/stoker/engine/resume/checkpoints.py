@@ -39,18 +39,15 @@ class Checkpoints:
         self._due_at = time.monotonic() + _MIN_INTERVAL_SECONDS
         self._note_saved()
 
-    @property
-    def next_name(self) -> str:
-        """What a checkpoint saved now would be called. A state that refers to it makes it due."""
+    def reserve_name(self) -> str:
+        """What the next checkpoint will be called, for the state to refer to. That makes it due."""
+        self._reserved = True
         return self.store.name(self._serial, self._state.stage_index, self._state.position.step)
 
     def due(self) -> bool:
         self._raise_failure()
         step = self._state.position.step
-        if (
-            self._save_triggers() != self._saved_triggers
-            or self.next_name in self._state.needed_checkpoints()
-        ):
+        if self._reserved or self._save_triggers() != self._saved_triggers:
             return True
         if step == self._saved_step:
             return False
@@ -64,6 +61,7 @@ class Checkpoints:
 
     def _note_saved(self) -> None:
         self._saved_triggers, self._saved_step = self._save_triggers(), self._state.position.step
+        self._reserved = False
 
     def resume(self, name: str) -> None:
         """Restore the state from a checkpoint that has been verified."""
@@ -72,7 +70,7 @@ class Checkpoints:
 
     def save(self, *, wait: bool = False) -> None:
         started, state, ranks = time.monotonic(), self._state, self._ranks
-        self.latest = name = self.next_name
+        self.latest = name = self.reserve_name()
         self._serial += 1
         self._note_saved()
         state.clock()
@@ -110,15 +108,18 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def saving_on_error(self) -> Iterator[None]:
-        """Save the steps taken when an exception passes. Not with several ranks: the others may be gone."""
         try:
             yield
         except Exception:
-            state = self._state
-            if state.position.step != self._saved_step and state.is_between_steps and self._ranks.count == 1:
-                with contextlib.suppress(Exception):  # after a CUDA error, no weight can be read either
-                    self.save(wait=True)
+            self.save_after_error()
             raise
+
+    def save_after_error(self) -> None:
+        """Save the steps taken. Not with several ranks: the others may be gone."""
+        state = self._state
+        if state.position.step != self._saved_step and state.is_between_steps and self._ranks.count == 1:
+            with contextlib.suppress(Exception):  # after a CUDA error, no weight can be read either
+                self.save(wait=True)
 
     def open(self, name: str) -> Checkpoint | None:
         """Verify a checkpoint on the first rank and open it. None, with a warning, if it is damaged."""

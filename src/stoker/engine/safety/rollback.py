@@ -10,7 +10,10 @@ from stoker.errors import StokerError
 def add_anchor(run: Run) -> None:
     """Make the next checkpoint a rollback target. The newest two are kept."""
     rollbacks = run.state.rollbacks
-    rollbacks.anchors = [*rollbacks.anchors[-1:], Anchor(run.state.position.step, run.checkpoints.next_name)]
+    rollbacks.anchors = [
+        *rollbacks.anchors[-1:],
+        Anchor(run.state.position.step, run.checkpoints.reserve_name()),
+    ]
 
 
 def is_skipped_after_rollback(state: TrainState, index: int) -> bool:
