@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch loads. Tests run two at a time, and their models are too small to gain from threads.
@@ -22,6 +23,12 @@ def cache_of_shared_fixtures(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+def pytest_collection_finish():
+    """A full collection would walk through all of torch and transformers, in half a second each time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

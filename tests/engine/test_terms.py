@@ -10,6 +10,7 @@ from support.toy import events
 
 import stoker
 from stoker import InputError, Mean, Runtime, Stage, Task
+from stoker.explain.findings import Trial, splitting
 from stoker.runs import trackers
 
 
@@ -68,3 +69,10 @@ def test_a_term_that_is_no_mean_is_refused(tmp_path):
     task = Task(ROWS, lambda model, batch, step: step.log("kl", batch.mean()))
     with pytest.raises(InputError, match=r"a Mean\(total, weight\)"):
         fit(network(), Stage("main", task, 2), tmp_path)
+
+
+@pytest.mark.parametrize("pools", [True, False])
+def test_check_points_out_a_loss_that_pools(pools):
+    task = Task(ROWS, lambda *both: squares(*both) + squares(*both) if pools else squares(*both))
+    found = splitting(Trial(network(), Stage("main", task, 2), {"": task}, Runtime("cpu")), task)
+    assert (found.passed, "Mean + Mean" in found.message) == (True, pools)

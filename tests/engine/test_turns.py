@@ -13,6 +13,9 @@ from torch import nn
 
 import stoker
 from stoker import InputError, Mean, Optim, Stage, Task
+from stoker.engine.run import Call
+from stoker.explain.checking import findings
+from stoker.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 ORDER = ["critic", "critic", "generator"]
@@ -122,3 +125,29 @@ def test_a_misspelt_task_or_part_is_refused(tmp_path):
         dataclasses.replace(stage_of(), order=["critic", "gen"])
     with pytest.raises(InputError, match='no part "critik"'):
         fit(gan(), Stage("main", Task(ROWS, generator_loss, trains="critik"), 2), tmp_path)
+
+
+def test_check_and_replay_take_a_gan(tmp_path):
+    call = Call(gan(), [stage_of()], RunFolder(tmp_path), 0, stoker.Runtime("cpu", "fp32"))
+    found = {(where, one.check): one.passed for where, one in findings(call, lambda folder: "not tried")}
+    assert found["", "gradients"] is found["critic", "splitting"] is found["generator", "splitting"] is True
+    fit(gan(), stage_of(), tmp_path)
+    replayed = stoker.replay(tmp_path, 6, model=gan(), stages=stage_of(), device="cpu")
+    assert (replayed.task, replayed.exact, len(replayed.rows)) == ("generator", True, BATCH_SIZE)
+
+
+def factored(out):
+    stage = Stage("main", Task(ROWS, generator_loss), 2, optim=Optim(kind=Factored))
+    with pytest.raises(InputError, match="cannot be stored in shards"):
+        fit(gan(), stage, out, shard=True)
+
+
+class Factored(torch.optim.SGD):
+    def step(self):
+        for parameter in (p for group in self.param_groups for p in group["params"] if p.ndim == 2):
+            self.state[parameter]["rows"] = parameter.grad.sum(dim=1)
+
+
+def test_state_that_cannot_be_stored_in_shards_is_refused(tmp_path):
+    codes, output = on_ranks(2, factored, tmp_path)
+    assert codes == [0, 0], output

@@ -1,5 +1,6 @@
 """Real processes that start at once, as they fork from a server that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -13,11 +14,13 @@ from stoker.kit.registry import BUILT_IN
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch.distributed.fsdp", "torch._dynamo", "pytest", "transformers.models.bert.modeling_bert"]
+    + ["stoker.report.fitting", "stoker.cli.train", "stoker.cli.use", "hypothesis", "pandas"]
     + [f"stoker.recipes.{recipe}.train" for recipe in BUILT_IN]
 )
 
 
 def _main(function, arguments, output, environment, folder):
+    gc.freeze()  # or one collection of all that the server imported would take half a second
     os.setsid()
     os.environ.update(environment)
     os.chdir(folder)

@@ -27,10 +27,12 @@ class Mean:
     """The sum over the rows, tokens or whatever is averaged."""
     weight: Tensor | float
     """How many those were, or the sum of their weights."""
+    is_pooled: bool = field(default=False, compare=False, repr=False, kw_only=True)
+    """It came from `+`, which `stoker check` points out."""
 
     def __add__(self, other: "Mean") -> "Mean":
-        """The mean of both parts together."""
-        return Mean(self.total + other.total, self.weight + other.weight)
+        """The mean of both parts together, which is not the sum of their means."""
+        return Mean(self.total + other.total, self.weight + other.weight, is_pooled=True)
 
     @property
     def value(self) -> float:

@@ -82,6 +82,13 @@ def splitting(trial: Trial, task: Task) -> Finding:
                     'Return a sum (reduction="sum") and its count, without padding; or if rows depend on '
                     "each other, pass Task(split=False).",
                 )
+    if any(mean.is_pooled for mean in sides[0][0]):
+        return Finding(
+            "splitting",
+            True,
+            "The parts of a batch add up. But the loss is a Mean + Mean, which pools: it is a weighted "
+            "average of the two means. For their sum, return Mean(first_total + second_total, count).",
+        )
     return Finding("splitting", True, "The parts of a batch add up to the whole.")
 
 

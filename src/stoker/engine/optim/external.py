@@ -74,6 +74,13 @@ class ExternalOptimizer(Part):
 
     def tensors(self) -> Mapping[str, Tensor]:
         tensors: dict[str, Tensor] = {f"fp32/{name}": copy for name, (_, copy) in self._copies.items()}
+        for parameter, state in self._optimizer.state.items():
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if is_sharded(value) and value.shape != parameter.shape:
+                    raise InputError(
+                        f'The optimiser\'s "{key}" has another shape than its parameter, so it cannot be '
+                        "stored in shards. Choose another optimiser, or do without shard."
+                    )
         flatten(self._optimizer.state_dict(), tensors, "state_dict")
         return tensors
 
