@@ -109,4 +109,4 @@ def _check(model: nn.Module, stages: list[Stage], budget: Budget | None) -> None
     for stage in stages:
         if budget is None and stage.steps is None and stage.epochs is None:
             raise InputError(f'Stage "{stage.name}" has no length. Give it steps or epochs, or fit a budget.')
-        check_stage(model, stage, {} if callable(stage.task) else stage.named(stage.task))
+        check_stage(model, stage, stage.known_tasks)

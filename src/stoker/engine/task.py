@@ -200,6 +200,11 @@ class Stage:
     def selection(self) -> Select | None:
         return Select(self.select) if isinstance(self.select, str) else self.select
 
+    @property
+    def known_tasks(self) -> dict[str, Task]:
+        """By name. Empty if they are derived from the model, and so not known before the stage begins."""
+        return {} if callable(self.task) else self.named(self.task)
+
     def trained_names(self, tasks: Mapping[str, Task]) -> list[str] | None:
         """What any of these tasks trains. None is the whole model."""
         chosen = [_names(self.trains if task.trains is None else task.trains) for task in tasks.values()]

@@ -36,7 +36,7 @@ class Validation:
     def evaluate(self) -> bool:
         """Evaluate, and record the metrics. False if a signal interrupted it, so that it stays due."""
         run, state = self._run, self._run.state
-        metrics = evaluate(self._stepper, lambda: any(run.ranks.max([run.stop.signal_code()])))
+        metrics = evaluate(self._stepper, self._signalled) if self._has_rows else {}
         if metrics is None:
             return False
         samples = take_samples(self._stepper) if run.stage.watch else None
@@ -51,6 +51,9 @@ class Validation:
         if not math.isfinite(metrics.get("loss", 0)):
             run.events.warn(f"The validation loss at step {state.position.step} is not finite.")
         return True
+
+    def _signalled(self) -> bool:
+        return any(self._run.ranks.max([self._run.stop.signal_code()]))
 
     def _compare(self, select: Select, metrics: Mapping[str, float]) -> bool:
         """Whether these are the best weights so far. If so, the next checkpoint is noted as holding them."""

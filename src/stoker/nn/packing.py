@@ -64,12 +64,10 @@ class Tokens:
     def means(self, states: Tensor) -> Tensor:
         """Mean pooling, from [token, width] to [row, width]."""
         if (traced := self.traced) is not None:
-            row_of_token, lengths = traced.row_of_token, traced.lengths
+            row_of_token = traced.row_of_token
         else:
-            lengths = torch.tensor(self.lengths)
-            row_of_token, lengths = (
-                to_device(x, states.device) for x in (torch.repeat_interleave(lengths), lengths)
-            )
+            row_of_token = to_device(torch.repeat_interleave(torch.tensor(self.lengths)), states.device)
+        lengths = self.counts()
         sums = states.new_zeros(len(lengths), states.shape[1], dtype=torch.float32)
         return sums.index_add(0, row_of_token, states.float()) / lengths[:, None]
 
@@ -80,12 +78,12 @@ class TracedPacking:
     filler = 0
 
     def __init__(self, mask: Tensor, tokens: int, causal: bool = False) -> None:
-        self.lengths, order = mask.sum(dim=1), torch.arange(mask.shape[1], device=mask.device)
+        lengths, order = mask.sum(dim=1), torch.arange(mask.shape[1], device=mask.device)
         self._allowed = (
             mask[:, None, None, :] & (order <= order[:, None]) if causal else mask[:, None, None, :]
         )
-        ends, indices = self.lengths.cumsum(dim=0), torch.arange(tokens, device=mask.device)
-        firsts = ends - self.lengths
+        ends, indices = lengths.cumsum(dim=0), torch.arange(tokens, device=mask.device)
+        firsts = ends - lengths
         self.row_of_token = torch.searchsorted(ends, indices, right=True)
         self.positions = indices - firsts[self.row_of_token]
         self._indices = (firsts[:, None] + order).clamp(max=tokens - 1)

@@ -21,6 +21,7 @@ Plan = dict[str, Any]
 _ABSENT = "(none)"
 _MOST_SHOWN = 12
 _SPLIT_SETTINGS = ("split", "length", "packed")
+_SETTINGS = {"optim": Optim, "select": Select, "guard": Guard}
 _PROBED = [(3**power - 1, 1000 if power < 7 else 600_000) for power in range(13)]
 MENDED_ADVICE = "If you fixed some rows, or another machine rounds them differently, pass mended_rows=True."
 
@@ -78,9 +79,7 @@ def describe_data(
 
 
 def _describe_stage(model: nn.Module, stage: Stage, number: int, before: Plan, workers: int) -> Plan:
-    tasks = describe_data(
-        model, stage, {} if callable(stage.task) else stage.named(stage.task), before.get("data", {}), workers
-    )
+    tasks = describe_data(model, stage, stage.known_tasks, before.get("data", {}), workers)
     return {
         "number": number + 1,
         "steps": stage.steps,
@@ -170,11 +169,9 @@ def _is_new_setting(difference: Difference) -> bool:
     if difference.was != _ABSENT:
         return False
     match difference.key:
-        case ("stages", _, "optim" | "select" | "guard" as group, name):
-            defaults = vars({"optim": Optim, "select": Select, "guard": Guard}[group]())
+        case ("stages", _, group, name) | ("stages", _, "data", _, group, name) if group in _SETTINGS:
+            defaults = vars(_SETTINGS[group]())
             return bool(difference.now == json.loads(to_json(defaults[name])))
-        case ("stages", _, "data", _, "optim", name):
-            return bool(difference.now == json.loads(to_json(vars(Optim())[name])))
         case (*_, "optim", "kind", "groups", _, _):  # a setting that the optimiser's library has gained
             return True
         case ("stages", _, "data", _, name):
