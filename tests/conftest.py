@@ -25,6 +25,13 @@ def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture
+def s3(monkeypatch):
+    from support.s3 import use
+
+    return use(monkeypatch)
+
+
 def pytest_collection_finish():
     """A full collection would walk through all of torch and transformers, in half a second each time."""
     gc.freeze()
