@@ -51,7 +51,9 @@ class Run:
         """What decides the order of floating-point operations. It is the first rank's, so that all agree."""
         self.state = TrainState(call.model)
         self.events = Events(self.state, ranks.first, call.on_event)
-        self.checkpoints = Checkpoints(call.folder, self.state, self.events, ranks, call.runtime, device)
+        self.checkpoints = Checkpoints(
+            call.model, call.folder, self.state, self.events, ranks, call.runtime, device
+        )
         self.before_step: Callable[[Any], None] | None = None
         """Called with the stage's `Stepper` before each step, so that a replay can inspect that step."""
         self.derived: dict[str, dict[str, Task]] = {}

@@ -58,9 +58,14 @@ class TrainState:
         attributes = {name: part for name, part in vars(self).items() if isinstance(part, Part)}
         return attributes | self._tensor_parts
 
-    def snapshot(self, *, whole: bool = False) -> Snapshot:
-        """Copy all parts. Sharded tensors give this rank's shard, unless `whole`, which is a collective."""
+    def snapshot(self, *, whole: bool = False, without: Collection[str] = ()) -> Snapshot:
+        """Copy all parts, `without` some of the model's weights.
+
+        Sharded tensors give this rank's shard, unless `whole`, which is a collective.
+        """
         tensors = {name: part.tensors() for name, part in self.parts.items()}
+        if without:
+            tensors["model"] = {key: t for key, t in tensors["model"].items() if key not in without}
         if whole:
             tensors = {name: {key: gathered(t) for key, t in own.items()} for name, own in tensors.items()}
         values = {name: own for name, part in self.parts.items() if (own := part.values())}

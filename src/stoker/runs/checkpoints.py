@@ -4,12 +4,13 @@ import contextlib
 import functools
 import re
 import shutil
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker.runs import format1
+from stoker.runs import format1, frozen
 from stoker.runs.files import Damaged, read_manifest, sync, verify, write_manifest, writing
 from stoker.runs.tensors import HostTensors, StoredTensors
 
@@ -29,15 +30,26 @@ class Checkpoint:
         """The plain values of each part of the training state."""
         return format1.values_by_part(self.manifest)
 
+    @property
+    def frozen(self) -> dict[str, str]:
+        """The files in frozen/ that it needs, with their checksums."""
+        return dict(self.manifest.get("frozen", {}))
+
     def tensors(self, part: str) -> Mapping[str, Any]:
         """The tensors of a part such as "model" or "optimizer"; empty if it saved none."""
+        shared = _frozen_beside(self.path.parent).paths(self.frozen) if part == "model" else []
+        files: list[Any] = [self.own_tensors(part), *(StoredTensors([path]) for path in shared)]
+        return ChainMap(*files) if shared else files[0]
+
+    def own_tensors(self, part: str) -> Mapping[str, Any]:
+        """Without those in frozen/."""
         names = sorted(name for name in self.manifest["files"] if _SHARD_SUFFIX.sub("", name) == part)
         return StoredTensors([self.path / name for name in names]) if names else {}
 
 
 class CheckpointStore:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.frozen = path, _frozen_beside(path)
 
     def names(self) -> list[str]:
         """Newest first. The order is that of writing, as steps go backwards in a rollback."""
@@ -58,7 +70,18 @@ class CheckpointStore:
     def open(self, name: str, *, check: bool = True) -> Checkpoint:
         """Raises `Damaged` unless every byte is as it was written."""
         path = self.path / name
-        return Checkpoint(path, (verify if check else read_manifest)(path / MANIFEST))
+        checkpoint = Checkpoint(path, (verify if check else read_manifest)(path / MANIFEST))
+        if check:
+            self.frozen.verify(checkpoint.frozen)
+        return checkpoint
+
+    def frozen_files(self) -> dict[str, str]:
+        """The files in frozen/ that any checkpoint needs, with their checksums."""
+        files: dict[str, str] = {}
+        for name in reversed(self.names()):
+            with contextlib.suppress(Damaged):
+                files |= self.open(name, check=False).frozen
+        return files
 
     def write_tensors(self, name: str, parts: Mapping[str, HostTensors], shard: int | None) -> dict[str, str]:
         """Write one rank's files into the checkpoint's temporary folder, and return their checksums."""
@@ -70,10 +93,18 @@ class CheckpointStore:
                 part + suffix: tensors.write(partial / (part + suffix)) for part, tensors in parts.items()
             }
 
-    def commit(self, name: str, state: object, needs: list[str], files: Mapping[str, str]) -> None:
+    def commit(
+        self,
+        name: str,
+        state: object,
+        needs: list[str],
+        files: Mapping[str, str],
+        frozen: Mapping[str, str] | None = None,
+    ) -> None:
         """Make the checkpoint exist. `needs` names the others that a run going on from it may read."""
+        facts = {"state": state, "needs": needs, **({"frozen": frozen} if frozen else {})}
         with writing(self.path / name):
-            write_manifest(self._partial(name) / MANIFEST, {"state": state, "needs": needs}, files)
+            write_manifest(self._partial(name) / MANIFEST, facts, files)
             self._partial(name).rename(self.path / name)
             sync(self.path)
 
@@ -86,6 +117,8 @@ class CheckpointStore:
                 wanted.update(self.open(name, check=False).manifest["needs"])
         for name in set(names) - wanted:
             self.delete(name)
+        if self.frozen.path.exists():
+            self.frozen.prune(self.frozen_files())
 
     def delete(self, name: str) -> None:
         path = self.path / name
@@ -113,6 +146,10 @@ class CheckpointStore:
 
     def _partial(self, name: str) -> Path:
         return self.path / f".{name}.partial"
+
+
+def _frozen_beside(checkpoints: Path) -> frozen.FrozenStore:
+    return frozen.FrozenStore(checkpoints.absolute().parent / frozen.FOLDER)
 
 
 def _serial(name: str) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError, StokerError
-from stoker.runs import locks
+from stoker.runs import frozen, locks
 from stoker.runs.files import FORMAT, Damaged, check_format, read_json, read_manifest, writing
 from stoker.runs.format1 import values_by_part
 
@@ -32,6 +32,7 @@ class RunFolder:
         self.record = self._root / "run.json"
         self.log = self._root / "metrics.jsonl"
         self.checkpoints = self._root / "checkpoints"
+        self.frozen = self._root / frozen.FOLDER
         self.model = self._root / "model"
         self.summary = self._root / "summary.json"
         self.trained_rows = self._root / "trained_rows.safetensors"
@@ -72,7 +73,7 @@ class RunFolder:
     def owns(self, path: Path) -> bool:
         """Whether the run writes, or may write, to `path`."""
         files = (self.record, self.log, self.summary, self.pictures, self.report, self.trained_rows)
-        own = (*files, self._lock, locks.lease_of(self._lock), self.checkpoints, self.model)
+        own = (*files, self._lock, locks.lease_of(self._lock), self.checkpoints, self.frozen, self.model)
         return any(path.resolve().is_relative_to(other.resolve()) for other in own)
 
     def has_begun(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from stoker.errors import InputError, warn
-from stoker.runs import checkpoints
+from stoker.runs import checkpoints, frozen
 from stoker.runs.files import Damaged, checksum, read_json, sync, verify, write_manifest, writing
 from stoker.runs.folder import RunFolder
 from stoker.runs.tensors import HostTensors, StoredTensors
@@ -45,8 +45,13 @@ def staging(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def commit(staged: Path, path: Path, weights: HostTensors, recipe: str | None) -> None:
-    """Move the files in one by one, which spares the user's own, and the manifest last."""
+def commit(
+    staged: Path, path: Path, weights: HostTensors, recipe: str | None, base: Mapping[str, str] | None = None
+) -> None:
+    """Move the files in one by one, which spares the user's own, and the manifest last.
+
+    `base` is the file in frozen/ that has the weights which an adapter's model leaves out.
+    """
     with writing(path):
         weights.write(staged / WEIGHTS)
         files, own = {}, _listed_in(path)
@@ -58,7 +63,8 @@ def commit(staged: Path, path: Path, weights: HostTensors, recipe: str | None) -
                 _set_aside(path / name)
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             file.replace(path / name)
-        write_manifest(path / MANIFEST, {"recipe": recipe, "stoker": __version__}, files)
+        facts = {"recipe": recipe, "stoker": __version__, **({"frozen": base} if base else {})}
+        write_manifest(path / MANIFEST, facts, files)
 
 
 def _listed_in(path: Path) -> Collection[str]:
@@ -109,7 +115,16 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
             return _weights_of(store.open(name))
         except Damaged as error:
             warn(f"{error}. Trying other weights.")
-    return dict(open_model(path).weights())
+    model = open_model(path)
+    return _base_beside(model.path) | dict(model.weights())
+
+
+def _base_beside(model: Path) -> dict[str, Tensor]:
+    """Empty unless this is an adapter's model folder, and is still in its run with the base's file."""
+    store = frozen.FrozenStore(model.absolute().parent / frozen.FOLDER)
+    files = read_json(model / MANIFEST).get("frozen", {}) if store.path.exists() else {}
+    store.verify(files)
+    return {name: tensor for path in store.paths(files) for name, tensor in StoredTensors([path]).items()}
 
 
 def _weights_of(checkpoint: checkpoints.Checkpoint) -> dict[str, Tensor]:

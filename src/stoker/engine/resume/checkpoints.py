@@ -5,9 +5,12 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 
+from torch import nn
+
 from stoker.engine.events import Events
 from stoker.engine.hardware.devices import Device
 from stoker.engine.hardware.ranks import Ranks
+from stoker.engine.resume.frozen import FrozenWeights
 from stoker.engine.settings import Runtime
 from stoker.engine.state import TrainState
 from stoker.runs.checkpoints import Checkpoint, CheckpointStore
@@ -22,6 +25,7 @@ _MAX_STALLED_FRACTION = 0.01
 class Checkpoints:
     def __init__(
         self,
+        model: nn.Module,
         folder: RunFolder,
         state: TrainState,
         events: Events,
@@ -30,6 +34,7 @@ class Checkpoints:
         device: Device,
     ) -> None:
         self.store = CheckpointStore(folder.checkpoints)
+        self.frozen = FrozenWeights(model, self.store, ranks)
         self.latest: str | None = None
         self._log, self._state, self._events = folder.log, state, events
         self._ranks, self._runtime, self._on_cpu = ranks, runtime, device.where.type == "cpu"
@@ -76,15 +81,16 @@ class Checkpoints:
         state.clock()
         self._events.flush()
         self.wait()
+        shared, frozen_names = self.frozen.store(state)
         if ranks.first or state.is_sharded:
-            snapshot, needs = state.snapshot(), state.needed_checkpoints()
+            snapshot, needs = state.snapshot(without=frozen_names), state.needed_checkpoints()
         stalled = time.monotonic() - started
         self._schedule(stalled)
 
         def commit(files: Mapping[str, str]) -> None:
             with writing(self._log):
                 sync(self._log)  # the checkpoint relies on the log up to its recorded length
-            self.store.commit(name, snapshot.values, needs, files)
+            self.store.commit(name, snapshot.values, needs, files, shared)
             self.store.prune(self._runtime.keep)
 
         def write_in_background() -> None:
@@ -127,6 +133,7 @@ class Checkpoints:
 
         def damage() -> str | None:
             try:
+                self.frozen.mend()
                 self.store.open(name)
             except Damaged as error:
                 return str(error)

@@ -18,7 +18,7 @@ from stoker.engine.run import Run
 from stoker.engine.state import TrainState
 from stoker.errors import InputError, StokerError, listing
 from stoker.runs.files import FORMAT, to_json, write_json
-from stoker.runs.model_folder import read_weights
+from stoker.runs.model_folder import open_model, read_weights
 from stoker.version import __version__
 
 
@@ -43,7 +43,8 @@ def open_run(run: Run) -> Opening | None:
     with run.interruptible():
         opening = run.ranks.on_first(lambda: _inspect_folder(run))
     if opening.checkpoints_deleted:
-        kept_module(run.model, recipe).load_state_dict(read_weights(run.folder.model))
+        kept = kept_module(run.model, recipe)
+        kept.load_state_dict(kept.state_dict() | dict(open_model(run.folder.model).weights()))  # but its base
         state.history.finished = run.ranks.on_first(lambda: finished_stages(run.folder) or [])
         if not (recipe and recipe.keeps):
             check_code_by_validation(run, opening.before)
@@ -66,6 +67,9 @@ def _inspect_folder(run: Run) -> Opening:
     if before is None:
         folder.refuse_foreign_files()
     finished = None if store.names() else finished_stages(folder)
+    frozen = run.checkpoints.frozen
+    frozen.base = dict((before or {}).get("base", {}))
+    frozen.mend()
     choice = Choice(None, {}) if finished else choose_checkpoint(folder)
     state = TrainState()
     state.history.finished = finished or []
@@ -80,6 +84,12 @@ def _inspect_folder(run: Run) -> Opening:
     if earlier is not None:
         allowed = dataclasses.replace(run.call.allowed, longer=run.call.allowed.longer and not finished)
         refuse_changes(folder.path, earlier, record, state, allowed)
+        if frozen.base:
+            newest = state.resumed_from
+            frozen.check_base(
+                folder.path, newest.own_tensors("model") if newest else open_model(folder.model).weights()
+            )
+            record["base"] = frozen.base
     return Opening(record, before or {}, choice, failed, bool(finished))
 
 
@@ -151,7 +161,18 @@ def begin_or_resume(run: Run, opening: Opening) -> None:
         )
     history.layout = layout
     if name is None:
+        # A recipe resumes without the weights that it began with, so it has no base.
+        given = {} if run.call.recipe else run.ranks.on_first(run.checkpoints.frozen.possible_base)
         initialize(run)
+        run.ranks.on_first(lambda: _record_base(run, opening.record, given))
+
+
+def _record_base(run: Run, record: dict[str, Any], given: dict[str, str]) -> None:
+    """The base is what the script has to give at each start, so it has nothing that `init` set."""
+    frozen = run.checkpoints.frozen
+    frozen.base = given if run.call.init is None else frozen.unchanged(given)
+    if frozen.base:
+        write_json(run.folder.record, record | {"base": frozen.base})
 
 
 def initialize(run: Run) -> None:

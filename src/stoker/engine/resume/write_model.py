@@ -8,12 +8,14 @@ from typing import Any
 from torch import nn
 
 from stoker.decoding import decode
+from stoker.engine.optim.parameters import within
 from stoker.engine.parts import StageResult
+from stoker.engine.resume.adapters import write_adapters
 from stoker.engine.run import Run
 from stoker.engine.settings import Recipe
 from stoker.errors import InputError, StokerError, Stopped
 from stoker.runs import model_folder
-from stoker.runs.files import Damaged, verify, write_json
+from stoker.runs.files import Damaged, verify, write_json, writing
 from stoker.runs.folder import RunFolder
 from stoker.runs.tensors import HostTensors
 
@@ -40,11 +42,18 @@ def write_model(run: Run) -> None:
     recipe = run.call.recipe
 
     def write() -> None:
-        weights = HostTensors.of(kept_module(run.model, recipe).state_dict(keep_vars=True))
+        kept, frozen = kept_module(run.model, recipe), run.checkpoints.frozen
         with model_folder.staging(run.folder.model) as staged:
+            with writing(run.folder.model):
+                adapted = write_adapters(kept, staged)
+            base = frozen.unchanged(frozen.base) if adapted else {}  # an adapter goes without its base
+            named = kept.state_dict(keep_vars=True)
+            left_out = {name for name in base if any(within(name, part) for part in adapted)}
+            weights = HostTensors.of({name: t for name, t in named.items() if name not in left_out})
             with run.interruptible():
                 added = dict(recipe.finish(run.model, staged) or {}) if recipe and recipe.finish else {}
-            model_folder.commit(staged, run.folder.model, weights, recipe.name if recipe else None)
+            base_file = frozen.base_file() if left_out else None
+            model_folder.commit(staged, run.folder.model, weights, recipe and recipe.name, base_file)
         run.events.emit("finish")
         _write_summary(run, "finished", **added)
 
