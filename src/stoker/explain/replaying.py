@@ -148,6 +148,7 @@ class Replayer:
             run = stack.enter_context(
                 locked_run(Call(call.model, stages, scratch, plan["seed"], runtime, init=call.init))
             )
+            run.checkpoints.frozen.adopt(self._record)
             return _go_to(run, target, route)
 
 
@@ -179,6 +180,12 @@ def _borrow_checkpoints(folder: RunFolder, scratch: RunFolder, route: Route) -> 
             (scratch.checkpoints / name).symlink_to(folder.checkpoints / name, target_is_directory=True)
         except OSError:
             shutil.copytree(folder.checkpoints / name, scratch.checkpoints / name)
+    scratch.frozen.mkdir()
+    for file in folder.frozen.glob("*.safetensors"):
+        try:
+            (scratch.frozen / file.name).symlink_to(file)
+        except OSError:
+            shutil.copy(file, scratch.frozen)
 
 
 def _go_to(run: Run, target: Target, route: Route) -> Replay:

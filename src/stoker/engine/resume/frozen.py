@@ -8,6 +8,7 @@ as those of an earlier stage, so they are stored twice. Weights are told apart b
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -63,6 +64,11 @@ class FrozenWeights:
         """With its checksum. Empty unless it has been written."""
         name = self._store.frozen.names(self.base, 1)[0]
         return {name: self._checksums[name]} if name in self._checksums else {}
+
+    def adopt(self, record: Mapping[str, Any]) -> None:
+        """Go on with the base that a run.json names, and with the files that are there."""
+        self.base = dict(record.get("base", {}))
+        self.mend()
 
     def mend(self) -> None:
         """Repair the files that checkpoints need, each from its copy or from the model's base."""

@@ -68,8 +68,7 @@ def _inspect_folder(run: Run) -> Opening:
         folder.refuse_foreign_files()
     finished = None if store.names() else finished_stages(folder)
     frozen = run.checkpoints.frozen
-    frozen.base = dict((before or {}).get("base", {}))
-    frozen.mend()
+    frozen.adopt(before or {})
     choice = Choice(None, {}) if finished else choose_checkpoint(folder)
     state = TrainState()
     state.history.finished = finished or []

@@ -53,7 +53,7 @@ def write_model(run: Run) -> None:
             with run.interruptible():
                 added = dict(recipe.finish(run.model, staged) or {}) if recipe and recipe.finish else {}
             base_file = frozen.base_file() if left_out else None
-            model_folder.commit(staged, run.folder.model, weights, recipe and recipe.name, base_file)
+            model_folder.commit(staged, run.folder.model, weights, recipe.name if recipe else None, base_file)
         run.events.emit("finish")
         _write_summary(run, "finished", **added)
 
