@@ -30,6 +30,7 @@ if bug == "unseeded split":
 if bug == "leak":
     rows[110]["x"] = rows[7]["x"]
 model = nn.ModuleDict({"body": nn.Linear(8, 32), "dropout": nn.Dropout(0.1), "head": nn.Linear(32, 4)})
+model["frozen"] = nn.Linear(2, 2).requires_grad_(False)
 
 
 def loss(model, batch):

@@ -120,6 +120,8 @@ def _resuming(whole: RunFolder, checkpoints: list[str], again: Callable[[Path], 
         killed = RunFolder(scratch)
         for name in checkpoints:
             shutil.copytree(whole.checkpoints / name, killed.checkpoints / name)
+        if whole.frozen.exists():
+            shutil.copytree(whole.frozen, killed.frozen)
         shutil.copy(whole.record, killed.record)
         if (cause := again(killed.path)) is not None:
             changes = [
