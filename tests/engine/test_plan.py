@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from stoker import Task
 from stoker.engine.data.micro_batches import Limits, split_by_length, split_packed
-from stoker.engine.data.sampler import StepSampler, permute
+from stoker.engine.data.permutation import permute
+from stoker.engine.data.sampler import StepSampler
 
 
 def task(rows, weight=None):

@@ -15,6 +15,7 @@ from torch import Tensor
 from stoker.engine.data.batches import RankBatch
 from stoker.engine.data.micro_batches import Limits
 from stoker.engine.data.seeds import seed_all
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.hardware.devices import is_out_of_memory
 from stoker.engine.hardware.ranks import losing_peers
 from stoker.engine.optim.modes import set_train_mode
@@ -88,7 +89,8 @@ def _evaluate_task(
         chunks.append(score_chunk(stepper, task, rank_batch))
     # In the order of the rows, so that the sums do not depend on the number of ranks.
     values: dict[str, list[Any]] = defaultdict(list)
-    for turn in zip(*stepper.run.ranks.gather(chunks), strict=True):
+    by_rank = stepper.run.ranks.gather(chunks)
+    for turn in by_rank if isinstance(task.val, Shards) else zip(*by_rank, strict=True):
         for scores in (scores for chunk in turn for scores in chunk):
             for key, value in scores.items():
                 values[key].append(value)

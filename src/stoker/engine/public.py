@@ -1,5 +1,6 @@
 """The engine's public interface: all that a recipe, or a user, builds on."""
 
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.fit import Result, fit
 from stoker.engine.hardware.devices import Device
 from stoker.engine.settings import Budget, Guard, Optim, Recipe, Runtime, Select
@@ -15,6 +16,7 @@ __all__ = [
     "Result",
     "Runtime",
     "Select",
+    "Shards",
     "Stage",
     "Step",
     "Task",

@@ -8,7 +8,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
 
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.settings import Guard, Optim, Select, require_count, require_within
 from stoker.errors import InputError
 
@@ -79,12 +81,43 @@ def _names(trains: str | Sequence[str] | None) -> list[str] | None:
     return None if trains is None else [trains] if isinstance(trains, str) else list(trains)
 
 
+def _require_rows(name: str, rows: object) -> None:
+    # By name, as torch and Hugging Face each have such a class.
+    if any(kind.__name__ in ("IterableDataset", "DataPipeline") for kind in type(rows).__mro__):
+        raise InputError(
+            f"A task's {name} cannot be an IterableDataset, as a resume could not find its place in one. "
+            'Pass the files that it reads, as stoker.Shards("data/*.parquet"): Parquet, JSON Lines, text or '
+            "tar, here or in a bucket. Its map steps go into collate or augment."
+        )
+    if not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
+        raise InputError(
+            f"A task's {name} need __len__ and __getitem__, and a {type(rows).__name__} lacks one. "
+            "Pass the dataset itself, not a loader or an iterator."
+        )
+    if not isinstance(rows, Shards) and _holds_shards(rows):
+        raise InputError(
+            f"A {type(rows).__name__} of Shards would fetch a whole block for each row. Choose files "
+            "instead, as in Shards(files[:-1]) and val=Shards(files[-1:])."
+        )
+
+
+def _holds_shards(rows: object) -> bool:
+    if isinstance(rows, ConcatDataset):
+        return any(map(_holds_shards, rows.datasets))
+    return _holds_shards(rows.dataset) if isinstance(rows, Subset) else isinstance(rows, Shards)
+
+
+def _is_empty(rows: Rows) -> bool:
+    """Shards are not counted yet, as a resume has their index."""
+    return not isinstance(rows, Shards) and len(rows) == 0
+
+
 @dataclass(frozen=True)
 class Task:
     """Rows, and the loss to minimise on them."""
 
     rows: Rows
-    """Anything with `__len__` and `__getitem__`."""
+    """Anything with `__len__` and `__getitem__`, or `Shards`."""
     loss: Callable[[Any, Any], Mean] | Callable[[Any, Any, Step], Mean]
     """`loss(model, batch)`, or `loss(model, batch, step)` to get a `Step`."""
     val: Rows | None = None
@@ -116,16 +149,11 @@ class Task:
 
     def __post_init__(self) -> None:
         for name, rows in (("rows", self.rows), ("val", self.val)):
-            if rows is None and name == "val":
-                continue
-            if not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
-                raise InputError(
-                    f"A task's {name} need __len__ and __getitem__, and a {type(rows).__name__} lacks one. "
-                    "Pass the dataset itself, not a loader or an iterator."
-                )
-        if len(self.rows) == 0:
+            if rows is not None or name == "rows":
+                _require_rows(name, rows)
+        if _is_empty(self.rows):
             raise InputError("The task has no training rows, so its stage would take no step.")
-        if self.val is not None and len(self.val) == 0:
+        if self.val is not None and _is_empty(self.val):
             raise InputError("The task's validation set is empty. Give it rows, or leave val out.")
         if self.weight is not None and not 0 < self.weight < math.inf:
             raise InputError(f"A task's weight must be above 0, not {self.weight}.")
@@ -150,6 +178,10 @@ class Task:
 
 
 Tasks = Task | Mapping[str, Task]
+
+
+def shards_of(tasks: Mapping[str, Task]) -> list[Shards]:
+    return [rows for task in tasks.values() for rows in (task.rows, task.val) if isinstance(rows, Shards)]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`check`: a few steps of a user's own `fit`, in a scratch folder."""
 
+import copy
 import dataclasses
 import os
 import shutil
@@ -13,6 +14,9 @@ from typing import Any
 
 import torch
 
+from stoker.engine.data.sampler import StepSampler
+from stoker.engine.data.seeds import derive
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.fit import fit
 from stoker.engine.run import Call
 from stoker.engine.settings import Runtime
@@ -29,6 +33,7 @@ from stoker.runs.model_folder import read_weights
 
 _STEPS = 6
 _RESUMED_AT = 3
+_ROWS_OF_SHARDS = 256
 
 Labelled = tuple[str, Finding]
 """A finding, after the names of its stage and task if there are several."""
@@ -84,26 +89,53 @@ def findings(call: Call, again: Callable[[Path], str | None]) -> Iterator[Labell
                 found = dataclasses.replace(found, message=f"{found.message} {caveat}")
             yield label, found
             runtime = dataclasses.replace(_runtime(call), checkpoint_every=None)
-            trial = Trial(call.model, stage, tasks[stage.name], runtime)
+            trial = Trial(call.model, stage, _in_memory(tasks[stage.name], stage, call.seed), runtime)
             # After some steps, as a layer that starts at zero passes no gradient back at first.
             call.model.load_state_dict(read_weights(whole.model))
             yield label, _run_check("gradients", idle_parameters, trial)
             for name, task in trial.tasks.items():
                 call.model.load_state_dict(read_weights(whole.checkpoints / own[0]))
-                yield from (("/".join(filter(None, [label, name])), one) for one in _of_task(trial, task))
+                of_task = _of_task(trial, task, tasks[stage.name][name])
+                yield from (("/".join(filter(None, [label, name])), one) for one in of_task)
+
+
+def _in_memory(tasks: dict[str, Task], stage: Stage, seed: int) -> dict[str, Task]:
+    """In place of shards, the rows of their first steps. Rows from all over would each cost a fetch."""
+    sampler, few = StepSampler(tasks, stage.batch_size, derive(seed, stage.name)), dict(tasks)
+    for name, task in tasks.items():
+        if isinstance(shards := task.rows, Shards):
+            lanes, rows = sampler.lanes[name], []
+            for batch in range(lanes.steps_an_epoch)[: -(-_ROWS_OF_SHARDS // stage.batch_size)]:
+                rows += shards.reader.training_rows(lanes, 0, batch, lanes.batch(0, batch), [])
+            shards.close()
+            few[name] = dataclasses.replace(task, rows=_Copies(rows))
+    return few
+
+
+@dataclasses.dataclass(frozen=True)
+class _Copies:
+    """Shards give a new row each time, so `augment` and `collate` may change it in place."""
+
+    rows: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return copy.deepcopy(self.rows[index])
 
 
 def _has_callback(call: Call) -> bool:
     return call.on_event is not None and not type(call.on_event).__module__.startswith("stoker.")
 
 
-def _of_task(trial: Trial, task: Task) -> Iterator[Finding]:
+def _of_task(trial: Trial, task: Task, whole: Task) -> Iterator[Finding]:
     split = _run_check("splitting", splitting, trial, task)
     fitted = _run_check("overfitting", overfitting, trial, task)
     if split.passed and fitted.passed:
         # Again on trained weights: an untrained model's losses are all alike, which can hide a wrong Mean.
         split = _run_check("splitting", splitting, trial, task)
-    yield from (split, fitted, _run_check("leakage", leakage, task))
+    yield from (split, fitted, _run_check("leakage", leakage, whole))
 
 
 def _run_check(name: str, check: Callable[..., Finding], *arguments: object) -> Finding:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from stoker.engine.data.fingerprints import row_digest
-from stoker.engine.data.sampler import permute
+from stoker.engine.data.permutation import permute
 from stoker.engine.data.seeds import seed_all
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.task import Rows, Task
 from stoker.errors import listing
 from stoker.explain.findings import Finding
@@ -48,7 +49,8 @@ def leakage(task: Task) -> Finding:
 def _digests(rows: Rows) -> dict[int, tuple[str, str]]:
     """Of each whole row, and of it without its single numbers, as a copy may have another id or label."""
     found, deadline = {}, time.monotonic() + _READING_SECONDS
-    for index in permute(np.arange(min(len(rows), _MOST_ROWS)), len(rows), seed=0).tolist():
+    first = np.arange(min(len(rows), _MOST_ROWS))
+    for index in (first if isinstance(rows, Shards) else permute(first, len(rows), seed=0)).tolist():
         seed_all(0)  # so that copies get the same random transforms
         parts = _parts(rows[index])
         large = [

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import torch
 
-from stoker.engine.data.sampler import permute
+from stoker.engine.data.permutation import permute
 from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.fit import fit
 from stoker.engine.optim.modes import set_train_mode

@@ -11,6 +11,7 @@ from torch import nn
 from stoker.engine.data.batches import Assembler, MicroBatch, TrainJob, row_seed
 from stoker.engine.data.micro_batches import Limits
 from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.data.workers import NO_ROW
 from stoker.engine.step import Stepper
 from stoker.engine.task import Mean, as_float
@@ -23,7 +24,7 @@ class RowLoss:
     index: int
     """Among the task's training rows."""
     place: str | None
-    """In the source file, if the task has a `place`."""
+    """In the source file, if the task has a `place` or reads shards."""
     loss: float
     """Of the row alone, with no dropout. NaN, like the norm, if that is not finite."""
     weight: float
@@ -85,10 +86,11 @@ def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
         )
     except Exception:
         return []
+    place = task.place or (task.rows.place if isinstance(task.rows, Shards) else None)
     for micro in singles:
         index, facts = int(sample.rows[micro.members[0]]), _row_alone(stepper, step, micro)
         seed_all(row_seed(derive(assembler.seed, step), micro.members[0]))  # an index may stand for a draw
-        found.append(RowLoss(index, task.place(index) if task.place else None, *facts))
+        found.append(RowLoss(index, place(index) if place else None, *facts))
     return [] if all(row.error for row in found) else sorted(found, key=_worst_first)
 
 

@@ -24,6 +24,9 @@ _DEFAULT_CAP_GB = 20
 _ENTRY = re.compile(r"(?P<entry>(?P<kind>\w+)-[0-9a-f]{16})(\.lock)?")
 _GENERATED, _GENERATED_LOCK = "generated", ".stoker.lock"
 _GENERATED_FILE = re.compile(r".+-[0-9a-f]{16}\.jsonl")
+PIECE, INDEX = "shards", "shard-index"
+"""Kinds whose entries are single files, in a folder of the kind's name."""
+_SINGLE_FILE = re.compile(r"[0-9a-f]{16}(\.partial)?")
 
 
 def cap_bytes() -> float:
@@ -64,7 +67,7 @@ def _in_use_until_exit(path: Path) -> BinaryIO:
 
 @dataclass(frozen=True)
 class Stored:
-    """An entry's folder, or a file of generated rows."""
+    """An entry's folder, or a file of generated rows or of shards."""
 
     path: Path
     kind: str
@@ -78,6 +81,14 @@ class Stored:
                 if self.kind == _GENERATED:
                     _flock(locks.enter_context(self.path.with_name(_GENERATED_LOCK).open("ab")), True)
                     self.path.unlink(missing_ok=True)
+                    return True
+                if self.kind in (PIECE, INDEX):
+                    # Under its builder's lock, as a file is there for a moment before it is in use.
+                    locks.enter_context(FileLock(lock := self.path.with_suffix(".lock"), timeout=0))
+                    locks.callback(lock.unlink, missing_ok=True)
+                    if sys.platform != "win32":
+                        _flock(locks.enter_context(self.path.open("r+b")), True)
+                    self.path.unlink()
                     return True
                 locks.enter_context(FileLock(lock := self.path.with_suffix(".lock"), timeout=0))
                 files = _own_files(self.path)  # again, as a build may have ended since the listing
@@ -125,11 +136,15 @@ def stored_entries(cache: Path, kinds: Collection[str]) -> list[Stored]:
             if not path.is_symlink():
                 used_at = (path if path.exists() else path.with_suffix(".lock")).stat().st_mtime
                 entries.append(Stored(path, kind, sum(f.stat().st_size for f in files), used_at))
+    for kind in (PIECE, INDEX):
+        for path in (path for path in (cache / kind).glob("*") if _SINGLE_FILE.fullmatch(path.name)):
+            with contextlib.suppress(OSError):
+                entries.append(Stored(path, kind, (found := path.stat()).st_size, found.st_mtime))
     return sorted(entries, key=lambda entry: entry.used_at)
 
 
 def evict(entries: list[Stored], most_bytes: float) -> None:
     excess = sum(entry.size_bytes for entry in entries) - most_bytes
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: entry.kind == INDEX):  # small, and dear to make again
         if excess > 0 and entry.remove():
             excess -= entry.size_bytes

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from stoker.engine.data.hugging_face import rows_at_once
 from stoker.engine.data.micro_batches import (
     Limits,
     split_by_length,
@@ -17,10 +18,13 @@ from stoker.engine.data.micro_batches import (
     split_evenly,
     split_packed,
 )
-from stoker.engine.data.sampler import Indices, StepSampler
+from stoker.engine.data.permutation import Indices, permute
+from stoker.engine.data.sampler import Sample, StepSampler
 from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.data.shards import order
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.data.workers import NO_ROW, RowMarker, Workers
-from stoker.engine.task import Rows, Task
+from stoker.engine.task import Rows, Task, shards_of
 from stoker.errors import StokerError, listing
 
 # Validation rows are sorted by length this many batches at a time.
@@ -94,7 +98,7 @@ class Assembler:
             name, indices, seed = sample.task, sample.rows, derive(self.seed, job.step)
             # Every rank takes all of a batch that may not be split. Total and weight grow alike, and cancel.
             whole = self.tasks[name].split is False or (self.coupled and len(indices) < 2 * self.ranks)
-            positions = np.arange(len(indices)) if whole else np.arange(self.rank, len(indices), self.ranks)
+            positions, lanes = self._share(sample, seed, *((0, 1) if whole else (self.rank, self.ranks)))
         else:
             name, seed, whole = job.task, derive(self.seed, "val", job.task, job.start), False
             indices = np.arange(job.start, job.stop) if job.start < job.stop else np.arange(1)
@@ -106,9 +110,32 @@ class Assembler:
         source = task.rows if isinstance(job, TrainJob) else task.val
         assert source is not None
         part = _JobRows(name, task, source, indices[positions], positions.tolist(), seed, job, self.coupled)
+        if not isinstance(source, Shards):
+            read = rows_at_once(source, part.indices.tolist())
+        elif isinstance(job, TrainJob):
+            read = source.reader.training_rows(
+                self.sampler.lanes[name], sample.epoch, sample.batch, part.indices, lanes
+            )
+        else:
+            read = source.reader.neighbouring_rows(part.indices)
         tensors = _plain_tensors(source, part.indices) if part.untouched else None
-        micro_batches, tokens = part.gather(*tensors) if tensors else part.fetch(marker)
+        micro_batches, tokens = part.gather(*tensors) if tensors else part.fetch(marker, read)
         return RankBatch(micro_batches, 0 if is_filler or (whole and self.rank) else tokens, is_filler)
+
+    def _share(self, sample: Sample, seed: int, rank: int, ranks: int) -> tuple[Indices, list[int]]:
+        """A rank's positions in the batch and, of shards, the lanes that they draw on."""
+        rows = len(sample.rows)
+        if (lanes := self.sampler.lanes.get(sample.task)) is None:
+            return np.arange(rank, rows, ranks), []
+        # Neighbours in the batch come from one part of the data. Rows that affect each other's loss in a
+        # micro-batch or on a rank have to be a fair sample, though each rank then fetches from all lanes.
+        if sample.task in self.sampler.scored_by_rank or (
+            self.coupled and self.tasks[sample.task].splits_into_micro_batches
+        ):
+            positions = np.arange(rank, rows, ranks)
+            return permute(positions, rows, seed) if self.coupled else positions, lanes.of_rank(0, 1)
+        own = order.part(rows, rank, ranks)
+        return np.arange(own.start, own.stop), lanes.of_rank(rank, ranks)
 
 
 @dataclass(frozen=True)
@@ -142,13 +169,16 @@ class _JobRows:
             micro_batches.append(self._micro_batch(batch, group))
         return micro_batches, 0
 
-    def fetch(self, marker: RowMarker) -> tuple[list[MicroBatch], int]:
+    def fetch(self, marker: RowMarker, read: list[Any] | None) -> tuple[list[MicroBatch], int]:
+        """`read` has the rows, if they came all at once and without any code of the user's."""
         rows, lengths = [], []
-        for index, position in zip(self.indices.tolist(), self.positions, strict=True):
+        may_draw = read is None or self.augments or self.task.length is not None
+        for member, (index, position) in enumerate(zip(self.indices.tolist(), self.positions, strict=True)):
             marker[0] = index
-            seed_all(row_seed(self.seed, position))
+            if may_draw:
+                seed_all(row_seed(self.seed, position))
             try:
-                row = self.source[index]
+                row = self.source[index] if read is None else read[member]
                 if self.task.augment is not None and self.augments:
                     row = self.task.augment(row)
                 if self.task.length is not None:
@@ -236,6 +266,9 @@ class Batches:
         )
         rows = len(task.val)
         starts = (first + rank * size for first in range(0, rows, size * ranks))
+        if isinstance(task.val, Shards):  # one stretch for each rank, which then fetches only that
+            share = -(-rows // (size * ranks)) * size
+            starts = (rank * share + first for first in range(0, share, size))
         return self._workers.map(ValJob(name, min(at, rows), min(at + size, rows), limits) for at in starts)
 
     def drain(self) -> None:
@@ -245,3 +278,5 @@ class Batches:
 
     def close(self) -> None:
         self._workers.close()
+        for shards in shards_of(self.assembler.tasks):
+            shards.close()

@@ -7,7 +7,7 @@ import torch
 from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.resume.identity import MENDED_ADVICE, data_differences, describe_data
 from stoker.engine.run import Run
-from stoker.engine.task import Task
+from stoker.engine.task import Task, shards_of
 from stoker.errors import InputError, StokerError
 
 
@@ -19,6 +19,13 @@ def save_stage_entry(run: Run) -> None:
 
 
 def tasks_of_stage(run: Run) -> dict[str, Task]:
+    tasks = _given_or_derived(run)
+    for shards in shards_of(tasks):  # only the first rank has indexed them
+        shards.use(run.ranks.on_first(lambda: shards.index.shards))  # noqa: B023
+    return tasks
+
+
+def _given_or_derived(run: Run) -> dict[str, Task]:
     stage, state = run.stage, run.state
     if not callable(stage.task):
         return stage.named(stage.task)

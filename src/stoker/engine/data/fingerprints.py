@@ -16,8 +16,9 @@ import torch
 import xxhash
 from torch.utils.data import Subset, TensorDataset
 
-from stoker.engine.data.sampler import permute
+from stoker.engine.data.permutation import permute
 from stoker.engine.data.seeds import derive, seed_all
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.data.workers import RowMarker, Workers
 from stoker.engine.task import Rows
 from stoker.errors import warn
@@ -30,6 +31,8 @@ _DEEPEST = 8
 
 def fingerprint(rows: Rows, before: Mapping[str, Any] | None, workers: int) -> dict[str, Any]:
     """The count of `rows` and a digest of their content, taken the same way as it was `before`."""
+    if isinstance(rows, Shards):
+        return rows.describe(before or {})
     count = len(rows)
     if isinstance(own := getattr(rows, "fingerprint", None), str):
         return {"count": count, "content": own}
@@ -58,7 +61,8 @@ def _is_quick(rows: Rows) -> bool:
 
 def warn_if_unrepeatable(rows: Rows, augment: Callable[[Any], Any] | None, workers: int) -> bool:
     """Read a few rows twice, in one process and under the same seeds."""
-    indices = list(range(0, len(rows), -(-len(rows) // _ROWS_A_JOB)))
+    stride = 1 if isinstance(rows, Shards) else -(-len(rows) // _ROWS_A_JOB)
+    indices = list(range(0, len(rows), stride)[:_ROWS_A_JOB])
     with contextlib.closing(Workers(_Reader(rows, augment), min(workers, 1))) as readers:
         [digests] = readers.map([_Job(indices * 2)])
     differs = any(a != b and a and b for a, b in zip(digests, digests[len(indices) :], strict=False))

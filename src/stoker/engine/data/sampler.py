@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-from numpy.typing import NDArray
 
+from stoker.engine.data.permutation import SORTED_SHUFFLE_ROWS, Indices, permute
 from stoker.engine.data.seeds import derive
-from stoker.engine.task import Task
+from stoker.engine.data.shards.order import Lanes
+from stoker.engine.data.shards.source import Shards
+from stoker.engine.task import Rows, Task
 
-Indices = NDArray[np.int64]
-
-_SORTED_SHUFFLE_ROWS = 1 << 16
 _ROWS_A_BLOCK = 1 << 14
 _LONGEST_PERIOD = 100_000
 
@@ -25,6 +24,8 @@ class Sample:
     task: str
     rows: Indices
     epoch: int
+    batch: int
+    """Its number in the epoch."""
 
 
 class StepSampler:
@@ -39,11 +40,15 @@ class StepSampler:
         """If rows are `coupled` or a task refuses splitting, one row left over joins the last batch."""
         self._names = list(tasks)
         self._shuffles = [
-            _Shuffle(
-                len(task.rows), batch_size, derive(seed, name), coupled or not task.splits_into_micro_batches
+            _order_of(
+                task.rows, batch_size, derive(seed, name), coupled or not task.splits_into_micro_batches
             )
             for name, task in tasks.items()
         ]
+        self.lanes = {n: own for n, own in zip(tasks, self._shuffles, strict=True) if isinstance(own, Lanes)}
+        """The order of each task that reads shards."""
+        self.scored_by_rank = {name for name, task in tasks.items() if task.split == "ranks"}
+        """The tasks whose loss couples the rows of one rank."""
         sizes = [shuffle.steps_an_epoch for shuffle in self._shuffles]
         self.steps_an_epoch = sum(sizes)
         weights = [task.weight for task in tasks.values()]
@@ -71,7 +76,13 @@ class StepSampler:
         task = self._owner[position]
         shuffle = self._shuffles[task]
         epoch, batch = divmod(period * self._turns[task] + self._turn[position], shuffle.steps_an_epoch)
-        return Sample(self._names[task], shuffle.batch(epoch, batch), epoch)
+        return Sample(self._names[task], shuffle.batch(epoch, batch), epoch, batch)
+
+
+def _order_of(rows: Rows, batch_size: int, seed: int, coupled: bool) -> "Lanes | _Shuffle":
+    if isinstance(rows, Shards):
+        return Lanes(rows.index, rows.lanes, batch_size, seed, coupled)
+    return _Shuffle(len(rows), batch_size, seed, coupled)
 
 
 def _turns(weights: list[float]) -> list[int]:
@@ -94,7 +105,7 @@ class _Shuffle:
         self._rows, self._batch_size, self._seed = rows, batch_size, seed
         self._folds = coupled and rows > batch_size and rows % batch_size == 1
         self.steps_an_epoch = -(-rows // batch_size) - self._folds
-        whole = rows <= _SORTED_SHUFFLE_ROWS
+        whole = rows <= SORTED_SHUFFLE_ROWS
         self._batches_a_block = self.steps_an_epoch if whole else max(1, _ROWS_A_BLOCK // batch_size)
         self._held: tuple[int, int] | None = None
         self._block: Indices = np.empty(0, np.int64)
@@ -111,33 +122,3 @@ class _Shuffle:
             self._block = permute(positions, self._rows, derive(self._seed, epoch))
             self._held = epoch, block
         return self._block[within * self._batch_size : (within + 1) * self._batch_size]
-
-
-def permute(positions: Indices, rows: int, seed: int) -> Indices:
-    """The values at `positions` of a seeded permutation of range(rows).
-
-    It rests on no library's generator, so a stored run sees the same rows after any upgrade.
-    """
-    if rows <= _SORTED_SHUFFLE_ROWS:
-        return np.argsort(_mix(np.arange(rows, dtype=np.uint64), seed), kind="stable")[positions]
-    # A Feistel network permutes a range of 4^k numbers without storing it. Whatever lands beyond
-    # the rows goes through again, which keeps the map one to one.
-    half = np.uint64(((rows - 1).bit_length() + 1) // 2)
-    mask = np.uint64((1 << int(half)) - 1)
-    values = positions.astype(np.uint64)
-    pending = np.arange(len(values))
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
-        for turn in range(6):
-            left, right = right, left ^ (_mix(right, derive(seed, turn)) & mask)
-        values[pending] = (left << half) | right
-        pending = pending[values[pending] >= rows]
-    return values.astype(np.int64)
-
-
-def _mix(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
-    """The SplitMix64 hash."""
-    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stoker.engine.data.fingerprints import fingerprint, warn_if_unrepeatable
+from stoker.engine.data.shards.source import INDEX_KEY
 from stoker.engine.optim.external import describe_optimizer
 from stoker.engine.optim.parameters import only_training
 from stoker.engine.settings import Budget, Guard, Optim, Select
@@ -147,7 +148,8 @@ def _brief(value: object) -> str:
 def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Difference]:
     if isinstance(was, Mapping) and isinstance(now, Mapping):
         for name in {**was, **now}:
-            yield from differences(was.get(name, _ABSENT), now.get(name, _ABSENT), (*key, name))
+            if name != INDEX_KEY:
+                yield from differences(was.get(name, _ABSENT), now.get(name, _ABSENT), (*key, name))
     elif was != now:
         yield Difference(key, was, now)
 
