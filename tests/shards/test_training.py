@@ -8,8 +8,8 @@ import threading
 
 import pytest
 import torch
-from support import toy
-from support.processes import on_ranks
+from support import standin, toy
+from support.processes import on_ranks, succeed
 from support.shards import corpus, fit, noting, records, task, upload, write
 from torch import nn
 
@@ -20,9 +20,9 @@ from stoker.explain.checking import findings
 from stoker.explain.scripts import instead_of_fit
 
 
-def pause(tasks, out, steps=5, **arguments):
+def pause(tasks, out, steps=5, length=12, **arguments):
     with pytest.raises(Stopped):
-        fit(tasks, out, stop_after=f"{steps} steps", **arguments)
+        fit(tasks, out, length, stop_after=f"{steps} steps", **arguments)
 
 
 def test_a_run_ends_on_the_same_bits_whatever_the_workers_the_cache_and_the_place(tmp_path, s3, monkeypatch):
@@ -159,6 +159,19 @@ def test_ranks_see_the_same_rows_and_each_reads_only_its_own_shards(tmp_path):
     one, two = (toy.summary(tmp_path / name)["metrics"]["loss"] for name in ("one", "two"))
     assert one == pytest.approx(two, rel=1e-5)
     toy.assert_identical(tmp_path / "two", tmp_path / "resumed")
+
+
+def on_stand_in(folder):
+    standin.install()
+    tasks = task(pattern := corpus(folder / "data", rows=10), pattern)
+    fit(tasks, folder / "straight", 4, device=standin.NAME)
+    pause(tasks, folder / "paused", 2, length=4, device=standin.NAME)
+    fit(tasks, folder / "paused", 4, device=standin.NAME)
+
+
+def test_a_device_that_prefetches_resumes_on_the_same_bits(tmp_path):
+    succeed(on_stand_in, tmp_path)
+    toy.assert_identical(tmp_path / "paused", tmp_path / "straight")
 
 
 def test_batch_norm_sees_all_parts_of_the_data_in_each_micro_batch(tmp_path):

@@ -17,6 +17,7 @@ from stoker.decoding import decode_fields
 from stoker.engine.safety.stop import start_time
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError, suggest
+from stoker.inputs.patterns import joined, resolved
 from stoker.inputs.text import read_toml
 from stoker.kit.config import ENCODERS, TrainConfig
 from stoker.kit.launch import Launch
@@ -115,7 +116,7 @@ def _defaults(spec: RecipeSpec[TrainConfig, Any], arguments: list[str]) -> tuple
             raise InputError(f'{path}: unknown key "{key}". {suggest(key, known)}')
         runtime |= decode_fields(Runtime, {k: given.pop(k) for k in runtime_names if k in given}, str(path))
         for key, value in decode_fields(spec.config, given, str(path)).items():
-            values[key] = path.parent / value if isinstance(value, Path) else value
+            values[key] = joined(path.parent, value) if isinstance(value, Path) else value
             if key in ENCODERS and isinstance(value, str) and (path.parent / value / "config.json").exists():
                 values[key] = str(path.parent / value)
     if early.steps or early.budget:  # either flag replaces the file's length, of whichever kind
@@ -166,9 +167,9 @@ def _launch(
 ) -> None:
     given = {f"--{name}": path for name, path in settings.paths().items()}
     refuse_training_into_inputs(out, {"the training data": data, **given})
-    absolute = {name: path.resolve() for name, path in settings.paths().items()}
+    absolute = {name: resolved(path) for name, path in settings.paths().items()}
     command = {
-        "data": data.resolve(),
+        "data": resolved(data),
         "out": out.resolve(),
         "settings": dataclasses.asdict(settings) | absolute,
         "runtime": dataclasses.asdict(runtime),

@@ -8,6 +8,7 @@ from typing import Any
 from stoker.decoding import decode
 from stoker.engine.settings import Runtime
 from stoker.errors import InputError
+from stoker.inputs.patterns import is_pattern
 from stoker.kit.config import TrainConfig
 from stoker.kit.registry import find_recipe, recipes
 from stoker.runs.folder import RunFolder
@@ -16,7 +17,7 @@ from stoker.runs.folder import RunFolder
 def recorded_command(folder: RunFolder) -> tuple[TrainConfig, Path, Runtime]:
     """The settings, the training data and the runtime. --stop-after is not repeated."""
     settings, data = _settings_and_data(folder)
-    if not data.exists():
+    if not data.exists() and not is_pattern(data):
         raise InputError(
             f"{data} is gone. Repeat the train command with the data's new path, which resumes the run."
         )

@@ -5,7 +5,6 @@ import glob
 import io
 import os
 import posixpath
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.errors import InputError, StokerError, warn
+from stoker.inputs.patterns import BRACES, WILDCARD
 from stoker.runs.buckets import Bucket, Changed, NoSuchObject, Unreachable, is_url, shown
 
 T = TypeVar("T")
@@ -23,8 +23,6 @@ Cancel = threading.Event
 
 _PATIENCE_SECONDS = 15 * 60
 _LONGEST_PAUSE_SECONDS = 5.0
-_WILDCARD = re.compile(r"[*?\[]")
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 
 
 @dataclass(frozen=True)
@@ -128,12 +126,6 @@ def _local_file(path: str) -> File:
     return File(path, found.st_size, f"{found.st_mtime_ns}-{found.st_ctime_ns}")
 
 
-def is_pattern(place: str | os.PathLike[str]) -> bool:
-    """Whether it is a URL, or has wildcards or braces and is no file's own name."""
-    text = os.fspath(place)
-    return is_url(text) or (bool(_WILDCARD.search(text) or _BRACES.search(text)) and not Path(text).exists())
-
-
 @dataclass(frozen=True)
 class Pattern:
     folder: str
@@ -157,11 +149,11 @@ class Pattern:
 
 
 def _is_wild(text: str) -> bool:
-    return bool(_WILDCARD.search(text)) and (is_url(text) or not Path(text).exists())
+    return bool(WILDCARD.search(text)) and (is_url(text) or not Path(text).exists())
 
 
 def _without_braces(text: str) -> list[str]:
-    if not (found := _BRACES.search(text)) or (not is_url(text) and Path(text).exists()):
+    if not (found := BRACES.search(text)) or (not is_url(text) and Path(text).exists()):
         return [text]
     first, last, words = found.groups()
     fills = words.split(",") if words else [f"{n:0{len(first)}}" for n in range(int(first), int(last) + 1)]

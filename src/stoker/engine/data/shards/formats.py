@@ -1,12 +1,13 @@
 """Shards that are a stream of bytes, which may be compressed: text, JSON Lines and WebDataset tar."""
 
+import array
 import codecs
 import contextlib
 import io
 import json
 import re
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, Protocol
 
@@ -125,9 +126,10 @@ class _Lines:
 
     def __init__(self, file: File, data: bytes, lines_before: int, is_json: bool) -> None:
         self._file, self._lines_before, self._is_json = file, lines_before, is_json
-        self._lines = _split(data)
-        self._rows = _filled(self._lines)
-        self._lines = self._lines if len(self._lines) > len(self._rows) else self._rows
+        self._rows = _filled(lines := _split(data))
+        self._numbers: Sequence[int] = range(len(lines))
+        if len(self._rows) < len(lines):
+            self._numbers = array.array("I", (number for number, line in enumerate(lines) if line.strip()))
 
     def __getitem__(self, row: int) -> Row:
         text = self._rows[row].decode()
@@ -145,9 +147,7 @@ class _Lines:
         )
 
     def place(self, row: int) -> str:
-        if self._lines is not self._rows:
-            row = [number for number, line in enumerate(self._lines) if line.strip()][row]
-        return f"{self._file.place}, line {self._lines_before + row + 1}"
+        return f"{self._file.place}, line {self._lines_before + self._numbers[row] + 1}"
 
 
 def _members(file: File, tar: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarInfo]]:

@@ -38,7 +38,7 @@ class Reader:
     def __init__(self, files: Mapping[str, File], index: Index, block_bytes: int) -> None:
         self.process = os.getpid()
         self._files, self._index, self._block_bytes = files, index, block_bytes
-        self._formats = {name: Format.of(file) for name, file in files.items()}
+        self._formats = {name: Format.of(files[name]) for name in index.names}
         self._pool, self._cancel = ThreadPoolExecutor(THREADS), Cancel()
         self._feeds: weakref.WeakKeyDictionary[Lanes, _Feed] = weakref.WeakKeyDictionary()
         self._recent = _Feed()

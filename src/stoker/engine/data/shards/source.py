@@ -1,5 +1,6 @@
 """`Shards`: the rows of many files, as a task takes them."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,7 +60,9 @@ class Shards:
 
     def __iter__(self) -> Iterator[Row]:
         """In the order of the files."""
-        return map(self.__getitem__, range(len(self)))
+        for index in range(len(self)):
+            block, row = self.reader.locate(index, ahead=True)
+            yield block[row]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reader": None}
@@ -68,6 +71,14 @@ class Shards:
         """Where a row is, such as "a.jsonl, line 7"."""
         block, row = self.reader.locate(index)
         return block.place(row)
+
+    def file_by_file(self) -> Iterator[tuple[str, Iterator[tuple[str, Row]]]]:
+        """Each file's place, and its rows after their places. A file is indexed only once it is reached."""
+        for name, file in self.files.items():
+            index = Index(index_shards({name: file}, self._block_bytes, {}))
+            with contextlib.closing(Reader(self.files, index, self._block_bytes)) as reader:
+                located = (reader.locate(row, ahead=True) for row in range(index.rows))
+                yield file.place, ((block.place(row), block[row]) for block, row in located)
 
     @property
     def index(self) -> Index:

@@ -1,4 +1,4 @@
-"""From a source to its texts, one at a time: lines, table columns, nested fields and datasets."""
+"""From a source to its texts, one at a time: lines, table columns, nested fields, shards and datasets."""
 
 import contextlib
 import csv
@@ -10,6 +10,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from stoker.engine.public import Shards
 from stoker.errors import InputError, listing, suggest
 from stoker.inputs.cache import key_of
 from stoker.inputs.grids import DELIMITERS, column_key
@@ -28,7 +29,7 @@ _COLUMN_NAME = re.compile(r"([^\W\d][\w.-]*( [\w()-]+){0,2})?(?<!\.)")
 # So that a misspelt field is refused without reading all of a large file.
 _ROWS_TO_FIND_A_FIELD = 10_000
 
-Records = Iterable[tuple[int, Mapping[str, Any]]]
+Records = Iterable[tuple[int | str, Mapping[str, Any]]]
 _key = functools.lru_cache(maxsize=4096)(column_key)
 
 
@@ -54,9 +55,15 @@ class Reader:
     def cache_key(self) -> object:
         """Changes whenever `texts` could give something else. A dataset on the hub counts by its name."""
         source, path = self._source, Path(self._source.name)
+        if source.is_shards:
+            return [[*map(vars, self._shards.files.values())], source.fields, source.cap]
         local = source.path is not None or path.is_absolute()
         content = content_key(path, SUFFIXES | {".arrow"}) if local else source.dataset
         return [content, source.subset, source.split, source.fields, source.sheet, source.cap, self._encoding]
+
+    @functools.cached_property
+    def _shards(self) -> Shards:
+        return Shards(self._source.path or "")
 
     def notes(self) -> list[str]:
         """What the user should know about the reading so far."""
@@ -80,6 +87,10 @@ class Reader:
         source, files = self._source, 0
         if source.path is None:
             yield from self._picked(_dataset_records(source), source.name, "row")
+            return
+        if source.is_shards and not self._keep_blank:  # shards pass over blank lines
+            for name, records in self._shards.file_by_file():
+                yield from self._picked(records, name, unit=None)
             return
         for file in files_in(source.path, SUFFIXES, self._notes.append):
             files, self.file = files + 1, file.name
@@ -122,7 +133,8 @@ class Reader:
         finally:  # a cap may end the reading early
             self._notes += table.notes()
 
-    def _picked(self, records: Records, name: str, unit: str) -> Iterator[list[str]]:
+    def _picked(self, records: Records, name: str, unit: str | None) -> Iterator[list[str]]:
+        """Without a `unit`, each record comes after its place instead of its number."""
         paths = {field: [_key(part) for part in field.replace("[]", "").split(".")] for field in self._fields}
         offered: dict[str, None] = {}
         any_found, waiting = False, 0  # rows without the fields wait until one shows that the file has them
@@ -134,7 +146,7 @@ class Reader:
                     break
                 continue
             self.found.update(field for field, _ in found)
-            self.place = f"{name}, {unit} {number}"
+            self.place = f"{name}, {unit} {number}" if unit else str(number)
             texts = [_text(value, field, self.place) for field, value in found]
             if empty := waiting + (not any(texts)):
                 self._oddities[name, NO_TEXT] += empty

@@ -1,4 +1,4 @@
-"""What a corpus is made of: a file, a folder or an archive, or the sources that a TOML file lists."""
+"""What a corpus is made of: a file, a folder, an archive or shards, or the sources that a TOML file lists."""
 
 import dataclasses
 import math
@@ -7,13 +7,15 @@ from pathlib import Path
 
 from stoker.decoding import decode
 from stoker.errors import InputError
+from stoker.inputs.patterns import is_pattern, joined
 from stoker.inputs.text import read_toml
+from stoker.runs.buckets import shown
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path | None = None
-    """A file, a folder or an archive."""
+    """A file, a folder or an archive, or shards by a pattern or a URL."""
     dataset: str | None = None
     """A Hugging Face dataset, by name or folder."""
     subset: str | None = None
@@ -31,7 +33,11 @@ class Source:
 
     @property
     def name(self) -> str:
-        return str(self.path or self.dataset)
+        return shown(self.path) if self.path else str(self.dataset)
+
+    @property
+    def is_shards(self) -> bool:
+        return self.path is not None and (is_pattern(self.path) or self.path.suffix.lower() == ".zst")
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -46,7 +52,7 @@ class _Listing:
 def sources_of(path: Path, fields: tuple[str, ...], sheet: str | None = None) -> list[Source]:
     """`fields` and `sheet` are for the sources that name none."""
     if path.suffix.lower() != ".toml":
-        if str(path) != "-" and not path.exists():
+        if str(path) != "-" and not path.exists() and not is_pattern(path):
             raise InputError(
                 f"{path}: there is no such file or folder. "
                 'A Hugging Face dataset goes into a TOML file, as [[source]] and dataset = "NAME".'
@@ -78,6 +84,6 @@ def _located(source: Source, listing: Path, number: int) -> Source:
         return dataclasses.replace(source, dataset=str(folder.resolve())) if folder.is_dir() else source
     if source.subset is not None or source.split != Source.split:
         raise InputError(f"{place}: only a dataset has a subset and a split. Name the split's own file.")
-    if not (path := listing.parent / source.path.expanduser()).exists():
+    if not (path := joined(listing.parent, source.path.expanduser())).exists() and not is_pattern(path):
         raise InputError(f"{place}: there is no file or folder {path}. Paths start from the TOML file.")
     return dataclasses.replace(source, path=path)
