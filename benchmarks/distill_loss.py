@@ -26,10 +26,10 @@ from stoker.recipes.distill.model.relations import relation_loss
 from stoker.recipes.distill.model.teacher import load_teacher
 
 ROWS, TOKENS, STEPS = 16, 128, 8
-Loss = Callable[[Tensor, Tensor, Sequence[int], int], Tensor]
+Loss = Callable[[Tensor, Tensor, Sequence[int], int], tuple[Tensor, Tensor]]
 
 
-def plain_loss(student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
+def plain_loss(student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: int) -> tuple[Tensor, Tensor]:
     """The paper's formula on a padded batch, in fp32, with autograd's gradient."""
 
     def padded(values: Tensor) -> Tensor:
@@ -42,17 +42,18 @@ def plain_loss(student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: 
         scores = split @ split.mT / split.shape[-1] ** 0.5
         return scores.masked_fill(~real[:, :, None], -1e4).log_softmax(dim=-1)
 
-    total = 0
+    totals = []
     with torch.autocast(student.device.type, enabled=False):
         for ours, theirs in zip(student.unbind(1), teacher.unbind(1), strict=True):
             pairs = F.kl_div(log_relations(ours), log_relations(theirs), log_target=True, reduction="none")
-            total += (pairs.sum(dim=-1) * real).sum()
-    return total / (3 * heads)
+            totals.append((pairs.sum(dim=-1) * real).sum() / heads)
+    by_kind = torch.stack(totals)
+    return by_kind.mean(), by_kind
 
 
-def no_loss(student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
+def no_loss(student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: int) -> tuple[Tensor, Tensor]:
     """To time all the rest of a step."""
-    return student.float().square().mean()
+    return student.float().square().mean(), student.new_zeros(3)
 
 
 def step_seconds(function: Loss, config: Config) -> list[float]:
@@ -64,9 +65,9 @@ def step_seconds(function: Loss, config: Config) -> list[float]:
     ids = torch.from_numpy(vocabulary.teacher_ids).to(device.where)
     objective, starts = losses.Objective(teacher, ids, config.relation_heads, config.hidden_weight), []
 
-    def timed(student: Student, tokens: Tokens) -> stoker.Mean:
+    def timed(student: Student, tokens: Tokens, step: stoker.Step) -> stoker.Mean:
         starts.append(time.perf_counter())
-        return objective.loss(student, tokens)
+        return objective.loss(student, tokens, step)
 
     rows = list(np.random.default_rng(0).choice(vocabulary.ordinary, (ROWS, TOKENS)))
     task = stoker.Task(rows, timed, collate=Tokens.of, length=len, packed=True)
@@ -87,7 +88,7 @@ def megabytes(function: Loss, config: Config) -> tuple[float, float]:
 
     with profile(profile_memory=True) as profiled:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            value = function(student, teacher, [TOKENS] * ROWS, config.relation_heads)
+            value, _ = function(student, teacher, [TOKENS] * ROWS, config.relation_heads)
         value.backward()
     changes = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = itertools.accumulate(

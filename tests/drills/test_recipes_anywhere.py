@@ -12,6 +12,7 @@ from support.processes import on_ranks, succeed
 from support.toy import assert_identical, events, history, summary
 
 from benchmarks.commits.runs import DATA, RECIPES
+from stoker import Step
 from stoker.engine.data import workers
 from stoker.engine.optim import budget
 from stoker.nn.compiling import compiled
@@ -153,7 +154,9 @@ def test_a_compiled_loss_is_the_same_and_serves_other_shapes(tmp_path, monkeypat
         losses = task.loss, compiled(task.loss, backend=lambda graph, _: graphs.append(graph) or graph)
         for rows in (3, 5, 7):
             batch = task.collate([task.rows[number] for number in range(rows)])
-            totals = [torch.manual_seed(0) and loss(model.eval(), batch).total for loss in losses]
+            totals = [
+                torch.manual_seed(0) and loss(model.eval(), batch, Step(rows, 9)).total for loss in losses
+            ]
             torch.testing.assert_close(*totals, rtol=1e-4, atol=1e-4)
             assert len(graphs) == pieces
         raise Compared

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import accuracy_score, hamming_loss
 
+from stoker import Step
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data.schema import AnswerColumns, Schema
 from stoker.recipes.decide.model.losses import Loss
@@ -36,20 +38,28 @@ def test_each_term_is_its_plain_formula_times_its_weight():
         3 * F.mse_loss(SCORES.softmax(dim=1), SHARES),
         F.mse_loss(SCORES.softmax(dim=1) @ levels, SHARES @ levels) / levels.var(correction=0),
     ]
-    found = Loss(schema("score"), 1, 2, 3, 4)(SCORES, batch(SHARES), training=True)
+    found = Loss(schema("score"), 1, 2, 3, 4)(SCORES, batch(SHARES), step := Step(0, 1))
     assert found.value == pytest.approx(sum(weight * term for weight, term in enumerate(terms, 1)))
+    names = "cross_entropy", "soft_cross_entropy", "brier", "score_regression"
+    assert [step.terms[name].value for name in names] == pytest.approx([term.item() for term in terms])
+    Loss(schema())(SCORES, batch(torch.eye(3).repeat(2, 1)), step := Step(0, 1))
+    accuracy = accuracy_score([0, 1, 2] * 2, SCORES.argmax(dim=1))
+    assert (
+        {name: term.value for name, term in step.terms.items()} == {"accuracy": accuracy} != {"accuracy": 0}
+    )
 
 
 def test_several_answers_cost_their_binary_cross_entropy():
-    found = Loss(schema("several"), 1, 2)(SCORES, batch(SHARES), training=True)
+    found = Loss(schema("several"), 1, 2)(SCORES, batch(SHARES), step := Step(0, 1))
     hard, soft = (F.binary_cross_entropy_with_logits(SCORES, y) for y in ((SHARES >= 0.5).double(), SHARES))
     assert found.value == pytest.approx(hard + 2 * soft)
+    assert step.terms["choice_accuracy"].value == pytest.approx(1 - hamming_loss(SHARES >= 0.5, SCORES > 0))
 
 
 def test_a_set_costs_the_log_of_its_whole_probability():
     sets = batch(torch.tensor([[0.5, 0.0, 0.5]] * 6), any_of=True)
     expected = -SCORES.softmax(dim=1)[:, [0, 2]].sum(dim=1).log().mean()
-    assert Loss(schema())(SCORES, sets, training=True).value == pytest.approx(expected)
+    assert Loss(schema())(SCORES, sets).value == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +94,6 @@ def test_without_none_of_these_dropout_spares_the_answer_and_validation():
     rows, loss = batch(torch.eye(3).repeat(2, 1)), Loss(schema(), choice_dropout=0.9)
     assert torch.equal(loss.withhold(rows, torch.ones(6, 3).bool())[0], rows.soft_labels.bool())
     plain = F.cross_entropy(SCORES, rows.soft_labels.double())
-    assert loss(SCORES, rows, training=False).value == pytest.approx(plain)
+    assert loss(SCORES, rows).value == pytest.approx(plain)
     torch.manual_seed(0)
-    assert loss(SCORES, rows, training=True).value < plain
+    assert loss(SCORES, rows, Step(0, 1)).value < plain

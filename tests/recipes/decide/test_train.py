@@ -53,6 +53,7 @@ every_kind = pytest.mark.parametrize("kind", ["records", "bytes", "tuned", "froz
 def test_it_learns_and_the_saved_model_scores_as_the_summary_says(files, trained, tmp_path, kind):
     found = summary(trained(kind))
     assert found["metrics"]["accuracy"] >= 0.93
+    assert events(trained(kind), "train")[-1]["terms"]["accuracy"] > 0.8
     assert found["scored_on"] == {"split": "test", "rows": 100, "unit": "rows", "unknown_answers": 0}
     assert list(found["baselines"]) == [
         "gradient boosting" if kind == "records" else "TF-IDF with logistic regression"

@@ -17,6 +17,10 @@ from stoker.recipes.distill.model.relations import relation_loss
 from stoker.recipes.distill.model.teacher import load_teacher
 
 
+def total(*given):
+    return relation_loss(*given)[0]
+
+
 def by_the_paper(student, teacher, lengths, heads):
     """Row by row, so with no padding and no mask."""
 
@@ -26,8 +30,8 @@ def by_the_paper(student, teacher, lengths, heads):
         return scores.log_softmax(dim=-1)
 
     rows = zip(student.split(lengths), teacher.split(lengths), strict=True)
-    total = sum(F.kl_div(*map(log_relations, pair), log_target=True, reduction="sum") for pair in rows)
-    return total / (3 * heads)
+    summed = sum(F.kl_div(*map(log_relations, pair), log_target=True, reduction="sum") for pair in rows)
+    return summed / (student.shape[1] * heads)
 
 
 def sides(lengths, widths, size=1.0, dtype=torch.float64):
@@ -53,9 +57,12 @@ def test_loss_and_gradient_are_those_of_the_plain_formula(lengths, heads, head_w
     given = *sides(lengths, [heads * width for width in head_widths], size), lengths, heads
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(relations._CHUNK_PAIRS, "cpu", chunk)
-        found = with_gradient(relation_loss, *given)
+        found = with_gradient(total, *given)
         with torch.no_grad():
-            assert relation_loss(*given) == found[0]
+            value, by_kind = relation_loss(*given)
+    assert value == found[0]
+    each = [by_the_paper(given[0][:, [kind]], given[1][:, [kind]], lengths, heads) for kind in range(3)]
+    torch.testing.assert_close(by_kind, torch.stack(each), rtol=1e-9, atol=1e-9)
     torch.testing.assert_close(found, with_gradient(by_the_paper, *given), rtol=1e-9, atol=1e-9)
 
 
@@ -64,7 +71,7 @@ def test_half_precision_and_scores_beyond_its_range_do_no_harm(dtype):
     lengths = [3, 17, 9]
     student, teacher = sides(lengths, [8, 16], size=200.0, dtype=dtype)
     with torch.autocast("cpu", dtype=dtype):
-        value, gradient = with_gradient(relation_loss, student, teacher, lengths, 2)
+        value, gradient = with_gradient(total, student, teacher, lengths, 2)
     exact = student.detach().double().requires_grad_()
     expected, slope = with_gradient(by_the_paper, exact, teacher.double(), lengths, 2)
     assert value.item() == pytest.approx(expected.item(), rel=1e-4)

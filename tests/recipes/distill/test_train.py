@@ -195,7 +195,12 @@ def test_pure_minilmv2_learns_from_the_relations_alone_and_scores_the_test_texts
     flags = "--preset", "minilmv2", "--steps", 20, "--lr", 0.02, "--batch-size", 8, "--precision", "bf16"
     command(*arguments(*flags, "--test", files / "probe.csv"), "--out", tmp_path)
     first, *_, last = (event["metrics"] for event in events(tmp_path, "eval"))
-    assert last == {"loss": last["relation_loss"], "relation_loss": last["loss"]}
+    for logged in (last, events(tmp_path, "train")[-1]["terms"]):
+        kinds = [logged[f"{kind}_loss"] for kind in "qkv"]
+        assert "hidden_loss" not in logged and sum(kinds) / 3 == pytest.approx(
+            logged["relation_loss"], rel=0.01
+        )
+    assert last["loss"] == last["relation_loss"]
     assert last["loss"] < first["loss"]
     rows = len((files / "probe.csv").read_text(encoding="utf-8").splitlines()) - 1
     assert summary(tmp_path)["scored_on"] == {"split": "test", "rows": rows, "unit": "texts"}

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.metrics import mean_pinball_loss
 from support.commands import as_program, command, replayed
 from support.pages import Page
 from support.processes import Process
@@ -73,6 +74,25 @@ def test_the_saved_model_scores_as_the_summary_says_and_its_lines_give_those_sco
     forecast = stats.t(lines.nu, lines.mu, lines.scale)
     assert -forecast.logpdf(returns).mean() == pytest.approx(found["metrics"]["nll"], abs=1e-5)
     np.testing.assert_allclose([-line["0.01"] for line in lines["var"]], forecast.ppf(0.01), rtol=1e-4)
+
+
+def test_the_logged_nll_and_pinball_are_those_of_the_forecasts(run):
+    model, steps = stoker.load(run), 100 * np.log(PRICES).diff().to_numpy()
+    found = model.predict(PRICES[:817], since=PRICES.index[699], head="quantile", samples=200)
+    lines, logged = pd.DataFrame(found), summary(run)["stages"][0]["metrics"]
+    rows = PRICES.index.get_indexer(pd.to_datetime(lines.origin)) + lines.step
+    returns, quantiles = (
+        steps[rows, PRICES.columns.get_indexer(lines.asset)],
+        pd.DataFrame([*lines.quantiles]),
+    )
+    pinball = [mean_pinball_loss(returns, quantiles[level], alpha=float(level)) for level in quantiles]
+    nll = -stats.t(lines.nu, lines.mu, lines.scale).logpdf(returns).mean()
+    assert (logged["nll"], logged["pinball"]) == pytest.approx((nll, np.mean(pinball)), rel=1e-4)
+    first, *_, last = events(run, "train")
+    assert [*first["terms"]] == ["nll", "pinball", "volatility_loss"]
+    assert last["loss"] == pytest.approx(
+        (last["terms"]["path_nll"] + last["terms"]["first_step_nll"]) / 2, abs=1e-6
+    )
 
 
 def test_paused_in_one_stage_and_killed_in_the_other_the_recipe_gives_an_identical_model(data, run, tmp_path):

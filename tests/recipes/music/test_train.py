@@ -8,11 +8,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from support.commands import as_program, command, replayed
 from support.pages import Page
 from support.processes import Process
 from support.songs import write_midi, write_tune
 from support.toy import assert_identical, checkpoints, events, summary
+from torch.distributions import Normal, kl_divergence
 
 import stoker
 from stoker.kit.exporting import export
@@ -21,12 +23,14 @@ from stoker.kit.parent import Parent
 from stoker.recipes.music.config import PRESETS, Config
 from stoker.recipes.music.data.keys import parse_key
 from stoker.recipes.music.data.midi import read_song
+from stoker.recipes.music.data.phrases import END, Phrase, collate
 from stoker.recipes.music.data.prepare import Piece
 from stoker.recipes.music.data.sequences import collate_slots
 from stoker.recipes.music.data.song import Meter, Track, transposed
 from stoker.recipes.music.data.splits import prepare
 from stoker.recipes.music.model.generation import Request, _Draft, compose
 from stoker.recipes.music.model.latents import repertoire_of
+from stoker.recipes.music.model.losses import Reconstruction, prior_loss
 from stoker.recipes.music.model.network import Composer
 from stoker.recipes.music.train import _take_over
 from stoker.runs.model_folder import open_model
@@ -125,6 +129,32 @@ def test_generation_shows_the_prior_what_training_does(run, songs, monkeypatch):
     with torch.no_grad():
         whole = model.prior(collate_slots([_Draft(model, request).slots]))
     torch.testing.assert_close(torch.stack(seen)[:25], whole[:25], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_the_logged_terms_are_torchs_and_add_up_to_the_loss(run, songs):
+    model, piece, step = stoker.load(run)._model, Piece.of(read(songs / "quick" / "1.mid")), stoker.Step(0, 1)
+    ticks = torch.tensor([96, 96, 72])
+    bars = model.decoder.decode(torch.eye(64)[:3], ticks, 0 * ticks)
+    batch = collate([Phrase(notes, int(length), 0) for notes, length in zip(bars, ticks, strict=True)])
+    slots = collate_slots(
+        [_Draft(model, Request(model.setup.repertoire.template(piece), 1, piece.song)).slots]
+    )
+    Reconstruction(mean_notes=2, smoothing=0, kl_weight=0)(model, batch, step)
+    prior_loss(model, slots, step)
+    (mean, log_variance), is_note = model.encoder(batch), batch.events[:, 0] != END
+    pairs = zip(model.decoder(mean, batch), batch.events.T, strict=True)
+    first, *notes = (F.cross_entropy(logits, true, reduction="none") for logits, true in pairs)
+    expected = {
+        "reconstruction": (first.sum() + (notes[0] + notes[1] + notes[2] / 4)[is_note].sum()) / (3 * 9),
+        "kl": kl_divergence(Normal(mean, (log_variance / 2).exp()), Normal(0, 1)).mean(),
+        "kind_loss": F.cross_entropy(model.prior.kinds(model.prior(slots))[:, 0], slots.kinds[:, 0]),
+    }
+    for name, value in expected.items():
+        assert step.terms[name].value == pytest.approx(value.item(), rel=1e-4)
+    for stage, weights in (("vae", [1, 0.01]), ("prior", [1, 0.25])):
+        *_, last = (event for event in events(run, "train") if event["stage"] == stage)
+        assert last["loss"] == pytest.approx(np.dot(weights, [*last["terms"].values()]), rel=1e-5)
 
 
 def test_the_prior_is_told_the_meter_the_tempo_and_the_density(run):

@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 import pandas
 import pytest
 import torch
+from sklearn.metrics import precision_recall_fscore_support
 from support.commands import as_program, command, replayed, write_jsonl
 from support.encoders import tiny_bert, tiny_deberta
 from support.pages import Page
@@ -18,7 +19,7 @@ from tokenizers import Tokenizer
 import stoker
 from stoker.recipes.tag import demo
 from stoker.recipes.tag.config import Config
-from stoker.recipes.tag.train import class_weights
+from stoker.recipes.tag.train import class_weights, log_tags
 
 PLAIN = ["we", "like", "to", "read", "about", "things", "every", "day", "서울", "😀"]
 LINKED = ["rust book", "cargo", "go blog post"]
@@ -81,6 +82,7 @@ every_kind = pytest.mark.parametrize("kind", ["bert", "deberta", "fresh"])
 def test_it_learns_and_the_saved_model_scores_as_the_summary_says(files, trained, tmp_path, kind):
     found = summary(trained(kind))
     assert found["metrics"]["span_f1"] > 0.9
+    assert events(trained(kind), "train")[-1]["terms"]["tag_recall"] > 0.8
     assert found["baselines"]["dictionary"]["span_f1"] == 1
     assert (found["scored_on"]["rows"], found["scored_on"]["spans"]) == (8, 32)
     shutil.copytree(trained(kind) / "model", tmp_path / "moved")
@@ -242,6 +244,13 @@ def test_pretokenised_windows_train_with_several_labels(files, tmp_path):
         ("cargo", "tool"),
     ]
     assert len(command("predict", tmp_path / "run", tmp_path / "a.jsonl").lines) == 200
+
+
+def test_the_logged_precision_and_recall_are_scikit_learns():
+    found, true = torch.randint(5, (2, 200), generator=torch.Generator().manual_seed(0))
+    log_tags(step := stoker.Step(0, 1), found, true)
+    expected = precision_recall_fscore_support(true, found, labels=[1, 2, 3, 4], average="micro")[:2]
+    assert (step.terms["tag_precision"].value, step.terms["tag_recall"].value) == pytest.approx(expected)
 
 
 def test_class_weights_come_from_the_flag_or_from_the_data():

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.engine.public import Mean, Optim, Result, Select, Stage, Task
+from stoker.engine.public import Mean, Optim, Result, Select, Stage, Step, Task
 from stoker.errors import InputError, Say
 from stoker.inputs.cache import Ragged
 from stoker.kit.launch import Launch
@@ -129,13 +129,13 @@ class _Objective:
         assert logits is not None
         return logits
 
-    def loss(self, model: Decider, batch: Batch) -> Mean:
-        return self._loss(self._logits(model, batch), batch, training=True)
+    def loss(self, model: Decider, batch: Batch, step: Step) -> Mean:
+        return self._loss(self._logits(model, batch), batch, step)
 
     def score(self, model: Decider, batch: Batch) -> dict[str, Mean | Tensor]:
         logits, lexical = self._logits(model, batch), None if self.words else model.lexical(self.name, batch)
         outputs = {name: getattr(batch, name) for name in ("offered", "soft_labels", "acceptable", "any_of")}
-        outputs |= {"loss": self._loss(logits, batch, training=False), "logits": logits}
+        outputs |= {"loss": self._loss(logits, batch), "logits": logits}
         return outputs | ({} if lexical is None else {"lexical": lexical})
 
     def summarize(self, outputs: dict[str, Tensor]) -> dict[str, float]:

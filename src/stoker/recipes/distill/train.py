@@ -71,7 +71,6 @@ def train(config: Config, launch: Launch) -> Result:
         length=len,
         packed=True,
         augment=noise if config.noise else None,
-        score=objective.score,
         place=rows.place,
     )
     compare = Comparison(objective, vocabulary, windower, final, probe, undistilled, launch.scoring_device())

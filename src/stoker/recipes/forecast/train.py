@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from stoker.engine.public import Mean, Optim, Result, Select, Stage, Task
+from stoker.engine.public import Mean, Optim, Result, Select, Stage, Step, Task
 from stoker.errors import listing
 from stoker.kit.launch import Launch
 from stoker.kit.stored import write_setup
@@ -120,7 +120,7 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
         indices, assets = np.nonzero(history.scorable(origins))
         return TensorDataset(torch.from_numpy(origins[indices]), torch.from_numpy(assets))
 
-    def score(model: Forecaster, batch: list[Tensor]) -> dict[str, Mean]:
+    def loss(model: Forecaster, batch: list[Tensor], step: Step) -> Mean:
         rows, assets = batch
         # Some windows are shown without their market, so that the model can also forecast a lone asset.
         alone = torch.rand(len(rows), device=rows.device) < _NO_MARKET_FRACTION * model.marginals.training
@@ -133,11 +133,12 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
         counts = known.sum(1)
         realised = (targets.square().sum(1) / counts + 0.01).log() / 2
         volatility = ((found.log_volatility - realised).square() * counts).sum()
-        return {
-            "loss": Mean(nll + pinball.sum() + config.volatility_weight * volatility, counts.sum()),
-            "nll": Mean(nll + (unit.log() * known).sum(), counts.sum()),
-            "pinball": Mean((pinball * unit).sum(), counts.sum()),
-        }
+        count = counts.sum()
+        # These two in the units of the returns, as in the summary.
+        step.log("nll", Mean(nll + (unit.log() * known).sum(), count))
+        step.log("pinball", Mean((pinball * unit).sum(), count))
+        step.log("volatility_loss", Mean(volatility, count))
+        return Mean(nll + pinball.sum() + config.volatility_weight * volatility, count)
 
     def place(index: int) -> str:
         row, asset = map(int, rows[index])
@@ -145,7 +146,7 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
 
     rows = windows(splits["train"])
     held_out = windows(thinned(splits["val"], _MAX_VAL_WINDOWS // len(history.panel.assets)))
-    task = Task(rows, lambda model, batch: score(model, batch)["loss"], held_out, score=score, place=place)
+    task = Task(rows, loss, held_out, place=place)
     batch_size = config.batch_size or _BATCH_SIZE
     # Also the most under a budget, as more would only overfit.
     steps = config.stage_steps(min(_EPOCHS * len(rows) / batch_size, _MAX_STEPS), _MIN_STEPS)
@@ -162,7 +163,7 @@ def _marginal_stage(history: History, splits: Splits, config: Config) -> Stage:
     )
 
 
-def copula_loss(model: Forecaster, batch: list[Tensor]) -> Mean:
+def copula_loss(model: Forecaster, batch: list[Tensor], step: Step) -> Mean:
     """The copula's NLL per value: the mean of the whole path's and its first step's.
 
     A path has one chi-square mixing variable, so fitting paths alone would underweight one-day tails.
@@ -172,6 +173,8 @@ def copula_loss(model: Forecaster, batch: list[Tensor]) -> Mean:
         copula, known, z = (model.copula(hidden, components, present), ~z.isnan(), z.nan_to_num())
         first = copula.part(slice(None), steps=1).log_density(z[..., :1], known[..., :1])
         whole = copula.log_density(z, known)
+    step.log("path_nll", Mean(-whole.sum(), known.sum()))
+    step.log("first_step_nll", Mean(-model.horizon * first.sum(), known.sum()))
     return Mean(-(whole + model.horizon * first).sum() / 2, known.sum())
 
 

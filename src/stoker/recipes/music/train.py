@@ -121,8 +121,8 @@ def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
     variational = dataclasses.replace(plain, kl_weight=KL_WEIGHT)
     stages = (
         ("infilling", task(infilling_loss), config.lr, ["encoder", "infilling"]),
-        ("autoencoder", task(plain, score=plain.score), config.lr, ["encoder", "decoder"]),
-        ("vae", task(variational, score=variational.score), config.lr / 10, ["encoder", "decoder"]),
+        ("autoencoder", task(plain), config.lr, ["encoder", "decoder"]),
+        ("vae", task(variational), config.lr / 10, ["encoder", "decoder"]),
     )
     return [
         Stage(

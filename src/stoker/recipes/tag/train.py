@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.engine.public import Device, Mean, Optim, Result, Select, Stage, Task
+from stoker.engine.public import Device, Mean, Optim, Result, Select, Stage, Step, Task
 from stoker.errors import InputError, Say, suggest
 from stoker.inputs.names import folded
 from stoker.kit.launch import Launch
@@ -125,6 +125,13 @@ def class_weights(counts: Tensor, labels: list[str], config: Config) -> Tensor:
     return torch.tensor([given.get("o", 1.0), *own])
 
 
+def log_tags(step: Step, found: Tensor, true: Tensor) -> None:
+    """Of the tags other than O, which is tag 0 and so common that accuracy would say little."""
+    right = ((found == true) & (true > 0)).sum()
+    step.log("tag_precision", Mean(right, (found > 0).sum()))
+    step.log("tag_recall", Mean(right, (true > 0).sum()))
+
+
 def _stage(
     model: Tagger,
     corpus: Corpus,
@@ -138,6 +145,11 @@ def _stage(
             logits, batch.tags, on_device, reduction="sum", label_smoothing=config.label_smoothing
         )
         return Mean(total, on_device[batch.tags].sum())
+
+    def loss(model: Tagger, batch: Batch, step: Step) -> Mean:
+        logits = model(batch)
+        log_tags(step, logits.argmax(dim=1), batch.tags)
+        return cross_entropy(logits, batch)
 
     def score(model: Tagger, batch: Batch) -> dict[str, Mean | Tensor]:
         logits = model(batch)
@@ -157,7 +169,7 @@ def _stage(
     rows, held_out = (Windows(data[name], corpus.splits[name].fingerprint) for name in ("train", "val"))
     task = Task(
         rows,
-        lambda model, batch: cross_entropy(model(batch), batch),
+        loss,
         held_out,
         collate=collate,
         length=length,

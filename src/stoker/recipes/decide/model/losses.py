@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.engine.public import Mean
+from stoker.engine.public import Mean, Step
 from stoker.inputs.cache import Arrays
 from stoker.recipes.decide.config import TaskConfig
 from stoker.recipes.decide.data.batches import Batch
@@ -38,14 +38,15 @@ class Loss:
         dropout = _DROPOUT_WITH_NONE * bool(schema.none) if dropout is None else dropout
         return cls(schema, hard or 0, soft or 0, config.brier, config.score_regression, dropout)
 
-    def __call__(self, logits: Tensor, batch: Batch, training: bool) -> Mean:
+    def __call__(self, logits: Tensor, batch: Batch, step: Step | None = None) -> Mean:
+        """With a `step`, this is training: choices are dropped, and terms are logged."""
         targets = batch.offered, batch.soft_labels, batch.acceptable
-        if training and self.choice_dropout:
+        if step and self.choice_dropout:
             targets = self.withhold(batch, torch.rand_like(batch.soft_labels) < self.choice_dropout)
         rows = (
-            self._multi_label(logits, *targets[:2])
+            self._multi_label(logits, *targets[:2], step)
             if self.schema.kind == "several"
-            else self._single_label(logits, *targets)
+            else self._single_label(logits, *targets, step)
         )
         return Mean(rows.sum(), len(rows))
 
@@ -72,23 +73,32 @@ class Loss:
         return batch.offered & kept, soft_labels, acceptable | (is_none & nothing_left)
 
     def _single_label(
-        self, logits: Tensor, offered: Tensor, soft_labels: Tensor, acceptable: Tensor
+        self, logits: Tensor, offered: Tensor, soft_labels: Tensor, acceptable: Tensor, step: Step | None
     ) -> Tensor:
         log_p = logits.masked_fill(~offered, _MASKED).log_softmax(dim=1)
-        rows = logits.new_zeros(len(logits))
+        terms = {}
         if self.cross_entropy:
-            rows = rows - self.cross_entropy * log_p.masked_fill(~acceptable, _MASKED).logsumexp(dim=1)
+            terms["cross_entropy"] = -log_p.masked_fill(~acceptable, _MASKED).logsumexp(dim=1)
         if self.soft_cross_entropy:
-            rows = rows - self.soft_cross_entropy * (soft_labels * log_p).sum(dim=1)
+            terms["soft_cross_entropy"] = -(soft_labels * log_p).sum(dim=1)
         if self.brier:
-            rows = rows + self.brier * (log_p.exp() - soft_labels).square().sum(dim=1)
+            terms["brier"] = (log_p.exp() - soft_labels).square().sum(dim=1)
         if self.score_regression:
             # In units of the levels' own deviation, so that one weight suits stars and percentages alike.
             levels = logits.new_tensor(self.schema.levels) / float(np.std(self.schema.levels) or 1)
-            rows = rows + self.score_regression * ((log_p.exp() - soft_labels) * levels).sum(dim=1).square()
-        return rows
+            terms["score_regression"] = ((log_p.exp() - soft_labels) * levels).sum(dim=1).square()
+        if step:
+            accuracy = acceptable.gather(1, log_p.argmax(dim=1, keepdim=True))
+            for name, rows in {"accuracy": accuracy, **(terms if len(terms) > 1 else {})}.items():
+                step.log(name, Mean(rows.sum(), len(rows)))
+        return sum(
+            (getattr(self, name) * rows for name, rows in terms.items()), logits.new_zeros(len(logits))
+        )
 
-    def _multi_label(self, logits: Tensor, offered: Tensor, soft_labels: Tensor) -> Tensor:
+    def _multi_label(self, logits: Tensor, offered: Tensor, soft_labels: Tensor, step: Step | None) -> Tensor:
+        if step:
+            right = ((logits > 0) == (soft_labels >= 0.5)) & offered
+            step.log("choice_accuracy", Mean(right.sum(), offered.sum()))
         target = self.cross_entropy * (soft_labels >= 0.5) + self.soft_cross_entropy * soft_labels
         terms = (self.cross_entropy + self.soft_cross_entropy) * F.softplus(logits) - target * logits
         terms = terms + self.brier * (logits.sigmoid() - soft_labels).square()

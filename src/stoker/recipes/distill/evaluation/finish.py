@@ -106,7 +106,7 @@ class Comparison:
             theirs = self.objective.teacher_view(tokens)
             for name, view in ({"teacher": theirs} | {n: one(tokens) for n, one in students.items()}).items():
                 sides = view.projections, theirs.projections
-                totals[name] += relation_loss(*sides, tokens.lengths, self.objective.relation_heads).item()
+                totals[name] += relation_loss(*sides, tokens.lengths, self.objective.relation_heads)[0].item()
         return {name: total / sum(map(len, self.held_out.windows)) for name, total in totals.items()}
 
     def _vocabulary_facts(self) -> tuple[dict[str, Any], str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.engine.public import Mean
+from stoker.engine.public import Mean, Step
 from stoker.nn.compiling import uncompiled
 from stoker.nn.packing import Tokens
 from stoker.recipes.distill.model.network import Student
@@ -26,20 +26,19 @@ class Objective:
         return self.teacher.view(replace(tokens, ids=self.teacher_ids[tokens.ids]), self.hidden_weight > 0)
 
     @uncompiled
-    def _relations(self, ours: View, theirs: View, tokens: Tokens) -> Tensor:
+    def _relations(self, ours: View, theirs: View, tokens: Tokens) -> tuple[Tensor, Tensor]:
         return relation_loss(ours.projections, theirs.projections, tokens.lengths, self.relation_heads)
 
-    def loss(self, student: Student, tokens: Tokens) -> Mean:
-        return self.score(student, tokens)["loss"]
-
-    def score(self, student: Student, tokens: Tokens) -> dict[str, Mean]:
+    def loss(self, student: Student, tokens: Tokens, step: Step) -> Mean:
         theirs, ours, count = self.teacher_view(tokens), student(tokens), len(tokens.ids)
-        relations = self._relations(ours, theirs, tokens)
-        totals = {"loss": relations, "relation_loss": relations}
+        total, (q, k, v) = self._relations(ours, theirs, tokens)
+        terms = {"relation_loss": total}
         if theirs.states is not None and ours.states is not None:
-            totals["hidden_loss"] = hidden_loss(ours.states, student.targets(theirs.states).float(), tokens)
-            totals["loss"] = relations + self.hidden_weight * totals["hidden_loss"]
-        return {name: Mean(total, count) for name, total in totals.items()}
+            terms["hidden_loss"] = hidden_loss(ours.states, student.targets(theirs.states).float(), tokens)
+            total = total + self.hidden_weight * terms["hidden_loss"]
+        for name, term in {**terms, "q_loss": q, "k_loss": k, "v_loss": v}.items():
+            step.log(name, Mean(term, count))
+        return Mean(total, count)
 
 
 def hidden_loss(states: Tensor, targets: Tensor, tokens: Tokens) -> Tensor:

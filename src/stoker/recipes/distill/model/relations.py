@@ -26,10 +26,13 @@ _PAIR_COST = 16
 _MASKED = -1e4
 
 
-def relation_loss(student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
-    """KL(teacher ‖ student), summed over the tokens, and averaged over the heads and the kinds.
+def relation_loss(
+    student: Tensor, teacher: Tensor, lengths: Sequence[int], heads: int
+) -> tuple[Tensor, Tensor]:
+    """KL(teacher ‖ student), summed over the tokens, and averaged over the heads and the kinds; and that of
+    each kind, which has no gradient.
 
-    Both are [token, kind, width], with rows of `lengths` end to end. Their widths may differ.
+    Both models' are [token, kind, width], with rows of `lengths` end to end. Their widths may differ.
     """
     with_gradient = student.requires_grad and torch.is_grad_enabled()
     with torch.autocast(student.device.type, enabled=False):
@@ -45,20 +48,21 @@ class _Relations(torch.autograd.Function):
         lengths: Sequence[int],
         heads: int,
         with_gradient: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         device, (tokens, kinds, width) = student.device, student.shape
         exact = torch.promote_types(student.dtype, torch.float32)
-        bits = student.new_zeros((), dtype=exact)
+        bits, by_kind = student.new_zeros((), dtype=exact), student.new_zeros(kinds, dtype=exact)
         gradient = student.new_empty(tokens + 1, kinds * width, dtype=exact)  # the last is for padding
         for group in group_rows(np.array(lengths), device, _LENGTH_MULTIPLE, _PAIR_COST):
             length, real = group.mask.shape[1], to_device(torch.from_numpy(group.mask), device)
             indices = to_device(torch.from_numpy(group.indices), device)
             ours, theirs = (_by_head(side, indices, real.to(exact), heads) for side in (student, teacher))
-            slopes = torch.empty_like(ours)
-            parts = ours, theirs, _mask(group, kinds * heads, ours), slopes
+            slopes, by_head = torch.empty_like(ours), ours.new_empty(len(ours))
+            parts = ours, theirs, _mask(group, kinds * heads, ours), by_head, slopes
             size = max(1, _CHUNK_PAIRS.get(device.type, _CHUNK_PAIRS_ELSEWHERE) // length**2)
-            for own, taught, mask, slope in zip(*(part.split(size) for part in parts), strict=True):
-                bits += _divergence(own, taught, mask, slope if with_gradient else None)
+            for own, taught, mask, each, slope in zip(*(part.split(size) for part in parts), strict=True):
+                bits += _divergence(own, taught, mask, each, slope if with_gradient else None)
+            by_kind += by_head.view(-1, kinds, heads).sum(dim=(0, 2))
             if with_gradient:
                 by_token = slopes.view(len(real), -1, length).mT.flatten(0, 1)
                 gradient.index_copy_(0, indices.where(real, tokens).flatten(), by_token)
@@ -66,10 +70,11 @@ class _Relations(torch.autograd.Function):
         if with_gradient:
             gradient = gradient[:tokens].view(student.shape)
             context.save_for_backward(gradient.mul_(-nats * _scale(width // heads)))
-        return bits * nats
+        context.mark_non_differentiable(by_kind.mul_(kinds * nats))
+        return bits * nats, by_kind
 
     @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(context: Any, outer: Tensor, _: Tensor) -> tuple[Tensor, None, None, None, None]:
         return context.saved_tensors[0] * outer, None, None, None, None
 
 
@@ -105,15 +110,20 @@ def _shifted_logits(values: Tensor, mask: Tensor) -> Tensor:
     return logits.sub_(functools.reduce(torch.maximum, folded)[:, None])
 
 
-def _divergence(student: Tensor, teacher: Tensor, mask: Tensor, slope: Tensor | None) -> Tensor:
-    """The chunk's summed KL in bits. Its negative gradient in `student`, unscaled, goes into `slope`."""
+def _divergence(student: Tensor, teacher: Tensor, mask: Tensor, each: Tensor, slope: Tensor | None) -> Tensor:
+    """The chunk's summed KL in bits.
+
+    That of each head goes into `each`, and the negative gradient in `student`, unscaled, into `slope`.
+    """
     ours, theirs = _shifted_logits(student, mask), _shifted_logits(teacher, mask)
     # Log-softmax is the logit less the log of the sum. The log of a softmax that has underflowed would
     # have no gradient where the student is most wrong.
     gaps = theirs - ours
     our_sums, their_sums = (logits.exp2_().sum(dim=1, keepdim=True) for logits in (ours, theirs))
     theirs *= their_sums.reciprocal()
-    bits = torch.dot(theirs.view(-1), gaps.view(-1)) + (our_sums / their_sums).log2_().sum()
+    log_ratios = (our_sums / their_sums).log2_()
+    bits = torch.dot(theirs.view(-1), gaps.view(-1)) + log_ratios.sum()
+    torch.add(gaps.mul_(theirs).sum(dim=(1, 2)), log_ratios.sum(dim=(1, 2)), out=each)
     if slope is not None:
         surplus = theirs.addcmul_(ours, our_sums.reciprocal_(), value=-1)
         torch.bmm(student, surplus, out=slope).baddbmm_(student, surplus.mT)  # as a query, then as a key

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.engine.public import Mean
+from stoker.engine.public import Mean, Step
 from stoker.nn.compiling import uncompiled
 from stoker.nn.transfers import to_device
 from stoker.recipes.music.data.phrases import END, FIELDS, Batch
@@ -71,7 +71,7 @@ class Reconstruction:
     smoothing: float
     kl_weight: float
 
-    def score(self, model: Composer, batch: Batch) -> dict[str, Mean]:
+    def __call__(self, model: Composer, batch: Batch, step: Step) -> Mean:
         mean, log_variance = model.encoder(batch)
         latents = mean + (log_variance / 2).exp() * torch.randn_like(mean) if self.kl_weight else mean
         is_note, phrases = batch.events[:, 0] != END, len(batch.ticks)
@@ -84,17 +84,21 @@ class Reconstruction:
             if field < 3 and not torch.is_grad_enabled():
                 right = right & (logits.argmax(dim=1) == true)
         divergence = divergences(mean, log_variance).mean(dim=1).sum()
-        loss = total / (len(FIELDS) * self.mean_notes + 1) + self.kl_weight * divergence
-        return {"loss": Mean(loss, phrases), "note_accuracy": Mean(right.sum(), is_note.sum())}
+        reconstruction = total / (len(FIELDS) * self.mean_notes + 1)
+        if not torch.is_grad_enabled():
+            step.log("note_accuracy", Mean(right.sum(), is_note.sum()))
+        step.log("reconstruction", Mean(reconstruction, phrases))
+        step.log("kl", Mean(divergence, phrases))
+        return Mean(reconstruction + self.kl_weight * divergence, phrases)
 
-    def __call__(self, model: Composer, batch: Batch) -> Mean:
-        return self.score(model, batch)["loss"]
 
-
-def prior_loss(model: Composer, slots: SlotBatch) -> Mean:
+def prior_loss(model: Composer, slots: SlotBatch, step: Step) -> Mean:
     states, kinds = model.prior(slots).flatten(0, 1), slots.kinds.flatten()
     of_kinds = F.cross_entropy(model.prior.kinds(states).float(), kinds, ignore_index=-1, reduction="sum")
     # Rounded up to few sizes, as the CPU's matrix library compiles a kernel for each.
     rows = F.pad(new := slots.new, (0, -len(new) % 64))
     of_latents = model.prior.head.losses(states[rows], slots.latents.flatten(0, 1)[rows])[: len(new)].sum()
-    return Mean(of_latents + _KIND_WEIGHT * of_kinds, (kinds >= 0).sum())
+    count = (kinds >= 0).sum()
+    step.log("latent_loss", Mean(of_latents, count))
+    step.log("kind_loss", Mean(of_kinds, count))
+    return Mean(of_latents + _KIND_WEIGHT * of_kinds, count)
