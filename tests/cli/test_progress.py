@@ -11,10 +11,12 @@ import warnings
 
 import pyte
 import pytest
+from support.plain import ROWS, network, squares
 from support.processes import Process
 from support.toy import Toy
 
-from stoker import Progress
+import stoker
+from stoker import Mean, Progress, Stage, Task
 from stoker.cli import exits, progress
 from stoker.cli.explain import format_finding
 from stoker.explain.findings import Finding
@@ -99,6 +101,31 @@ def test_a_log_gets_few_plain_lines(capsys):
         "main 140/200  2m00s left  loss 0.9744  lr 0.1  16 rows/s  "
         "validation at step 138 (best): loss 1.38  main 1"
     )
+
+
+@pytest.mark.parametrize(
+    ("tasks", "shown"),
+    [
+        ("ab", "a: loss 0  lr 0  16 rows/s  kl/z 0  b: loss 1  lr 0.1  16 rows/s"),
+        ("abcde", "loss 2.102  lr 0.4  16 rows/s  kl/z 0"),
+    ],
+)
+def test_a_few_tasks_each_show_their_own_numbers(capsys, monkeypatch, tasks, shown):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    show, speeds = Progress(), {"rows_per_second": 16, "tokens_per_second": None}
+    for number, task in enumerate(tasks):
+        own = {"task": task, "loss": number, "lr": number / 10} | ({} if number else {"terms": {"kl/z": 0}})
+        show({"event": "train", "stage": "gan", "step": number + 1, **own, **speeds})
+    assert capsys.readouterr().err.splitlines()[-1].partition(" left  ")[2] == shown
+
+
+def test_a_metric_with_nothing_to_average_does_not_fail_the_run(tmp_path, capsys):
+    def loss(model, batch, step):
+        step.log("rare/recall", Mean(0, 0))
+        return squares(model, batch)
+
+    stoker.fit(network(), Stage("main", Task(ROWS, loss, ROWS), 2), tmp_path, on_event=Progress())
+    assert capsys.readouterr().err.endswith("  rare/recall nan\n")
 
 
 def fit(out, ending):

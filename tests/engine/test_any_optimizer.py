@@ -168,6 +168,12 @@ def test_a_function_is_known_by_what_it_does(tmp_path, optim, said):
     start(Optim(kind=lambda groups: Lion(groups), schedule=lambda index, total: falling(index, total)))
 
 
+def test_an_argument_that_the_groups_override_is_pointed_out(tmp_path):
+    with pytest.warns(stoker.StokerWarning, match=r"Lion's lr=0.5 .* Optim\(lr=0.5\)") as warned:
+        fit(network(), stage_with(lambda groups: Lion(groups, lr=0.5, weight_decay=0.01)), tmp_path)
+    assert len(warned) == 1
+
+
 def test_bf16_weights_add_up_small_updates_and_resume(tmp_path):
     def ones():
         return nn.ParameterList([torch.ones(3, dtype=torch.bfloat16)])

@@ -42,7 +42,7 @@ def test_terms_are_those_of_the_whole_batch_and_reach_validation_and_the_report(
     metrics = [event["metrics"] for event in events(tmp_path, "eval")]
     assert [own["progress"] for own in metrics] == pytest.approx([6 / STEPS, 11 / STEPS])
     assert metrics[0]["large"] == pytest.approx(ROWS[ROWS > 2].mean().item())
-    assert "Term progress" in (tmp_path / "report.html").read_text()
+    assert "Training progress" in (tmp_path / "report.html").read_text()
     assert trackers._numbers(events(tmp_path, "train")[6])["main/terms/progress"] == 0.5
 
 

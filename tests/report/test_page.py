@@ -73,6 +73,15 @@ def test_a_long_log_is_thinned_without_losing_a_spike():
     assert (len(means.x), max(spread.to), max(means.y)) == (200, 90, 1.89)
 
 
+def test_each_task_has_its_own_learning_rate():
+    turns = [("critic", 0.4), ("generator", 0.1)] * 400
+    steps = (
+        {"event": "train", "stage": "a", "step": n, "task": t, "lr": lr} for n, (t, lr) in enumerate(turns, 1)
+    )
+    [stage] = curves([{"event": "stage", "stage": "a", "step": 0, "steps": 800}, *steps])
+    assert {one.name: {*one.y} for one in stage.charts()[0].series} == {"critic": {0.4}, "generator": {0.1}}
+
+
 @given(st.lists(st.none() | st.floats(), min_size=1, max_size=6), st.booleans())
 def test_any_numbers_are_drawn_inside_the_frame(values, log):
     drawn = drawing.draw(Chart("", "", "", [Series.of("a", range(len(values)), values)], log_y=log))

@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ _REDRAW_SECONDS = 0.2
 _LOG_SECONDS = 15.0
 _LOSS_SMOOTHING = 0.95
 _METRICS_IN_A_LOG_LINE = 3
+_TASKS_SHOWN_APART = 4
 _ERASE_BELOW = "\r\x1b[J"
 
 _bar = contextlib.ExitStack()
@@ -29,6 +31,30 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+class _RecentSteps:
+    """Moving averages of the loss and of its terms, and the last step's learning rate and speed."""
+
+    def __init__(self) -> None:
+        self._sums_and_weights = {"loss": (0.0, 0.0)}
+        self._last: dict[str, Any] = {}
+
+    def add(self, event: dict[str, Any]) -> None:
+        self._last = event
+        for name, value in {"loss": event["loss"], **event.get("terms", {})}.items():
+            if math.isfinite(value):
+                total, weight = self._sums_and_weights.get(name, (0.0, 0.0))
+                self._sums_and_weights[name] = _LOSS_SMOOTHING * total + value, _LOSS_SMOOTHING * weight + 1
+
+    def lines(self) -> list[str]:
+        loss, *terms = (
+            f"{name} {total / weight if weight else math.nan:.4g}"
+            for name, (total, weight) in self._sums_and_weights.items()
+        )
+        unit = "tokens" if self._last["tokens_per_second"] else "rows"
+        speed = f"{self._last[f'{unit}_per_second']:,.0f} {unit}/s"
+        return [f"{loss}  lr {self._last['lr']:.2g}  {speed}", *(["  ".join(terms)] if terms else [])]
+
+
 class Progress:
     """Pass one as `fit(..., on_event=Progress())`."""
 
@@ -39,7 +65,7 @@ class Progress:
     def _begin_stage(self, step: int, steps: int) -> None:
         self._first_step, self._steps = step, steps
         self._started = self._shown_at = time.monotonic()
-        self._loss_sum = self._loss_weight = 0.0
+        self._of_all, self._of_task = _RecentSteps(), defaultdict[str, _RecentSteps](_RecentSteps)
         self._validation: dict[str, Any] | None = None
 
     def __call__(self, event: dict[str, Any]) -> None:
@@ -70,20 +96,18 @@ class Progress:
                 _bar.close()
 
     def _on_step(self, event: dict[str, Any]) -> None:
-        if math.isfinite(event["loss"]):
-            self._loss_sum = _LOSS_SMOOTHING * self._loss_sum + event["loss"]
-            self._loss_weight = _LOSS_SMOOTHING * self._loss_weight + 1
+        self._of_all.add(event)
+        self._of_task[event.get("task", "")].add(event)
         now, step, last = time.monotonic(), event["step"], self._validation
-        interval = _REDRAW_SECONDS if self._in_terminal else _LOG_SECONDS
-        if now - self._shown_at < interval or not self._loss_weight:
+        if now - self._shown_at < (_REDRAW_SECONDS if self._in_terminal else _LOG_SECONDS):
             return
         self._shown_at = now
         seconds_left = (now - self._started) / max(1, step - self._first_step) * (self._steps - step)
         left = f"{format_seconds(seconds_left)} left"
-        unit = "tokens" if event["tokens_per_second"] else "rows"
-        speed = f"{event[f'{unit}_per_second']:,.0f} {unit}/s"
-        lines = [f"loss {self._loss_sum / self._loss_weight:.4g}  lr {event['lr']:.2g}  {speed}"]
-        lines += [_format_metrics(event["terms"])] if "terms" in event else []
+        if 1 < len(self._of_task) <= _TASKS_SHOWN_APART:
+            lines = [f"{task}: {'  '.join(own.lines())}" for task, own in sorted(self._of_task.items())]
+        else:
+            lines = self._of_all.lines()
         if last is not None:
             metrics = _format_metrics(last["metrics"], None if self._in_terminal else _METRICS_IN_A_LOG_LINE)
             lines.append(f"validation at step {last['step']:,}{' (best)' * last['best']}: {metrics}")
@@ -94,9 +118,10 @@ class Progress:
             self._validation = None  # a log has it once
 
 
-def _format_metrics(metrics: dict[str, float], most: int | None = None) -> str:
-    """Those of the whole stage, without each task's own."""
-    return "  ".join([f"{name} {value:.4g}" for name, value in metrics.items() if "/" not in name][:most])
+def _format_metrics(metrics: dict[str, float | None], most: int | None = None) -> str:
+    """Those of the whole stage, without each task's own. None stands for a value that is not finite."""
+    own = {name: value for name, value in metrics.items() if name.partition("/")[2] not in metrics}
+    return "  ".join([f"{name} {math.nan if v is None else v:.4g}" for name, v in own.items()][:most])
 
 
 def _draw_bar(stage: str, step: int, steps: int, time_left: str, lines: list[str]) -> None:

@@ -52,11 +52,11 @@ class StageCurves:
         if kind == "stage":
             self._steps_per_point = math.ceil(event["steps"] / _POINTS)
         elif kind == "train":
+            line = event.get("task", "training")
             for key in (*_CURVES, *_SPEEDS):
-                line = event.get("task", "training") if key != "lr" else "training"
                 self._record(key, line, step, event.get(key))
             for name, value in event.get("terms", {}).items():
-                self._record(f"term {name}", event.get("task", "training"), step, value)
+                self._record(f"training {name}", line, step, value)
         elif kind == "eval":
             for name, value in event["metrics"].items():
                 task, _, metric = name.rpartition("/")
@@ -81,7 +81,7 @@ class StageCurves:
             key: title for key, title in (_CURVES | {speed: "Throughput"}).items() if key in self._traces
         }
         validation = [key for key in self._traces if key.startswith("validation ")][:_MAX_METRICS]
-        terms = [key for key in self._traces if key.startswith("term ")][:_MAX_METRICS]
+        terms = [key for key in self._traces if key.startswith("training ")][:_MAX_METRICS]
         marks = [mark for mark in self.incidents if mark.kind != "warning"]
         return [
             self._chart(key, title, marks)

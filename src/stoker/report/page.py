@@ -60,6 +60,8 @@ def _overview(found: Mapping[str, Any]) -> dict[str, str]:
 def render(folder: RunFolder) -> str:
     record, found = folder.require_record(), run_status.read_status(folder)
     stages = curves(read_events(folder.log))
+    results = {stage["name"]: stage for stage in found.get("stages", ())}
+    kept = {name: result["selected_step"] for name, result in results.items()}
     return _template().render(
         name=folder.path.resolve().name,
         facts={name: value for name, value in _overview(found).items() if value},
@@ -67,8 +69,8 @@ def render(folder: RunFolder) -> str:
         sections=sections(found),
         pictures=_pictures(folder) if found["status"] == "finished" else Pictures(),
         stages=stages,
-        samples={stage.name: shown_samples(folder, stage.watched) for stage in stages},
-        results={stage["name"]: stage for stage in found.get("stages", ())},
+        samples={stage.name: shown_samples(folder, stage.watched, kept.get(stage.name)) for stage in stages},
+        results=results,
         settings={
             "Settings": run_status.settings(record),
             "Hardware and versions": run_status.environment(record),

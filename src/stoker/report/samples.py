@@ -20,9 +20,13 @@ class Sample:
     """In base64."""
 
 
-def shown_samples(folder: RunFolder, by_step: Mapping[int, Event]) -> list[Sample]:
+def shown_samples(folder: RunFolder, by_step: Mapping[int, Event], kept: int | None) -> list[Sample]:
+    """`kept` is the step whose weights the stage ended with. It takes the place of the nearest other."""
     steps, samples = sorted(by_step), []
-    for step in sorted({steps[n * (len(steps) - 1) // (_SHOWN - 1)] for n in range(_SHOWN) if steps}):
+    shown = {steps[n * (len(steps) - 1) // (_SHOWN - 1)] for n in range(_SHOWN) if steps}
+    if kept is not None and kept in by_step:
+        shown = shown - {min(shown, key=lambda step: abs(step - kept))} | {kept}
+    for step in sorted(shown):
         samples += [Sample(name, step, text) for name, text in by_step[step]["texts"].items()]
         for name, file in by_step[step]["images"].items():
             with contextlib.suppress(OSError):  # the user may have deleted it

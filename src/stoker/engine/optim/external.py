@@ -13,7 +13,7 @@ from stoker.engine.optim.flattening import flatten, unflatten
 from stoker.engine.optim.parameters import roles
 from stoker.engine.parts import Part, Values
 from stoker.engine.settings import Optim
-from stoker.errors import InputError, listing
+from stoker.errors import InputError, listing, warn
 from stoker.runs.tensors import is_sharded, local, local_rows
 
 Group = dict[str, Any]
@@ -136,6 +136,7 @@ def describe_optimizer(model: nn.Module, optim: Optim) -> dict[str, Any]:
     """Its class and settings. This refuses one whose state cannot be stored."""
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimizer = _build(optim, _groups(model, optim, named), named)
+    _warn_of_unused_arguments(optimizer)
     flatten(optimizer.state_dict(), {}, "state_dict")
     flatten(_state_after_a_step(model, optim, named), {}, "state_dict")
     groups = {
@@ -143,6 +144,18 @@ def describe_optimizer(model: nn.Module, optim: Optim) -> dict[str, Any]:
         for number, group in enumerate(optimizer.param_groups)
     }
     return {"class": type(optimizer).__qualname__, "groups": groups}
+
+
+def _warn_of_unused_arguments(optimizer: torch.optim.Optimizer) -> None:
+    arguments = inspect.signature(type(optimizer)).parameters
+    for name in ("lr", "weight_decay"):
+        given, default = optimizer.defaults.get(name), getattr(arguments.get(name), "default", None)
+        used = [group.get(name) for group in optimizer.param_groups]
+        if isinstance(given, float) and isinstance(default, int | float) and given not in (default, *used):
+            warn(
+                f"{type(optimizer).__name__}'s {name}={given:g} has no effect, as its groups have Optim's "
+                f"{name}. Pass Optim({name}={given:g}) instead."
+            )
 
 
 def _setting(value: object) -> object:
