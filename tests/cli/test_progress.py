@@ -32,6 +32,8 @@ def forty_steps(stage="main"):
         patch.setattr(time, "monotonic", lambda: now[0])
         show = Progress()
         show({"event": "stage", "stage": stage, "step": 100, "steps": 200, "steps_an_epoch": 50})
+        now[0] += 600  # which must not count as the time of a step
+        show({"event": "watch", "stage": stage, "step": 100})
         for step in range(101, 141):
             now[0] += 2
             speeds = {"rows_per_second": 16, "tokens_per_second": None}

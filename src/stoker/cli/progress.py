@@ -73,15 +73,18 @@ class Progress:
         match event["event"]:
             case "train":
                 self._on_step(event)
-            case "eval":
-                self._validation = event
+            case "eval" | "watch":
+                self._validation = event if event["event"] == "eval" else self._validation
+                if step == self._first_step:  # or the first steps would seem very slow
+                    self._started = self._shown_at = time.monotonic()
             case "start" | "resume":
                 doing = "Training" if event["event"] == "start" else f"Resuming {stage} at step {step:,}"
                 ranks = f", {event['ranks']} ranks" if event["ranks"] > 1 else ""
                 say(f"{doing} on {event['device']} in {event['precision']}{ranks}")
             case "stage":
                 self._begin_stage(step, event["steps"])
-                say(f"{stage}: {self._steps:,} steps, {self._steps / event['steps_an_epoch']:.1f} epochs")
+                epochs = self._steps / event["steps_an_epoch"]
+                say(f"{stage}: {self._steps:,} steps, {epochs:{'.1f' if epochs >= 1 else '.2g'}} epochs")
                 if self._in_terminal:
                     _draw_bar(stage, step, self._steps, "", [])
             case "stage_end":

@@ -57,7 +57,7 @@ class _Relations(torch.autograd.Function):
             length, real = group.mask.shape[1], to_device(torch.from_numpy(group.mask), device)
             indices = to_device(torch.from_numpy(group.indices), device)
             ours, theirs = (_by_head(side, indices, real.to(exact), heads) for side in (student, teacher))
-            slopes, by_head = torch.empty_like(ours), ours.new_empty(len(ours))
+            slopes, by_head = torch.empty_like(ours), ours.new_empty(len(ours), 1, 1)
             parts = ours, theirs, _mask(group, kinds * heads, ours), by_head, slopes
             size = max(1, _CHUNK_PAIRS.get(device.type, _CHUNK_PAIRS_ELSEWHERE) // length**2)
             for own, taught, mask, each, slope in zip(*(part.split(size) for part in parts), strict=True):
@@ -123,7 +123,8 @@ def _divergence(student: Tensor, teacher: Tensor, mask: Tensor, each: Tensor, sl
     theirs *= their_sums.reciprocal()
     log_ratios = (our_sums / their_sums).log2_()
     bits = torch.dot(theirs.view(-1), gaps.view(-1)) + log_ratios.sum()
-    torch.add(gaps.mul_(theirs).sum(dim=(1, 2)), log_ratios.sum(dim=(1, 2)), out=each)
+    flat = len(each), 1, -1
+    torch.baddbmm(log_ratios.sum(dim=2, keepdim=True), theirs.view(flat), gaps.view(flat).mT, out=each)
     if slope is not None:
         surplus = theirs.addcmul_(ours, our_sums.reciprocal_(), value=-1)
         torch.bmm(student, surplus, out=slope).baddbmm_(student, surplus.mT)  # as a query, then as a key
