@@ -57,11 +57,18 @@ class _Relations(torch.autograd.Function):
             length, real = group.mask.shape[1], to_device(torch.from_numpy(group.mask), device)
             indices = to_device(torch.from_numpy(group.indices), device)
             ours, theirs = (_by_head(side, indices, real.to(exact), heads) for side in (student, teacher))
-            slopes, by_head = torch.empty_like(ours), ours.new_empty(len(ours), 1, 1)
+            slopes, by_head = torch.empty_like(ours), ours.new_zeros(len(ours), 1, 1)
             parts = ours, theirs, _mask(group, kinds * heads, ours), by_head, slopes
             size = max(1, _CHUNK_PAIRS.get(device.type, _CHUNK_PAIRS_ELSEWHERE) // length**2)
-            for own, taught, mask, each, slope in zip(*(part.split(size) for part in parts), strict=True):
-                bits += _divergence(own, taught, mask, each, slope if with_gradient else None)
+            chunks = zip(*(part.split(size) for part in parts), strict=True)
+            for number, (own, taught, mask, each, slope) in enumerate(chunks):
+                mixed = number * size % heads + len(own) > heads  # it has heads of more than one kind
+                summed = _divergence(
+                    own, taught, mask, each if mixed else None, slope if with_gradient else None
+                )
+                bits += summed
+                if not mixed:  # which saves a pass over the relations
+                    each[0] = summed
             by_kind += by_head.view(-1, kinds, heads).sum(dim=(0, 2))
             if with_gradient:
                 by_token = slopes.view(len(real), -1, length).mT.flatten(0, 1)
@@ -110,7 +117,9 @@ def _shifted_logits(values: Tensor, mask: Tensor) -> Tensor:
     return logits.sub_(functools.reduce(torch.maximum, folded)[:, None])
 
 
-def _divergence(student: Tensor, teacher: Tensor, mask: Tensor, each: Tensor, slope: Tensor | None) -> Tensor:
+def _divergence(
+    student: Tensor, teacher: Tensor, mask: Tensor, each: Tensor | None, slope: Tensor | None
+) -> Tensor:
     """The chunk's summed KL in bits.
 
     That of each head goes into `each`, and the negative gradient in `student`, unscaled, into `slope`.
@@ -123,8 +132,9 @@ def _divergence(student: Tensor, teacher: Tensor, mask: Tensor, each: Tensor, sl
     theirs *= their_sums.reciprocal()
     log_ratios = (our_sums / their_sums).log2_()
     bits = torch.dot(theirs.view(-1), gaps.view(-1)) + log_ratios.sum()
-    flat = len(each), 1, -1
-    torch.baddbmm(log_ratios.sum(dim=2, keepdim=True), theirs.view(flat), gaps.view(flat).mT, out=each)
+    if each is not None:
+        flat = len(each), 1, -1
+        torch.baddbmm(log_ratios.sum(dim=2, keepdim=True), theirs.view(flat), gaps.view(flat).mT, out=each)
     if slope is not None:
         surplus = theirs.addcmul_(ours, our_sums.reciprocal_(), value=-1)
         torch.bmm(student, surplus, out=slope).baddbmm_(student, surplus.mT)  # as a query, then as a key
