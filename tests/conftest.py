@@ -32,6 +32,12 @@ def s3(monkeypatch):
     return use(monkeypatch)
 
 
+@pytest.fixture
+def move_to(tmp_path, monkeypatch):
+    """`move_to("name")`: from now on, be on that machine, which is empty the first time."""
+    return lambda name: monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "machines" / name))
+
+
 def pytest_collection_finish():
     """A full collection would walk through all of torch and transformers, in half a second each time."""
     gc.freeze()

@@ -86,15 +86,16 @@ def _as_rank(meeting, rank, count, function, arguments):
     function(*arguments)
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, environment=()):
     """Run `function` on gloo ranks that talk over the loopback device, and wait for them."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    shared = {**dict(environment), "WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": loopback}
     with tempfile.TemporaryDirectory() as scratch:
         processes = [
             Process(
                 _as_rank,
                 *(Path(scratch) / "meeting", rank, count, function, arguments),
-                environment={"RANK": str(rank), "WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": loopback},
+                environment={**shared, "RANK": str(rank)},
             )
             for rank in range(count)
         ]

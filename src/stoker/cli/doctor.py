@@ -11,6 +11,7 @@ import tyro
 from stoker.cli.explain import format_finding
 from stoker.cli.progress import say
 from stoker.errors import InputError, StokerError, listing
+from stoker.runs.buckets import refuse_url
 from stoker.runs.files import to_json
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class _Doctor:
 
 def doctor(arguments: list[str]) -> None:
     parsed = tyro.cli(_Doctor, args=arguments, prog="stoker doctor")
+    refuse_url(parsed.folder)
     folder = parsed.folder.expanduser().absolute()
     if not folder.is_dir():
         raise InputError(f"--folder: {parsed.folder} is not a folder. Make it, or name the one above it.")

@@ -17,7 +17,7 @@ from stoker.engine.settings import require_count
 from stoker.errors import StokerError
 from stoker.report.scores import format_table
 from stoker.runs.files import to_json
-from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import fetched_run
 
 if TYPE_CHECKING:
     from stoker.engine.run import Call
@@ -30,7 +30,7 @@ class _Replay:
     """Take one step of a run again, and list its rows by loss. The run stays as it is."""
 
     run: tyro.conf.Positional[Path]
-    """The run folder."""
+    """The run folder, or its URL."""
     step: int
     """Counted from 1 within its stage, as in the log."""
     stage: str | None = None
@@ -66,7 +66,7 @@ def replay(arguments: list[str]) -> None:
     require_count("--rows", parsed.rows)
     from stoker.explain.replaying import Replayer
 
-    replayer = Replayer(RunFolder(parsed.run), parsed.step, parsed.stage, parsed.device, say)
+    replayer = Replayer(fetched_run(parsed.run, "all"), parsed.step, parsed.stage, parsed.device, say)
 
     def show(found: "Replay") -> None:
         text = to_json(dataclasses.asdict(found), 2) if parsed.json else _format_replay(found, parsed.rows)

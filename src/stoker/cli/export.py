@@ -12,7 +12,9 @@ import tyro
 
 from stoker.cli.progress import say
 from stoker.errors import InputError
+from stoker.runs.buckets import refuse_url
 from stoker.runs.files import read_manifest, writing
+from stoker.runs.mirror.reader import fetched
 from stoker.shipping import hub
 
 
@@ -21,7 +23,7 @@ class _Export:
     """Write a model for other programs, checked against its own outputs; or push it to the hub."""
 
     run: tyro.conf.Positional[Path]
-    """A run or model folder. A run also gives the model card its scores."""
+    """A run or model folder, or a run's URL. A run also gives the model card its scores."""
     to: Literal["onnx", "hf"] | None = None
     """For onnxruntime, or for plain transformers."""
     out: Path | None = None
@@ -36,6 +38,7 @@ class _Export:
             raise InputError(
                 "Pass --to onnx or --to hf with --out DIR; or --push-to-hub OWNER/MODEL; or all three."
             )
+        refuse_url(self.out or "")
         if self.push_to_hub is not None:
             hub.require_repo_name(self.push_to_hub)
         if self.out is not None and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
@@ -48,6 +51,7 @@ def export(arguments: list[str]) -> None:
     from stoker.runs.model_folder import MANIFEST, open_model
 
     model, repo = open_model(hub.located(parsed.run)), parsed.push_to_hub
+    fetched(parsed.run, "records")  # for the card
     with contextlib.ExitStack() as stack:
         out = (
             parsed.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-"))) / "export"

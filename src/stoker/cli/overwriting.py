@@ -7,12 +7,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from stoker.errors import InputError, StokerError
+from stoker.runs.buckets import refuse_url
 from stoker.runs.files import read_json
 from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import fetched
 
 
 def refuse_overwriting(flag: str, out: Path | None, run: Path, inputs: Mapping[str, Path]) -> None:
     """Spare the command's `inputs` (by what to call them), any run or model, and the data of `run`."""
+    refuse_url(out or "")
     if out is None or (out.exists() and not out.is_file()):  # such as a pipe
         return
     for what, path in [*inputs.items(), *_data_of(run, out)]:
@@ -72,6 +75,7 @@ def _data_of(run: Path, out: Path) -> Iterator[tuple[str, Path]]:
     """Of the run that the model belongs to, and of any that the output is in."""
     from stoker.kit.recorded import recorded_paths
 
+    run = fetched(run, "records") if out.exists() else run
     for folder in filter(_is_run, [run, run.resolve().parent, *out.resolve().parents]):
         with contextlib.suppress(StokerError):
             yield from ((f"data of the run {folder}", path) for path in recorded_paths(RunFolder(folder)))

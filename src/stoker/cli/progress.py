@@ -93,6 +93,8 @@ class Progress:
                 keeping = f", keeping the weights of step {kept:,}" if kept != step else ""
                 validation = f"; validation {metrics}" if metrics else ""
                 say(f"{stage}: {how} in {format_seconds(event['seconds'])}{keeping}{validation}")
+            case "upload" if event.get("caught_up"):  # any other is also a warning
+                say(event["message"])
             case "stop":
                 say(f"Saving {stage} at step {step:,}")
             case "error":

@@ -11,6 +11,7 @@ from stoker.report.run_status import environment, format_value, read_status, set
 from stoker.report.scores import format_metric, format_table
 from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import fetched_run, glance
 from stoker.units import format_seconds
 
 _LONGEST_VALUE = 48
@@ -21,7 +22,7 @@ class _Status:
     """Show each run's status and metrics, and the settings in which several runs differ."""
 
     runs: tyro.conf.Positional[tuple[Path, ...]]
-    """Run folders."""
+    """Run folders or URLs."""
     json: bool = False
     """Print one JSON line for each run."""
 
@@ -31,14 +32,14 @@ class _Report:
     """Write a run's report.html, also while it is unfinished."""
 
     run: tyro.conf.Positional[Path]
-    """The run folder."""
+    """The run folder. For a URL, the page is written on this machine."""
 
 
 def status(arguments: list[str]) -> None:
     parsed = tyro.cli(_Status, args=arguments, prog="stoker status")
     if not parsed.runs:
         raise InputError("Name at least one run folder.")
-    folders = [RunFolder(path) for path in parsed.runs]
+    folders = [glance(path) for path in parsed.runs]
     runs: list[dict[str, Any]] = [
         read_status(folder) | {"differs": own}
         for folder, own in zip(folders, _differing(folders), strict=True)
@@ -51,6 +52,11 @@ def status(arguments: list[str]) -> None:
     for run in runs:
         if remark := run.get("reason") or run.get("verdict"):
             print(printable(f"{run['run']}: {remark}"))
+        if run.get("behind_steps"):
+            behind = f"{run['behind_steps']:,} more are saved only on {run['writer']}"
+            print(printable(f"{run['run']}: the bucket has {run['saved_steps']:,} steps; {behind}"))
+        if run.get("model") and run["status"] == "finished":
+            print(printable(f"{run['run']}: the model's files are in {run['model']}"))
     if len(runs) > 1:
         rows = [[name, *(_truncated(run["differs"][name]) for run in runs)] for name in runs[0]["differs"]]
         header = ["setting", *(run["run"] for run in runs)]
@@ -95,4 +101,4 @@ def _truncated(value: object) -> str:
 def report(arguments: list[str]) -> None:
     from stoker.report.page import write_report
 
-    print(write_report(RunFolder(tyro.cli(_Report, args=arguments, prog="stoker report").run)))
+    print(write_report(fetched_run(tyro.cli(_Report, args=arguments, prog="stoker report").run, "report")))

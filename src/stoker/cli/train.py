@@ -1,6 +1,7 @@
 """The commands that train: train, resume and demo."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
@@ -25,8 +26,10 @@ from stoker.kit.recorded import recorded_command
 from stoker.kit.registry import describe_recipes, find_recipe, recipes
 from stoker.kit.spec import RecipeSpec
 from stoker.report.scores import format_scores
+from stoker.runs.buckets import Bucket, is_url, refuse_url, shown
 from stoker.runs.files import to_json, writing
 from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import glance
 
 _Flat = tyro.conf.arg(name="")
 
@@ -38,7 +41,7 @@ class _Train:
     data: tyro.conf.Positional[Path]
     """The training data."""
     out: Path
-    """The run folder."""
+    """The run folder, or a URL such as s3://bucket/runs/mine."""
     config: Path | None = None
     """A TOML file of settings, named as the flags are. Flags win over it."""
     preset: str | None = None
@@ -52,7 +55,7 @@ class _Resume:
     """Go on with a run, with the settings that it was last started with."""
 
     run: tyro.conf.Positional[Path]
-    """The run folder."""
+    """The run folder, or its URL."""
     steps: int | None = None
     """With --extend: the new number of steps, over all stages."""
     budget: str | None = None
@@ -125,15 +128,25 @@ def _defaults(spec: RecipeSpec[TrainConfig, Any], arguments: list[str]) -> tuple
 
 
 def resume(arguments: list[str]) -> None:
-    folder = RunFolder(tyro.cli(_Resume, args=arguments, prog="stoker resume").run)
-    record = folder.require_record()
-    if "settings" not in record["command"]:
-        raise InputError(f"{folder.path} was started by your own script. Run that script again to resume it.")
-    settings, data, runtime = recorded_command(folder)
-    parsed = tyro.cli(_Resume, args=arguments, default=_Resume(folder.path, runtime=runtime))
-    if parsed.steps is not None or parsed.budget is not None:
-        settings = dataclasses.replace(settings, steps=parsed.steps, budget=parsed.budget)
-    _launch(record["recipe"], settings, data, folder.path, parsed.runtime, parsed.extend)
+    run = tyro.cli(_Resume, args=arguments, prog="stoker resume").run
+
+    def recorded(folder: RunFolder) -> tuple[str, TrainConfig, Path, _Resume]:
+        record = folder.require_record()
+        if "settings" not in record["command"]:
+            raise InputError(
+                f"{shown(run)} was started by your own script. Run that script again to resume it."
+            )
+        settings, data, runtime = recorded_command(folder)
+        parsed = tyro.cli(_Resume, args=arguments, default=_Resume(run, runtime=runtime))
+        if parsed.steps is not None or parsed.budget is not None:
+            settings = dataclasses.replace(settings, steps=parsed.steps, budget=parsed.budget)
+        return record["recipe"], settings, data, parsed
+
+    with _working_folder(run.expanduser(), recorded(glance(run))[-1].runtime) as folder:
+        # Again, as this machine's copy may be newer than what the bucket has.
+        recipe, settings, data, parsed = recorded(RunFolder(folder))
+        summary = _train_in(folder, recipe, settings, data, parsed.runtime, parsed.extend)
+    _show(summary, run.expanduser(), folder)
 
 
 def demo(arguments: list[str]) -> None:
@@ -150,7 +163,9 @@ def demo(arguments: list[str]) -> None:
     settings = spec.config(**values)
     out = parsed.out or Path("runs", f"demo-{parsed.recipe}")
     _launch(parsed.recipe, settings, data, out, parsed.runtime, extend=False)
-    _say(f"Try it: stoker {spec.demo.then.format(run=shlex.quote(str(out)), file=shlex.quote(str(example)))}")
+    _say(
+        f"Try it: stoker {spec.demo.then.format(run=shlex.quote(shown(out)), file=shlex.quote(str(example)))}"
+    )
 
 
 def _say(note: str) -> None:
@@ -165,18 +180,46 @@ def _is_first_rank() -> bool:
 def _launch(
     recipe: str, settings: TrainConfig, data: Path, out: Path, runtime: Runtime, extend: bool
 ) -> None:
+    for name, path in {"data": data, **settings.paths()}.items():
+        if is_url(path) and (name == "init" or find_recipe(recipe).reads_urls):
+            Bucket(path)
+        else:
+            refuse_url(path)
+    with _working_folder(out, runtime) as folder:
+        summary = _train_in(folder, recipe, settings, data, runtime, extend)
+    _show(summary, out, folder)
+
+
+def _working_folder(out: Path, runtime: Runtime) -> contextlib.AbstractContextManager[Path]:
+    """A recipe looks into its run before it calls `fit`, so a run in a bucket has to be here by then."""
+    if not is_url(out):
+        return contextlib.nullcontext(out)  # without waiting for torch
+    from stoker.engine.resume.bucket import working_folder
+
+    return working_folder(out, runtime)
+
+
+def _train_in(
+    folder: Path, recipe: str, settings: TrainConfig, data: Path, runtime: Runtime, extend: bool
+) -> dict[str, Any]:
     given = {f"--{name}": path for name, path in settings.paths().items()}
-    refuse_training_into_inputs(out, {"the training data": data, **given})
-    absolute = {name: resolved(path) for name, path in settings.paths().items()}
+    refuse_training_into_inputs(folder, {"the training data": data, **given})
+    absolute = {name: shown(resolved(path)) for name, path in settings.paths().items()}
     command = {
-        "data": resolved(data),
-        "out": out.resolve(),
+        "data": shown(resolved(data)),
+        "out": folder.resolve(),
         "settings": dataclasses.asdict(settings) | absolute,
         "runtime": dataclasses.asdict(runtime),
     }
     recorded = json.loads(to_json(command))
-    launch = Launch(recipe, data, out, runtime, extend, recorded, Progress(), _say, start_time())
-    result = find_recipe(recipe).train(settings, launch)
+    launch = Launch(recipe, data, folder, runtime, extend, recorded, Progress(), _say, start_time())
+    return find_recipe(recipe).train(settings, launch).summary
+
+
+def _show(summary: dict[str, Any], out: Path, folder: Path) -> None:
     if _is_first_rank():
-        print(format_scores(result.summary))
-        say(f"The model is in {out / 'model'}, and its report in {out / 'report.html'}")
+        print(format_scores(summary))
+        if is_url(out):
+            say(f"The run is in {shown(out)}, and a copy of its report in {folder / 'report.html'}")
+        else:
+            say(f"The model is in {out / 'model'}, and its report in {out / 'report.html'}")

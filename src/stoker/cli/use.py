@@ -16,14 +16,16 @@ from stoker.errors import InputError
 from stoker.kit.config import Reading
 from stoker.kit.registry import find_recipe, load
 from stoker.report.scores import format_scores
+from stoker.runs.buckets import is_url, refuse_url
 from stoker.runs.files import Damaged, read_json, replacing, to_json, writing
+from stoker.runs.mirror.reader import Part, fetched_run
 from stoker.shipping.hub import located
 
 
 @dataclass(frozen=True)
 class _Use:
     run: tyro.conf.Positional[Path]
-    """A run or model folder, or a model's name on the hub."""
+    """A run or model folder, a run's URL, or a model's name on the hub."""
     input: tyro.conf.Positional[Path]
     """The data; - reads standard input."""
     device: str = "auto"
@@ -31,10 +33,11 @@ class _Use:
     trust_code: bool = False
     """Run the Python code that the model's author gave it, if it has any."""
 
-    def load(self) -> Any:
+    def load(self, *parts: Part) -> Any:
+        refuse_url(self.input)
         if str(self.input) != "-" and not self.input.exists():
             raise InputError(f"{self.input}: there is no such file.")
-        return load(self.run, self.device, trust_code=self.trust_code)
+        return load(_model_of(self.run, *parts), self.device, trust_code=self.trust_code)
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,20 @@ class _Generate:
     """Write a new song with a music model."""
 
     run: tyro.conf.Positional[Path]
-    """A run or model folder."""
+    """A run or model folder, or a run's URL."""
     out: Path
     """The MIDI file to write."""
     picture: Path | None = None
     """Also draw the piano roll, as PNG, SVG or PDF."""
     device: str = "auto"
     """cpu, mps, cuda or cuda:N."""
+
+
+def _model_of(run: Path, *parts: Part) -> Path:
+    if not is_url(run):
+        return run
+    folder = fetched_run(run, "model", *parts)
+    return folder.path if _recipe_of(str(folder.path)) else run  # for `load` to say what is wrong with it
 
 
 def _parse(command: type, arguments: list[str], usual_recipe: str | None = None) -> tuple[Any, Any]:
@@ -75,7 +85,7 @@ def _parse(command: type, arguments: list[str], usual_recipe: str | None = None)
     if recipe is None and arguments[:1] not in (["-h"], ["--help"]):  # perhaps a name on the hub
         run = next(iter(arguments), "-")
         run = cli(command, return_unknown_args=True)[0].run if run.startswith("-") else run
-        recipe = _recipe_of(str(located(run)))
+        recipe = _recipe_of(str(_model_of(located(run))))
     known = recipe or usual_recipe
     action = getattr(find_recipe(known), name) if known else None
     if recipe and action is None:
@@ -144,7 +154,7 @@ def _output(path: Path | None) -> Iterator[TextIO]:
 
 def evaluate(arguments: list[str]) -> None:
     parsed, run = _parse(_Evaluate, arguments)
-    predictor = parsed.load()
+    predictor = parsed.load("records")
     scores = run(predictor, parsed.input, parsed.options, say).as_json()
     print(to_json(scores, indent=2) if parsed.json else format_scores(scores))
 
@@ -152,6 +162,6 @@ def evaluate(arguments: list[str]) -> None:
 def generate(arguments: list[str]) -> None:
     parsed, run = _parse(_Generate, arguments, usual_recipe="music")
     _spare_inputs(parsed, {})
-    song = run(load(parsed.run, parsed.device), parsed.options, parsed.picture)
+    song = run(load(_model_of(parsed.run), parsed.device), parsed.options, parsed.picture)
     with _output(parsed.out) as output:
         output.buffer.write(song)

@@ -1,5 +1,6 @@
 """`fit`: run the stages in a folder, or go on from where they were."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from torch import nn
 
 from stoker.engine.optim.parameters import check_stage
 from stoker.engine.parts import StageResult
+from stoker.engine.resume.bucket import working_folder
 from stoker.engine.resume.identity import Allowed
 from stoker.engine.resume.open_run import begin_or_resume, open_run
 from stoker.engine.resume.write_model import kept_module, summary_on_error, write_model
@@ -20,8 +22,10 @@ from stoker.engine.settings import Budget, Recipe, Runtime, require_count
 from stoker.engine.stage import run_stages
 from stoker.engine.task import Stage
 from stoker.errors import InputError
+from stoker.runs.buckets import Bucket, is_url
 from stoker.runs.events import Event
 from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.local import LocalCopy
 
 INTERCEPTOR: ContextVar[Callable[[Call], None] | None] = ContextVar("interceptor", default=None)
 """Set by `check` and `replay`: it gets the arguments before anything trains, and raises to end the script."""
@@ -32,6 +36,7 @@ class Result:
     """A finished run."""
 
     path: Path
+    """The run folder. For a run in a bucket, its copy on the first rank's machine."""
     metrics: dict[str, Any]
     """The validation metrics of the final weights, unless a recipe gave others."""
     stages: list[StageResult]
@@ -59,11 +64,12 @@ def fit(
     On return, `model` holds the result and is in eval mode.
 
     Args:
+        out: a path, or a URL such as s3://bucket/runs/mine.
         seed: decides the order of the rows and all randomness in training.
         runtime: device, precision, workers and whatever else may change between resumes.
         budget: a time such as "15m" in which to finish. The stages divide it by their shares.
-        init: for a new run, a run, model or checkpoint folder to take weights from, or a function
-            that sets the model's weights. A resumed run ignores it.
+        init: for a new run, a run, model or checkpoint folder (or a run's URL) to take weights from, or
+            a function that sets the model's weights. A resumed run ignores it.
         extend: allow more steps, a larger budget or further stages than the run was started with.
         mended_rows: go on although the content of the rows, but not their number, has changed.
         changed_code: go on, or return a finished run's result, although the model or the loss now gives
@@ -82,16 +88,22 @@ def fit(
     _check(model, stages, budget)
     kept_module(model, recipe)  # refuse a wrong name now, not after training
     allowed = Allowed(extend, mended_rows, changed_code)
-    call = Call(model, stages, RunFolder(out), seed, runtime, budget, init, allowed, on_event, recipe)
+    folder = LocalCopy.of(Bucket(out)).folder if is_url(out) else RunFolder(out)
+    call = Call(model, stages, folder, seed, runtime, budget, init, allowed, on_event, recipe)
     if (interceptor := INTERCEPTOR.get()) is not None:
         interceptor(call)
+    with working_folder(out, runtime) as path:
+        return _train(dataclasses.replace(call, folder=RunFolder(path)))
+
+
+def _train(call: Call) -> Result:
     with locked_run(call) as run:
         if (opening := open_run(run)) is not None:
-            with run.events.opened(call.folder, runtime.track), summary_on_error(run):
+            with run.events.opened(call.folder, call.runtime.track), summary_on_error(run):
                 begin_or_resume(run, opening)
                 run_stages(run)
                 write_model(run)
-        model.eval()
+        call.model.eval()
         summary = run.ranks.on_first(call.folder.read_summary)
     assert summary is not None
     return Result(call.folder.path, summary["metrics"], run.state.history.finished, summary)

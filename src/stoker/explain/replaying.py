@@ -34,6 +34,7 @@ from stoker.kit.registry import find_recipe
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import Event, read_events
 from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import fetched_run
 
 _MOST_DIFFERENCES = 8
 
@@ -82,7 +83,7 @@ def replay(
         model: with `stages` and any `init`, as `fit` got them. It gets its own weights back at the end.
             A recipe's run needs none of the three.
     """
-    replayer = Replayer(RunFolder(run), step, stage, device)
+    replayer = Replayer(fetched_run(run, "all"), step, stage, device)
     if model is None or stages is None:
         return replayer.of_recipe()
     listed = [stages] if isinstance(stages, Stage) else list(stages)

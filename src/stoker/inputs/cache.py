@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from stoker.inputs.cache_versions import KINDS, versions_of
 from stoker.inputs.eviction import MANIFEST, cap_bytes, evict, open_in_use, stored_entries
 from stoker.runs.files import Damaged, checksum, digest_of, read_manifest, verify, write_manifest, writing
+from stoker.runs.files import cache_folder as cache_folder
 
 Arrays = Mapping[str, NDArray[Any]]
 _HEADER_BYTES = 128  # NumPy pads its header so that the first axis can grow in place
@@ -30,11 +31,6 @@ class Entry:
 def key_of(name: str) -> int:
     """A hash that fits an int64 array. Stored models hold these, so it may never change."""
     return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stoker"
-    return Path(os.environ.get("STOKER_CACHE") or usual)
 
 
 class Writer:

@@ -18,6 +18,7 @@ from stoker.errors import InputError
 from stoker.kit.holdout import Keys, Mask, quantile_of
 from stoker.runs.files import read_json, replacing, write_json
 from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import fetched
 
 _IN_MODEL = "untrained.json"
 
@@ -98,13 +99,14 @@ class Lineage:
 
 def run_of(path: Path) -> RunFolder:
     """The run whose model or checkpoint `path` is, or else `path` itself."""
-    own = RunFolder(path := path.expanduser().resolve())
+    own = RunFolder(path := fetched(path, "records").expanduser().resolve())
     runs = () if own.record.exists() else map(RunFolder, path.parents[:2])
     return next((run for run in runs if path == run.model or path.parent == run.checkpoints), own)
 
 
 def lineage_of(path: Path) -> Lineage:
     """The lineage of a run folder, or of a model or checkpoint folder, inside its run or not."""
+    path = fetched(path, "records")
     if (run := run_of(path)).trained_rows.exists():
         return _of_run(run)
     for file in (RunFolder(path).path / _IN_MODEL, RunFolder(path).model / _IN_MODEL):

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from stoker.errors import InputError
 from stoker.kit.lineage import run_of
-from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import fetched_run
 from stoker.runs.model_folder import MANIFEST, ModelFolder, open_model, read_weights
 
 
 @dataclass(frozen=True)
 class Parent:
     path: Path
-    """A run, one of its checkpoints, or a model folder."""
+    """A run or its URL, one of its checkpoints, or a model folder."""
     recipe: str
     """That of the new run. The parent may be of another."""
 
@@ -36,10 +36,10 @@ class Parent:
 
     def model(self) -> ModelFolder | None:
         """None if it is of another recipe, a checkpoint, or an unfinished run."""
-        run = RunFolder(self.path)
+        run = fetched_run(self.path, "model")
         if not any((folder / MANIFEST).exists() for folder in (run.path, run.model)):
             return None
-        return folder if (folder := open_model(self.path)).recipe == self.recipe else None
+        return folder if (folder := open_model(run.path)).recipe == self.recipe else None
 
     def require_model(self, advice: str = "Leave out --init.") -> ModelFolder:
         if (folder := open_model(self.path)).recipe != self.recipe:

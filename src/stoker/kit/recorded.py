@@ -11,6 +11,7 @@ from stoker.errors import InputError
 from stoker.inputs.patterns import is_pattern
 from stoker.kit.config import TrainConfig
 from stoker.kit.registry import find_recipe, recipes
+from stoker.runs.buckets import is_url
 from stoker.runs.folder import RunFolder
 
 
@@ -39,6 +40,8 @@ def _settings_and_data(folder: RunFolder) -> tuple[TrainConfig, Path]:
 
     def find(path: Path) -> Path:
         """Data that was moved along with the run is found by its path relative to the run."""
+        if is_url(path):
+            return path
         beside = (folder.path.resolve() / os.path.relpath(path, command["out"])).resolve()
         return beside if beside.exists() and not path.exists() else path
 

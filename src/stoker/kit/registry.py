@@ -8,6 +8,8 @@ from typing import Any
 
 from stoker.errors import InputError, one_line, suggest
 from stoker.kit.spec import RecipeSpec
+from stoker.runs.buckets import shown
+from stoker.runs.mirror.reader import fetched
 from stoker.shipping.hub import located
 
 _GROUP = "stoker.recipes"
@@ -43,16 +45,17 @@ def describe_recipes() -> str:
 
 
 def load(path: str | os.PathLike[str], device: str = "auto", *, trust_code: bool = False) -> Any:
-    """The trained model of a recipe's run or model folder, or of a name on the hub, ready to `predict`.
+    """The trained model of a recipe's run, model folder, URL or name on the hub, ready to `predict`.
 
     A model that needs its author's own Python code loads only with `trust_code`, which runs that code.
     """
     from stoker.runs.model_folder import open_model
 
     folder = dataclasses.replace(open_model(located(path)), trusted=trust_code)
+    fetched(path, "records")  # which rows it trained on, for `evaluate`
     if folder.recipe is None:
         raise InputError(
-            f"{path} holds your own model, which only your code can build. "
-            f'Build it, then call model.load_state_dict(stoker.read_weights("{path}")).'
+            f"{shown(path)} holds your own model, which only your code can build. "
+            f'Build it, then call model.load_state_dict(stoker.read_weights("{shown(path)}")).'
         )
     return find_recipe(folder.recipe).load(folder, device)

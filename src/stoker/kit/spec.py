@@ -66,6 +66,8 @@ class RecipeSpec(Generic[Config, Model]):
     evaluate: Evaluate[Model, Any] | None = None
     generate: Generate[Model, Any] | None = None
     demo: Demo | None = None
+    reads_urls: bool = False
+    """Whether its data may lie in a bucket. `Path` folds a URL's two slashes, which `Bucket` accepts."""
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     exports: "Mapping[str, Callable[[ModelFolder, Path], Exported]]" = field(default_factory=dict)
     """By format: "onnx" or "hf"."""

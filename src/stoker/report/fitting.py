@@ -3,14 +3,18 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
 from stoker.engine import public as engine
+from stoker.engine.fit import INTERCEPTOR
+from stoker.engine.resume.bucket import working_folder
 from stoker.engine.safety.stop import StopRequests
 from stoker.errors import warn
 from stoker.report.page import write_report
+from stoker.runs.buckets import is_url
 from stoker.runs.folder import RunFolder
 
 Fit = TypeVar("Fit", bound=Callable[..., engine.Result])
@@ -19,6 +23,12 @@ Fit = TypeVar("Fit", bound=Callable[..., engine.Result])
 def _with_report(engine_fit: Fit) -> Fit:
     @functools.wraps(engine_fit)
     def fit(model: Any, stages: Any, out: str | os.PathLike[str], **options: Any) -> engine.Result:
+        if is_url(out) and INTERCEPTOR.get() is not None:  # which must not take the run's lease
+            return engine_fit(model, stages, out, **options)
+        with working_folder(out, options.get("runtime") or engine.Runtime()) as path:
+            return fit_and_report(model, stages, path, **options)
+
+    def fit_and_report(model: Any, stages: Any, out: Path, **options: Any) -> engine.Result:
         folder = RunFolder(out)
         before = folder.read_summary()
         try:

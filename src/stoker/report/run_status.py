@@ -13,7 +13,7 @@ _TAIL_BYTES = 1 << 20
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """The run's summary or, if it has none yet, the latest step and metrics in its event log."""
-    found = {"run": str(folder.path), "recipe": folder.require_record()["recipe"]}
+    found = {"run": folder.name, "recipe": folder.require_record()["recipe"], **folder.upload_status()}
     found |= {"stage": None, "step": 0, "saved_steps": folder.saved_steps(), "metrics": {}}
     for event in read_events(folder.log, _TAIL_BYTES):
         if event["event"] in ("stage", "train", "skip"):

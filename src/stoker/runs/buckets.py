@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -51,6 +51,8 @@ class Version:
 
     etag: str
     generation: str | None = None
+    written_at: float = field(default=0, compare=False)
+    """By the store's clock. Only a read tells it."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,7 @@ def _explained(error: Exception, place: str) -> StokerError:
     if status == 416:
         return Changed(f"{place} is shorter than it was.")
     if re.search("latest/api/token|computeMetadata|metadata/identity", text):
-        return Unreachable(f"{place}: the environment has no credentials, and the machine gave none.")
+        return Refused(f"{place}: there are no credentials. Set them in the environment.")
     passing = status in (0, 408, 409, 429) or (status >= 500 and status != 501) or "RequestTimeout" in text
     if kind == "GenericError" and passing and "redirect" not in text:
         return Unreachable(f"{place}: the store does not answer ({cause}).")
@@ -229,7 +231,7 @@ def _get(store: Any, path: str, span: tuple[int, int] | None, etag: str | None) 
 
 def _read(store: Any, path: str, span: tuple[int, int] | None, etag: str | None) -> tuple[bytes, Version]:
     answer = _get(store, path, span, etag)
-    version = Version(answer.meta["e_tag"], answer.meta["version"])
+    version = Version(answer.meta["e_tag"], answer.meta["version"], answer.meta["last_modified"].timestamp())
     return bytes(answer.bytes()), version
 
 

@@ -86,7 +86,7 @@ class CheckpointStore:
     def write_tensors(self, name: str, parts: Mapping[str, HostTensors], shard: int | None) -> dict[str, str]:
         """Write one rank's files into the checkpoint's temporary folder, and return their checksums."""
         suffix = ".safetensors" if shard is None else f"-{shard:05}.safetensors"
-        partial = self._partial(name)
+        partial = self.partial(name)
         with writing(self.path / name):
             partial.mkdir(parents=True, exist_ok=True)
             return {
@@ -104,8 +104,8 @@ class CheckpointStore:
         """Make the checkpoint exist. `needs` names the others that a run going on from it may read."""
         facts = {"state": state, "needs": needs, **({"frozen": frozen} if frozen else {})}
         with writing(self.path / name):
-            write_manifest(self._partial(name) / MANIFEST, facts, files)
-            self._partial(name).rename(self.path / name)
+            write_manifest(self.partial(name) / MANIFEST, facts, files)
+            self.partial(name).rename(self.path / name)
             sync(self.path)
 
     def prune(self, keep: int) -> None:
@@ -144,7 +144,7 @@ class CheckpointStore:
             if _NAME.match(path.name[1:]):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _partial(self, name: str) -> Path:
+    def partial(self, name: str) -> Path:
         return self.path / f".{name}.partial"
 
 

@@ -14,6 +14,7 @@ import xxhash
 from safetensors import SafetensorError
 
 from stoker.errors import InputError, StokerError
+from stoker.runs.buckets import refuse_url
 
 FORMAT = 2
 
@@ -37,9 +38,16 @@ class _Stored(dict[str, Any]):
         raise MissingKey(f'{self.path} lacks the key "{key}". Restore the file from a copy.')
 
 
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stoker"
+    refuse_url(folder := os.environ.get("STOKER_CACHE") or usual)
+    return Path(folder)
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write `path` into an error that says what to do."""
+    refuse_url(path)
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -180,7 +188,7 @@ def verify(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def check_format(record: Mapping[str, Any], path: Path) -> None:
+def check_format(record: Mapping[str, Any], path: Path | str) -> None:
     if record["format"] > FORMAT:
         raise InputError(
             f"{path} has format {record['format']}, and this Stoker reads up to {FORMAT}. Upgrade Stoker."

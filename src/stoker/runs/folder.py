@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import InputError, StokerError
 from stoker.runs import frozen, locks
+from stoker.runs.buckets import refuse_url
 from stoker.runs.files import FORMAT, Damaged, check_format, read_json, read_manifest, writing
 from stoker.runs.format1 import values_by_part
 
@@ -25,9 +26,17 @@ _IN_EVERY_SUMMARY = {
 }
 
 
+def steps_in(state: Mapping[str, Any]) -> int:
+    """Over all stages, by a checkpoint's values."""
+    return sum(stage["steps"] for stage in state["history"]["finished"]) + state["position"]["step"]
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        refuse_url(path)
         self.path = Path(path).expanduser()
+        self.name = str(self.path)
+        """What the user calls it."""
         self._root = self.path.absolute()  # user code may change directory while the run goes on
         self.record = self._root / "run.json"
         self.log = self._root / "metrics.jsonl"
@@ -84,10 +93,12 @@ class RunFolder:
         """The steps, over all stages, that the newest checkpoint holds."""
         for manifest in sorted(self.checkpoints.glob("[0-9]*[0-9]/state.json"), reverse=True):
             with contextlib.suppress(Damaged):
-                state = values_by_part(read_manifest(manifest))
-                earlier = sum(stage["steps"] for stage in state["history"]["finished"])
-                return earlier + state["position"]["step"]
+                return steps_in(values_by_part(read_manifest(manifest)))
         return 0
+
+    def upload_status(self) -> dict[str, Any]:
+        """Empty, unless the run is in a bucket."""
+        return {}
 
     def began_in_format(self) -> int:
         """A run keeps the rules that it began under, such as how its rows were split."""

@@ -10,9 +10,12 @@ import shutil
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stoker.runs.files import Damaged, checksum, digest_of, replacing, writing
-from stoker.runs.tensors import HostTensors
+
+if TYPE_CHECKING:  # `stoker --help` must not wait for torch
+    from stoker.runs.tensors import HostTensors
 
 FOLDER = "frozen"
 _OWN_FILE = re.compile(r"\.?[0-9a-f]{16}-\d\.safetensors(\.partial)?")
@@ -28,7 +31,7 @@ class FrozenStore:
         """The files for weights with these digests."""
         return [f"{digest_of(digests)}-{copy}.safetensors" for copy in range(copies)]
 
-    def write(self, name: str, tensors: HostTensors) -> str:
+    def write(self, name: str, tensors: "HostTensors") -> str:
         with writing(self.path):
             self.path.mkdir(exist_ok=True)
         with replacing(self.path / name, durable=True) as partial:

@@ -13,7 +13,7 @@ from torch import Tensor
 from stoker.errors import InputError, warn
 from stoker.runs import checkpoints, frozen
 from stoker.runs.files import Damaged, checksum, read_json, sync, verify, write_manifest, writing
-from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.reader import fetched_run
 from stoker.runs.tensors import HostTensors, StoredTensors
 from stoker.version import __version__
 
@@ -82,7 +82,7 @@ def _set_aside(file: Path) -> None:
 
 def open_model(path: str | os.PathLike[str]) -> ModelFolder:
     """Verify the model of a run folder, or a model folder itself."""
-    run = RunFolder(path)
+    run = fetched_run(path, "model")
     for folder in (run.path, run.model):
         if (folder / MANIFEST).exists():
             try:
@@ -92,9 +92,9 @@ def open_model(path: str | os.PathLike[str]) -> ModelFolder:
                     f"{error}. Copy the model again, or resume its run, which writes it anew."
                 ) from None
     if run.record.exists():
-        raise InputError(f"{run.path} has no model yet, as the run has not finished. Resume it first.")
+        raise InputError(f"{run.name} has no model yet, as the run has not finished. Resume it first.")
     cause = f"it has no {MANIFEST}" if run.path.exists() else "it does not exist"
-    raise InputError(f"{run.path} is not a run or model folder: {cause}.")
+    raise InputError(f"{run.name} is not a run or model folder: {cause}.")
 
 
 def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -103,7 +103,7 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     An unfinished run gives the best weights of its stage if that selects, and else its newest.
     The result suits `model.load_state_dict`.
     """
-    run = RunFolder(path)
+    run = fetched_run(path, "weights")
     if (run.path / checkpoints.MANIFEST).exists():
         return _weights_of(checkpoints.CheckpointStore(run.path.parent).open(run.path.name))
     store = checkpoints.CheckpointStore(run.checkpoints)

@@ -62,6 +62,15 @@ class Ranks:
             dist.broadcast(values.reshape(-1).view(torch.uint8), 0, self._group)
         tensor.copy_(values)
 
+    def send(self, tensor: torch.Tensor, target: int) -> None:
+        with losing_peers():
+            dist.send(tensor, target, self._group)
+
+    def receive(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        with losing_peers():
+            dist.recv(tensor, source, self._group)
+        return tensor
+
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. A `StokerError` on any rank is raised on all."""
         if self.count == 1:

@@ -10,6 +10,7 @@ from torch import nn
 from stoker.engine.events import Events
 from stoker.engine.hardware.devices import Device
 from stoker.engine.hardware.ranks import Ranks
+from stoker.engine.resume.bucket import storage_of
 from stoker.engine.resume.frozen import FrozenWeights
 from stoker.engine.settings import Runtime
 from stoker.engine.state import TrainState
@@ -36,6 +37,7 @@ class Checkpoints:
         self.store = CheckpointStore(folder.checkpoints)
         self.frozen = FrozenWeights(model, self.store, ranks)
         self.latest: str | None = None
+        self._storage = storage_of(folder, ranks)
         self._log, self._state, self._events = folder.log, state, events
         self._ranks, self._runtime, self._on_cpu = ranks, runtime, device.where.type == "cpu"
         self._serial = ranks.on_first(self.store.next_serial)
@@ -51,6 +53,7 @@ class Checkpoints:
 
     def due(self) -> bool:
         self._raise_failure()
+        self._storage.tell_news(self._events)
         step = self._state.position.step
         if self._reserved or self._save_triggers() != self._saved_triggers:
             return True
@@ -70,8 +73,17 @@ class Checkpoints:
 
     def resume(self, name: str) -> None:
         """Restore the state from a checkpoint that has been verified."""
-        self._state.resume(self.store.open(name, check=False))
+        self._state.resume(self._on_every_node(name))
         self._note_saved()
+
+    def _on_every_node(self, name: str) -> Checkpoint:
+        self._storage.spread(self.store, name)
+        return self.store.open(name, check=False)
+
+    def begin(self, name: str | None) -> None:
+        """The run goes on from that checkpoint, or from its start."""
+        if self._storage.mirror:
+            self._storage.mirror.begin(name, self._runtime.keep)
 
     def save(self, *, wait: bool = False) -> None:
         started, state, ranks = time.monotonic(), self._state, self._ranks
@@ -92,6 +104,8 @@ class Checkpoints:
                 sync(self._log)  # the checkpoint relies on the log up to its recorded length
             self.store.commit(name, snapshot.values, needs, files, shared)
             self.store.prune(self._runtime.keep)
+            if self._storage.mirror:
+                self._storage.mirror.post()
 
         def write_in_background() -> None:
             try:
@@ -104,6 +118,7 @@ class Checkpoints:
 
         if state.is_sharded:  # the ranks have to meet before the commit, which only this thread may do
             each = ranks.on_each(lambda: self.store.write_tensors(name, snapshot.copies, ranks.rank))
+            self._storage.nodes.collect([self.store.partial(name) / file for file in each[ranks.rank]])
             ranks.on_first(lambda: commit({file: digest for files in each for file, digest in files.items()}))
             self._schedule(time.monotonic() - started)
         elif ranks.first:
@@ -142,7 +157,7 @@ class Checkpoints:
         if (found := self._ranks.on_first(damage)) is not None:
             self._events.warn(f"{found}, so that checkpoint cannot be used.")
             return None
-        return self.store.open(name, check=False)
+        return self._on_every_node(name)
 
     def _schedule(self, stalled_seconds: float) -> None:
         interval = max(_MIN_INTERVAL_SECONDS, stalled_seconds / _MAX_STALLED_FRACTION)

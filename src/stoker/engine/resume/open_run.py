@@ -142,6 +142,7 @@ def begin_or_resume(run: Run, opening: Opening) -> None:
     """Log the start or the resume, and give a new run its first weights."""
     events, history, layout, name = run.events, run.state.history, run.layout, opening.choice.name
     events.stage_name = run.stage.name
+    run.ranks.on_first(lambda: run.checkpoints.begin(name))
     for damage in opening.choice.damaged.values():
         events.warn(f"{damage}. Falling back to {name}.")
     if name is None:

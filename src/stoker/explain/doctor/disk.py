@@ -36,7 +36,9 @@ def write_bytes_per_second(scratch: Path) -> float:
 def sharing(ranks: Ranks, scratch: Path) -> Finding:
     """Whether every rank sees the first one's folder, and its lock."""
     if blind := [rank for rank, sees in enumerate(ranks.gather(scratch.is_dir())) if not sees]:
-        return Finding("folder", False, f"Rank {blind[0]} does not see it. Choose a shared file system.")
+        return Finding(
+            "folder", False, f"Rank {blind[0]} does not see it. Choose a shared file system, or a bucket."
+        )
     folder = RunFolder(scratch / "locked")
     with contextlib.ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(folder.locked()))

@@ -17,6 +17,7 @@ else:
 
 SPEC = RecipeSpec(
     about="a tiny ALBERT encoder, from raw text and a large teacher",
+    reads_urls=True,
     config=Config,
     train=_train.train,
     load=_predict.load,
