@@ -54,7 +54,7 @@ def call(function: Callable[..., T], *arguments: object) -> T:
 
 
 def serve() -> None:
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         environment, function, arguments = pickle.load(sys.stdin.buffer)
         os.environ.update(environment)
         answer: tuple[Exception | None, Any]

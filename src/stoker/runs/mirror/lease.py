@@ -41,10 +41,10 @@ class Lease:
             elif found.head.held and found.head.writer not in (*dead_writers, self.writer):
                 found = self._expired(found)
             own = {"writer": self.writer, "host": platform.node(), "lease_seconds": self._seconds}
-            head = found.head if found else _new_head()
+            head, version = (found.head, found.version) if found else (_new_head(), None)
             self.head = self._revised(head, term=head.term + 1, held=True, **own)
             with contextlib.suppress(Changed, NoSuchObject):  # another was quicker, or the answer was lost
-                self._version = self._bucket.replace(HEAD, self.head.encoded(), found and found.version)
+                self._version = self._bucket.replace(HEAD, self.head.encoded(), version)
                 self._require_conditional_writes()
                 return
             time.sleep(min(1, self._seconds / RENEWALS_A_LEASE))

@@ -168,7 +168,8 @@ def _paths(contents: Contents, part: Part) -> list[str]:
     if part == "model" and not model:
         return ["run.json"]  # which tells an unfinished run from no run
     if part == "weights" and contents.newest:
-        names = {contents.newest, contents.checkpoints[contents.newest].best} & contents.checkpoints.keys()
+        wanted = (contents.newest, contents.checkpoints[contents.newest].best)
+        names = [name for name in contents.checkpoints if name in wanted]
         return [path for name in names for path in contents.paths_of(name)]
     return {
         "records": [path for path in _RECORDS if path in contents.files],
