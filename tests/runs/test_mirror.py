@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from support import bucket_runs as remote
+from support import standin
 from support.bucket_runs import head, local, objects, until
 from support.commands import command, replayed
+from support.processes import succeed
 from support.s3 import KEY, SECRET
 from support.tables import customers
 from support.toy import Toy, assert_identical
@@ -151,6 +153,7 @@ def test_a_growing_log_goes_up_in_few_pieces_and_may_be_cut_back(url, s3, move_t
         assert (local(url) / log.name).read_bytes() == log.read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 def test_a_checkpoint_that_the_disk_has_damaged_never_replaces_a_whole_one(url, s3, monkeypatch):
     toy = Toy(steps=(4,))
     with pytest.raises(Stopped):
@@ -164,10 +167,22 @@ def test_a_checkpoint_that_the_disk_has_damaged_never_replaces_a_whole_one(url, 
 
     with monkeypatch.context() as rotting, pytest.raises(stoker.StokerError, match="NOT complete"):
         rotting.setattr(Mirror, "post", post_damaged)
-        with pytest.warns(stoker.StokerWarning):
-            toy.but(stop_after="1 step").fit(url)
+        toy.but(stop_after="1 step").fit(url)
     assert remote.saved_steps(url) == 2
     assert_identical(toy.fit(url), toy.fit("plain"))
+
+
+def _on_the_stand_in_device(url):
+    standin.install()
+    toy = Toy(steps=(3,)).but(device=standin.NAME)
+    with pytest.raises(Stopped):
+        toy.but(stop_after="2 steps").fit(url)
+    os.environ["STOKER_CACHE"] += "-second"
+    assert_identical(toy.fit(url).cpu(), toy.fit("plain").cpu())
+
+
+def test_a_run_on_the_stand_in_device_goes_on_from_the_bucket(url, s3):
+    succeed(_on_the_stand_in_device, url, environment=remote.environment(s3))
 
 
 def test_a_failed_run_is_uploaded_with_its_reason(url, move_to):

@@ -242,7 +242,8 @@ class Mirror:
 
     def _behind(self) -> tuple[int, str]:
         steps = max(0, self._steps_on_disk - (sent := self._lease.head.contents.steps))
-        return steps, f"has {sent:,} steps of the {self._steps_on_disk:,} that are saved on this machine"
+        has = f"has {sent:,} steps of the {self._steps_on_disk:,}" if steps else "lacks the newest files"
+        return steps, f"{has} that are saved on this machine"
 
     def news(self) -> News | None:
         """What the user has not been told yet. Raises if the run has another writer now."""
