@@ -39,7 +39,7 @@ def test_every_kind_gives_its_rows_in_order_and_says_where_they_are(tmp_path):
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_lines_however_saved(tmp_path, end):
-    texts = [f" é{n}\u2028\x0c{'x' * n}" for n in range(90)]
+    texts = [f" é{n}\u2028\x0c\0{'x' * n}" for n in range(90)]
     data = ("\ufeff" + end + f"{end} {end}".join(texts)).encode()
     (tmp_path / "a.txt").write_bytes(data)
     (tmp_path / "b.TXT.gz").write_bytes(gzip.compress(data[:99]) + gzip.compress(data[99:] + b"\n" * 600))
@@ -85,8 +85,10 @@ def test_patterns_match_the_same_files_on_a_disk_and_in_a_bucket(tmp_path, s3):
     for folder in (tmp_path / "[all]", f"{s3.url}/all"):
         assert {rest: [*Shards(f"{folder}/{rest}").files] for rest in expected} == expected
         assert read([f"{folder}/b.txt", f"{folder}/x/*.txt"]) == [{"text": "b.txt"}, {"text": "x/c.txt"}]
-        with pytest.raises(InputError, match=r"No shard matches .*/a-11\.txt"):
-            Shards(f"{folder}/a-{{09..11}}.txt")
+        assert read(f"{folder}/b.txt") == [{"text": "b.txt"}]
+        for rest, missing in (("a-{09..11}.txt", "a-11.txt"), ("x", "x")):
+            with pytest.raises(InputError, match=f"No shard matches .*/{missing}"):
+                Shards(f"{folder}/{rest}")
 
 
 @pytest.mark.parametrize("kind", KINDS)

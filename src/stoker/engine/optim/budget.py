@@ -3,6 +3,7 @@
 import math
 import time
 
+from stoker.engine.data.shards.source import Shards
 from stoker.engine.evaluation import score_chunk
 from stoker.engine.optim.modes import set_train_mode
 from stoker.engine.run import Run
@@ -88,6 +89,8 @@ def _seconds_a_validation_row(stepper: Stepper) -> float:
     seconds, rows = 0.0, 0
     for name, task in stepper.tasks.items():
         if task.val is not None:
+            if isinstance(task.val, Shards):  # the first rows pay for a whole piece
+                next(stepper.batches.validation(name, stepper.limits()))
             stepper.batches.drain()
             started = time.perf_counter()
             chunk = next(stepper.batches.validation(name, stepper.limits()))

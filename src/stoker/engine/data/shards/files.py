@@ -1,6 +1,7 @@
 """From a pattern to its files, and from a file to its bytes, on this machine or in a bucket."""
 
 import fnmatch
+import functools
 import glob
 import io
 import os
@@ -136,6 +137,8 @@ class Pattern:
     def all_of(cls, given: str | os.PathLike[str]) -> Iterator["Pattern"]:
         """One for each way to fill in its braces."""
         for text in _without_braces(os.fspath(given)):
+            if is_url(text) and not Bucket(text).prefix:
+                raise InputError(f'{shown(text)} names no file. Add a pattern, such as "/*.parquet".')
             parts = (Bucket(text).url if is_url(text) else Path(text).expanduser().as_posix()).split("/")
             fixed = 0
             while fixed < len(parts) - 1 and not _is_wild("/".join(parts[: fixed + 1])):
@@ -164,12 +167,15 @@ def _without_braces(text: str) -> list[str]:
 
 def list_files(patterns: Sequence[Pattern]) -> dict[str, File]:
     """By name, in order. A name is relative to the patterns' folder, so that the shards may move."""
-    listings: dict[str, dict[str, File]] = {}
+    objects_in = functools.cache(_objects_in)
     files: dict[str, File] = {}
     for pattern in patterns:
-        if is_url(str(pattern)) and pattern.folder not in listings:
-            listings[pattern.folder] = _objects_in(pattern.folder)
-        found = _matching(pattern, listings[pattern.folder]) if is_url(str(pattern)) else _on_disk(pattern)
+        if not is_url(str(pattern)):
+            found = _on_disk(pattern)
+        elif len(patterns) == 1 and not _is_wild(str(pattern)):  # its folder may be vast
+            found = _one_object(str(pattern))
+        else:
+            found = _matching(pattern, objects_in(pattern.folder))
         if not found:
             raise InputError(
                 f'No shard matches {pattern}. Name the files by a pattern, such as "corpus/*.parquet".'
@@ -183,6 +189,14 @@ def list_files(patterns: Sequence[Pattern]) -> dict[str, File]:
 def _objects_in(folder: str) -> dict[str, File]:
     listed = _patiently(Bucket(folder).list, Cancel())
     return {found.key: File(f"{folder}/{found.key}", found.size, found.etag) for found in listed}
+
+
+def _one_object(url: str) -> list[File]:
+    try:
+        found = _patiently(lambda: Bucket(url).stat(""), Cancel())
+    except NoSuchObject:
+        return []
+    return [File(url, found.size, found.etag)]
 
 
 def _matching(pattern: Pattern, objects: dict[str, File]) -> list[File]:

@@ -108,8 +108,10 @@ def _cut_lines(stream: BinaryIO, block_bytes: int, counts: Iterator[int]) -> Ite
 
 def count_lines(file: File, data: bytes, lines_before: int) -> int:
     """The line ends in a block of text, which has to be UTF-8."""
+    fault = -1 if lines_before else data.find(b"\0", 0, 2)  # as UTF-16 begins
     try:
-        fault = data.find(b"\0") if data.isascii() or data.decode() else -1  # UTF-16 is full of zeros
+        if not data.isascii():
+            data.decode()
     except UnicodeDecodeError as error:
         fault = error.start
     text = data if fault < 0 else data[:fault]
