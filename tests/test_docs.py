@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A page may use the runs of those before it in its group.
 GROUPS = [
-    ["README", "own-model", "training", "moving"],
+    ["README", "own-model", "training", "shards", "moving"],
     ["decide", "decide-tasks", "tag", "distill", "watching", "debugging", "shipping"],
     ["forecast"],
     ["music"],
@@ -50,6 +50,9 @@ def write_files():
         for number in range(3):
             words = [" ".join(chance.choices(WORDS, k=12)) for _ in range(2)]
             Path(folder, f"{number}.md").write_text(" [card](http://x) ".join(words))
+    Path("data").mkdir()
+    for name in ("train-0", "train-1", "val-0"):
+        pandas.DataFrame({"x": [[1.0, 2.0]] * 50, "y": 3.0}).to_parquet(f"data/{name}.parquet")
     shutil.copy("drafts/0.md", "draft.md")
     Path("inbox.txt").write_text("\n".join(rows.text))
     days = pandas.date_range("2010-06-01", "2022-03-01", freq="3W", name="Date")

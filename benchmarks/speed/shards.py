@@ -129,14 +129,14 @@ def scale(folder: Path) -> None:
                     write_shard(Path(data, f"{number:03}.{kind}"))
                 spawning = multiprocessing.get_context("spawn")
                 with empty_cache(folder), concurrent.futures.ProcessPoolExecutor(1, spawning) as process:
-                    record, indexing, peak = process.submit(peak_of_reading, f"{data}/*", 200_000).result()
+                    record, indexing, peak = process.submit(peak_of_reading, f"{data}/*", 150_000).result()
                 results.append([kind, f"{count // 10} GB", both(indexing), f"{peak / 1e6:.0f}"])
                 results[-1].append(f"{len(json.dumps(record)) / 1e3:.0f}")
                 times: dict[float, list[np.ndarray]] = {0.0: [], 0.9: []}
-                for fraction in [*times] * (3 if count == 100 else 1):
+                for fraction in [*times] * (2 if count == 100 else 1):
                     with empty_cache(folder):
                         times[fraction].append(first_batch(f"{data}/*", record, fraction))
-                results[-1] += [both(np.median(each, axis=0)) for each in times.values()]
+                results[-1] += [both(np.mean(each, axis=0)) for each in times.values()]
     header = [
         "Format",
         "Size",
@@ -165,50 +165,57 @@ def lost_and_repeated(ids: list[int], count: int) -> str:
     return f"{count - len(set(ids)):,}, {sum(n > 1 for n in Counter(ids).values()):,}"
 
 
-def epoch_of_stoker(pattern: str, part: slice = slice(None)) -> list[int]:
-    with batches_of(Shards(pattern)) as (rows_at, steps):
+def epoch_of_stoker(shards: Shards, part: slice = slice(None)) -> list[int]:
+    with batches_of(shards) as (rows_at, steps):
         return [number for step in range(steps)[part] for number in ids_of(rows_at(step))]
 
 
+def rates(kind: str, files: list[str], rows: int) -> list[str]:
+    """Rows a second in one shuffled epoch, by the clock and then by CPU time."""
+    next(iter(stream := streaming(kind, files)))  # its imports
+    shards, seconds = Shards(files), []
+    for work in (
+        lambda: len(shards),
+        lambda: len(epoch_of_stoker(shards)),
+        lambda: len(ids_of(stream)),
+        lambda: sum(len(next(iter(batch.values()))) for batch in stream.iter(BATCH)),
+    ):
+        started = clocks()
+        assert work() == rows
+        seconds.append(clocks() - started)
+    seconds[0] += seconds[1]
+    return ["{:,.0f} ({:,.0f})".format(*rows / own) for own in seconds]
+
+
+def resumed_halfway(kind: str, files: list[str], rows: int) -> list[str]:
+    half, stream = rows // BATCH // 2, streaming(kind, files)
+    ours = epoch_of_stoker(Shards(files), slice(half)) + epoch_of_stoker(Shards(files), slice(half, None))
+    before = ids_of(itertools.islice(stream, half * BATCH))
+    (resumed := streaming(kind, files)).load_state_dict(stream.state_dict())
+    return [lost_and_repeated(ids, rows) for ids in (ours, before + ids_of(resumed))]
+
+
 def speed(folder: Path) -> None:
-    """One shuffled epoch in one process, from an empty cache, so with the index. Then a resume halfway."""
-    results = []
-    for characters, count in ((100, 320_000), (2000, 128_000)):
-        own = texts(8000, characters)
+    """In one process, from an empty cache."""
+    speeds, resumes = [], []
+    for characters, count in ((100, 160_000), (2000, 80_000)):
+        own = texts(4000, characters)
         for kind in ("jsonl", "jsonl.gz", "parquet", "tar"):
-            rows = count // 8 if kind == "tar" else count
-            with tempfile.TemporaryDirectory(dir=folder) as data:
-                files, pattern = [f"{data}/{number:02}.{kind}" for number in range(16)], f"{data}/*"
+            rows = count // 10 if kind == "tar" else count
+            with tempfile.TemporaryDirectory(dir=folder) as data, empty_cache(folder):
+                files = [f"{data}/{number:02}.{kind}" for number in range(16)]
                 for file, part in zip(files, np.split(np.arange(rows), 16), strict=True):
                     write(Path(file), [{"id": n, "text": own[n % len(own)]} for n in part.tolist()])
-                stream = streaming(kind, files)
-                next(iter(stream))  # its imports
-                entries = {
-                    "stoker": lambda: len(epoch_of_stoker(pattern)),  # noqa: B023
-                    "rows": lambda: len(ids_of(stream)),  # noqa: B023
-                    "batches": lambda: sum(len(next(iter(b.values()))) for b in stream.iter(BATCH)),  # noqa: B023
-                }
-                rates = {}
-                for name, epoch in entries.items():
-                    with empty_cache(folder):
-                        started = clocks()
-                        assert epoch() == rows
-                        rates[name] = rows / (clocks() - started)
-                theirs, half = np.maximum(rates["rows"], rates["batches"]), rows // BATCH // 2
-                results.append([kind, characters])
-                results[-1] += [f"{r[0]:,.0f} ({r[1]:,.0f})" for r in (rates["stoker"], theirs)]
-                results[-1].append(f"{rates['stoker'][1] / theirs[1]:.1f}×")
-                with empty_cache(folder):
-                    ours = epoch_of_stoker(pattern, slice(half)) + epoch_of_stoker(pattern, slice(half, None))
-                before = ids_of(itertools.islice(stream, half * BATCH))
-                (resumed := streaming(kind, files)).load_state_dict(stream.state_dict())
-                results[-1] += [lost_and_repeated(ids, rows) for ids in (ours, before + ids_of(resumed))]
-    header = ["Format", "Characters a row", "Stoker", "datasets", "Ratio, by CPU time"]
-    print_table([*header, "Stoker lost, repeated", "datasets lost, repeated"], results, "cpu")
+                speeds.append([kind, characters, *rates(kind, files, rows)])
+                if characters == 100 and kind in ("jsonl", "parquet"):
+                    resumes.append([kind, f"{rows:,}", *resumed_halfway(kind, files, rows)])
+    entries = ["Stoker with indexing", "Stoker", "datasets, rows", "datasets, batches of columns"]
+    print_table(["Format", "Characters a row", *entries], speeds, "cpu")
+    print_table(["Format", "Rows", "Stoker lost, repeated", "datasets lost, repeated"], resumes, "cpu")
 
 
 def final_loss(rows: Any, points: torch.Tensor, labels: int, held: Any, seed: int, folder: Path) -> float:
-    """One epoch with the engine's defaults. A row is its number and its label."""
+    """One epoch, with no guard to end a badly mixed run. A row is its number and its label."""
 
     def loss(model: Any, batch: Any) -> Mean:
         numbers, answers = batch
@@ -221,7 +228,7 @@ def final_loss(rows: Any, points: torch.Tensor, labels: int, held: Any, seed: in
     model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, labels))
     task = Task(rows, loss, collate=collate if isinstance(rows, Shards) else None)
     with tempfile.TemporaryDirectory(dir=folder) as out, torch.no_grad():
-        stage = Stage("main", task, None, 256, Optim(lr=3e-3), epochs=1)
+        stage = Stage("main", task, None, 256, Optim(lr=3e-3), epochs=1, guard=None)
         stoker.fit(model, stage, out, seed=seed, runtime=Runtime("cpu", precision="fp32"))
         return loss(model, held).value
 
@@ -229,7 +236,7 @@ def final_loss(rows: Any, points: torch.Tensor, labels: int, held: Any, seed: in
 def mixing(folder: Path) -> None:
     """Points around one centre a label, in 100 files sorted by label. The window is scaled down with them."""
     count, results = 500_000, []
-    for labels in (10, 100):
+    for labels, cases in ((10, [("jsonl.gz", 8)]), (100, [("jsonl", 8), ("jsonl.gz", 8), ("jsonl.gz", 100)])):
         torch.manual_seed(0)
         answers = torch.cat([torch.arange(count) * labels // count, torch.arange(50_000) % labels])
         points = 0.8 * torch.randn(labels, 16)[answers] + torch.randn(len(answers), 16)
@@ -237,16 +244,21 @@ def mixing(folder: Path) -> None:
         held, shuffled = (numbers[count:], answers[count:]), (numbers[:count], answers[:count])
         dataset = torch.utils.data.TensorDataset(*shuffled)
         full = [final_loss(dataset, points, labels, held, seed, folder) for seed in range(3)]
-        for kind in ("jsonl", "jsonl.gz"):
+        window_mb = 28 * count / 2**20 / 80  # as 128 MB are of 10 GB
+        for kind, windows in cases:
             with tempfile.TemporaryDirectory(dir=folder) as data, empty_cache(folder):
                 for number, part in enumerate(np.split(np.arange(count), 100)):
                     rows = [{"id": n, "label": n * labels // count} for n in part.tolist()]
                     write(Path(data, f"{number:02}.{kind}"), rows)
-                shards = Shards(f"{data}/*", window_mb=28 * count / 2**20 / 80)  # as 128 MB are of 10 GB
+                shards = Shards(f"{data}/*", window_mb=window_mb, round_mb=windows * window_mb)
                 ours = [final_loss(shards, points, labels, held, seed, folder) for seed in range(3)]
             excess = statistics.mean(ours) / statistics.mean(full) - 1
-            results.append([labels, kind, spread(full, ".4f"), spread(ours, ".4f"), f"{excess:+.2%}"])
-    print_table(["Labels", "Format", "Full shuffle", "Shards", "Difference"], results, "cpu")
+            results.append(
+                [labels, kind, windows, spread(full, ".4f"), spread(ours, ".4f"), f"{excess:+.2%}"]
+            )
+    print_table(
+        ["Labels", "Format", "Windows a round", "Full shuffle", "Shards", "Difference"], results, "cpu"
+    )
 
 
 def main() -> None:

@@ -52,13 +52,13 @@ def test_a_batch_depends_on_seed_and_step_alone_and_never_changes():
     found = [lanes().batch(*step).tolist() for step in steps]
     assert found == [epochs[epoch][batch].tolist() for epoch, batch in steps]
     assert len({*epochs[0][0]} & {*epochs[1][0]}) < 20 > len({*epochs[0][0]} & {*lanes(2).batch(0, 0)})
-    assert digest_of(found) == "c0f011706363dc0e"  # paused runs depend on it
+    assert digest_of(found) == "068c32606bf261cf"  # paused runs depend on it
 
 
-@pytest.mark.parametrize("blocks_a_piece", [1, 20])
-def test_rows_sorted_by_label_are_mixed_as_by_a_full_shuffle(blocks_a_piece):
+@pytest.mark.parametrize(("blocks_a_piece", "windows_a_round"), [(1, 8), (20, 8), (120, 24)])
+def test_rows_sorted_by_label_are_mixed_as_by_a_full_shuffle(blocks_a_piece, windows_a_round):
     index, labels = index_of([10] * 6000, blocks_a_piece), 50
-    stretches = np.concatenate(batches(Lanes(index, 16, 100, 0, False))).reshape(-1, 1000)
+    stretches = np.concatenate(batches(Lanes(index, 16, 100, 0, False, windows_a_round))).reshape(-1, 1000)
     shuffled = np.random.default_rng(0).permutation(index.rows).reshape(-1, 1000)
 
     def unevenness(stretches):
@@ -94,6 +94,6 @@ def test_a_step_deep_in_a_hundred_gigabytes_needs_one_window_and_little_memory(b
     lanes.batch(2, deep := lanes.steps_an_epoch * 9 // 10)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    blocks = np.concatenate([window.blocks for window, _ in lanes.runs(2, deep)])
+    blocks = np.concatenate([window.blocks for window in lanes.windows(2, deep)])
     assert index.rows == 10**9 and peak < 30e6 and len(blocks) <= BLOCKS_A_WINDOW
     assert len({*index.piece_of[blocks]}) <= (16 if blocks_a_piece > 1 else BLOCKS_A_WINDOW)

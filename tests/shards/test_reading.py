@@ -61,7 +61,8 @@ def test_a_tar_sample_is_the_files_that_share_a_key(tmp_path):
 @pytest.mark.parametrize("group_rows", [3, 500])
 def test_parquet_gives_what_pyarrow_does_whatever_the_row_groups(tmp_path, group_rows):
     rows = [{"a": n if n % 3 else None, "b": {"c": [b"x"] * (n % 4)}, "d": f"{n % 5}"} for n in range(500)]
-    table = pyarrow.Table.from_pylist(rows)
+    more = [{"f": n / 3, "g": "é" * (n % 3), "h": [n] * (n % 3), "i": [None, n], "j": ""} for n in range(500)]
+    table = pyarrow.Table.from_pylist([row | other for row, other in zip(rows, more, strict=True)])
     table = table.append_column("e", table["d"].dictionary_encode())
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", group_rows)
     pyarrow.parquet.write_table(table[:0], tmp_path / "empty.parquet")

@@ -106,7 +106,7 @@ def _in_memory(tasks: dict[str, Task], stage: Stage, seed: int) -> dict[str, Tas
         if isinstance(shards := task.rows, Shards):
             lanes, rows = sampler.lanes[name], []
             for batch in range(lanes.steps_an_epoch)[: -(-_ROWS_OF_SHARDS // stage.batch_size)]:
-                rows += shards.reader.training_rows(lanes, 0, batch, lanes.batch(0, batch), [])
+                rows += shards.reader.training_rows(lanes, 0, batch, lanes.batch(0, batch), range(0))
             shards.close()
             few[name] = dataclasses.replace(task, rows=_Copies(rows))
     return few

@@ -55,7 +55,7 @@ class Piece:
     def _opened(self, wait: bool) -> BinaryIO:
         with contextlib.suppress(OSError):
             return open_in_use(self.path)
-        lock = FileLock(self.path.with_suffix(".lock"), blocking=wait)
+        lock = FileLock(self.path.with_suffix(".lock"), blocking=wait, poll_interval=0.005)
         with contextlib.ExitStack() as stack:
             with writing(self.path):
                 self.path.parent.mkdir(parents=True, exist_ok=True)

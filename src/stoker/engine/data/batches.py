@@ -122,11 +122,11 @@ class Assembler:
         micro_batches, tokens = part.gather(*tensors) if tensors else part.fetch(marker, read)
         return RankBatch(micro_batches, 0 if is_filler or (whole and self.rank) else tokens, is_filler)
 
-    def _share(self, sample: Sample, seed: int, rank: int, ranks: int) -> tuple[Indices, list[int]]:
+    def _share(self, sample: Sample, seed: int, rank: int, ranks: int) -> tuple[Indices, range]:
         """A rank's positions in the batch and, of shards, the lanes that they draw on."""
         rows = len(sample.rows)
         if (lanes := self.sampler.lanes.get(sample.task)) is None:
-            return np.arange(rank, rows, ranks), []
+            return np.arange(rank, rows, ranks), range(0)
         # Neighbours in the batch come from one part of the data. Rows that affect each other's loss in a
         # micro-batch or on a rank have to be a fair sample, though each rank then fetches from all lanes.
         if sample.task in self.sampler.scored_by_rank or (
@@ -171,12 +171,17 @@ class _JobRows:
 
     def fetch(self, marker: RowMarker, read: list[Any] | None) -> tuple[list[MicroBatch], int]:
         """`read` has the rows, if they came all at once and without any code of the user's."""
+        is_ready = not self.augments and self.task.length is None
+        rows, lengths = (read, []) if read is not None and is_ready else self._one_by_one(marker, read)
+        groups = self._groups(lengths or None)
+        return [self._micro_batch(self._collate(rows, group), group) for group in groups], sum(lengths)
+
+    def _one_by_one(self, marker: RowMarker, read: list[Any] | None) -> tuple[list[Any], list[int]]:
+        """The rows and their lengths, each under its own seed."""
         rows, lengths = [], []
-        may_draw = read is None or self.augments or self.task.length is not None
         for member, (index, position) in enumerate(zip(self.indices.tolist(), self.positions, strict=True)):
             marker[0] = index
-            if may_draw:
-                seed_all(row_seed(self.seed, position))
+            seed_all(row_seed(self.seed, position))
             try:
                 row = self.source[index] if read is None else read[member]
                 if self.task.augment is not None and self.augments:
@@ -187,8 +192,7 @@ class _JobRows:
                 raise self._fault(f"Reading row {index}", error) from error
             rows.append(row)
         marker[0] = NO_ROW
-        groups = self._groups(lengths or None)
-        return [self._micro_batch(self._collate(rows, group), group) for group in groups], sum(lengths)
+        return rows, lengths
 
     def _groups(self, lengths: list[int] | None) -> list[list[int]]:
         if not self.task.splits_into_micro_batches:

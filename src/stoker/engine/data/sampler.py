@@ -81,7 +81,7 @@ class StepSampler:
 
 def _order_of(rows: Rows, batch_size: int, seed: int, coupled: bool) -> "Lanes | _Shuffle":
     if isinstance(rows, Shards):
-        return Lanes(rows.index, rows.lanes, batch_size, seed, coupled)
+        return Lanes(rows.index, rows.lanes, batch_size, seed, coupled, rows.round_mb / rows.window_mb)
     return _Shuffle(len(rows), batch_size, seed, coupled)
 
 

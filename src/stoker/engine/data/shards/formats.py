@@ -4,6 +4,7 @@ import array
 import codecs
 import contextlib
 import io
+import itertools
 import json
 import re
 import tarfile
@@ -16,15 +17,15 @@ from stoker.errors import InputError
 
 Row = dict[str, Any]
 Kind = Literal["text", "json", "tar", "parquet"]
-Cut = tuple[bytes, int]
-"""A block's bytes, and its number of rows."""
+Cut = tuple[bytes, int, int]
+"""A block's bytes, rows and lines."""
 
 _KINDS: dict[str, Kind] = {"txt": "text", "text": "text", "tar": "tar"}
 _KINDS |= {"jsonl": "json", "ndjson": "json", "json": "json"}
 _CODECS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd"}
 _FETCH_BYTES = 4 << 20
 _MEMBER = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>[^/]+)")
-_parse_json = json.JSONDecoder().decode
+_scan_json = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 _FIELD_DECODERS: dict[str, Callable[[bytes], Any]] = {
     "txt": lambda data: data.decode("utf-8-sig"),
     "json": json.loads,
@@ -88,39 +89,36 @@ def damaged(file: File, cause: object) -> InputError:
 
 
 def _filled(lines: list[bytes]) -> list[bytes]:
-    return list(filter(bytes.strip, lines))
+    return list(itertools.filterfalse(bytes.isspace, lines))
 
 
 def _split(data: bytes) -> list[bytes]:
-    return data.removeprefix(codecs.BOM_UTF8).splitlines()
+    """With their ends. `readlines` is several times as fast, but knows no carriage return."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
 
 
 def _cut_lines(stream: BinaryIO, block_bytes: int, counts: Iterator[int]) -> Iterator[Cut]:
     while True:
-        count, parts, rows = next(counts, 0), [], 0
+        count, parts, rows, lines = next(counts, 0), [], 0, 0
         while rows < max(1, count) and (part := stream.read(0 if count else block_bytes) + stream.readline()):
             parts.append(part)
-            rows += len(_filled(_split(part)))
+            rows, lines = rows + len(_filled(split := _split(part))), lines + len(split)
         if not rows:
             return
-        yield b"".join(parts), rows
+        yield b"".join(parts), rows, lines
 
 
-def count_lines(file: File, data: bytes, lines_before: int) -> int:
-    """The line ends in a block of text, which has to be UTF-8."""
+def require_utf8(file: File, data: bytes, lines_before: int) -> None:
     fault = -1 if lines_before else data.find(b"\0", 0, 2)  # as UTF-16 begins
     try:
         if not data.isascii():
             data.decode()
     except UnicodeDecodeError as error:
         fault = error.start
-    text = data if fault < 0 else data[:fault]
-    lines = text.count(b"\n") + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
     if fault >= 0:
-        raise InputError(
-            f"{file.place}, line {lines_before + lines + 1}: this is not UTF-8 text. Save the file as UTF-8."
-        )
-    return lines
+        line = lines_before + len(_split(data[: fault + 1]))
+        raise InputError(f"{file.place}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
 
 
 class _Lines:
@@ -136,9 +134,15 @@ class _Lines:
     def __getitem__(self, row: int) -> Row:
         text = self._rows[row].decode()
         if not self._is_json:
-            return {"text": text}
+            return {"text": text.rstrip("\r\n")}
+        try:  # the scanner alone takes half the time of `loads`
+            value, end = _scan_json(text, 0)
+            if type(value) is dict and text[end:] == "\n":
+                return value
+        except (StopIteration, ValueError, RecursionError):
+            pass
         try:
-            if isinstance(value := _parse_json(text), dict):
+            if isinstance(value := json.loads(text), dict):
                 return value
             cause = "it is not an object"
         except (ValueError, RecursionError) as error:
@@ -195,7 +199,7 @@ def _cut_tar(file: File, stream: BinaryIO, block_bytes: int, counts: Iterator[in
                 )
             if key != last:
                 if rows == count if count else rows and member.offset - recording.start >= block_bytes:
-                    yield recording.take(member.offset), rows
+                    yield recording.take(member.offset), rows, 0
                     rows, count = 0, next(counts, 0)
                 keys.add(last := key)
                 rows, fields = rows + 1, set()
@@ -206,7 +210,7 @@ def _cut_tar(file: File, stream: BinaryIO, block_bytes: int, counts: Iterator[in
     if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0"):
         raise damaged(file, f"the archive does not end as it should, at byte {recording.start:,}")
     if rows:
-        yield data, rows
+        yield data, rows, 0
 
 
 class _Samples:

@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from stoker.engine.data.shards.files import Cancel, File
-from stoker.engine.data.shards.formats import Format, count_lines, damaged
+from stoker.engine.data.shards.formats import Format, damaged, require_utf8
 from stoker.inputs.cache_pieces import cached_bytes
 from stoker.inputs.eviction import INDEX
 from stoker.runs.files import digest_of
@@ -131,18 +131,19 @@ def _weight(size: float, block_bytes: int) -> int:
 def _scan_stream(file: File, block_bytes: int, cancel: Cancel, counts: Iterable[int] = ()) -> ShardIndex:
     form, digest = Format.of(file), xxhash.xxh3_64()
     blocks: list[tuple[int, ...]] = []
-    lines_before = lines = 0
+    lines_before = 0
     with form.opened(file, cancel) as stream:
-        for data, rows in form.cut(file, stream, block_bytes, iter(counts)):
-            lines_before += lines
-            lines = 0 if form.kind == "tar" else count_lines(file, data, lines_before)
+        for data, rows, lines in form.cut(file, stream, block_bytes, iter(counts)):
+            if form.kind != "tar":
+                require_utf8(file, data, lines_before)
             if not blocks:
                 form.block(file, data, 0)[0]  # a file of another kind fails here
             opens = not (blocks and form.codec)
             blocks.append((rows, _weight(len(data), block_bytes), opens, len(data), lines, check_of(data)))
             digest.update(data)
+            lines_before += lines
     if blocks:
-        form.block(file, data, lines_before)[rows - 1]  # and a truncated one here
+        form.block(file, data, lines_before - lines)[rows - 1]  # and a truncated one here
     return ShardIndex(np.array(blocks, _BLOCK), file.stamp, digest.hexdigest())
 
 

@@ -5,6 +5,7 @@ So a batch draws on all parts of the data, and a rank's part of it on only that 
 lane deals its pieces into rounds, deals a round's blocks into windows, and shuffles a window's rows.
 """
 
+import bisect
 import functools
 import itertools
 from dataclasses import dataclass
@@ -17,9 +18,9 @@ from stoker.engine.data.shards.index import Index
 
 BLOCKS_A_WINDOW = 256
 """Over all lanes."""
-# A round's pieces lie unpacked in the cache. With more of them at once, compressed files mix better and
-# a start takes longer.
-_WINDOWS_A_ROUND = 8
+WINDOWS_A_ROUND = 8
+"""By default. A round's pieces lie unpacked in the cache: more of them mix better, and delay a start."""
+_ROWS_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,14 +49,17 @@ class Window:
 class _Lane:
     """One lane in one epoch."""
 
-    def __init__(self, index: Index, rows: range, width: float, epoch: int, lane: int, seed: int) -> None:
-        """`width` is a window's weight."""
+    def __init__(
+        self, index: Index, rows: range, width: float, depth: float, epoch: int, lane: int, seed: int
+    ) -> None:
+        """`width` is a window's weight, and `depth` the windows of a round."""
         self._width, self._epoch, self._lane, self._seed = width, epoch, lane, derive(seed, epoch, lane)
         self._first, last = index.starts.searchsorted([rows.start, rows.stop - 1], "right") - 1
         self._edges = index.starts[self._first : last + 2].clip(rows.start, rows.stop)
         self._counts, self._weights = np.diff(self._edges), index.blocks["weight"][self._first : last + 1]
         pieces = index.piece_of[self._first : last + 1] - index.piece_of[self._first]
-        rounds = int(np.ceil(self._weights.sum() / (width * _WINDOWS_A_ROUND)))
+        # A round may be a quarter larger, so that one which is meant to hold all the data does.
+        rounds = max(1, int(np.ceil(self._weights.sum() / (width * depth) - 0.25)))
         self._rounds = deal(int(pieces[-1]) + 1, rounds, self._seed)[pieces]
         self._last: Window | None = None
 
@@ -84,8 +88,16 @@ def _hand_at(position: int, hands: Indices, counts: Indices) -> tuple[int, int, 
 
 
 class Lanes:
-    def __init__(self, index: Index, lanes: int, batch_size: int, seed: int, coupled: bool) -> None:
-        self._index, self._seed, self._batch_size = index, seed, batch_size
+    def __init__(
+        self,
+        index: Index,
+        lanes: int,
+        batch_size: int,
+        seed: int,
+        coupled: bool,
+        windows_a_round: float = WINDOWS_A_ROUND,
+    ) -> None:
+        self._index, self._seed, self._batch_size, self._depth = index, seed, batch_size, windows_a_round
         count, (whole, left) = min(lanes, batch_size), divmod(index.rows, batch_size)
         self.steps_an_epoch = whole + (left > 0) - (coupled and whole > 0 and left == 1)
         self._edges = [lane * batch_size // count for lane in range(count + 1)]
@@ -99,34 +111,49 @@ class Lanes:
         for lane in _along_the_files(index, count):
             self._rows[lane] = range(first, first := first + self._lengths[lane])
         self._held: dict[int, dict[int, _Lane]] = {}
+        self._first_batch, self._batches = (0, 0), np.empty((0, 0), np.int64)
+        self._windows: list[Window] = []
 
     def _lane(self, epoch: int, lane: int) -> _Lane:
         if epoch not in self._held:
             self._held = {near: own for near, own in self._held.items() if abs(near - epoch) == 1}
         if lane not in (lanes := self._held.setdefault(epoch, {})):
-            width = BLOCKS_A_WINDOW / len(self._slots)
-            lanes[lane] = _Lane(self._index, self._rows[lane], width, epoch, lane, self._seed)
+            width = BLOCKS_A_WINDOW * self._slots[lane] / self._batch_size
+            lanes[lane] = _Lane(self._index, self._rows[lane], width, self._depth, epoch, lane, self._seed)
         return lanes[lane]
 
-    def runs(self, epoch: int, batch: int) -> list[tuple[Window, slice]]:
-        """The batch, as slices of windows' rows."""
+    def batch(self, epoch: int, batch: int) -> Indices:
+        self.windows(epoch, batch)
+        return self._batches[batch - self._first_batch[1]]
+
+    def windows(self, epoch: int, batch: int) -> list[Window]:
+        """Those that the batch draws on. Batches from the same windows are worked out together."""
+        if not (epoch == self._first_batch[0] and 0 <= batch - self._first_batch[1] < len(self._batches)):
+            runs = self._runs(epoch, batch)
+            room = min(
+                (window.stop - window.start - at) // self._slots[window.lane] for window, at, _ in runs
+            )
+            count = max(1, min(room, self.steps_an_epoch - 1 - batch, _ROWS_AT_ONCE // self._batch_size))
+            parts = [window.rows[at : at + count * rows].reshape(count, -1) for window, at, rows in runs]
+            self._first_batch, self._batches = (epoch, batch), np.hstack(parts)
+            self._windows = [window for window, _, _ in runs]
+        return self._windows
+
+    def _runs(self, epoch: int, batch: int) -> list[tuple[Window, int, int]]:
+        """Each of the batch's windows, with the first position and the number of rows that it gives."""
         runs, is_last = [], batch == self.steps_an_epoch - 1
         for lane, (slots, length) in enumerate(zip(self._slots, self._lengths, strict=True)):
             start, stop = batch * slots, length if is_last else (batch + 1) * slots
             while start < stop:
                 window = self._lane(epoch, lane).at(start)
-                runs.append((window, slice(start - window.start, stop - window.start)))
+                runs.append((window, start - window.start, min(stop, window.stop) - start))
                 start = window.stop
         return runs
 
-    def batch(self, epoch: int, batch: int) -> Indices:
-        return np.concatenate([window.rows[part] for window, part in self.runs(epoch, batch)])
-
-    def of_rank(self, rank: int, ranks: int) -> list[int]:
+    def of_rank(self, rank: int, ranks: int) -> range:
         """The lanes that fill a rank's `part` of a batch."""
         own = part(self._batch_size, rank, ranks)
-        spans = enumerate(itertools.pairwise(self._edges))
-        return [lane for lane, (start, stop) in spans if max(start, own.start) < min(stop, own.stop)]
+        return range(bisect.bisect(self._edges, own.start) - 1, bisect.bisect_left(self._edges, own.stop))
 
     def after(self, window: Window) -> list[Window]:
         """What to fetch while it is in use: the next window, and in good time the next round's first."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow
@@ -97,17 +97,36 @@ def _serialized(table: Any) -> Any:
     return sink.getvalue()
 
 
+def _is_numbers(column: Any) -> bool:
+    kind = column.type
+    return (pyarrow.types.is_integer(kind) or kind in ("float32", "float64")) and not column.null_count
+
+
+def _reader_of(column: Any) -> Callable[[int], Any]:
+    """From a row to its value. Numbers, lists of them and texts are read from Arrow's buffers, for speed."""
+    if _is_numbers(column):
+        return memoryview(column.to_numpy()).__getitem__
+    if pyarrow.types.is_list(column.type) and not column.null_count and _is_numbers(column.values):
+        ends, numbers = memoryview(column.offsets.to_numpy()), column.values.to_numpy()
+        return lambda row: numbers[ends[row] : ends[row + 1]].tolist()
+    if pyarrow.types.is_string(column.type) and not column.null_count:
+        _, offsets, data = column.buffers()
+        ends, text = memoryview(offsets).cast("i")[column.offset :], memoryview(data or b"")
+        return lambda row: str(text[ends[row] : ends[row + 1]], "utf-8")
+    return lambda row: column[row].as_py()
+
+
 class Records:
     """A block that `unpack` made."""
 
     def __init__(self, file: File, data: bytes, rows_before: int) -> None:
         self._file, self._rows_before = file, rows_before
         batch = pyarrow.ipc.open_stream(data).read_next_batch()
-        self._columns = list(zip(batch.schema.names, batch.columns, strict=True))
+        self._columns = list(zip(batch.schema.names, map(_reader_of, batch.columns), strict=True))
 
     def __getitem__(self, row: int) -> Row:
         try:
-            return {name: column[row].as_py() for name, column in self._columns}
+            return {name: value_at(row) for name, value_at in self._columns}
         except (ValueError, OverflowError) as error:
             raise InputError(
                 f"{self.place(row)} cannot be read ({error}). Fix it, and resume with mended_rows=True."

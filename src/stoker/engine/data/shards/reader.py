@@ -65,22 +65,19 @@ class Reader:
     def neighbouring_rows(self, rows: Indices) -> list[Row]:
         return [block[row] for block, row in (self.locate(index, ahead=True) for index in rows.tolist())]
 
-    def training_rows(
-        self, lanes: Lanes, epoch: int, batch: int, rows: Indices, ours: list[int]
-    ) -> list[Row]:
+    def training_rows(self, lanes: Lanes, epoch: int, batch: int, rows: Indices, ours: range) -> list[Row]:
         """Some `rows` of a batch. It fetches ahead in the lanes that are `ours`."""
         feed = self._feeds.get(lanes) or self._feeds.setdefault(lanes, _Feed())
         blocks = self._index.starts.searchsorted(rows, "right") - 1
-        if (windows := [window for window, _ in lanes.runs(epoch, batch)]) != feed.windows:
+        if (windows := lanes.windows(epoch, batch)) != feed.windows:
             new = [window for window in windows if window not in feed.windows and window.lane in ours]
             self._keep_only(feed, {block for window in windows for block in window.blocks.tolist()})
             coming = [*new, *(later for window in new for later in lanes.after(window))]
             self._fetch_ahead(self._index.piece_of[np.concatenate([blocks, *(w.blocks for w in coming)])])
             feed.windows = windows
         numbers, held = blocks.tolist(), feed.blocks
-        for block in numbers:
-            if block not in held:
-                held[block] = self._load(block, feed.pinned)
+        for block in sorted({*numbers}.difference(held)):
+            held[block] = self._load(block, feed.pinned)
         within = (rows - self._index.starts[blocks]).tolist()
         return [held[block][row] for block, row in zip(numbers, within, strict=True)]
 
