@@ -15,6 +15,7 @@ import stoker
 from benchmarks.commits.runs import RECIPES
 from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
 from stoker.engine.resume.identity import plan_differences
+from stoker.runs.buckets import Bucket
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 FIRST, *LATER = sorted((Path(__file__).parent / "stored").glob("format-*"))
@@ -65,6 +66,14 @@ def test_a_stored_run_of_a_users_own_model_resumes_to_the_same_end(folder, tmp_p
     assert events(stored / "own-paused", "resume")[-1]["step"] == 30
     assert largest_difference(model, stored / "own-finished") < 1e-4  # it may be another machine
     assert largest_difference(own_script(stored / "own-finished"), stored / "own-finished") == 0
+
+
+def test_a_stored_run_in_a_bucket_resumes_to_the_same_end(s3):
+    objects = FIRST.with_name("bucket-2")
+    for file in (path for path in objects.rglob("*") if path.is_file()):
+        Bucket(s3.url).upload(file.relative_to(objects).as_posix(), file)
+    assert command("status", s3.url, "--json").lines[0]["saved_steps"] == 36
+    assert largest_difference(own_script(s3.url), FIRST.with_name("format-2") / "own-finished") < 1e-4
 
 
 @pytest.mark.parametrize("recipe", RECIPE_RUNS)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from support import bucket_runs as remote
 from support.bucket_runs import at_step, head, local, objects, until
 from support.commands import command
@@ -24,8 +25,10 @@ from stoker.runs.buckets import Bucket
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 
-TOY = Toy(steps=(8, 4), select=Select()).but(checkpoint_every=2, keep=2)
-OUTAGE_SECONDS = 60 if MINIO else 1
+TOY = Toy(steps=(8, 4), select=Select(), eval_every=8, val_rows=3).but(checkpoint_every=2, keep=2)
+SHORT_LEASE = {"STOKER_BUCKET_LEASE": "0.5"}
+# Against moto, some drills are cut down to keep the suite quick.
+OUTAGE_SECONDS, RANKS = (60, 3) if MINIO else (1, 2)
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +39,7 @@ def plain(tmp_path_factory):
 
 
 @pytest.fixture
-def url(s3, move_to, monkeypatch):
-    monkeypatch.setenv("STOKER_BUCKET_LEASE", "0.5")
+def url(s3, move_to):
     move_to("first")
     return f"{s3.url}/runs/mine"
 
@@ -98,7 +100,7 @@ def _after_step_4(request):
 
 def test_a_kill_during_an_upload_and_the_loss_of_the_disk_lose_only_that_checkpoint(url, plain, s3):
     reached, release = _held_at(s3, _after_step_4)
-    process = Process(_train_when_uploaded, url, environment=remote.environment(s3))
+    process = Process(_train_when_uploaded, url, environment=remote.environment(s3) | SHORT_LEASE)
     process.until(reached.is_set)
     process.kill()
     release.set()
@@ -158,7 +160,7 @@ def test_training_goes_on_through_an_outage_longer_than_the_lease(url, plain, s3
 def test_a_stop_that_cannot_upload_fails_and_the_same_command_completes_it(
     url, plain, s3, move_to, monkeypatch
 ):
-    monkeypatch.setenv("STOKER_BUCKET_PATIENCE", "0.1")
+    monkeypatch.setenv("STOKER_BUCKET_PATIENCE", "0.01")
     with contextlib.ExitStack() as outage:
         with pytest.raises(StokerError, match=r"NOT complete.* of the 7 that are saved"):
             pause(url, 7, on_event=at_step(1, lambda: outage.enter_context(s3.down())))
@@ -170,7 +172,8 @@ def test_a_stop_that_cannot_upload_fails_and_the_same_command_completes_it(
     assert resumed_at(url) == [("stage1", 7), ("stage2", 1)]
 
 
-def test_damaged_objects_cost_only_the_steps_since_an_older_checkpoint(url, plain, move_to):
+def test_damaged_objects_cost_only_the_steps_since_an_older_checkpoint(url, plain, move_to, monkeypatch):
+    monkeypatch.setenv("STOKER_BUCKET_LEASE", "1")  # the copy of a lost head is one that was held
     pause(url, 6)
     pause(url, 1)
     name, contents = remote.newest(url), head(url)["contents"]
@@ -207,7 +210,7 @@ def test_a_second_writer_is_refused_while_the_first_lives(url, plain, s3, monkey
     assert head(url)["term"] == 1
 
 
-@pytest.mark.parametrize("frozen_before", ["upload", "head", "delete"])
+@pytest.mark.parametrize("frozen_before", ["head", "delete", "upload"][: 3 if MINIO else 2])
 def test_a_writer_frozen_with_a_request_under_way_spoils_nothing(url, plain, s3, move_to, frozen_before):
     def wanted(request):
         own = {
@@ -218,7 +221,7 @@ def test_a_writer_frozen_with_a_request_under_way_spoils_nothing(url, plain, s3,
         return own[frozen_before] and any("step4" in earlier.key for earlier in s3.requests)
 
     reached, release = _held_at(s3, wanted)
-    first = Process(_train_when_uploaded, url, environment=remote.environment(s3))
+    first = Process(_train_when_uploaded, url, environment=remote.environment(s3) | SHORT_LEASE)
     first.until(reached.is_set)
     os.kill(first.pid, signal.SIGSTOP)
     try:
@@ -230,9 +233,7 @@ def test_a_writer_frozen_with_a_request_under_way_spoils_nothing(url, plain, s3,
         os.kill(first.pid, signal.SIGCONT)
     assert first.wait() == 1 and "was taken over by a process on" in first.output
     assert objects(url).items() >= before.items()
-    move_to("first")
-    finishes_as(plain, url)
-    assert head(url)["term"] == 3
+    torch.testing.assert_close(stoker.read_weights(url), stoker.read_weights(plain), rtol=0, atol=0)
 
 
 def test_conditional_writes_whose_answers_are_lost_count_once(url, plain, s3, move_to):
@@ -279,21 +280,21 @@ def test_a_copy_that_is_older_diverged_or_of_a_deleted_run_gives_way(url, plain,
     assert summary(local(url))["steps"] == remote.saved_steps(url) == 2
 
 
-SPIKY = Toy(steps=(14, 3), select=Select(), dropout=0, nan_loss=(8, 9, 10), guard=Guard(bad_steps=3))
+SPIKY = Toy(steps=(11, 2), select=Select(), dropout=0, nan_loss=(8, 9, 10), guard=Guard(bad_steps=3))
 
 
 def _on_nodes(url, folder):
-    """Each start is on empty machines. The last two ranks share one."""
+    """Each start is on empty machines. All ranks but the first share one."""
     rank, plain = int(os.environ["RANK"]), Path(folder) / "plain"
-    for shard in (False, True):
-        toy = SPIKY.but(shard=shard, checkpoint_every=3)
+    for shard in (False, True) if MINIO else (True,):
+        toy = SPIKY.but(shard=shard)
         whole = toy.fit(plain / str(shard))
-        for start, stop_after in enumerate(("6 steps", None, None)):
+        for start, stop_after in enumerate(("6 steps", None, None)[: 3 if MINIO else 2]):
             os.environ["STOKER_CACHE"] = f"{folder}/{shard}-{start}-{min(rank, 1)}"
             with contextlib.suppress(Stopped):
                 model = toy.but(stop_after=stop_after).fit(f"{url}-{shard}")
                 assert_identical(model, whole)
-            assert remote.saved_steps(f"{url}-{shard}") == (17 if start else 6)
+            assert remote.saved_steps(f"{url}-{shard}") == (13 if start else 6)
     with pytest.raises(Stopped):
         toy.but(stop_after="6 steps").fit(f"{url}-fewer")
     train = ["train", "decide", Path(folder) / "a.csv", "--steps", 4, "--out"]
@@ -304,8 +305,8 @@ def _on_nodes(url, folder):
 
 def test_ranks_need_no_shared_file_system_and_may_be_fewer_on_a_resume(url, s3, tmp_path):
     customers(tmp_path / "a.csv", 80)
-    codes, output = on_ranks(3, _on_nodes, url, tmp_path, environment=remote.environment(s3))
-    assert codes == [0, 0, 0], output
+    codes, output = on_ranks(RANKS, _on_nodes, url, tmp_path, environment=remote.environment(s3))
+    assert codes == [0] * RANKS, output
     assert events(tmp_path / "plain" / "True", "rollback") and remote.saved_steps(f"{url}-recipe") == 4
     assert not list(tmp_path.glob("*-1/runs/*/*"))
     alone, sharded = SPIKY.fit(f"{url}-fewer").state_dict(), stoker.read_weights(f"{url}-True")
