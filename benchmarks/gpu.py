@@ -132,7 +132,7 @@ def main() -> None:
         parts += [done for future in pending for done in future.result()]
         parts.append(session.speed("speed", 3, "stoker", "stoker-nondeterministic", "hf-sdpa", "hf-eager"))
         if arguments.device != "cpu":  # last, as compiling may take all the time that is left
-            parts.append(session.speed("speed, compiled", 1, "stoker", "hf-compiled", "stoker-compiled"))
+            parts.append(session.speed("speed, compiled", 1, "stoker", "hf-compiled", "states-compiled"))
     print("\n" + "\n".join(f"{done.name:<24}{done.seconds:>5.0f} s  {done.verdict}" for done in parts))
     verdicts = [done.verdict for done in parts]
     sys.exit("ok" not in verdicts or any(verdict.startswith("FAILED") for verdict in verdicts))

@@ -1,11 +1,12 @@
-"""Real tokens a second on the tagging job, for Stoker and its peers in turn. Needs the `peers` extra.
+"""Real tokens a second on one job, for Stoker and its peers in turn. Needs the `peers` extra.
 
-Each entry runs in a fresh process, and is timed from its first forward pass to its last update.
+Each entry runs in a fresh process, and is timed from the start of its first step to the end of its last.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import gc
 import importlib
 import multiprocessing
 import os
@@ -13,95 +14,137 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import stoker
 from benchmarks.reporting import print_table, spread
 from benchmarks.speed import trainers
-from benchmarks.speed.tagging_job import BATCH_SIZE, Job
+from benchmarks.speed.jobs import JOBS, LAYOUTS, Job
+from benchmarks.speed.trainers import Entry
 
-USUAL = ["stoker", "stoker-padded", "hf-eager", "hf-eager-4x16", "lightning-4x16"]
+# By job and layout. The peers' settings are the fastest that were found on a CPU.
+USUAL = {
+    ("tagging", "bert"): "stoker states task hf-eager-16 lightning-eager-16",
+    ("tagging", "modernbert"): "stoker hf-sdpa-16 lightning-sdpa-16",
+    ("tagging", "deberta-v2"): "stoker hf-16 lightning-16",
+    ("intents", "bert"): "stoker task hf-eager lightning-eager",
+    ("intents", "modernbert"): "stoker hf-sdpa lightning-sdpa",
+    ("intents", "deberta-v2"): "stoker hf lightning",
+    ("chat", "bert"): "stoker trl-4",
+}
+_STEPS = {"tagging": 4, "intents": 12, "chat": 2}
 
 
-def measure(job: Job, entry: str) -> tuple[float, float]:
-    """Tokens a second, and the validation loss afterwards."""
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    tokens_a_second: float
+    peak_bytes: int
+    validation_loss: float | None
+
+
+def measure(job: Job, entry: Entry, clock: Callable[[], float], validate: bool) -> Measured:
     # This pays for imports, and for compilation, which settles only after batches of several shapes.
-    train_once(dataclasses.replace(job, rows=job.rows[: 8 if job.device == "cpu" else 4 * BATCH_SIZE]), entry)
-    seconds, model = train_once(job, entry)
-    return job.tokens / seconds, job.validation_loss(model)
+    warm_up = (
+        job.rows if "compiled" in entry else job.rows[-2 if job.device == "cpu" else -4 * job.batch_size :]
+    )
+    train_once(dataclasses.replace(job, rows=warm_up), entry, clock)
+    gc.collect()
+    seconds, model = train_once(job, entry, clock)
+    peak = stoker.Device.of(stoker.Runtime(job.device)).peak_memory_bytes() or 0
+    return Measured(job.tokens / seconds, peak, job.validation_loss(model) if validate else None)
 
 
-def train_once(job: Job, entry: str) -> tuple[float, torch.nn.Module]:
-    (attention, train), times = trainers.ENTRIES[entry], []
+def train_once(job: Job, entry: Entry, clock: Callable[[], float]) -> tuple[float, torch.nn.Module]:
+    times = []
 
-    def note(*_: object) -> None:
+    def note() -> None:
         torch.get_device_module(job.device).synchronize()
-        times.append(time.perf_counter())
+        times.append(clock())
 
-    model = job.model(attention)
-    first = model.get_input_embeddings().register_forward_pre_hook(lambda *_: note() or first.remove())
-    updates = register_optimizer_step_post_hook(note)
-    with updates, tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
-        train(job, model, out, note)
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
+        model = entry.train(job, out, note)
     return times[-1] - times[0], model
 
 
-def ceiling(job: Job) -> float:
-    """The rate of the model's largest matrix product, over 6 times its non-embedding parameters."""
+def matrix_flops(job: Job, clock: Callable[[], float]) -> float:
+    """The rate of the encoders' largest matrix product."""
     options = {"device": job.device, "dtype": torch.bfloat16 if trainers.in_bf16(job) else torch.float32}
-    left, right = (
-        torch.randn(2048 if job.device == "cpu" else 65536, 1536, **options),
-        torch.randn(1536, 384, **options),
-    )
-    rates = []
+    left = torch.randn(2048 if job.device == "cpu" else 65536, 1536, **options)
+    right, rates = torch.randn(1536, 384, **options), []
     for _ in range(5):
-        started = time.perf_counter()
-        for _ in range(20):
+        started = clock()
+        for _ in range(10):
             product = left @ right
         product[0, 0].item()
-        rates.append(20 * 2 * left.numel() * 384 / (time.perf_counter() - started))
-    return max(rates) / (6 * sum(p.numel() for p in job.model("eager").bert.encoder.parameters()))
+        rates.append(10 * 2 * left.numel() * 384 / (clock() - started))
+    return max(rates)
+
+
+def flops_a_token(job: Job) -> int:
+    """In the linear layers: 6 for each weight that trains, and 4 for a frozen one."""
+    layers = (module for module in job.model("eager").modules() if isinstance(module, torch.nn.Linear))
+    return sum((6 if layer.weight.requires_grad else 4) * layer.weight.numel() for layer in layers)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--articles", type=Path, help="a folder of Markdown; without it, nothing is downloaded"
-    )
+    parser.add_argument("job", nargs="?", choices=JOBS, default="tagging")
+    about = "a folder of Markdown, Banking77's train.csv, or GSM8K's .jsonl.gz; tagging can do without"
+    parser.add_argument("data", nargs="?", type=Path, help=about)
+    parser.add_argument("--layout", choices=LAYOUTS, default="bert", help="only bert is pretrained")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--entries", nargs="+", choices=trainers.ENTRIES, default=USUAL)
-    arguments = parser.parse_args()
-    if any(entry.startswith("hf") for entry in arguments.entries):
+    parser.add_argument("--entries", nargs="+", type=Entry, help=Entry.__doc__)
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    given = parser.parse_args()
+    if (given.job, given.layout) not in USUAL or (given.job != "tagging" and not given.data):
+        parser.error("Only tagging needs no data, and chat has no other layout.")
+    entries = given.entries or [Entry(name) for name in USUAL[given.job, given.layout].split()]
+    if any("hf" in entry for entry in entries):
         importlib.import_module("accelerate")  # which HF Trainer would miss only in its turn
     # HF Trainer would spread a larger batch over all the GPUs that it sees.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    job = Job.of(arguments.articles, arguments.steps, arguments.device)
+    job = Job.of(given.job, given.layout, given.data, given.steps or _STEPS[given.job], given.device)
+    clock = time.process_time if given.cpu_time else time.perf_counter
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([trainers.__name__, "transformers.trainer"])
-    speeds, losses, ceilings = {entry: [] for entry in arguments.entries}, {}, []
+    results, rates = {entry: [] for entry in entries}, []
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for _ in range(arguments.rounds):
-            ceilings.append(pool.submit(ceiling, job).result())
-            for entry in arguments.entries:
-                speed, losses[entry] = pool.submit(measure, job, entry).result()
-                speeds[entry].append(speed)
-                print(f"{entry}: {speed:,.0f} tokens a second", file=sys.stderr)
-    medians = {entry: statistics.median(values) for entry, values in speeds.items()}
-    best = max((speed for entry, speed in medians.items() if entry.startswith("hf")), default=float("nan"))
-    print(f"{job.tokens / len(job.rows):.1f} tokens a row; ceiling {spread(ceilings)} tokens a second")
-    top = statistics.median(ceilings)
+        flops = pool.submit(flops_a_token, job).result()
+        for number in range(given.rounds):
+            rates.append(pool.submit(matrix_flops, job, clock).result() / flops)
+            for entry in entries:
+                results[entry].append(pool.submit(measure, job, entry, clock, number == 0).result())
+                print(f"{entry.name}: {results[entry][-1]}", file=sys.stderr)
+    print(f"{job.tokens / len(job.rows):.1f} tokens a row; ceiling {spread(rates)} tokens a second")
+    speeds = {entry: [own.tokens_a_second for own in results[entry]] for entry in entries}
+    best = max((statistics.median(speeds[entry]) for entry in entries if entry.is_peer), default=float("nan"))
     print_table(
-        ["Entry", "Tokens a second", "Against HF Trainer's best", "Of the ceiling", "Validation loss"],
+        [
+            "Entry",
+            "Tokens a second",
+            "Against the best peer",
+            "Of the ceiling",
+            "Peak memory",
+            "Validation loss",
+        ],
         (
-            [e, spread(speeds[e]), f"{m / best:.2f}×", f"{m / top:.0%}", f"{losses[e]:.3f}"]
-            for e, m in medians.items()
+            [
+                entry.name,
+                spread(speeds[entry]),
+                f"{statistics.median(speeds[entry]) / best:.2f}×",
+                f"{statistics.median(speeds[entry]) / statistics.median(rates):.0%}",
+                f"{max(own.peak_bytes for own in results[entry]) / 1e9:.2f} GB",
+                f"{results[entry][0].validation_loss:.3f}",
+            ]
+            for entry in entries
         ),
-        arguments.device,
+        given.device,
     )
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         Task,
     )
     from stoker.explain.replaying import replay
+    from stoker.hf.task import hf_task
     from stoker.kit.registry import load
     from stoker.nn.packing import Tokens
     from stoker.nn.unpadded import token_states
@@ -52,6 +53,7 @@ __all__ = [
     "Tokens",
     "__version__",
     "fit",
+    "hf_task",
     "load",
     "read_weights",
     "replay",
@@ -63,6 +65,7 @@ _HOMES = {
     "Tokens": "nn.packing",
     "token_states": "nn.unpadded",
     "fit": "report.fitting",
+    "hf_task": "hf.task",
     "load": "kit.registry",
     "replay": "explain.replaying",
     "read_weights": "runs.model_folder",

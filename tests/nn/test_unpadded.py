@@ -11,28 +11,29 @@ from stoker.nn.packing import Tokens
 
 SIZES = {"vocab_size": 50, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
 SIZES |= {"intermediate_size": 32, "max_position_embeddings": 140, "initializer_range": 0.3}
-OTHERS = {
-    "mpnet": {},
+OPTIONS = {
+    "modernbert": {"local_attention": 8, "pad_token_id": 0},
+    "distilbert": {"hidden_dim": 32},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
 }
 
 
 @pytest.mark.parametrize("lengths", [[1], [32], [5, 130, 1, 64, 7, 7, 33, 129]], ids=str)
-@pytest.mark.parametrize("layout", [*unpadded.PACKABLE, *OTHERS])
+@pytest.mark.parametrize("layout", [*unpadded.ENCODERS, "mpnet"])
 def test_states_and_gradients_are_those_of_transformers_on_each_row_alone(layout, lengths):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(layout, **SIZES, **OTHERS.get(layout, {}))
+    config = transformers.AutoConfig.for_model(layout, **SIZES, **OPTIONS.get(layout, {}))
     stock = transformers.AutoModel.from_config(config).double().eval()
     unpadded.prepare(ours := copy.deepcopy(stock))
     rows = [torch.randint(3, 50, (length,)) for length in lengths]
     expected = torch.cat([stock(input_ids=row[None]).last_hidden_state[0] for row in rows])
     found = unpadded.token_states(ours, Tokens.of([row.numpy() for row in rows]))
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-6)  # DeBERTa's own scale is in fp32
     direction = torch.randn_like(expected)
     expected.backward(direction)
     found.backward(direction)
     for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-6, rtol=1e-6)
+        torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-5, rtol=1e-6)
 
 
 def test_the_network_can_still_be_called_and_saved_as_usual(tmp_path):
@@ -58,7 +59,7 @@ def test_means_are_over_each_rows_own_tokens():
     assert Tokens.of([[7, 7], [7]]).means(states).tolist() == [[2.0], [10.0]]
 
 
-@pytest.mark.parametrize("layout", unpadded.PACKABLE)
+@pytest.mark.parametrize("layout", unpadded.ENCODERS)
 def test_no_tensor_of_a_packed_pass_has_tokens_times_tokens_values(layout):
     sizes = []
 
@@ -68,17 +69,18 @@ def test_no_tensor_of_a_packed_pass_has_tokens_times_tokens_values(layout):
             sizes.extend(leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
             return result
 
-    small = SIZES | {"distilbert": {"hidden_dim": 32}}.get(layout, {})
+    small = SIZES | OPTIONS.get(layout, {})
     network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(layout, **small))
     with Watching():
         unpadded.token_states(network, Tokens.of([[5] * 10] * 100))
     assert max(sizes) < 1000 * 1000 / 4
 
 
-@pytest.mark.parametrize("layout", ["bert", "roberta"])
+@pytest.mark.parametrize("layout", ["bert", "roberta", "modernbert"])
 def test_compiled_packed_rows_are_one_graph_for_batches_of_any_shape(layout):
     torch.compiler.reset()
-    network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(layout, **SIZES)).eval()
+    config = transformers.AutoConfig.for_model(layout, **SIZES, **OPTIONS.get(layout, {}))
+    network = transformers.AutoModel.from_config(config).eval()
     graphs = []
 
     def pooled(tokens):

@@ -1,7 +1,7 @@
 """Sequence packing: rows are concatenated, and padded only for attention, in groups of similar length."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.nn.attention import attend
+from stoker.nn.attention import attend, attend_varlen, has_varlen_kernel
 from stoker.nn.transfers import to_device
 
 TOKENS_A_PASS = 2048
@@ -72,6 +72,15 @@ class Tokens:
         return sums.index_add(0, row_of_token, states.float()) / lengths[:, None]
 
 
+def _within(allowed: Tensor, window: int | None) -> Tensor:
+    """Only keys fewer than `window` positions away. Padding sees itself, as no key at all would give NaN."""
+    if window is None:
+        return allowed
+    order = torch.arange(allowed.shape[-1], device=allowed.device)
+    distance = (order - order[:, None]).abs()
+    return allowed & (distance < window) | (distance == 0)
+
+
 class TracedPacking:
     """As `Packing`, in tensor operations alone and with one group, so that one graph serves every batch."""
 
@@ -88,9 +97,17 @@ class TracedPacking:
         self.positions = indices - firsts[self.row_of_token]
         self._indices = (firsts[:, None] + order).clamp(max=tokens - 1)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, scale: float | None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        p: float,
+        scale: float | None,
+        window: int | None = None,
+    ) -> Tensor:
         queries, keys, values = (x[self._indices].transpose(1, 2) for x in (query, key, value))
-        attended = attend(queries, keys, values, self._allowed, p, scale)
+        attended = attend(queries, keys, values, _within(self._allowed, window), p, scale)
         return attended[self.row_of_token, :, self.positions]
 
 
@@ -140,7 +157,12 @@ class Packing:
         self.positions = self._tensor(np.arange(every.sum()) - np.repeat(np.cumsum(every) - every, every))
         allowed = [group.mask[:, None, None, :] for group in self._groups]
         self._allowed = [self._tensor(a & np.tri(a.shape[-1], dtype=bool) if causal else a) for a in allowed]
-        self._orders = functools.cache(self._order)
+        self._causal, self._lengths, self.longest = causal, every, max(a.shape[-1] for a in allowed)
+        self._orders: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @functools.cached_property
+    def _bounds(self) -> Tensor:
+        return self._tensor(np.cumsum([0, *self._lengths], dtype=np.int32))
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return to_device(torch.from_numpy(array), self._device)
@@ -154,16 +176,33 @@ class Packing:
         back[there[mask]] = np.flatnonzero(mask)
         return self._tensor(there), self._tensor(back)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, p: float, scale: float | None) -> Tensor:
-        """Attention within each row. All are [token, head, width]."""
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        p: float,
+        scale: float | None,
+        window: int | None = None,
+        bias: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Attention within each row. All are [token, head, width].
+
+        `bias` adds to the logits. It gets each group's queries and keys, as [row, head, position, width].
+        """
+        if not p and bias is None and has_varlen_kernel(value):
+            return attend_varlen(query, key, value, self._bounds, self.longest, scale, self._causal, window)
         _, heads, width = query.shape
-        there, back = self._orders(heads)
+        if heads not in self._orders:
+            self._orders[heads] = self._order(heads)
+        there, back = self._orders[heads]
         sizes = [group.mask.size * heads for group in self._groups]
         parts = [_Reorder.apply(x.reshape(-1, width), there, back).split(sizes) for x in (query, key, value)]
         attended = []
         for allowed, *inputs in zip(self._allowed, *parts, strict=True):
             queries, keys, values = (x.view(len(allowed), heads, -1, width) for x in inputs)
-            attended.append(attend(queries, keys, values, allowed, p, scale))
+            added = bias(queries, keys) if bias else None
+            attended.append(attend(queries, keys, values, _within(allowed, window), p, scale, added))
         joined = torch.cat([x.reshape(-1, width) for x in attended])
         return _Reorder.apply(joined, back, there).view(query.shape)
 

@@ -1,0 +1,1 @@
+"""A task for a transformers model as it is."""
