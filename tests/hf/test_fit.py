@@ -121,12 +121,9 @@ def test_rows_that_cannot_work_are_refused_with_the_way_out(tmp_path, rows, mess
         fit(tiny("bert", SEQUENCE), stoker.hf_task(rows), tmp_path)
 
 
-def test_a_model_without_a_head_and_targets_padded_on_the_left_are_refused():
-    task = stoker.hf_task([{"input_ids": [3, 4], "labels": [-100, 5]}])
+def test_a_model_without_a_head_is_refused(tmp_path):
     with pytest.raises(InputError, match="with a head"):
-        task.loss(tiny("bert", SEQUENCE).bert, task.collate(task.rows))
-    with pytest.raises(InputError, match="on the right"):
-        task.loss(tiny("t5", "Seq2SeqLM"), task.collate(task.rows))
+        fit(tiny("bert", SEQUENCE).bert, stoker.hf_task(rows_for(SEQUENCE)), tmp_path)
 
 
 @pytest.mark.gpu

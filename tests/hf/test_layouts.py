@@ -71,6 +71,19 @@ def test_segments_and_a_padding_token_inside_a_row_are_kept(layout):
     check(tiny(layout, SEQUENCE), SEQUENCE, rows)
 
 
+@pytest.mark.parametrize("head", [SEQUENCE, "CausalLM"])
+@pytest.mark.parametrize("layout", ["gpt2", "mistral"])
+def test_a_start_that_all_rows_share_is_computed_once_with_the_same_result(layout, head):
+    model, rows = tiny(layout, head), rows_for(head, [12, 70, 20, 9, 33, 9])
+    for row in rows:
+        row["input_ids"][:9] = range(10, 19)
+    check(model, head, rows)
+    task = stoker.hf_task(rows)
+    with shapes() as seen:
+        task.loss(model, task.collate(rows))
+    assert (1, 153 - 5 * 9, model.config.hidden_size) in seen
+
+
 @pytest.mark.parametrize(("classes", "label"), [(1, 0.5), (3, [1.0, 0.0, 1.0])], ids=["regression", "multi"])
 def test_regression_and_multi_label_classification(classes, label):
     rows = [row | {"labels": torch.tensor(label) * (n % 2)} for n, row in enumerate(rows_for(SEQUENCE))]
@@ -91,8 +104,9 @@ def test_regression_and_multi_label_classification(classes, label):
 def test_the_usual_collators_work_beside_columns_that_the_model_does_not_take(layout, head, collator, side):
     collate = getattr(transformers, f"DataCollator{collator}")(tokenizer(side), pad_to_multiple_of=8)
     given = [row | {"text": "a", "id": n, "tags": [0] * n} for n, row in enumerate(rows_for(head))]
-    check(tiny(layout, head), head, given=given, collate=collate)
-    assert collate.tokenizer.padding_side == side
+    refused = (layout, side) == ("t5", "left")  # its decoder would read the padding
+    with pytest.raises(stoker.InputError, match="on the right") if refused else contextlib.nullcontext():
+        check(tiny(layout, head), head, given=given, collate=collate)
 
 
 def test_a_collator_may_make_the_labels():
@@ -134,10 +148,11 @@ def test_rows_that_are_padded_already_lose_their_padding(layout, head, side):
             peft.LoraConfig("CAUSAL_LM", target_modules=["v_proj", "lm_head"], use_dora=True),
         ),
         ("llama", "CausalLM", peft.IA3Config("CAUSAL_LM")),
+        ("gpt2", "CausalLM", peft.LoraConfig("CAUSAL_LM", fan_in_fan_out=True)),
         ("bert", SEQUENCE, peft.LoraConfig("SEQ_CLS", target_modules=["query", "dense"])),
         ("bert", SEQUENCE, peft.PromptTuningConfig("SEQ_CLS", num_virtual_tokens=3)),
     ],
-    ids=["lora", "dora-on-the-head", "ia3", "lora-classifier", "prompt"],
+    ids=["lora", "dora-on-the-head", "ia3", "conv1d", "lora-classifier", "prompt"],
 )
 def test_peft_models(layout, head, adapter):
     model = peft.get_peft_model(tiny(layout, head), adapter).eval()
@@ -179,6 +194,21 @@ def test_a_subclass_with_class_weights_is_weighed_by_them():
     batch = transformers.DataCollatorWithPadding(tokenizer("right"))(rows)
     model = Weighted(tiny("bert", SEQUENCE).config).eval()
     assert_as_usual(model, stoker.hf_task(rows), lambda model: model(**batch)["loss"])
+
+
+class ByLastPosition(transformers.GPT2Model):
+    def forward(self, input_ids, attention_mask, labels):
+        states = super().forward(input_ids, attention_mask=attention_mask).last_hidden_state
+        return {"loss": F.cross_entropy(states[:, -1], labels)}
+
+
+def test_a_subclass_gets_its_batch_as_the_collator_padded_it():
+    collate = transformers.DataCollatorWithPadding(tokenizer("left"))
+    model, rows = (
+        ByLastPosition(tiny("gpt2", SEQUENCE).config).eval(),
+        rows_for(SEQUENCE, [70, 5, 2, 7, 3, 70]),
+    )
+    assert_as_usual(model, stoker.hf_task(rows, collate=collate), lambda m: m(**collate(rows))["loss"])
 
 
 def test_a_hook_or_a_layer_that_mixes_tokens_is_never_given_packed_rows():
@@ -242,7 +272,7 @@ def test_logits_exist_only_in_chunks(layout, head):
     model, task = tiny(layout, head), stoker.hf_task(rows_for(head, [60] * 30))
     with shapes() as seen:
         task.loss(model, task.collate(task.rows)).total.backward()
-    assert max(shape.numel() for shape in seen if shape[-1:] == (VOCABULARY,)) == 64 * VOCABULARY
+    assert max(shape.numel() for shape in seen if shape[-1:] == (VOCABULARY,)) <= 64 * VOCABULARY
 
 
 @pytest.mark.parametrize(("layout", "head"), [("bert", SEQUENCE), ("bert", TOKEN), ("llama", "CausalLM")])
@@ -274,3 +304,15 @@ def test_mixed_precision_gives_nearly_the_same_gradients(layout, head):
         found = torch.autograd.grad(total, [*model.parameters()], materialize_grads=True)
         gradients.append(torch.nn.utils.parameters_to_vector(x.contiguous() for x in found))
     assert 0 < (gradients[0] - gradients[1]).norm() < 0.03 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_lora_on_bf16_weights_gives_nearly_the_usual_gradients(autocast):
+    adapter = peft.LoraConfig("CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(tiny("llama", "CausalLM", initializer_range=0.05).bfloat16(), adapter)
+    task, trained = stoker.hf_task(rows_for("CausalLM")), [p for p in model.parameters() if p.requires_grad]
+    with torch.autocast("cpu", enabled=autocast):
+        mean = task.loss(model, task.collate(task.rows))
+        losses = mean.total / mean.weight, usual_loss(model, task.rows, "CausalLM")
+    found, usual = (torch.cat([x.flatten() for x in torch.autograd.grad(loss, trained)]) for loss in losses)
+    assert (found - usual).norm() < 0.03 * usual.norm()

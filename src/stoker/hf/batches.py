@@ -20,6 +20,8 @@ Row = Mapping[str, Any]
 Collator = Callable[[list[Any]], Any]
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 TARGET_COLUMNS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+ANY_PADDING = -1
+"""Stands for the model's padding id, which is not known here."""
 _FOR_COLLATORS = (*TOKEN_COLUMNS, *TARGET_COLUMNS, "special_tokens_mask")
 
 
@@ -29,6 +31,8 @@ class Text:
 
     columns: dict[str, Tensor]
     lengths: tuple[int, ...]
+    shared: int
+    """How many tokens all rows begin with, such as those of a system prompt."""
     labels: Tensor | None
     """Lined up with the tokens and ignored at padding, if their shape allows that each belongs to one."""
 
@@ -51,15 +55,14 @@ def length_of(row: Row) -> int:
 
 class Collate:
     def __init__(self, collator: Collator | None) -> None:
-        self._collator = collator
-        self._only_pads = type(collator).__module__.startswith("transformers.")
-        self._only_pads &= hasattr(collator, "tokenizer")
+        self._collator: Any = collator
+        self._only_pads = type(collator).__module__.startswith("transformers.") and hasattr(
+            collator, "tokenizer"
+        )
         if self._only_pads:
-            own: Any = copy.copy(collator)
-            own.tokenizer = copy.copy(own.tokenizer)
-            own.tokenizer.padding_side = "right"
-            own.seed = own.generator = None  # it then draws masks from the generators that the engine seeds
-            self._collator = own
+            # Without a generator of its own, it draws masks from those that the engine seeds.
+            self._collator = copy.copy(self._collator)
+            vars(self._collator).update(seed=None, generator=None)
 
     def __call__(self, rows: list[Any]) -> Batch:
         columns = self._columns(rows)
@@ -84,7 +87,8 @@ class Collate:
         # Such a collator fails on the columns that HF Trainer would have removed.
         taken = _FOR_COLLATORS + ("offset_mapping",) * getattr(self._collator, "whole_word_mask", False)
         collated = self._collator([{name: row[name] for name in row if name in taken} for row in rows])
-        return {name: _joined(name, rows) for name in rows[0] if name not in taken} | dict(collated)
+        side = self._collator.tokenizer.padding_side
+        return {name: _joined(name, rows, side) for name in rows[0] if name not in taken} | dict(collated)
 
 
 def _with_labels(columns: Row) -> dict[str, Any]:
@@ -94,8 +98,8 @@ def _with_labels(columns: Row) -> dict[str, Any]:
     return rest | {"labels": named[0]} if named else rest
 
 
-def _joined(name: str, rows: Sequence[Row]) -> Tensor | None:
-    """One column as a tensor. Sequences of tokens or labels are padded on the right."""
+def _joined(name: str, rows: Sequence[Row], side: str = "right") -> Tensor | None:
+    """One column as a tensor. Sequences of tokens or labels are padded."""
     try:
         values = [_tensor(row[name]) for row in rows]
     except (TypeError, ValueError):
@@ -106,7 +110,7 @@ def _joined(name: str, rows: Sequence[Row]) -> Tensor | None:
         return None
     by_token = all(len(v) == len(row.get("input_ids", ())) for v, row in zip(values, rows, strict=True))
     if by_token or name in TARGET_COLUMNS:
-        return pad_sequence(values, batch_first=True, padding_value=IGNORED if name == "labels" else 0)
+        return pad_sequence(values, True, {"labels": IGNORED, "input_ids": ANY_PADDING}.get(name, 0), side)
     return None
 
 
@@ -137,9 +141,12 @@ def _text(columns: Row) -> Text | None:
         return None
     labels = columns["labels"]
     by_token = _are_sequences(labels) and labels.shape == ids.shape
+    moved = {name: values.gather(1, index) for name, values in given.items()}
+    alike = torch.stack([values == values[:1] for values in moved.values()]).all(dim=(0, 1)) & mask.all(dim=0)
     return Text(
-        {name: values.gather(1, index) for name, values in given.items()},
+        moved,
         tuple(lengths.tolist()),
+        int(alike.cumprod(dim=0).sum()),
         labels.gather(1, index).masked_fill(~mask, IGNORED) if by_token else None,
     )
 

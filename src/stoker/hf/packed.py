@@ -3,21 +3,26 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stoker.hf.batches import Text
 from stoker.nn import unpadded
 from stoker.nn.chunked_loss import IGNORED
+from stoker.nn.lean_layers import use_lean_layers
 from stoker.nn.packing import Packing
+from stoker.nn.shared_start import SharedStart
 from stoker.nn.transfers import to_device
 from stoker.nn.twins import twin_of
 
+_LEAST_TOKENS_SAVED = 16
 # Heads that read no state at padding.
-_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM", "ForCausalLM", "LMHeadModel")
+ROW_HEAD = "ForSequenceClassification"
+TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM", "ForCausalLM", "LMHeadModel")
 _TORCH_LAYERS = ("activation", "container", "dropout", "linear", "loss", "module", "normalization", "sparse")
 # Code that is known to treat each token alone, outside attention.
 _KNOWN_CODE = (
@@ -41,7 +46,7 @@ def is_stock(model: nn.Module) -> bool:
 
 def can_pack(model: Any) -> bool:
     """For the transformers model itself, and not for peft's wrapper."""
-    if not is_stock(model) or not type(model).__name__.endswith(_HEADS):
+    if not is_stock(model) or not type(model).__name__.endswith((ROW_HEAD, *TOKEN_HEADS)):
         return False
     config = model.config
     if config.output_hidden_states or config.output_attentions or not config.return_dict:
@@ -58,35 +63,41 @@ def can_pack(model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def packing_rows(
-    model: Any, inputs: dict[str, Tensor], lengths: Sequence[int]
-) -> Iterator[dict[str, Tensor]]:
+def packing_rows(model: Any, inputs: dict[str, Tensor], text: Text) -> Iterator[dict[str, Tensor]]:
     """Gives what to call the model with, once, in place of these inputs, which are padded on the right."""
-    device, counts = inputs["input_ids"].device, np.array(lengths)
-    order, firsts = np.arange(counts.max()), np.cumsum(counts) - counts
-    real = order < counts[:, None]
+    device, layout, lengths = inputs["input_ids"].device, model.config.model_type, np.array(text.lengths)
+    order, firsts, causal = (
+        np.arange(lengths.max()),
+        np.cumsum(lengths) - lengths,
+        layout in unpadded.DECODERS,
+    )
+    real = order < lengths[:, None]
 
     def on_device(array: Any) -> Tensor:
         return to_device(torch.from_numpy(array), device)
 
-    kept, body, layout = on_device(np.flatnonzero(real)), twin_of(model.base_model), model.config.model_type
-    unpadded.prepare(body)
-    packing = Packing(lengths, device, causal=layout in unpadded.DECODERS)
-    ids, types = inputs["input_ids"].take(kept), inputs.get("token_type_ids")
-    types = None if types is None else types.take(kept)
-    if not type(model).__name__.endswith(
-        _HEADS[0]
-    ):  # its head treats each token alone, so they stay in one row
-        labels = inputs["labels"].take(kept)
-        if layout in unpadded.DECODERS:  # a row's last token must not predict the next row's first
-            labels = labels.index_fill(0, on_device(firsts), IGNORED)
-        inputs, shown = {"input_ids": ids[None], "labels": labels[None]}, np.arange(len(ids))[None]
+    unpadded.prepare(body := twin_of(model.base_model))
+    use_lean_layers(body)
+    packing: Packing | SharedStart = Packing(text.lengths, device, causal)
+    # Where each token is in the padded batch; and for each, which computed state is its own.
+    places, state_of = np.flatnonzero(real), np.arange(lengths.sum())
+    computed = on_device(places)
+    if causal and text.shared * (len(lengths) - 1) >= _LEAST_TOKENS_SAVED:
+        packing = SharedStart(text.lengths, text.shared, device)
+        computed, state_of = on_device(places[packing.computed]), packing.state_of
+    ids, types = inputs["input_ids"].take(computed), inputs.get("token_type_ids")
+    types = None if types is None else types.take(computed)
+    if type(model).__name__.endswith(TOKEN_HEADS):  # which treat each token alone, so one row will do
+        inputs = {name: inputs[name].take(on_device(places))[None] for name in ("input_ids", "labels")}
+        if causal:  # a row's last token must not predict the next row's first
+            inputs["labels"].index_fill_(1, on_device(firsts), IGNORED)
+        shown = state_of[None]
     elif layout in _AFTER_LAST_ATTENTION:
         module = body.get_submodule(_AFTER_LAST_ATTENTION[layout].format(model.config.num_hidden_layers - 1))
         vars(module)["forward"] = functools.partial(_on_tokens, module.forward, on_device(firsts))
-        shown = np.arange(len(counts))[:, None]
+        shown = np.arange(len(lengths))[:, None]
     else:
-        shown = np.where(real, firsts[:, None] + order, 0)
+        shown = state_of[np.where(real, firsts[:, None] + order, 0)]
 
     def forward(*_: Any, **__: Any) -> Any:
         with torch._C.DisableTorchFunction():  # the loss is not in here, and watching would only cost time

@@ -5,7 +5,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,9 +14,18 @@ from torch import Tensor, nn
 from stoker.engine.optim.modes import BATCH_NORM
 from stoker.engine.task import Mean, Rows, Task
 from stoker.errors import InputError
-from stoker.hf.batches import TARGET_COLUMNS, TOKEN_COLUMNS, Batch, Collate, Collator, length_of
+from stoker.hf.batches import (
+    ANY_PADDING,
+    TARGET_COLUMNS,
+    TOKEN_COLUMNS,
+    Batch,
+    Collate,
+    Collator,
+    Text,
+    length_of,
+)
 from stoker.hf.losses import Watcher, Weighed
-from stoker.hf.packed import can_pack, is_stock, packing_rows
+from stoker.hf.packed import ROW_HEAD, TOKEN_HEADS, can_pack, is_stock, packing_rows
 from stoker.nn.compiling import uncompiled
 from stoker.nn.packing import group_rows
 from stoker.nn.transfers import to_device
@@ -29,8 +38,8 @@ def hf_task(rows: Rows, val: Rows | None = None, *, collate: Collator | None = N
     `options` are further fields of `Task`, such as `split` and `weight`.
     """
     whole = options.get("split") in (False, "ranks")
-    loss, score = (functools.partial(function, whole=whole) for function in (_loss, _score))
-    fields = {"collate": Collate(collate), "score": score} | options
+    loss = functools.partial(_loss, whole=whole)
+    fields: dict[str, Any] = {"collate": Collate(collate), "score": functools.partial(_score, whole=whole)}
     first = Task(rows, loss, val).rows[0]
     if not isinstance(first, Mapping) and collate is None:
         raise InputError(
@@ -38,8 +47,8 @@ def hf_task(rows: Rows, val: Rows | None = None, *, collate: Collator | None = N
             f"{type(first).__name__}. Tokenize the rows, or pass collate= to make a batch of them."
         )
     if isinstance(first, Mapping) and "input_ids" in first:
-        fields = {"length": length_of, "packed": True} | fields
-    return Task(rows, loss, val, **fields)
+        fields |= {"length": length_of, "packed": True}
+    return Task(rows, loss, val, **fields | options)
 
 
 @uncompiled  # the compiler would hide the loss function from the watcher
@@ -61,38 +70,38 @@ def _added(first: Mean, second: Mean) -> Mean:
 def _parts(model: Any, batch: Batch, whole: bool) -> list[Weighed]:
     """One for each call of the model. With `whole`, there is only one, and its loss may be of any kind."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    inputs = _inputs(inner, batch)
-    call = functools.partial(_call, model, inner, whole)
-    two_sided = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
-    text = batch.text if inputs.keys() <= {*TOKEN_COLUMNS, *TARGET_COLUMNS} else None
-    if text is not None:
-        inputs |= _of_text(inner, batch, two_sided)
-    spans = np.array(batch.label_spans or [(0, 0, 0)] * len(inputs["labels"]))
-    label_counts = spans[:, 2] if batch.label_spans and is_stock(inner) else None
-    if two_sided and spans[:, 0].any():
-        raise InputError("The labels of an encoder-decoder model begin with -100. Pad them on the right.")
-    if text is None or not is_stock(inner):
-        return [call(inputs, label_counts)]
-    if _adapts_each_token(model) and can_pack(inner) and (_by_row(inner) or text.labels is not None):
-        with packing_rows(inner, inputs, text.lengths) as packed:
-            return [call(packed, label_counts)]
-    lengths, parts = np.array(text.lengths), []
+    inputs, call = _inputs(inner, batch), functools.partial(_call, model, inner, whole)
+    # [row, 3]: where its labels start, where they end, and their count.
+    spans = np.array(batch.label_spans) if batch.label_spans and is_stock(inner) else None
+    if (text := batch.text) is None or (kind := _kind_of_labels(inner, inputs, text)) is None:
+        if isinstance(ids := inputs.get("input_ids"), Tensor):
+            inputs["input_ids"] = ids.masked_fill(ids == ANY_PADDING, _padding_id(inner))
+        return [call(inputs, spans)]
+    inputs |= {name: values for name, values in text.columns.items() if name in _parameters(inner)}
+    inputs["input_ids"] = inputs["input_ids"].masked_fill(
+        text.columns["attention_mask"] == 0, _padding_id(inner)
+    )
+    if kind == "tokens":
+        inputs["labels"] = text.labels
+    if _adapts_each_token(model) and can_pack(inner):
+        with packing_rows(inner, inputs, text) as packed:
+            return [call(packed, spans)]
+    lengths = np.array(text.lengths)
+    ends = dict.fromkeys((*TOKEN_COLUMNS, "labels") if kind == "tokens" else TOKEN_COLUMNS, lengths)
+    if kind == "target" and spans is not None:
+        if spans[:, 0].any():
+            raise InputError("The labels of an encoder-decoder model begin with -100. Pad them on the right.")
+        ends |= dict.fromkeys(TARGET_COLUMNS, spans[:, 1].clip(min=1))
     in_parts = not whole and _may_call_in_parts(inner)
-    for rows in _of_like_length(lengths, inputs) if in_parts else [np.arange(len(lengths))]:
-        index = to_device(torch.from_numpy(rows), inputs["input_ids"].device)
-        ends = dict.fromkeys(TOKEN_COLUMNS, lengths[rows].max())
-        if two_sided and batch.label_spans:
-            ends |= dict.fromkeys(TARGET_COLUMNS, max(1, spans[rows, 1].max()))
-        elif _by_token(inner, batch, two_sided):
-            ends["labels"] = ends["input_ids"]
-        own = {n: (x[:, : ends[n]] if n in ends else x).index_select(0, index) for n, x in inputs.items()}
-        parts.append(call(own, None if label_counts is None else label_counts[rows]))
-    return parts
+    return [
+        call(_of_rows(inputs, rows, ends), None if spans is None else spans[rows])
+        for rows in (_of_like_length(lengths, inputs) if in_parts else [np.arange(len(lengths))])
+    ]
 
 
 def _inputs(model: nn.Module, batch: Batch) -> dict[str, Any]:
     """The columns that the model takes, as HF Trainer chooses them."""
-    names = _parameters(type(model))
+    names = _parameters(model)
     takes_any = "**" in names and not is_stock(model)
     inputs = {n: x for n, x in batch.columns.items() if n in names or (takes_any and x is not None)}
     if "labels" not in inputs:
@@ -105,33 +114,29 @@ def _inputs(model: nn.Module, batch: Batch) -> dict[str, Any]:
     return inputs
 
 
-@functools.cache
-def _parameters(kind: type[nn.Module]) -> frozenset[str]:
-    parameters = inspect.signature(kind.forward).parameters.values()
-    return frozenset("**" if own.kind is own.VAR_KEYWORD else own.name for own in parameters)
+def _parameters(model: nn.Module) -> set[str]:
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    return {"**" if own.kind is own.VAR_KEYWORD else own.name for own in parameters}
 
 
-def _by_row(model: nn.Module) -> bool:
-    return type(model).__name__.endswith("ForSequenceClassification")
+def _kind_of_labels(
+    model: Any, inputs: Mapping[str, Any], text: Text
+) -> Literal["rows", "tokens", "target"] | None:
+    """What they belong to. None if that is not known: the model then gets its batch as it was collated."""
+    if not is_stock(model) or not {"input_ids"} <= inputs.keys() <= {*TOKEN_COLUMNS, *TARGET_COLUMNS}:
+        return None
+    if type(model).__name__.endswith(ROW_HEAD):
+        return "rows"
+    if model.config.is_encoder_decoder:
+        return "target"
+    return "tokens" if text.labels is not None and type(model).__name__.endswith(TOKEN_HEADS) else None
 
 
-def _by_token(model: nn.Module, batch: Batch, two_sided: bool) -> bool:
-    return batch.text is not None and batch.text.labels is not None and not (two_sided or _by_row(model))
-
-
-def _of_text(model: Any, batch: Batch, two_sided: bool) -> dict[str, Any]:
-    """The inputs that change when the padding is moved to the right and cut short."""
-    assert batch.text is not None
-    names = _parameters(type(model))
-    own: dict[str, Any] = {n: x for n, x in batch.text.columns.items() if n in names or "**" in names}
-    if is_stock(model) and "token_type_ids" not in names:
-        own.pop("token_type_ids", None)
-    # A decoder's classifier finds a row's last token by the padding id.
-    if (pad := getattr(getattr(model, "config", None), "pad_token_id", None)) is not None:
-        own["input_ids"] = own["input_ids"].masked_fill(
-            batch.text.columns["attention_mask"] == 0, max(pad, 0)
-        )
-    return own | {"labels": batch.text.labels} if _by_token(model, batch, two_sided) else own
+def _padding_id(model: nn.Module) -> int:
+    """A decoder's classifier finds a row's last token by it."""
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    return max(0, getattr(config, "pad_token_id", None) or 0)
 
 
 def _adapts_each_token(model: nn.Module) -> bool:
@@ -154,11 +159,18 @@ def _of_like_length(lengths: Any, inputs: Mapping[str, Tensor]) -> list[Any]:
     return [np.searchsorted(firsts, group.indices[:, 0]) for group in groups]
 
 
-def _call(model: Any, inner: Any, whole: bool, inputs: dict[str, Any], label_counts: Any) -> Weighed:
-    """With `label_counts`, the logits of a language model are put off."""
-    head = None if label_counts is None else getattr(inner.get_output_embeddings(), "weight", None)
-    cache = {"use_cache": False} if "use_cache" in _parameters(type(inner)) else {}
-    watcher = Watcher(head, 0 if head is None else int(label_counts.sum()))
+def _of_rows(inputs: Mapping[str, Tensor], rows: Any, ends: Mapping[str, Any]) -> dict[str, Tensor]:
+    """`ends` has, for each column that is padded, where each row's padding begins."""
+    index = to_device(torch.from_numpy(rows), inputs["input_ids"].device)
+    cut = {name: x[:, : ends[name][rows].max()] if name in ends else x for name, x in inputs.items()}
+    return {name: values.index_select(0, index) for name, values in cut.items()}
+
+
+def _call(model: Any, inner: Any, whole: bool, inputs: dict[str, Any], spans: Any) -> Weighed:
+    """With the labels' `spans`, the logits of a language model are put off."""
+    head = None if spans is None else getattr(inner.get_output_embeddings(), "weight", None)
+    cache = {"use_cache": False} if "use_cache" in _parameters(inner) else {}
+    watcher = Watcher(head, 0 if head is None else int(spans[:, 2].sum()))
     with watcher:
         output = model(**inputs, **cache)
     loss = (

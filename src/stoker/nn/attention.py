@@ -39,13 +39,51 @@ def attend(
             mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
         with contextlib.nullcontext() if torch.compiler.is_compiling() else without_cudnn_attention():
             return F.scaled_dot_product_attention(query, key, value, mask, p, scale=scale)
-    # The CPU's fused kernel has a backward pass up to ten times as slow as these products.
+    # The CPU's fused kernel has no dropout, and in bf16 a backward pass up to ten times as slow.
     logits = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
     if bias is not None:
         logits += bias
     if mask is not None:
         logits += torch.zeros(mask.shape, dtype=logits.dtype).masked_fill_(~mask, -torch.inf)
     return dropout(logits.softmax(dim=-1), p) @ value
+
+
+def within(allowed: Tensor, window: int | None) -> Tensor:
+    """Only keys fewer than `window` positions away. Padding sees itself, as no key at all would give NaN."""
+    if window is None:
+        return allowed
+    order = torch.arange(allowed.shape[-1], device=allowed.device)
+    distance = (order - order[:, None]).abs()
+    return allowed & (distance < window) | (distance == 0)
+
+
+def for_each_head(shared: Tensor, heads: int) -> Tensor:
+    """Repeat the keys or values, [token, head, width], of grouped-query attention."""
+    return shared[:, :, None].expand(-1, -1, heads // shared.shape[1], -1).flatten(1, 2)
+
+
+def attend_by_row(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: list[int],
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+) -> Tensor:
+    """On [token, head, width], with no padding and no dropout. The fused kernel keeps no probabilities."""
+    rows = []
+    for length, *inputs in zip(lengths, *(x.split(lengths) for x in (query, key, value)), strict=True):
+        mask = None
+        if window is not None and length > window:
+            every = torch.ones(length, length, dtype=torch.bool)
+            mask = within(every.tril() if causal else every, window)
+        queries, keys, values = (x.transpose(0, 1)[None] for x in inputs)
+        attended = F.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=causal and mask is None, scale=scale, enable_gqa=True
+        )
+        rows.append(attended.squeeze(0).transpose(0, 1))
+    return torch.cat(rows)
 
 
 def has_varlen_kernel(value: Tensor) -> bool:
@@ -71,9 +109,10 @@ def attend_varlen(
     from torch.nn.attention import varlen
 
     reach = -1 if window is None else window - 1
-    inputs = [x.to(value.dtype).contiguous() for x in (query, key, value)]  # rotary embeddings give fp32
+    # Rotary embeddings give fp32 under autocast.
+    q, k, v = (for_each_head(x.to(value.dtype), query.shape[1]).contiguous() for x in (query, key, value))
     attended = varlen.varlen_attn(
-        *inputs, bounds, bounds, longest, longest, scale=scale, window_size=(reach, 0 if causal else reach)
+        q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=(reach, 0 if causal else reach)
     )
     assert isinstance(attended, Tensor)
     return attended

@@ -1,5 +1,6 @@
 """A language model's cross-entropy, a few tokens at a time, so that its logits never exist whole."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,8 @@ class _Chunked(torch.autograd.Function):
         of_states, of_weight, of_bias = gradients
         if torch.is_autocast_enabled(kind := states.device.type):  # once, and not for each chunk
             states, weight = (x.to(torch.get_autocast_dtype(kind)) for x in (states, weight))
-        size = max(64, _LOGITS_A_CHUNK.get(kind, _LOGITS_A_CHUNK_ELSEWHERE) // len(weight))
+        most = max(64, _LOGITS_A_CHUNK.get(kind, _LOGITS_A_CHUNK_ELSEWHERE) // len(weight))
+        size = math.ceil(len(states) / math.ceil(len(states) / most))  # even, as each reads the whole weight
         for start in range(0, len(states), size):
             chunk = slice(start, start + size)
             counts, target = targets[chunk, None] != IGNORED, targets[chunk, None]

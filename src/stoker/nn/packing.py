@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.nn.attention import attend, attend_varlen, has_varlen_kernel
+from stoker.nn.attention import attend, attend_by_row, attend_varlen, for_each_head, has_varlen_kernel, within
 from stoker.nn.transfers import to_device
 
 TOKENS_A_PASS = 2048
@@ -20,6 +20,8 @@ _LENGTH_MULTIPLE = 8
 # The overhead of one more group, in query-key pairs.
 _GROUP_COST = {"cpu": 8_000}
 _GROUP_COST_ELSEWHERE = 2_000_000
+# The mean length from which a call of the CPU's fused kernel for each row is faster than groups.
+_LENGTH_FOR_OWN_CALL = 32
 
 
 def in_passes(lengths: Sequence[int] | NDArray[np.int64]) -> list[NDArray[np.int64]]:
@@ -72,15 +74,6 @@ class Tokens:
         return sums.index_add(0, row_of_token, states.float()) / lengths[:, None]
 
 
-def _within(allowed: Tensor, window: int | None) -> Tensor:
-    """Only keys fewer than `window` positions away. Padding sees itself, as no key at all would give NaN."""
-    if window is None:
-        return allowed
-    order = torch.arange(allowed.shape[-1], device=allowed.device)
-    distance = (order - order[:, None]).abs()
-    return allowed & (distance < window) | (distance == 0)
-
-
 class TracedPacking:
     """As `Packing`, in tensor operations alone and with one group, so that one graph serves every batch."""
 
@@ -107,7 +100,7 @@ class TracedPacking:
         window: int | None = None,
     ) -> Tensor:
         queries, keys, values = (x[self._indices].transpose(1, 2) for x in (query, key, value))
-        attended = attend(queries, keys, values, _within(self._allowed, window), p, scale)
+        attended = attend(queries, keys, values, within(self._allowed, window), p, scale)
         return attended[self.row_of_token, :, self.positions]
 
 
@@ -176,6 +169,9 @@ class Packing:
         back[there[mask]] = np.flatnonzero(mask)
         return self._tensor(there), self._tensor(back)
 
+    def _by_row(self, value: Tensor) -> bool:
+        return value.is_cpu and value.dtype == torch.float32 and self._lengths.mean() >= _LENGTH_FOR_OWN_CALL
+
     def attend(
         self,
         query: Tensor,
@@ -186,13 +182,16 @@ class Packing:
         window: int | None = None,
         bias: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """Attention within each row. All are [token, head, width].
+        """Attention within each row. All are [token, head, width]. Several heads may share a key and value.
 
         `bias` adds to the logits. It gets each group's queries and keys, as [row, head, position, width].
         """
         if not p and bias is None and has_varlen_kernel(value):
             return attend_varlen(query, key, value, self._bounds, self.longest, scale, self._causal, window)
+        if not p and bias is None and self._by_row(value):
+            return attend_by_row(query, key, value, self._lengths.tolist(), scale, self._causal, window)
         _, heads, width = query.shape
+        key, value = (for_each_head(x, heads) for x in (key, value))
         if heads not in self._orders:
             self._orders[heads] = self._order(heads)
         there, back = self._orders[heads]
@@ -202,7 +201,7 @@ class Packing:
         for allowed, *inputs in zip(self._allowed, *parts, strict=True):
             queries, keys, values = (x.view(len(allowed), heads, -1, width) for x in inputs)
             added = bias(queries, keys) if bias else None
-            attended.append(attend(queries, keys, values, _within(allowed, window), p, scale, added))
+            attended.append(attend(queries, keys, values, within(allowed, window), p, scale, added))
         joined = torch.cat([x.reshape(-1, width) for x in attended])
         return _Reorder.apply(joined, back, there).view(query.shape)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker.nn import disentangled
 from stoker.nn.dropout import use_fast_dropout
 from stoker.nn.packing import Packing, Tokens, TracedPacking, group_rows
+from stoker.nn.shared_start import SharedStart
 from stoker.nn.transfers import to_device
 
 _ATTENTION = "stoker_packed"
@@ -60,13 +61,13 @@ def _attention(*inputs: Any, packing: Packing | None = None, **options: Any) -> 
 
         return transformers.AttentionInterface()["sdpa"](*inputs, **options)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in inputs[1:4])  # from [1, head, token, width]
-    if (sharing := query.shape[1] // key.shape[1]) > 1:  # grouped-query attention
-        key, value = (x[:, :, None].expand(-1, -1, sharing, -1).flatten(1, 2) for x in (key, value))
     settings = options.get("dropout", 0.0), options.get("scaling"), options.get("sliding_window")
     return packing.attend(query, key, value, *settings)[None], None
 
 
-def packed_output(network: Any, packing: Packing | TracedPacking, ids: Tensor, types: Tensor | None) -> Any:
+def packed_output(
+    network: Any, packing: Packing | TracedPacking | SharedStart, ids: Tensor, types: Tensor | None
+) -> Any:
     """What a prepared network gives for the tokens and their filler as one row. `types` are the segments."""
     config = network.config
     pad = getattr(config, "pad_token_id", None) or 0
