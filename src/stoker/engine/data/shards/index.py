@@ -27,7 +27,8 @@ THREADS = 8
 # The layout alone decides the order of the rows, so a run keeps it when rows are mended. `weight` is the
 # size in usual blocks, and `opens` marks a piece's first block.
 _LAYOUT = ["rows", "weight", "opens"]
-_BLOCK = np.dtype([(name, "<u4") for name in (*_LAYOUT, "bytes", "lines", "check")])
+_FIELDS = [*_LAYOUT, "bytes", "lines", "check"]
+_BLOCK = np.dtype([(name, "<u4") for name in _FIELDS])
 
 
 def check_of(data: bytes) -> int:
@@ -60,14 +61,14 @@ class ShardIndex:
         return self.digest == other.digest and (self.scope != other.scope or self.proof == other.proof)
 
     def as_json(self) -> dict[str, str]:
-        columns = np.stack([self.blocks[name] for name in _BLOCK.names or ()])
+        columns = np.stack([self.blocks[name] for name in _FIELDS])
         packed = base64.b64encode(zlib.compress(columns.tobytes())).decode()
         return {name: value for name, value in (vars(self) | {"blocks": packed}).items() if value}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "ShardIndex":
         columns = np.frombuffer(zlib.decompress(base64.b64decode(stored["blocks"])), "<u4")
-        blocks = columns.reshape(len(_BLOCK), -1).T.copy().view(_BLOCK).ravel()
+        blocks = columns.reshape(len(_FIELDS), -1).T.copy().view(_BLOCK).ravel()
         return cls(**{**stored, "blocks": blocks})
 
 
@@ -101,11 +102,11 @@ def _in_layout_of(
         return found
     if Format.of(file).kind == "parquet":
         return dataclasses.replace(found, blocks=earlier.blocks)
-    found = _scan_stream(file, block_bytes, cancel, earlier.blocks["rows"].tolist())
-    if not np.array_equal(found.blocks["rows"], earlier.blocks["rows"]):
+    blocks = _scan_stream(file, block_bytes, cancel, earlier.blocks["rows"].tolist()).blocks
+    if not np.array_equal(blocks["rows"], earlier.blocks["rows"]):
         raise damaged(file, "its lines now end in a bare carriage return")
-    found.blocks[_LAYOUT] = earlier.blocks[_LAYOUT]
-    return found
+    blocks[_LAYOUT] = earlier.blocks[_LAYOUT]
+    return dataclasses.replace(found, blocks=blocks)
 
 
 def scan(file: File, block_bytes: int, cancel: Cancel) -> ShardIndex:

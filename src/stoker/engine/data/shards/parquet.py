@@ -81,7 +81,8 @@ def unpack(file: File, footer: bytes, first: int, counts: Sequence[int], cancel:
             page_checksum_verification=True,
         )
         batches = reader.iter_batches(max(counts), groups, use_threads=False)
-        held, skip = [], first - starts[groups[0]]
+        held: list[Any] = []
+        skip = first - starts[groups[0]]
         for count in counts:
             while sum(map(len, held)) < skip + count:
                 held.append(next(batches))
