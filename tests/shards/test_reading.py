@@ -156,7 +156,9 @@ def test_touching_a_shard_does_no_harm(tmp_path):
 def test_the_cache_stays_under_its_cap_mends_itself_and_can_be_cleared(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE_GB", "2e-5")
     pattern, sizes = corpus(tmp_path, ["jsonl.gz"] * 12), []
-    for _ in Shards(pattern, window_mb=WINDOW_MB):
+    rows = Shards(pattern, window_mb=WINDOW_MB)
+    for index in range(0, 1200, 50):  # by index, so that no thread fetches ahead meanwhile
+        assert rows[index]["index"] == index
         sizes.append(sum(entry.stat().st_size for entry in os.scandir(cache_folder() / "shards")))
     assert 10_000 < max(sizes) <= 20_000 and len([*cache_folder().glob("shard-index/*")]) == 12
     monkeypatch.delenv("STOKER_CACHE_GB")
