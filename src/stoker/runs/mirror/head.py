@@ -21,6 +21,7 @@ _KEY = re.compile(rf"{FILES}/(?P<run>[0-9a-f]{{8}})-(?P<term>\d+)-\d+/(?P<path>.
 @dataclass(frozen=True)
 class Entry:
     key: str
+    """The object's name, relative to the run's URL."""
     size: int
     checksum: str
 

@@ -35,6 +35,7 @@ class News:
 
     message: str
     behind_steps: int
+    """Those that are saved on the disk, and not in the bucket."""
     problem: bool
 
 
