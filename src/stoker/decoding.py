@@ -38,8 +38,8 @@ def _decode(kind: Any, value: Any, source: str, key: str) -> Any:
             return None
         *others, last = (option for option in arguments if option is not types.NoneType)
         for option in others:
-            if type(value) is option:
-                return value
+            if type(value) is option or ((type(value), option) == (int, float) and int not in arguments):
+                return option(value)
         return _decode(last, value, source, key)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         for field in dataclasses.fields(kind):

@@ -87,6 +87,12 @@ class Progress:
                 say(f"{stage}: {self._steps:,} steps, {epochs:{'.1f' if epochs >= 1 else '.2g'}} epochs")
                 if self._in_terminal:
                     _draw_bar(stage, step, self._steps, "", [])
+            case "lr_trial":
+                loss = "not finite" if event["loss"] is None else f"{event['loss']:.4g}"
+                say(f"{stage}: {event['steps']:,} steps at a learning rate of {event['lr']:.2g}, loss {loss}")
+            case "lr":
+                self._begin_stage(step, self._steps)
+                say(f"{stage}: training at a learning rate of {event['lr']:g}")
             case "stage_end":
                 how = "stopped early" if event["stopped_early"] else "done"
                 kept, metrics = event["selected_step"], _format_metrics(event["metrics"])

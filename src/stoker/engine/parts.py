@@ -68,6 +68,8 @@ class StageResult:
     rollbacks: int
     trained_parameters: int
     seconds: float
+    lr: float | None = None
+    """The learning rate that was chosen for "auto"."""
 
 
 @dataclass
@@ -88,6 +90,14 @@ class History(Part):
 
 
 @dataclass
+class LrTrial:
+    lr: float
+    steps: int
+    loss: float | None
+    """None if it was not finite."""
+
+
+@dataclass
 class StageState(Part):
     steps: int = 0
     """The planned length; 0 until the stage has begun."""
@@ -101,6 +111,9 @@ class StageState(Part):
     """The checkpoint whose weights the stage's data is derived from."""
     micro_batch: int | None = None
     """The most rows in a micro-batch, once a step has run out of memory."""
+    lr_trials: list[LrTrial] = field(default_factory=list)
+    lr: float | None = None
+    """The learning rate that those chose."""
     skipped: int = 0
     seconds: float = 0.0
 

@@ -1,5 +1,6 @@
 """The settings of a run. No torch here: the command line reads these to print its help."""
 
+import dataclasses
 import math
 import numbers
 import re
@@ -13,6 +14,7 @@ from stoker.units import parse_seconds
 
 OptimizerKind = Literal["adamw", "sgd", "muon"]
 Schedule = Literal["cosine", "linear", "constant", "constant-then-decay", "restarts"]
+LearningRate = float | Literal["auto"]
 Tracker = Literal["tensorboard", "wandb"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -21,8 +23,8 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 class Optim:
     """How a stage turns gradients into updates."""
 
-    lr: float = 1e-3
-    """The peak learning rate."""
+    lr: LearningRate = 1e-3
+    """The peak learning rate. With "auto", short trials choose it, for a fifth of the stage's cost."""
     kind: OptimizerKind | Callable[[list[dict[str, Any]]], Any] = "adamw"
     """Muon takes the hidden weight matrices, and leaves the rest to AdamW at the same learning rate. A
     function builds any `torch.optim.Optimizer` from groups that carry "params", "lr" and "weight_decay"."""
@@ -45,7 +47,7 @@ class Optim:
     """The largest gradient norm; None for no limit."""
     zclip: bool = False
     """Also clip gradient norms that are outliers against their recent history (ZClip)."""
-    rates: Mapping[str, float] = field(default_factory=dict)
+    rates: Mapping[str, LearningRate] = field(default_factory=dict)
     """Peak learning rates for sub-modules or parameters, by name. The longest matching name wins."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's betas."""
@@ -61,10 +63,11 @@ class Optim:
             if not callable(getattr(self, name)):
                 require_one_of(name, getattr(self, name), get_args(options))
         require_within("average", self.average or 0, 0, 1 - 1e-9)
-        for name in ("lr", "weight_decay", "warmup", "eps"):
+        for name in ("weight_decay", "warmup", "eps"):
             require_within(name, getattr(self, name), 0)
+        require_lr("lr", self.lr)
         for name, rate in self.rates.items():
-            require_within(f'rates["{name}"]', rate, 0)
+            require_lr(f'rates["{name}"]', rate)
         fractions = {"floor": self.floor, "decay": self.decay, "momentum": self.momentum or 0}
         for name, fraction in fractions.items():
             require_within(name, fraction, 0, 1)
@@ -74,6 +77,26 @@ class Optim:
         require_count("period_growth", self.period_growth)
         if self.clip is not None and not self.clip > 0:
             raise InputError(f"clip must be above 0, not {self.clip}. Pass None for no clipping.")
+
+    @property
+    def is_auto(self) -> bool:
+        return "auto" in (self.lr, *self.rates.values())
+
+    @property
+    def usual_lr(self) -> float:
+        """Where a search begins."""
+        return 0.1 if self.kind == "sgd" else 1e-3
+
+    def at(self, chosen: float | None = None) -> "Optim":
+        """With the chosen learning rate, or else the usual one, for each "auto"."""
+        lr = chosen or self.usual_lr
+        rates = {name: lr if rate == "auto" else rate for name, rate in self.rates.items()}
+        return dataclasses.replace(self, lr=lr if self.lr == "auto" else self.lr, rates=rates)
+
+
+def require_lr(name: str, value: LearningRate | None) -> None:
+    if value is not None and value != "auto":
+        require_within(name, value, 0)
 
 
 _LOWER_IS_BETTER = {"loss", "nll", "error", "mse", "mae", "rmse", "brier", "ece", "perplexity", "crps"}

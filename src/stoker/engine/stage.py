@@ -10,12 +10,11 @@ from stoker.engine.data.batches import Assembler, Batches
 from stoker.engine.data.derived import save_stage_entry, tasks_of_stage
 from stoker.engine.data.sampler import StepSampler
 from stoker.engine.data.seeds import derive
-from stoker.engine.hardware.devices import fast_at_bf16
 from stoker.engine.hardware.replica import Replica
 from stoker.engine.loop import train
+from stoker.engine.optim import search
 from stoker.engine.optim.budget import planned_steps
 from stoker.engine.optim.modes import BATCH_NORM, coupling_layers, training
-from stoker.engine.optim.optimizers import Optimizers
 from stoker.engine.optim.parameters import check_stage, only_training
 from stoker.engine.parts import StageResult, Weights
 from stoker.engine.resume.identity import length_digest
@@ -34,6 +33,8 @@ def run_stages(run: Run) -> None:
         run.events.stage_name = run.stage.name
         with stepper_of_stage(run, tasks_of_stage(run)) as stepper:
             _begin(run, stepper)
+            if search.is_due(run, stepper):
+                search.choose_lr(run, stepper)
             train(run, stepper)
             result = _finish(run, stepper)
         run.events.emit("stage_end", **{key: value for key, value in vars(result).items() if key != "name"})
@@ -60,15 +61,12 @@ def stepper_of_stage(run: Run, tasks: dict[str, Task]) -> Iterator[Stepper]:
             tasks = {name: _under_batch_norm(task, coupling, run.runtime) for name, task in tasks.items()}
         replica = Replica(model, run.device.where, ranks, run.runtime)
         stack.callback(replica.close)
-        optimizers = Optimizers(
-            replica.model, stage, tasks, run.state.clipping, fast_at_bf16(run.device.where)
-        )
-        weights = Weights(replica.model, replica.sharded)
-        stack.enter_context(run.state.attached(model=weights, **optimizers.parts))
         assembler = Assembler(tasks, sampler, seed, ranks.rank, ranks.count, coupled=bool(coupling))
         batches = Batches(assembler, stage.batch_size, run.runtime.workers)
         stack.callback(batches.close)
-        stepper = Stepper(run, batches, replica, optimizers, paused)
+        stepper = Stepper(run, batches, replica, paused)
+        weights = Weights(replica.model, replica.sharded)
+        stack.enter_context(run.state.attached(model=weights, **stepper.optimizers.parts))
         if run.runtime.compile:
             _compile_on_first_batches(stepper)
         yield stepper
@@ -151,4 +149,5 @@ def _finish(run: Run, stepper: Stepper) -> StageResult:
         rollbacks=state.rollbacks.count,
         trained_parameters=sum(parameter.numel() for parameter in stepper.optimizers.parameters),
         seconds=state.stage.seconds,
+        lr=state.stage.lr,
     )

@@ -96,6 +96,10 @@ class TrainState:
         finally:
             self._tensor_parts = before
 
+    def replace(self, parts: Mapping[str, Part]) -> None:
+        """Within `attached`."""
+        self._tensor_parts = self._tensor_parts | dict(parts)
+
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """Restore the state on exit, so that trial steps leave no trace."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,9 +22,11 @@ from stoker.engine.optim.optimizer import Optimizer
 from stoker.engine.optim.optimizers import Optimizers
 from stoker.engine.optim.parameters import within
 from stoker.engine.optim.schedules import lr_factor
+from stoker.engine.parts import Part
 from stoker.engine.run import Run
 from stoker.engine.safety.buffers import Buffers
 from stoker.engine.safety.memory import halve_micro_batch
+from stoker.engine.settings import Optim
 from stoker.engine.task import Mean, Step, Task
 from stoker.errors import InputError, StokerError, listing
 
@@ -63,13 +65,12 @@ class Gradients:
 class Stepper:
     """`compute` leaves the weights as they are, so it may fail or be repeated. Only `update` changes them."""
 
-    def __init__(
-        self, run: Run, batches: Batches, replica: Replica, optimizers: Optimizers, paused: Sequence[str]
-    ) -> None:
+    def __init__(self, run: Run, batches: Batches, replica: Replica, paused: Sequence[str]) -> None:
         """`paused` names the parameters that are frozen for this stage only."""
         self.run, self.stage, self.state, self.device = run, run.stage, run.state, run.device
-        self.batches, self.replica, self.optimizers = batches, replica, optimizers
+        self.batches, self.replica = batches, replica
         self.tasks: Mapping[str, Task] = batches.assembler.tasks
+        self.optimizers = self._new_optimizers()
         self.sampler = batches.assembler.sampler
         self.buffers = Buffers(replica.model)
         self._deterministic = run.runtime.deterministic
@@ -81,6 +82,18 @@ class Stepper:
             if callable(getattr(type(module), "after_update", None))
             and (module.training or not any(within(parameter, name) for parameter in paused))
         ]
+
+    def _new_optimizers(self, resolve: Callable[[Optim], Optim] | None = None) -> Optimizers:
+        state, fast_bf16 = self.state, devices.fast_at_bf16(self.device.where)
+        resolve = resolve or (lambda optim: optim.at(state.stage.lr))
+        return Optimizers(self.replica.model, self.stage, self.tasks, state.clipping, fast_bf16, resolve)
+
+    def build_optimizers(self, resolve: Callable[[Optim], Optim] | None = None) -> None:
+        """Afresh, at the stage's chosen learning rate or with the settings that `resolve` gives."""
+        self.state.replace(dict.fromkeys(self.optimizers.parts, Part()))
+        del self.optimizers  # two may not fit on the device
+        self.optimizers = self._new_optimizers(resolve)
+        self.state.replace(self.optimizers.parts)
 
     def step_at(self, index: int) -> Step:
         total = self.state.stage.steps or _UNKNOWN_LENGTH
@@ -130,7 +143,7 @@ class Stepper:
         factor = lr_factor(optim, state.position.step, state.stage.steps) * state.guard.backoff
         if not gradients.usable:
             self.discard()
-            return optim.lr * factor
+            return float(optim.lr) * factor
         self._adapt_loss_scale(gradients.loss_scale)
         clipped = clipped_norm(norm, optim, own.clipping)
         if self._after_update or callable(optim.kind):  # what they draw has to be the same on all ranks
@@ -144,7 +157,7 @@ class Stepper:
         if self.run.ranks.count > 1:
             self.replica.broadcast_buffers(self.buffers.current())
         state.position.updates += 1
-        return optim.lr * factor
+        return float(optim.lr) * factor
 
     def measure(self, index: int, salt: int = 0) -> tuple[float, float]:
         """A step's loss and gradient norm under the present weights, with no update."""

@@ -56,7 +56,9 @@ def overfitting(trial: Trial, task: Task) -> Finding:
     weights = HostTensors.of(trial.model.state_dict()).tensors
     # A low learning rate is no fault, and only needs more steps than a check has.
     tries = [
-        dataclasses.replace(task.optim or trial.stage.optim, schedule="constant", warmup=5, average=None),
+        dataclasses.replace(
+            (task.optim or trial.stage.optim).at(), schedule="constant", warmup=5, average=None
+        ),
         Optim(3e-2),
         Optim(1e-3),
     ]

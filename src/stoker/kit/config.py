@@ -8,7 +8,7 @@ from inspect import get_annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.settings import Budget, Optim, Schedule, Select, require_count
+from stoker.engine.settings import Budget, LearningRate, Optim, Schedule, Select, require_count
 from stoker.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ class TrainConfig:
     """The number of steps, over all stages."""
     budget: str | None = None
     """A time to finish in, such as 10m. The number of steps is chosen to fit it."""
-    lr: float | None = None
-    """The peak learning rate."""
+    lr: LearningRate | None = None
+    """The peak learning rate, or auto to choose it by short trials."""
     batch_size: int | None = None
     """Rows per step."""
     weight_decay: float | None = None

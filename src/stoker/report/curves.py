@@ -43,6 +43,8 @@ class StageCurves:
     counts: Counter[str] = field(default_factory=Counter)
     watched: dict[int, Event] = field(default_factory=dict)
     """The events with samples, by step. After a rollback, the later one counts."""
+    _lr_trials: list[Event] = field(default_factory=list)
+    _chosen_lr: float | None = None
     _steps_per_point: int = 1
     _traces: dict[str, dict[str, _Trace]] = field(default_factory=lambda: defaultdict(dict))
     """By quantity, then by the name of the line."""
@@ -63,6 +65,10 @@ class StageCurves:
                 self._record(f"validation {metric}", task or "validation", step, value)
         elif kind == "watch":
             self.watched[step] = event
+        elif kind == "lr_trial":
+            self._lr_trials.append(event)
+        elif kind == "lr":
+            self._chosen_lr = event["lr"]
         elif kind in _INCIDENTS:
             self.counts[kind] += 1
             if self.counts[kind] <= _MAX_MARKS_PER_KIND:
@@ -86,7 +92,17 @@ class StageCurves:
         return [
             self._chart(key, title, marks)
             for key, title in (titles | {k: k[0].upper() + k[1:] for k in terms + validation}).items()
-        ]
+        ] + ([self._search_chart()] if self._lr_trials else [])
+
+    def _search_chart(self) -> Chart:
+        trials = sorted(self._lr_trials, key=lambda trial: trial["lr"])
+        rates, losses = ([trial[key] for trial in trials] for key in ("lr", "loss"))
+        series = [Series.of(f"trials of {trials[0]['steps']:,} steps", rates, losses, "line with dots")]
+        if self._chosen_lr is not None:
+            finite = [loss for loss in losses if loss is not None]
+            name = f"chosen: {self._chosen_lr:g}"
+            series.append(Series.of(name, [self._chosen_lr] * 2, [min(finite), max(finite)], "dashed"))
+        return Chart("Choosing the learning rate", "peak learning rate", "training loss", series, log_x=True)
 
     def _chart(self, quantity: str, title: str, marks: list[Mark]) -> Chart:
         series, validation = [], quantity.startswith("validation ")

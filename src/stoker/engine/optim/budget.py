@@ -5,6 +5,7 @@ import time
 
 from stoker.engine.data.shards.source import Shards
 from stoker.engine.evaluation import score_chunk
+from stoker.engine.optim import search
 from stoker.engine.optim.modes import set_train_mode
 from stoker.engine.run import Run
 from stoker.engine.step import Stepper
@@ -59,6 +60,7 @@ def _steps_in_time(run: Run, stepper: Stepper, share: float, of_all: float) -> i
     evaluations += bool(stepper.stage.selection and stepper.stage.selection.from_start)
     # However slow validation is, training keeps a quarter of the time.
     steps = max(left - evaluations * eval_seconds, left / 4) / step_seconds
+    steps /= 1 + search.COST * search.is_due(run, stepper)
     fewest_of_any_rank = -run.ranks.max([-steps])[0]
     return run.state.position.step + int(fewest_of_any_rank)
 

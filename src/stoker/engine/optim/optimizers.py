@@ -1,6 +1,6 @@
 """A stage's optimisers: one that its tasks share, and one for each task with its own `trains` or `optim`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -31,8 +31,9 @@ class Optimizers:
         tasks: Mapping[str, Task],
         clipping: NormHistory,
         fast_bf16: bool,
+        resolve: Callable[[Optim], Optim],
     ) -> None:
-        """`clipping` is the state's own, for the optimiser that tasks share."""
+        """`clipping` is the state's own, for the optimiser that tasks share. `resolve` fills in "auto"."""
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.of_task: dict[str, TaskOptimizer] = {}
         self.parts: dict[str, Part] = {}
@@ -41,7 +42,7 @@ class Optimizers:
         for number, (name, task) in enumerate(tasks.items(), 1):
             suffix = "" if task.trains is None and task.optim is None else f"-task{number}"
             if suffix not in built:
-                optim, norms = task.optim or stage.optim, NormHistory() if suffix else clipping
+                optim, norms = resolve(task.optim or stage.optim), NormHistory() if suffix else clipping
                 with only_training(model, stage.trained_names({name: task})):
                     is_own = callable(optim.kind)
                     optimizer = (

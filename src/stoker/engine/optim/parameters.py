@@ -93,10 +93,10 @@ def roles(model: nn.Module, optim: Optim) -> dict[str, Role]:
                 last_matrix = parameter
     rates: dict[nn.Parameter, float] = {}
     for part in sorted(optim.rates, key=len):
-        rates.update(dict.fromkeys(_trained(model, [part]), optim.rates[part]))
+        rates.update(dict.fromkeys(_trained(model, [part]), float(optim.rates[part])))
     return {
         name: Role(
-            lr=rates.get(parameter, optim.lr),
+            lr=rates.get(parameter, float(optim.lr)),
             decays=parameter not in undecayed,
             # Muon is for hidden layers. The last matrix is taken to be the output layer.
             orthogonalized=optim.kind == "muon"

@@ -105,7 +105,7 @@ def _step_after(run: Run, checkpoint: str, state: TrainState) -> _Recorded | Non
         elif event["event"] == "train" and event["step"] == state.position.step + 1:
             finite = event["loss"] is not None and event["grad_norm"] is not None
             return _Recorded(checkpoint, event["loss"], event["grad_norm"], layout, steps) if finite else None
-        elif event["event"] not in ("eval", "watch", "warning", "upload", "stop"):
+        elif event["event"] not in ("eval", "watch", "warning", "upload", "stop", "lr_trial", "lr"):
             break
     return None
 

@@ -103,7 +103,7 @@ def _describe_optim(model: nn.Module, optim: Optim, trains: list[str] | None) ->
     described = vars(optim) | {"rates": dict(optim.rates)}
     if callable(optim.kind):
         with only_training(model, trains):
-            described["kind"] = describe_optimizer(model, optim)
+            described["kind"] = describe_optimizer(model, optim.at())
     if callable(optim.schedule):
         described["schedule"] = {f"{i} of {total}": _factor(optim.schedule, i, total) for i, total in _PROBED}
     return described

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.engine.settings import require_count, require_within
+from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
 from stoker.kit.config import Reading, TrainConfig
 
@@ -104,8 +104,9 @@ class Config(TaskConfig, TrainConfig):
     """Truncate each text to this many tokens."""
     batch_size: int | None = None
     """Rows per step. By default 32 to fine-tune an encoder, else up to 256."""
-    lr: float = 2e-3
-    """The peak learning rate of everything but a pretrained encoder."""
+    lr: LearningRate = 2e-3
+    """The peak learning rate of everything but a pretrained encoder. With auto, short trials choose it or,
+    if an encoder is fine-tuned and --encoder-lr is not given, the encoder's."""
     encoder_lr: float | None = None
     """The peak learning rate of a pretrained encoder. By default 1e-4 at width 384, lower if wider."""
     patience: int | None = None
@@ -117,7 +118,7 @@ class Config(TaskConfig, TrainConfig):
         require_count("max_tokens", self.max_tokens, least=8)
         require_count("batch_size", self.batch_size)
         require_count("patience", self.patience)
-        require_within("lr", self.lr, 0)
+        require_lr("lr", self.lr)
         require_within("encoder_lr", self.encoder_lr or 0, 0)
 
 

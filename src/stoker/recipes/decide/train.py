@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stoker.engine.public import Mean, Optim, Result, Select, Stage, Step, Task
+from stoker.engine.settings import LearningRate
 from stoker.errors import InputError, Say
 from stoker.inputs.cache import Ragged
 from stoker.kit.launch import Launch
@@ -217,9 +218,11 @@ def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, s
         )
         if config.budget is not None:
             epochs[name] *= 1.5 if reads_text and fine_tuned else 3  # at most, as more would only overfit
-    rates = {}
+    lr, rates = config.lr, dict[str, LearningRate]()
     if encoder is not None and fine_tuned:
-        default = 1e-4 * min(2, 384 / encoder.width) ** 1.5
+        default: LearningRate = 1e-4 * min(2, 384 / encoder.width) ** 1.5
+        if lr == "auto" and config.encoder_lr is None:  # the encoder's is the one that matters
+            lr, default = Config.lr, "auto"
         rates["encoder"] = rates["core"] = default if config.encoder_lr is None else config.encoder_lr
     batch_size = config.batch_size or (32 if tuned else _batch_size(tasks))
     frozen = {"words"} if tuned else {"words", "encoder"}
@@ -228,7 +231,7 @@ def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, s
         mixture if encoder is not None and not tuned else mixture(model),
         steps=config.stage_steps(_steps(tasks, epochs, batch_size)),
         batch_size=batch_size,
-        optim=Optim(lr=config.lr, schedule="linear", warmup=0.06, rates=rates),
+        optim=Optim(lr=lr, schedule="linear", warmup=0.06, rates=rates),
         trains=[name for name, part in model.named_children() if name not in frozen and [*part.parameters()]],
         select=Select("nll", patience=config.patience),
         share=0.9,

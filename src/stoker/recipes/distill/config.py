@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.engine.settings import require_count, require_within
+from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
 from stoker.kit.config import Reading, TrainConfig
 
@@ -52,8 +52,8 @@ class Config(TrainConfig):
     """Windows per step. By default about 1,000 tokens' worth."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the weight matrices, and leaves the embeddings to AdamW."""
-    lr: float = 3e-3
-    """The peak learning rate."""
+    lr: LearningRate = 3e-3
+    """The peak learning rate. With auto, short trials choose it."""
     warmup: float = 0.05
     """The fraction of the steps for learning-rate warm-up. A linear decay follows."""
 
@@ -67,7 +67,8 @@ class Config(TrainConfig):
             require_count(name, getattr(self, name))
         for name, most in _LARGEST.items():
             require_within(name, getattr(self, name) or 1, 1, most)
-        for name in ("hidden_weight", "lr", "warmup"):
+        require_lr("lr", self.lr)
+        for name in ("hidden_weight", "warmup"):
             require_within(name, getattr(self, name), 0)
         require_within("noise", self.noise, 0, 1)
         for flag, parts in (("--heads", self.heads), ("--relation-heads", self.relation_heads)):

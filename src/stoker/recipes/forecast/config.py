@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from stoker.engine.settings import require_count, require_within
+from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
 from stoker.kit.config import Reading, TrainConfig, named_numbers
 
@@ -63,8 +63,8 @@ class Config(Prices, TrainConfig):
     """The transformer's width, a multiple of 16."""
     layers: int = 1
     """The transformer's depth."""
-    lr: float = 3e-3
-    """The peak learning rate."""
+    lr: LearningRate = 3e-3
+    """The peak learning rate. With auto, short trials choose it."""
     batch_size: int | None = None
     """Windows per step of the marginals. By default 512."""
 
@@ -75,8 +75,8 @@ class Config(Prices, TrainConfig):
             require_within(name, getattr(self, name), 1, most)
         if self.width % 16:
             raise InputError(f"--width must be a multiple of 16, not {self.width}.")
-        for name in ("volatility_weight", "lr"):
-            require_within(name, getattr(self, name), 0)
+        require_lr("lr", self.lr)
+        require_within("volatility_weight", self.volatility_weight, 0)
         if (self.val and self.val_from) or (self.test and self.test_from):
             name = "val" if self.val and self.val_from else "test"
             raise InputError(f"Give either --{name} or --{name}-from, not both.")

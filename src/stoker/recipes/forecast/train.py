@@ -202,7 +202,7 @@ def _copula_stage(history: History, splits: Splits, config: Config) -> Stage:
         functools.partial(_copula_task, history=history, splits=splits),
         config.stage_steps(_COPULA_STEPS),
         int(np.clip(12_800 // (len(history.panel.assets) * config.horizon), 4, 64)),
-        Optim(lr=2 * config.lr, weight_decay=0.1),
+        Optim(lr="auto" if config.lr == "auto" else 2 * config.lr, weight_decay=0.1),
         trains="copula",
         select=Select("loss", patience=6, from_start=True),
         eval_every=None if config.steps else _COPULA_STEPS // 10,

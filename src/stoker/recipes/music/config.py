@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.engine.settings import require_count, require_within
+from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
 from stoker.kit.config import Reading, TrainConfig
 
@@ -38,8 +38,8 @@ class Config(TrainConfig):
     """Freeze the VAE of --init, and train only a new prior."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """The optimiser of the weight matrices."""
-    lr: float = 3e-3
-    """The VAE's peak learning rate. Its last stage uses a tenth of it."""
+    lr: LearningRate = 3e-3
+    """The VAE's peak learning rate. Its last stage uses a tenth of it. With auto, short trials choose it."""
     prior_lr: float = 2e-3
     """The prior's peak learning rate."""
     weight_decay: float = 0.01
@@ -59,7 +59,8 @@ class Config(TrainConfig):
             require_within(name, getattr(self, name), 1, _WIDEST if "width" in name else _MOST_LAYERS)
         if self.width % HEAD_WIDTH:
             raise InputError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
-        for name in ("lr", "prior_lr", "weight_decay"):
+        require_lr("lr", self.lr)
+        for name in ("prior_lr", "weight_decay"):
             require_within(name, getattr(self, name), 0)
         require_within("label_smoothing", self.label_smoothing, 0, 0.5)
         for epochs in self.epochs:

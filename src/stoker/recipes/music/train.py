@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stoker.engine.public import Optim, Result, Stage, Task
+from stoker.engine.settings import LearningRate
 from stoker.errors import InputError, Say
 from stoker.kit.launch import Launch
 from stoker.kit.lineage import Trained
@@ -92,7 +93,7 @@ def _with_own_styles(model: Composer, theirs: Tensor, parent: Parent) -> Tensor:
     return rows
 
 
-def _optim(config: Config, lr: float) -> Optim:
+def _optim(config: Config, lr: LearningRate) -> Optim:
     schedule: Any = "restarts" if config.restarts else "linear"
     return Optim(
         lr, config.optimizer, config.weight_decay, schedule, warmup=0.03, zclip=True, betas=(0.9, 0.98)
@@ -119,10 +120,11 @@ def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
     )
     plain = Reconstruction(rows.mean_notes(), config.label_smoothing, kl_weight=0)
     variational = dataclasses.replace(plain, kl_weight=KL_WEIGHT)
+    last_lr = config.lr if config.lr == "auto" else config.lr / 10
     stages = (
         ("infilling", task(infilling_loss), config.lr, ["encoder", "infilling"]),
         ("autoencoder", task(plain), config.lr, ["encoder", "decoder"]),
-        ("vae", task(variational), config.lr / 10, ["encoder", "decoder"]),
+        ("vae", task(variational), last_lr, ["encoder", "decoder"]),
     )
     return [
         Stage(

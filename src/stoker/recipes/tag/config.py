@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from stoker.engine.settings import require_count, require_within
+from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
 from stoker.kit.config import Reading, TrainConfig, named_numbers
 
@@ -31,8 +31,8 @@ class Config(TrainConfig):
     """Passes over the data. By default 3, up to 4 under a budget, and 15 for the fresh encoder."""
     batch_size: int | None = None
     """Windows per step. By default about 1,500 tokens' worth, from 4 to 32."""
-    lr: float | None = None
-    """The encoder's peak learning rate. By default 2e-4 at width 384, falling with the width squared."""
+    lr: LearningRate | None = None
+    """The encoder's peak learning rate, or auto. By default 2e-4 at width 384, lower by the width squared."""
     warmup: float = 0.1
     """The fraction of the steps for learning-rate warm-up. A linear decay follows."""
     weight_decay: float = 0.01
@@ -51,7 +51,8 @@ class Config(TrainConfig):
         require_count("max_tokens", self.max_tokens, least=16)
         for name in ("batch_size", "patience"):
             require_count(name, getattr(self, name))
-        for name in ("lr", "warmup", "weight_decay", "adam_eps", "clip"):
+        require_lr("lr", self.lr)
+        for name in ("warmup", "weight_decay", "adam_eps", "clip"):
             require_within(name, getattr(self, name) or 0, 0)
         require_within("label_smoothing", self.label_smoothing, 0, 0.9)
         if self.epochs is not None and not 0 < self.epochs < math.inf:

@@ -194,7 +194,7 @@ def _stage(
         warmup=config.warmup,
         clip=config.clip,
         eps=config.adam_eps,
-        rates={"head": lr if fresh else 5 * lr},
+        rates={"head": lr if fresh else 5 * (default_lr if lr == "auto" else lr)},
     )
     select = Select("mean_f1", patience=config.patience)
     return Stage("main", task, steps, batch_size, optim, select=select)

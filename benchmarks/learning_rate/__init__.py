@@ -1,0 +1,1 @@
+"""`Optim(lr="auto")` against a grid of learning rates."""
