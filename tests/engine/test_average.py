@@ -89,3 +89,8 @@ def test_after_update_reaches_a_frozen_copy_and_draws_the_same_on_all_ranks(tmp_
     assert codes == [0, 0], output
     first, second = (line for line in output.splitlines() if line.startswith("noise"))
     assert first == second != "noise 0.0"
+
+
+def test_an_average_that_would_stay_near_the_first_weights_is_pointed_out(tmp_path):
+    with pytest.warns(stoker.errors.StokerWarning, match=f"still {0.99**STEPS:.0%} the first weights"):
+        fit(network(), stage_with(average=0.99), tmp_path)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import standin
+from support import plain, standin
 from support.plain import BATCH_SIZE, ROWS, assert_close, batches, fit, fit_with_pauses, network, plain_step
 from support.processes import on_ranks, succeed
 from support.toy import assert_identical, events, history, largest_difference
@@ -151,3 +151,10 @@ class Factored(torch.optim.SGD):
 def test_state_that_cannot_be_stored_in_shards_is_refused(tmp_path):
     codes, output = on_ranks(2, factored, tmp_path)
     assert codes == [0, 0], output
+
+
+def test_a_stage_s_optimiser_is_built_only_for_what_its_tasks_train(tmp_path):
+    model = torch.nn.Sequential(*plain.network(), torch.nn.LayerNorm(4))  # whose vectors Muon refuses
+    tasks = {name: Task(plain.ROWS, plain.squares, trains=name) for name in ("0", "2")}
+    plain.fit(model, Stage("main", tasks, 4, optim=Optim(kind=torch.optim.Muon)), tmp_path)
+    assert not torch.equal(model[2].weight, plain.network()[2].weight)

@@ -1,8 +1,10 @@
 """The training loop."""
 
 import contextlib
+import functools
 import time
 
+from stoker.engine.hardware.devices import Device
 from stoker.engine.run import Run
 from stoker.engine.safety import rollback
 from stoker.engine.safety.guard import StepGuard
@@ -11,6 +13,7 @@ from stoker.engine.validation import Validation
 from stoker.errors import Stopped, listing, one_line
 
 _MAX_SKIP_WARNINGS = 3
+_MEMORY_SECONDS = 0.1
 
 
 def train(run: Run, stepper: Stepper) -> None:
@@ -85,6 +88,12 @@ def _log_step(run: Run, gradients: Gradients | None, lr: float, seconds: float) 
         rows_per_second=round(len(rows) / seconds, 2),
         tokens_per_second=round(gradients.tokens / seconds, 1) if gradients.tokens else None,
         data_wait=round(gradients.data_wait_seconds / seconds, 3),
-        peak_memory_bytes=run.device.peak_memory_bytes(),
+        peak_memory_bytes=_peak_memory_bytes(run.device, time.monotonic() // _MEMORY_SECONDS),
         **({"loss_scale": state.loss_scale.scale} if run.device.precision == "fp16" else {}),
     )
+
+
+@functools.lru_cache(maxsize=1)
+def _peak_memory_bytes(device: Device, period: float) -> int | None:
+    """Asked once a period, as asking costs as much as a small layer."""
+    return device.peak_memory_bytes()

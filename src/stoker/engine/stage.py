@@ -25,6 +25,8 @@ from stoker.engine.step import Stepper
 from stoker.engine.task import Task
 from stoker.errors import InputError, StokerError, Stopped
 
+_MOST_OF_THE_FIRST_WEIGHTS = 0.25
+
 
 def run_stages(run: Run) -> None:
     """Run the stages that are not yet finished."""
@@ -104,6 +106,7 @@ def _begin(run: Run, stepper: Stepper) -> None:
         if steps > state.stage.steps:
             state.selection.stopped_early, state.selection.evaluations_without_gain = False, 0
         state.stage.steps, state.stage.planned_from, state.stage.rows = steps, digest, rows
+        _warn_of_a_slow_average(run, stepper)
         if run.ranks.count > 1 and any(task.split is False for task in stepper.tasks.values()):
             run.events.warn(
                 "The rows of a batch depend on each other, so every rank computes all of it, which is no "
@@ -118,6 +121,16 @@ def _begin(run: Run, stepper: Stepper) -> None:
     run.events.emit(
         "stage", steps=state.stage.steps, steps_an_epoch=stepper.sampler.steps_an_epoch, later=later
     )
+
+
+def _warn_of_a_slow_average(run: Run, stepper: Stepper) -> None:
+    steps = run.state.stage.steps
+    decay = max(own.settings.average or 0 for own in stepper.optimizers.of_task.values())
+    if decay**steps > _MOST_OF_THE_FIRST_WEIGHTS:
+        run.events.warn(
+            f"After {steps:,} steps, an average with a decay of {decay:g} is still {decay**steps:.0%} the "
+            f'first weights of stage "{run.stage.name}". A decay of {max(0.5, 1 - 10 / steps):.4g} suits it.'
+        )
 
 
 def _finish(run: Run, stepper: Stepper) -> StageResult:

@@ -19,7 +19,7 @@ from stoker.engine.optim.muon import orthogonalize
 from stoker.engine.optim.parameters import Role, roles
 from stoker.engine.parts import Part, Values
 from stoker.engine.settings import Optim
-from stoker.runs.tensors import gathered, local, local_rows
+from stoker.runs.tensors import gathered, is_sharded, local, local_rows
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,21 @@ class _Slot:
     name: str
     parameter: nn.Parameter
     state: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class _Lists:
+    """What the fused kernel takes for some slots."""
+
+    weights: list[Tensor]
+    means: list[Tensor]
+    squares: list[Tensor]
+    steps: list[Tensor]
+
+    @classmethod
+    def of(cls, slots: list[_Slot], weights: list[Tensor]) -> "_Lists":
+        means, squares = ([_real(local(slot.state[name])) for slot in slots] for name in ("mean", "square"))
+        return cls(weights, means, squares, [slot.state["step"] for slot in slots])
 
 
 class Optimizer(Part):
@@ -41,15 +56,22 @@ class Optimizer(Part):
                 # The fused kernel reads a parameter, its gradient and its state as one layout.
                 parameter.data = parameter.data.contiguous()
             self._groups[role, parameter.dtype].append(_Slot(name, parameter, self._fresh(parameter, role)))
-        # A group's step counts are views of one tensor, so that one operation advances them all.
-        self._counts: dict[tuple[Role, torch.dtype], Tensor] = {}
-        for key, slots in self._groups.items():
-            if "mean" in slots[0].state:
-                self._counts[key] = torch.zeros(
-                    len(slots), dtype=torch.float32, device=slots[0].parameter.device
-                )
-                for slot, count in zip(slots, self._counts[key], strict=True):
-                    slot.state["step"] = count
+        # The step counts are views of one tensor, so that one operation advances them all.
+        counted = [slot for slots in self._groups.values() for slot in slots if "mean" in slot.state]
+        device = counted[0].parameter.device if counted else None
+        self._counts = torch.zeros(len(counted), dtype=torch.float32, device=device)
+        self._ones, self._divisor = torch.ones_like(self._counts), self._counts.new_ones(())
+        for slot, count in zip(counted, self._counts, strict=True):
+            slot.state["step"] = count
+        self._fuses = self._counts.is_cpu or self._counts.is_cuda
+        # Gathering the kernel's lists anew would be a twentieth of a small model's step.
+        self._plain = {
+            key: _Lists.of(slots, [slot.parameter for slot in slots])
+            for key, slots in self._groups.items()
+            if "mean" in slots[0].state
+            and key[1] in (torch.float32, torch.float64)
+            and not any(is_sharded(slot.parameter) for slot in slots)
+        }
         self._used = False
         self.parameters = [slot.parameter for slots in self._groups.values() for slot in slots]
 
@@ -63,20 +85,26 @@ class Optimizer(Part):
     def step(self, lr_factor: float, divisor: float = 1.0) -> None:
         """Update by the gradients over `divisor`. A parameter without one does not decay either."""
         self._used = True
+        complete = all(parameter.grad is not None for parameter in self.parameters)
+        if complete:
+            self._counts.add_(self._ones)
+        # The fused kernel can divide as it reads, which saves a pass over all gradients.
+        scale = self._divisor.fill_(divisor) if self._fuses and 1e-30 < divisor < 1e30 else None
         for (role, dtype), group in self._groups.items():
-            slots = [slot for slot in group if slot.parameter.grad is not None]
-            if not slots:
+            lr, gradients = role.lr * lr_factor, [g for s in group if (g := s.parameter.grad) is not None]
+            if complete and scale is not None and (lists := self._plain.get((role, dtype))) is not None:
+                self._adamw(role, lists, gradients, lr, scale)
                 continue
-            if (counts := self._counts.get((role, dtype))) is not None:
-                for count in [counts] if len(slots) == len(group) else [slot.state["step"] for slot in slots]:
-                    count.add_(1)
-            lr, gradients = role.lr * lr_factor, [g for s in slots if (g := s.parameter.grad) is not None]
+            if not (slots := [slot for slot in group if slot.parameter.grad is not None]):
+                continue
+            if not complete and "step" in slots[0].state:
+                torch._foreach_add_([slot.state["step"] for slot in slots], 1)
             if dtype != torch.bfloat16:
-                self._update(role, slots, [slot.parameter for slot in slots], gradients, lr, divisor)
+                self._update(role, slots, [slot.parameter for slot in slots], gradients, lr, divisor, scale)
                 continue
             for slot, gradient in zip(slots, gradients, strict=True):  # one fp32 gradient at a time
                 exact = slot.state["residual"].add_(slot.parameter)
-                self._update(role, [slot], [exact], [gradient.float()], lr, divisor)
+                self._update(role, [slot], [exact], [gradient.float()], lr, divisor, scale)
                 exact.sub_(slot.parameter.copy_(exact)).nan_to_num_(0)  # a weight may be infinite on purpose
 
     def _update(
@@ -87,17 +115,16 @@ class Optimizer(Part):
         whole_gradients: list[Tensor],
         lr: float,
         divisor: float,
+        scale: Tensor | None,
     ) -> None:
         decay = self._optim.weight_decay if role.decays else 0.0
         weights = [_real(local(weight)) for weight in whole_weights]
         gradients = [_real(local(gradient)) for gradient in whole_gradients]
         is_adamw = "step" in slots[0].state
-        # The fused kernel can divide as it reads, which saves a pass over all gradients.
-        fuses = is_adamw and (weights[0].is_cpu or weights[0].is_cuda) and 1e-30 < divisor < 1e30
-        if not fuses:
+        if scale is None or not is_adamw:
             torch._foreach_mul_(gradients, 1 / divisor)
         if is_adamw:
-            self._adamw(slots, weights, gradients, lr, decay, divisor if fuses else None)
+            self._adamw(role, _Lists.of(slots, weights), gradients, lr, scale)
             return
         if decay:
             torch._foreach_mul_(weights, 1 - lr * decay)
@@ -107,31 +134,24 @@ class Optimizer(Part):
         torch._foreach_add_(weights, directions, alpha=-lr)
 
     def _adamw(
-        self,
-        slots: list[_Slot],
-        weights: list[Tensor],
-        gradients: list[Tensor],
-        lr: float,
-        decay: float,
-        divisor: float | None,
+        self, role: Role, lists: _Lists, gradients: list[Tensor], lr: float, scale: Tensor | None
     ) -> None:
-        steps = [slot.state["step"] for slot in slots]
         # The public torch.optim.adamw.adamw gives the same bits, but adds a tenth to a small model's step.
         torch._fused_adamw_(
-            weights,
+            lists.weights,
             gradients,
-            [_real(local(slot.state["mean"])) for slot in slots],
-            [_real(local(slot.state["square"])) for slot in slots],
+            lists.means,
+            lists.squares,
             [],
-            steps,
+            lists.steps,
             lr=lr,
             beta1=self._optim.betas[0],
             beta2=self._optim.betas[1],
-            weight_decay=decay,
+            weight_decay=self._optim.weight_decay if role.decays else 0.0,
             eps=self._optim.eps,
             amsgrad=False,
             maximize=False,
-            grad_scale=None if divisor is None else steps[0].new_full((), divisor),
+            grad_scale=scale,
         )
 
     def _sgd(self, slots: list[_Slot], gradients: list[Tensor]) -> list[Tensor]:

@@ -81,6 +81,9 @@ def describe_data(
 
 def _describe_stage(model: nn.Module, stage: Stage, number: int, before: Plan, workers: int) -> Plan:
     tasks = describe_data(model, stage, stage.known_tasks, before.get("data", {}), workers)
+    optim = stage.optim
+    if callable(optim.kind) and tasks and all("optim" in task for task in tasks.values()):
+        optim = dataclasses.replace(optim, kind=Optim.kind)  # it is never built for the whole stage
     return {
         "number": number + 1,
         "steps": stage.steps,
@@ -89,7 +92,7 @@ def _describe_stage(model: nn.Module, stage: Stage, number: int, before: Plan, w
         "batch_size": stage.batch_size,
         "trains": stage.trained_names({}),
         **({} if stage.order is None else {"order": list(stage.order)}),
-        "optim": _describe_optim(model, stage.optim, stage.trained_names({})),
+        "optim": _describe_optim(model, optim, stage.trained_names({})),
         "select": stage.selection and dataclasses.asdict(stage.selection),
         # Without selection, evaluating never changes the weights.
         "eval_every": stage.selection and stage.eval_every,
