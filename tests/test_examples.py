@@ -202,6 +202,17 @@ def test_an_example_learns(name, tmp_path, monkeypatch):
     assert metrics["loss"] < 0.6  # guessing among ten digits scores 2.3
 
 
+def test_optuna_prunes_a_run_and_goes_on(tmp_path, monkeypatch):
+    import optuna
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(optuna.Trial, "should_prune", lambda trial: trial.number > 0)
+    first, *others = runpy.run_path(str(EXAMPLES / "optuna_search.py"))["study"].trials
+    assert first.value == events("runs/search/0", "eval")[-1]["metrics"]["loss"]
+    assert {trial.state.name for trial in others} == {"PRUNED"}
+    assert events("runs/search/1", "train")[-1]["step"] < events("runs/search/0", "train")[-1]["step"]
+
+
 @pytest.fixture
 def script(tmp_path, monkeypatch, capsys):
     def run(module, arguments):

@@ -20,7 +20,7 @@ def final_loss(job: Job, lr: float | str, out: Path) -> float:
     optim = dataclasses.replace(job.stage.optim, lr=lr)
     stage = dataclasses.replace(job.stage, optim=optim, eval_every=job.stage.steps)
     try:
-        return stoker.fit(job.build(), stage, out, runtime=stoker.Runtime(keep=1)).metrics["loss"] or math.inf
+        return stoker.fit(job.build(), stage, out).metrics["loss"] or math.inf
     except stoker.StokerError as error:
         if isinstance(error, stoker.InputError):
             raise

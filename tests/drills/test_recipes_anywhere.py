@@ -141,6 +141,14 @@ def test_a_recipe_takes_the_usual_flags(tmp_path, recipe):
     assert summary(tmp_path)["status"] == "finished"
 
 
+@pytest.mark.parametrize("recipe", FIVE)
+def test_a_recipe_chooses_its_learning_rate(tmp_path, recipe):
+    train(recipe, tmp_path, "--lr", "auto", "--stop-after", "9 steps", code=75)
+    train(recipe, tmp_path, "--lr", "auto")
+    chosen = {stage["name"]: stage["lr"] for stage in summary(tmp_path)["stages"] if stage["lr"]}
+    assert chosen == {event["stage"]: event["lr"] for event in events(tmp_path, "lr")} != {}
+
+
 class Compared(Exception):
     pass
 
