@@ -8,6 +8,7 @@ import numpy as np
 from stoker.errors import InputError
 from stoker.recipes.music.data.song import BAR, DURATION, PITCH, POSITION, TRACK, Song
 from stoker.report.pictures import Chart, Series
+from stoker.runs.buckets import refuse_url
 
 _BARS_PER_LINE = 16
 _MAX_LINES = 16
@@ -62,6 +63,7 @@ def piano_roll(song: Song) -> Any:
 
 
 def save_piano_roll(song: Song, path: Path) -> None:
+    refuse_url(path)
     require_picture(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
