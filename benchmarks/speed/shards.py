@@ -1,6 +1,6 @@
 """Shards: memory, the time of a resume, rows a second beside `datasets` streaming, and the final loss.
 
-`scale` writes 10 GB at a time under --folder, and removes it.
+`scale` writes 10 GB at a time under --folder, and removes it. It needs Linux.
 """
 
 import argparse
@@ -12,13 +12,13 @@ import itertools
 import json
 import multiprocessing
 import os
-import resource
+import re
 import statistics
 import tarfile
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +94,9 @@ def peak_of_reading(pattern: str, rows: int) -> tuple[dict[str, Any], np.ndarray
     with batches_of(shards) as (rows_at, _):
         for step in range(rows // BATCH):
             rows_at(step)
-    return record, indexing, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not ru_maxrss, which a new process inherits from its parent.
+    [peak_kb] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return record, indexing, int(peak_kb) * 1024
 
 
 def first_batch(pattern: str, record: dict[str, Any], fraction: float) -> np.ndarray:
@@ -108,7 +110,7 @@ def first_batch(pattern: str, record: dict[str, Any], fraction: float) -> np.nda
     return seconds
 
 
-def scale(folder: Path) -> None:
+def scale(folder: Path, kinds: Sequence[str] = ("jsonl", "jsonl.gz", "parquet")) -> None:
     """Shards of 100 MB each, with rows of 2 kB."""
     table = pyarrow.table({"text": (own := texts(5000, 2000)) * 10})
     lines = "".join(json.dumps({"text": text}) + "\n" for text in own).encode()
@@ -122,11 +124,11 @@ def scale(folder: Path) -> None:
             table.replace_schema_metadata({"name": path.name}), path, use_dictionary=False, compression="none"
         ),
     }
-    for kind, write_shard in writers.items():
+    for kind in kinds:
         with tempfile.TemporaryDirectory(dir=folder) as data:
             for first, count in ((0, 10), (10, 100)):
                 for number in range(first, count):
-                    write_shard(Path(data, f"{number:03}.{kind}"))
+                    writers[kind](Path(data, f"{number:03}.{kind}"))
                 spawning = multiprocessing.get_context("spawn")
                 with empty_cache(folder), concurrent.futures.ProcessPoolExecutor(1, spawning) as process:
                     record, indexing, peak = process.submit(peak_of_reading, f"{data}/*", 150_000).result()
