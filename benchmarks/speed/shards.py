@@ -135,7 +135,7 @@ def scale(folder: Path, kinds: Sequence[str] = ("jsonl", "jsonl.gz", "parquet"))
                 results.append([kind, f"{count // 10} GB", both(indexing), f"{peak / 1e6:.0f}"])
                 results[-1].append(f"{len(json.dumps(record)) / 1e3:.0f}")
                 times: dict[float, list[np.ndarray]] = {0.0: [], 0.9: []}
-                for fraction in [*times] * (2 if count == 100 else 1):
+                for fraction in times:
                     with empty_cache(folder):
                         times[fraction].append(first_batch(f"{data}/*", record, fraction))
                 results[-1] += [both(np.mean(each, axis=0)) for each in times.values()]
@@ -238,7 +238,10 @@ def final_loss(rows: Any, points: torch.Tensor, labels: int, held: Any, seed: in
 def mixing(folder: Path) -> None:
     """Points around one centre a label, in 100 files sorted by label. The window is scaled down with them."""
     count, results = 500_000, []
-    for labels, cases in ((10, [("jsonl.gz", 8)]), (100, [("jsonl", 8), ("jsonl.gz", 8), ("jsonl.gz", 100)])):
+    for labels, cases in (
+        (100, [("jsonl", 10), ("jsonl.gz", 10), ("jsonl.gz", 40)]),
+        (10, [("jsonl.gz", 40)]),
+    ):
         torch.manual_seed(0)
         answers = torch.cat([torch.arange(count) * labels // count, torch.arange(50_000) % labels])
         points = 0.8 * torch.randn(labels, 16)[answers] + torch.randn(len(answers), 16)
@@ -246,21 +249,19 @@ def mixing(folder: Path) -> None:
         held, shuffled = (numbers[count:], answers[count:]), (numbers[:count], answers[:count])
         dataset = torch.utils.data.TensorDataset(*shuffled)
         full = [final_loss(dataset, points, labels, held, seed, folder) for seed in range(3)]
-        window_mb = 28 * count / 2**20 / 80  # as 128 MB are of 10 GB
-        for kind, windows in cases:
+        for kind, gigabytes in cases:
+            window_mb = 28 * count / 2**20 / (8 * gigabytes)  # as 128 MB are of that size
             with tempfile.TemporaryDirectory(dir=folder) as data, empty_cache(folder):
                 for number, part in enumerate(np.split(np.arange(count), 100)):
                     rows = [{"id": n, "label": n * labels // count} for n in part.tolist()]
                     write(Path(data, f"{number:02}.{kind}"), rows)
-                shards = Shards(f"{data}/*", window_mb=window_mb, round_mb=windows * window_mb)
+                shards = Shards(f"{data}/*", window_mb=window_mb)
                 ours = [final_loss(shards, points, labels, held, seed, folder) for seed in range(3)]
             excess = statistics.mean(ours) / statistics.mean(full) - 1
             results.append(
-                [labels, kind, windows, spread(full, ".4f"), spread(ours, ".4f"), f"{excess:+.2%}"]
+                [labels, kind, f"{gigabytes} GB", spread(full, ".4f"), spread(ours, ".4f"), f"{excess:+.2%}"]
             )
-    print_table(
-        ["Labels", "Format", "Windows a round", "Full shuffle", "Shards", "Difference"], results, "cpu"
-    )
+    print_table(["Labels", "Format", "Scaled from", "Full shuffle", "Shards", "Difference"], results, "cpu")
 
 
 def main() -> None:

@@ -81,7 +81,8 @@ class StepSampler:
 
 def _order_of(rows: Rows, batch_size: int, seed: int, coupled: bool) -> "Lanes | _Shuffle":
     if isinstance(rows, Shards):
-        return Lanes(rows.index, rows.lanes, batch_size, seed, coupled, rows.round_mb / rows.window_mb)
+        windows_a_round = rows.round_mb and rows.round_mb / rows.window_mb
+        return Lanes(rows.index, rows.lanes, batch_size, seed, coupled, windows_a_round)
     return _Shuffle(len(rows), batch_size, seed, coupled)
 
 

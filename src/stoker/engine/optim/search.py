@@ -21,7 +21,7 @@ COST = 0.2
 _TRIALS, _MOST_TRIALS = 6, 12
 _FEWEST_STEPS, _MOST_STEPS = 4, 2000
 _DECADE = 2  # trials stand on a grid of half decades, by their number on it
-_HORIZON_EXPONENT = 0.1
+_HORIZON_EXPONENT = 0.32  # Bjorck et al. 2024, "Scaling optimal LR across token horizons"
 
 
 def is_due(run: Run, stepper: Stepper) -> bool:
@@ -53,8 +53,9 @@ def choose_lr(run: Run, stepper: Stepper) -> None:
             f'Stage "{run.stage.name}": the loss was not finite at any learning rate down to '
             f"{_lr_at(min(losses)):.0e}. `stoker check` on the script names the rows."
         )
-    # The best peak falls as training gets longer, and as the schedule stays higher for longer.
-    factor = (steps / max(steps, stage.steps)) ** _HORIZON_EXPONENT / _height(optim, stage.steps)
+    # The best peak falls in a stage that outlasts its trials by more than usual, or that stays high longer.
+    horizon = max(1.0, stage.steps * COST / _TRIALS / _MOST_STEPS)
+    factor = horizon**-_HORIZON_EXPONENT / _height(optim, stage.steps)
     stage.lr = float(f"{factor * _lr_at(lowest_point(losses)):.2g}")
     stepper.build_optimizers()
     run.events.emit("lr", lr=stage.lr)

@@ -18,8 +18,9 @@ from stoker.engine.data.shards.index import Index
 
 BLOCKS_A_WINDOW = 256
 """Over all lanes."""
-WINDOWS_A_ROUND = 8
-"""By default. A round's pieces lie unpacked in the cache: more of them mix better, and delay a start."""
+# A round's pieces lie unpacked in the cache: more of them mix better, and delay a start. At the default
+# window, the default cache holds two of the largest rounds.
+_FEWEST_WINDOWS_A_ROUND, _MOST_WINDOWS_A_ROUND = 8, 64
 _ROWS_AT_ONCE = 1 << 14
 
 
@@ -87,6 +88,15 @@ def _hand_at(position: int, hands: Indices, counts: Indices) -> tuple[int, int, 
     return hand, int(ends[hand - 1]) if hand else 0, int(ends[hand])
 
 
+def usual_windows_a_round(index: Index) -> float:
+    """Enough for each block of a window to come from a piece of its own, as far as the cache allows."""
+    weights = np.bincount(index.piece_of, index.blocks["weight"])
+    typical_piece = float(np.square(weights).sum() / weights.sum())
+    if typical_piece > _MOST_WINDOWS_A_ROUND and weights.sum() <= 2 * _MOST_WINDOWS_A_ROUND * BLOCKS_A_WINDOW:
+        return 2 * _MOST_WINDOWS_A_ROUND  # one round of all the data, beside which no other is fetched
+    return min(max(round(typical_piece), _FEWEST_WINDOWS_A_ROUND), _MOST_WINDOWS_A_ROUND)
+
+
 class Lanes:
     def __init__(
         self,
@@ -95,9 +105,10 @@ class Lanes:
         batch_size: int,
         seed: int,
         coupled: bool,
-        windows_a_round: float = WINDOWS_A_ROUND,
+        windows_a_round: float | None = None,
     ) -> None:
-        self._index, self._seed, self._batch_size, self._depth = index, seed, batch_size, windows_a_round
+        self._index, self._seed, self._batch_size = index, seed, batch_size
+        self._depth = windows_a_round or usual_windows_a_round(index)
         count, (whole, left) = min(lanes, batch_size), divmod(index.rows, batch_size)
         self.steps_an_epoch = whole + (left > 0) - (coupled and whole > 0 and left == 1)
         self._edges = [lane * batch_size // count for lane in range(count + 1)]

@@ -9,7 +9,7 @@ from typing import Any
 from stoker.engine.data.shards.files import Pattern, list_files
 from stoker.engine.data.shards.formats import Format, Row
 from stoker.engine.data.shards.index import Index, ShardIndex, index_shards
-from stoker.engine.data.shards.order import BLOCKS_A_WINDOW, WINDOWS_A_ROUND
+from stoker.engine.data.shards.order import BLOCKS_A_WINDOW
 from stoker.engine.data.shards.reader import Reader
 from stoker.engine.settings import require_count, require_within
 from stoker.errors import InputError, listing
@@ -28,7 +28,7 @@ class Shards:
             the most ranks that the run may get.
         window_mb: how much of the data is shuffled together, and in the memory of each data worker.
         round_mb: how much of compressed files and large row groups is unpacked into the cache and mixed at a
-            time; by default 8 windows. If each such file has its own few labels, give the size of all.
+            time; by default up to 16 GB. Less starts sooner, and suits files that are already shuffled.
     """
 
     def __init__(
@@ -41,8 +41,8 @@ class Shards:
     ) -> None:
         require_count("lanes", lanes)
         require_within("window_mb", window_mb, 0.001, 1 << 18)
-        self.round_mb = WINDOWS_A_ROUND * window_mb if round_mb is None else round_mb
-        require_within("round_mb", self.round_mb, window_mb)
+        require_within("round_mb", window_mb if round_mb is None else round_mb, window_mb)
+        self.round_mb = round_mb and float(round_mb)
         self._given = [pattern] if isinstance(pattern, str | os.PathLike) else list(pattern)
         if not self._given:
             raise InputError("Shards got an empty list. Give it files or patterns.")
@@ -121,7 +121,7 @@ class Shards:
             "count": len(self),
             "lanes": self.lanes,
             "window_mb": self.window_mb,
-            "round_mb": float(self.round_mb),
+            "round_mb": self.round_mb,
             INDEX_KEY: {name: one.as_json() for name, one in shards.items()},
         }
 
