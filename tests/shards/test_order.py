@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.engine.data.shards.index import _BLOCK, Index, ShardIndex
-from stoker.engine.data.shards.order import BLOCKS_A_WINDOW, Lanes, part
+from stoker.engine.data.shards.order import BLOCKS_A_WINDOW, Lanes, part, usual_windows_a_round
 from stoker.runs.files import digest_of
 
 
@@ -45,7 +45,7 @@ def test_an_epoch_has_every_row_once_in_full_batches(rows, blocks_a_piece, weigh
 
 def test_a_batch_depends_on_seed_and_step_alone_and_never_changes():
     def lanes(seed=1):
-        return Lanes(index_of([7] * 3000, blocks_a_piece=50), 16, 100, seed, False)
+        return Lanes(index_of([7] * 3000, blocks_a_piece=50), 16, 100, seed, False, 8)
 
     walked, steps = lanes(), [(1, 200), (0, 0), (1, 17), (0, 209)]
     epochs = [batches(walked, epoch) for epoch in (0, 1)]
@@ -55,10 +55,18 @@ def test_a_batch_depends_on_seed_and_step_alone_and_never_changes():
     assert digest_of(found) == "068c32606bf261cf"  # paused runs depend on it
 
 
-@pytest.mark.parametrize(("blocks_a_piece", "windows_a_round"), [(1, 8), (20, 8), (120, 24)])
-def test_rows_sorted_by_label_are_mixed_as_by_a_full_shuffle(blocks_a_piece, windows_a_round):
+@pytest.mark.parametrize(
+    ("blocks", "blocks_a_piece", "windows"),
+    [(99_000, 1, 8), (99_000, 20, 20), (99_000, 200, 64), (30_000, 200, 128)],
+)
+def test_a_round_grows_with_the_pieces_as_far_as_the_cache_allows(blocks, blocks_a_piece, windows):
+    assert usual_windows_a_round(index_of([1] * blocks, blocks_a_piece)) == windows
+
+
+@pytest.mark.parametrize("blocks_a_piece", [1, 20, 120])
+def test_rows_sorted_by_label_are_mixed_as_by_a_full_shuffle(blocks_a_piece):
     index, labels = index_of([10] * 6000, blocks_a_piece), 50
-    stretches = np.concatenate(batches(Lanes(index, 16, 100, 0, False, windows_a_round))).reshape(-1, 1000)
+    stretches = np.concatenate(batches(Lanes(index, 16, 100, 0, False))).reshape(-1, 1000)
     shuffled = np.random.default_rng(0).permutation(index.rows).reshape(-1, 1000)
 
     def unevenness(stretches):

@@ -194,6 +194,7 @@ def test_check_and_replay_read_little_and_name_the_lines(tmp_path, monkeypatch):
         reader.Reader._unpack,
     )
     monkeypatch.setattr("stoker.engine.data.shards.order.BLOCKS_A_WINDOW", 32)
+    monkeypatch.setattr("stoker.engine.data.shards.order.usual_windows_a_round", lambda index: 8)
     monkeypatch.setattr(reader.Reader, "_unpack", lambda *a: unpacked.add(a[1]) or unpack(*a))
     monkeypatch.setattr("stoker.explain.leakage._MOST_ROWS", 300)
     rows = task(pattern, tmp_path / "val.jsonl")
