@@ -26,15 +26,15 @@ from benchmarks.speed import trainers
 from benchmarks.speed.jobs import JOBS, LAYOUTS, Job
 from benchmarks.speed.trainers import Entry
 
-# By job and layout. The peers' settings are the fastest that were found on a CPU.
+# By job and layout. The peers' settings are the fastest found on a CPU in fp32. In bf16, try eager too.
 USUAL = {
-    ("tagging", "bert"): "stoker states task hf-eager-16 lightning-eager-16",
-    ("tagging", "modernbert"): "stoker hf-sdpa-16 lightning-sdpa-16",
+    ("tagging", "bert"): "stoker states task hf-sdpa-16 lightning-sdpa-16",
+    ("tagging", "modernbert"): "stoker hf-sdpa-32 lightning-sdpa-16",
     ("tagging", "deberta-v2"): "stoker hf-16 lightning-16",
-    ("intents", "bert"): "stoker task hf-eager lightning-eager",
+    ("intents", "bert"): "stoker task hf-sdpa lightning-sdpa",
     ("intents", "modernbert"): "stoker hf-sdpa lightning-sdpa",
     ("intents", "deberta-v2"): "stoker hf lightning",
-    ("chat", "bert"): "stoker trl-4",
+    ("chat", "bert"): "stoker stoker-512 trl-1-packing trl-1",
 }
 _STEPS = {"tagging": 4, "intents": 12, "chat": 2}
 

@@ -91,15 +91,9 @@ class TracedPacking:
         self._indices = (firsts[:, None] + order).clamp(max=tokens - 1)
 
     def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        p: float,
-        scale: float | None,
-        window: int | None = None,
+        self, q: Tensor, k: Tensor, v: Tensor, p: float, scale: float | None, window: int | None = None
     ) -> Tensor:
-        queries, keys, values = (x[self._indices].transpose(1, 2) for x in (query, key, value))
+        queries, keys, values = (x[self._indices].transpose(1, 2) for x in (q, k, v))
         attended = attend(queries, keys, values, within(self._allowed, window), p, scale)
         return attended[self.row_of_token, :, self.positions]
 
