@@ -15,12 +15,13 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     """The run's summary or, if it has none yet, the latest step and metrics in its event log."""
     found = {"run": folder.name, "recipe": folder.require_record()["recipe"], **folder.upload_status()}
     found |= {"stage": None, "step": 0, "saved_steps": folder.saved_steps(), "metrics": {}}
-    for event in read_events(folder.log, _TAIL_BYTES):
+    summary = folder.read_summary()  # which has the metrics, so that only the last step is wanted
+    for event in read_events(folder.log, _TAIL_BYTES if summary is None else _TAIL_BYTES // 16):
         if event["event"] in ("stage", "train", "skip"):
             found |= {"stage": event["stage"], "step": event["step"]}
         elif event["event"] == "eval":
             found["metrics"] = event["metrics"]
-    if (summary := folder.read_summary()) is not None:
+    if summary is not None:
         return found | summary
     if folder.in_use():
         return found | {"status": "running"}

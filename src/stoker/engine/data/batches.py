@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,8 @@ from stoker.errors import StokerError, listing
 
 # Validation rows are sorted by length this many batches at a time.
 _VAL_BATCHES_A_CHUNK = 8
+# Small batches are taken several in a row, which is quicker than one after each step has emptied the caches.
+_BATCHES_A_BURST, _MOST_BYTES_A_BURST = 32, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -233,6 +236,19 @@ def _plain_tensors(rows: Rows, indices: Indices) -> tuple[tuple[torch.Tensor, ..
     return (rows.tensors, indices) if type(rows) is TensorDataset else None
 
 
+def _is_small_and_plain(task: Task, batch_size: int) -> bool:
+    """Whether batches are small, and no code of the user's runs to make them."""
+    if task.collate or task.length or task.augment or not (found := _plain_tensors(task.rows, np.arange(1))):
+        return False
+    row_bytes = sum(t[0].numel() * t.element_size() if t.is_cpu else _MOST_BYTES_A_BURST for t in found[0])
+    return row_bytes * batch_size * _BATCHES_A_BURST < _MOST_BYTES_A_BURST
+
+
+def _in_bursts(batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
+    while True:
+        yield from list(itertools.islice(batches, _BATCHES_A_BURST))
+
+
 class Batches:
     """Hands out this rank's batches by step, with the following steps under way in the workers."""
 
@@ -240,6 +256,9 @@ class Batches:
         self.assembler, self._batch_size = assembler, batch_size
         self._workers: Workers[TrainJob | ValJob, RankBatch] = Workers(assembler, workers)
         self._ahead: Iterator[RankBatch] = iter(())
+        self._bursts = not workers and all(
+            _is_small_and_plain(t, batch_size) for t in assembler.tasks.values()
+        )
         self._fetched: RankBatch | None = None
         self._next: tuple[int, Limits] | None = None
 
@@ -255,6 +274,7 @@ class Batches:
         if self._next != (step, limits):
             self._fetched = None
             self._ahead = self._workers.map(TrainJob(later, limits) for later in range(step, 1 << 62))
+            self._ahead = _in_bursts(self._ahead) if self._bursts else self._ahead
         self._next = None  # until it has come: a failure ends the stream
         batch, self._fetched = self._fetched or next(self._ahead), None
         self._next = step + 1, limits
