@@ -41,7 +41,7 @@ class Server:
         from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        self._backend = _Minio() if MINIO else _Moto()
+        self._backend = Minio() if MINIO else _Moto()
         self._numbers = itertools.count()
         self._http = make_server("127.0.0.1", 0, self._serve, threaded=True)
         self.endpoint = f"http://127.0.0.1:{self._http.port}"
@@ -124,7 +124,7 @@ class _Moto:
     stop = start
 
 
-class _Minio:
+class Minio:
     def __init__(self):
         self._folder = tempfile.mkdtemp(prefix="minio-")
         atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
@@ -133,16 +133,16 @@ class _Minio:
 
     def start(self):
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+            self.port = free.getsockname()[1]
         quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
         self._process = subprocess.Popen(
-            [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self._port}", f"{self._folder}/data"],
+            [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", f"{self._folder}/data"],
             env={"HOME": self._folder, "MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, **quiet},
             stdout=subprocess.DEVNULL,
         )
         while self._process.poll() is None:
             with contextlib.suppress(OSError):
-                if _forward(self._port, "GET", "/minio/health/cluster", {}, b"")[0] == 200:
+                if _forward(self.port, "GET", "/minio/health/cluster", {}, b"")[0] == 200:
                     return
             time.sleep(0.1)
         raise RuntimeError(f"{MINIO} did not start")
@@ -153,7 +153,7 @@ class _Minio:
 
     def answer(self, incoming, body):
         try:
-            return _forward(self._port, incoming.method, incoming.environ["RAW_URI"], incoming.headers, body)
+            return _forward(self.port, incoming.method, incoming.environ["RAW_URI"], incoming.headers, body)
         except (OSError, http.client.HTTPException):
             return 502, [], b""
 
