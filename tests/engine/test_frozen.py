@@ -98,9 +98,13 @@ def test_a_damaged_file_of_frozen_weights_is_mended(tmp_path, harm, by_stage):
     settings = {"trains": "head"} if by_stage else {}
     straight = fit(Adapted(frozen=not by_stage), stage(**settings), tmp_path / "straight")
     pause(Adapted(frozen=not by_stage), run := tmp_path / "run", **settings)
+    before = stoker.read_weights(run)
     harm(first := min((run / "frozen").iterdir()))
-    with pytest.raises(stoker.StokerError, match=first.name):
-        stoker.read_weights(checkpoints(run)[-1])
+    if by_stage:  # which has a second copy
+        torch.testing.assert_close(stoker.read_weights(run), before, rtol=0, atol=0)
+    else:
+        with pytest.raises(stoker.StokerError, match=first.name):
+            stoker.read_weights(checkpoints(run)[-1])
     assert_close(fit(Adapted(int(by_stage), frozen=not by_stage), stage(**settings), run), straight, 0)
     assert [event["step"] for event in events(run, "resume")] == [5]
 

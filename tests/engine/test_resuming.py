@@ -83,13 +83,13 @@ def test_another_layout_goes_on_and_says_that_numbers_may_differ(tmp_path):
     assert [event["step"] for event in events(tmp_path, "train")] == list(range(1, 13))
 
 
-def test_retention_keeps_the_latest_few_and_the_best(tmp_path):
+def test_retention_keeps_the_latest_few_and_the_two_last_bests(tmp_path):
     toy = Toy(steps=(30,), select=Select("loss", mode="max"), eval_every=1, guard=None)
     with pytest.raises(stoker.Stopped):
         toy.but(checkpoint_every=1, keep=2, stop_after="20 steps").fit(tmp_path)
-    best = max(events(tmp_path, "eval"), key=lambda event: event["metrics"]["loss"])["step"]
-    assert best < 10
-    assert [int(path.name.rpartition("step")[2]) for path in checkpoints(tmp_path)] == [best, 19, 20]
+    best = [event["step"] for event in events(tmp_path, "eval") if event["best"]][-2:]
+    assert best[-1] < 10
+    assert [int(path.name.rpartition("step")[2]) for path in checkpoints(tmp_path)] == [*best, 19, 20]
 
 
 def test_a_lost_model_folder_is_written_again_without_a_step(tmp_path, straight):

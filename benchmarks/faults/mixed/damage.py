@@ -61,7 +61,7 @@ class Damage:
     def on_disk(self, machine: Path, relied_on: bool = False) -> list[Target]:
         pieces = machine.glob("cache/shard*/*")
         targets = [Target(PIECE, str(path), 4) for path in pieces if not path.suffix]
-        return targets + [*self._in_run(_files_on(machine), relied_on)]
+        return [*targets, *self._in_run(_files_on(machine), relied_on)]
 
     def has_progress(self, machine: Path, out: str) -> bool:
         """Whether a whole checkpoint holds any step, so that a start from nothing would lose it."""

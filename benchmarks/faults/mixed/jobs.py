@@ -3,7 +3,7 @@
 import gzip
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +121,7 @@ def adapted(data: str) -> Built:
 @dataclass(frozen=True)
 class Job:
     name: str
-    build: Callable[[str], Built]
+    build: Callable[[str], Built] = field(repr=False)
     """From the folder or URL of the shards."""
     workers: int = 0
     ranks: int = 1

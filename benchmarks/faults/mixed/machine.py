@@ -57,7 +57,7 @@ class Machine:
         self._start(work, job.ranks)
 
     def read_back(self, out: str) -> tuple[list[dict[str, bytes]], list[Any]] | None:
-        """The weights that `fit` returned, those of the run and of its model, and the log. None on an error."""
+        """The weights that `fit` left on each rank, those of the run and of its model, and the log."""
         notes = [line.split() for line in self.lines if line.startswith("@weight")]
         returned = [{name: bytes.fromhex(data) for _, name, data in some} for some in (notes, notes[::-1])]
 

@@ -203,6 +203,8 @@ class Best:
     checkpoint: str
     diverged: bool = False
     """Whether training had already diverged at this step."""
+    earlier: str | None = None
+    """The checkpoint of the best before this one, from which it can be trained again."""
 
 
 @dataclass

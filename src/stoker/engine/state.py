@@ -146,9 +146,14 @@ class TrainState:
         self.stage.seconds += elapsed
         return self.history.seconds
 
+    def relied_on(self) -> set[str]:
+        """The checkpoints whose weights a later step or the result may come from."""
+        best = self.selection.best
+        names = [self.history.last_step, self.stage.entry, best.checkpoint if best else None]
+        return {name for name in names if name} | {anchor.checkpoint for anchor in self.rollbacks.anchors}
+
     def needed_checkpoints(self) -> list[str]:
         """The checkpoints that a run resumed from here may read, which must not be pruned."""
         best = self.selection.best
-        names = [self.history.last_step, self.stage.entry, best.checkpoint if best else None]
-        names += [*self.history.first_checkpoints, *(anchor.checkpoint for anchor in self.rollbacks.anchors)]
-        return sorted({name for name in names if name})
+        earlier = [best.earlier] if best and best.earlier else []
+        return sorted({*self.relied_on(), *self.history.first_checkpoints, *earlier})

@@ -77,7 +77,6 @@ class Validation:
             seen.stopped_early = True
         if not finite or (seen.best is not None and score >= seen.best.score):
             return False
-        seen.best = Best(
-            step, score, seen.metrics, self._run.checkpoints.reserve_name(), has_diverged(state.guard)
-        )
+        name, earlier = self._run.checkpoints.reserve_name(), seen.best.checkpoint if seen.best else None
+        seen.best = Best(step, score, seen.metrics, name, has_diverged(state.guard), earlier)
         return True

@@ -46,9 +46,14 @@ class FrozenStore:
             return False
 
     def paths(self, files: Mapping[str, str]) -> list[Path]:
-        """The first copy of each."""
-        firsts = {expected: name for name, expected in sorted(files.items(), reverse=True)}
-        return [self.path / Path(name).name for name in firsts.values()]
+        """One copy of each: a whole one, if there is a choice."""
+        copies: dict[str, list[str]] = {}
+        for name, expected in sorted(files.items()):
+            copies.setdefault(expected, []).append(Path(name).name)
+        return [
+            self.path / next((name for name in names[:-1] if self.is_whole(name, expected)), names[-1])
+            for expected, names in copies.items()
+        ]
 
     def verify(self, files: Mapping[str, str]) -> None:
         for path in self.paths(files):

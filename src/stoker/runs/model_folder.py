@@ -107,9 +107,11 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     if (run.path / checkpoints.MANIFEST).exists():
         return _weights_of(checkpoints.CheckpointStore(run.path.parent).open(run.path.name))
     store = checkpoints.CheckpointStore(run.checkpoints)
-    names = store.names()
-    with contextlib.suppress(Damaged, IndexError):
-        names.insert(0, _selected(store.open(names[0], check=False)))
+    names = []
+    for name in store.names():
+        with contextlib.suppress(Damaged):
+            names.append(_selected(store.open(name, check=False)))
+        names.append(name)
     for name in dict.fromkeys(names):
         try:
             return _weights_of(store.open(name))

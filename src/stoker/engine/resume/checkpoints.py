@@ -11,9 +11,11 @@ from stoker.engine.events import Events
 from stoker.engine.hardware.devices import Device
 from stoker.engine.hardware.ranks import Ranks
 from stoker.engine.resume.bucket import storage_of
+from stoker.engine.resume.choose_checkpoint import choose_checkpoint
 from stoker.engine.resume.frozen import FrozenWeights
 from stoker.engine.settings import Runtime
 from stoker.engine.state import TrainState
+from stoker.errors import StokerError
 from stoker.runs.checkpoints import Checkpoint, CheckpointStore
 from stoker.runs.files import Damaged, sync, writing
 from stoker.runs.folder import RunFolder
@@ -37,7 +39,9 @@ class Checkpoints:
         self.store = CheckpointStore(folder.checkpoints)
         self.frozen = FrozenWeights(model, self.store, ranks)
         self.latest: str | None = None
-        self._storage = storage_of(folder, ranks)
+        self.lost: frozenset[str] = frozenset()
+        """Those that this start knows to be damaged, and goes on without."""
+        self._folder, self._storage = folder, storage_of(folder, ranks)
         self._log, self._state, self._events = folder.log, state, events
         self._ranks, self._runtime, self._on_cpu = ranks, runtime, device.where.type == "cpu"
         self._serial = ranks.on_first(self.store.next_serial)
@@ -143,7 +147,10 @@ class Checkpoints:
                 self.save(wait=True)
 
     def open(self, name: str) -> Checkpoint | None:
-        """Verify a checkpoint on the first rank and open it. None, with a warning, if it is damaged."""
+        """Verify a checkpoint on the first rank and open it.
+
+        If it is damaged, this fails where the next start makes up for that, and else warns and gives None.
+        """
         self.wait()
 
         def damage() -> str | None:
@@ -151,6 +158,11 @@ class Checkpoints:
                 self.frozen.mend()
                 self.store.open(name)
             except Damaged as error:
+                if name not in self.lost and self._can_regain(name):
+                    raise StokerError(
+                        f"{error}, and the run needs that checkpoint now. Run the same command again, which "
+                        "restores it or trains it anew."
+                    ) from None
                 return str(error)
             return None
 
@@ -158,6 +170,13 @@ class Checkpoints:
             self._events.warn(f"{found}, so that checkpoint cannot be used.")
             return None
         return self._on_every_node(name)
+
+    def _can_regain(self, name: str) -> bool:
+        if self._storage.mirror and self._storage.mirror.has_sent(name):
+            return True
+        with contextlib.suppress(StokerError):
+            return choose_checkpoint(self._folder).exact
+        return False
 
     def _schedule(self, stalled_seconds: float) -> None:
         interval = max(_MIN_INTERVAL_SECONDS, stalled_seconds / _MAX_STALLED_FRACTION)

@@ -1,7 +1,9 @@
 """Choosing the checkpoint to go on from. It is never a silent fresh start."""
 
+import functools
 from dataclasses import dataclass
 
+from stoker.engine.state import TrainState
 from stoker.errors import StokerError
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.events import read_events
@@ -16,36 +18,63 @@ class Choice:
     """None for a run that has not begun."""
     damaged: dict[str, str]
     """What is wrong with each checkpoint found to be damaged."""
+    lost: frozenset[str] = frozenset()
+    """Those that it relies on, and that are damaged or gone."""
+    exact: bool = True
+    """Whether the run is sure to end as it would have without the damage."""
 
 
 def choose_checkpoint(folder: RunFolder) -> Choice:
-    """The newest whole checkpoint. This changes nothing on disk."""
-    store = CheckpointStore(folder.checkpoints)
-    damaged: dict[str, str] = {}
+    """The newest whole checkpoint, or an older one from which what that relies on is trained again.
 
-    def whole(name: str) -> bool:
+    This changes nothing on disk.
+    """
+    store = CheckpointStore(folder.checkpoints)
+    names, damaged = store.names(), dict[str, str]()
+
+    @functools.cache
+    def damage(name: str) -> str | None:
         try:
             store.open(name)
         except Damaged as error:
-            damaged[name] = str(error)
-        return name not in damaged
+            return str(error)
+        return None
 
-    newest = None
-    for name in store.names():
-        if name in damaged or not whole(name):
+    newest, fallback = None, None
+    for name in names:
+        if cause := damage(name):
+            damaged[name] = cause
             continue
-        newest = newest or name
-        # Going back a little further is better than losing the best weights or a rollback's target.
-        needs = store.open(name, check=False).manifest["needs"]
-        if all(need == name or (need not in damaged and whole(need)) for need in needs):
-            return Choice(name, damaged)
-    if newest is None and (damaged or _has_trained(folder)):
+        state = TrainState().resume(store.open(name, check=False))
+        lost = {need: cause for need in sorted(state.relied_on()) if (cause := damage(need))}
+        if newest is None:
+            damaged |= lost
+            newest, fallback = state, Choice(name, damaged, frozenset(lost), exact=False)
+        elif state.stage_index < newest.stage_index and not any(map(damage, _beside_anchors(newest))):
+            break  # a rollback that may never come is not worth a whole stage
+        if not lost.keys() & _read_on_the_way(name, state, newest):
+            return Choice(name, damaged, frozenset(lost))
+    if fallback is None and (damaged or _has_trained(folder)):
         causes = "".join(f"\n  {cause}" for cause in damaged.values()) or " Its checkpoints are gone."
         raise StokerError(
             f"{folder.path} has no whole checkpoint to resume from.{causes}\n"
             "Restore the folder from a copy, or choose another folder to start afresh."
         )
-    return Choice(newest, damaged)
+    return fallback or Choice(None, damaged)
+
+
+def _beside_anchors(state: TrainState) -> set[str]:
+    best = state.selection.best
+    anchors = {anchor.checkpoint for anchor in state.rollbacks.anchors}
+    return state.relied_on() - (anchors - {best and best.checkpoint, state.stage.entry})
+
+
+def _read_on_the_way(name: str, state: TrainState, newest: TrainState) -> set[str]:
+    """What a run from the checkpoint `name` may read, given that it reaches `newest` again."""
+    is_anchor = any(anchor.checkpoint == name for anchor in newest.rollbacks.anchors)
+    no_rollback = (state.stage_index, state.rollbacks.count) == (newest.stage_index, newest.rollbacks.count)
+    # If no rollback has led further back than here, what has been replaced since was never read.
+    return newest.relied_on() if is_anchor or no_rollback else state.relied_on()
 
 
 def _has_trained(folder: RunFolder) -> bool:

@@ -49,11 +49,13 @@ def open_run(run: Run) -> Opening | None:
         if not (recipe and recipe.keeps):
             check_code_by_validation(run, opening.before)
         return None
+    run.checkpoints.lost = opening.choice.lost
     if opening.choice.name is not None:
         check_code(run, opening.before, opening.failed)
         _restore(run, opening.choice.name)
     trained = state.stage_index == len(run.call.stages)
     if trained and run.ranks.on_first(lambda: finished_stages(run.folder)) == state.history.finished:
+        run.ranks.on_first(lambda: run.checkpoints.begin(opening.choice.name))  # a bucket may need mending
         return None
     run.ranks.on_first(lambda: _prepare_folder(run, opening))
     return opening

@@ -43,6 +43,7 @@ def write_model(run: Run) -> None:
 
     def write() -> None:
         kept, frozen = kept_module(run.model, recipe), run.checkpoints.frozen
+        frozen.mend()  # the result is read with these files, and no resume will follow
         with model_folder.staging(run.folder.model) as staged:
             with writing(run.folder.model):
                 adapted = write_adapters(kept, staged)

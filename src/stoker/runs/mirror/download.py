@@ -37,6 +37,13 @@ class Downloads:
             if entry not in self.damaged:
                 self._whole[entry.checksum] = file
 
+    def check(self, entries: Iterable[Entry], scratch: Path) -> None:
+        """Read objects whose files are here already."""
+        for entry in entries:
+            with writing(scratch), contextlib.suppress(NoSuchObject):
+                self._fetch(entry, scratch, [entry.key])
+        scratch.unlink(missing_ok=True)
+
     def _fetch(self, entry: Entry, partial: Path, keys: list[str]) -> None:
         partial.unlink(missing_ok=True)
         if entry.checksum in self._whole:  # frozen weights are stored twice

@@ -35,6 +35,8 @@ class Note:
     sent: list[str] = field(default_factory=list)
     """The checksums of the manifests that are known to have reached the bucket."""
     sent_steps: int = 0
+    damaged: list[str] = field(default_factory=list)
+    """Objects to upload again. Once their files are mended here, nothing else would tell."""
 
 
 def manifests_in(contents: Contents) -> list[str]:

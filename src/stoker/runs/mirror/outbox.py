@@ -31,6 +31,8 @@ class Parcel:
     """run.json and the other files that no manifest lists."""
     checkpoints: dict[str, tuple[Saved, Checksums]] = field(default_factory=dict)
     """The newest, and then those that it needs."""
+    has_checkpoints: bool = False
+    """Whether the folder has any, readable or not."""
     model: Checksums = field(default_factory=dict)
     packed_at: float = field(default_factory=time.monotonic)
 
@@ -57,6 +59,7 @@ def pack(folder: RunFolder, outbox: Path) -> Parcel:
         log_bytes = folder.log.stat().st_size if folder.log.exists() else 0
         parcel = Parcel(Path(tempfile.mkdtemp(dir=outbox)), log_bytes, list(loose_files(source)))
         wanted = store.names()[:1]
+        parcel.has_checkpoints = bool(wanted)
         for name in wanted:
             with contextlib.suppress(Damaged):
                 checkpoint = store.open(name, check=False)

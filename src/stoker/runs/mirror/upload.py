@@ -61,12 +61,14 @@ class Uploads:
             except Damaged:
                 if not saved:  # without one that it only needs, it is worth as much as on the disk
                     raise
-        if not saved and self._older:
+        if not saved and (self._older or parcel.has_checkpoints):
             raise Damaged(f"{self._log.with_name('checkpoints')}: the newest checkpoint cannot be read")
         model = self._send_model(parcel, files)
         for path in parcel.loose:
             known = self._contents.files.get(path) if path.startswith("samples/") else None  # never changed
-            files |= self._send_all(parcel, {path: known.checksum if known else checksum(parcel.root / path)})
+            is_sent = known and (path, known.checksum) in self._files
+            digest = known.checksum if known and is_sent else checksum(parcel.root / path)
+            files |= self._send_all(parcel, {path: digest})
         contents = Contents(folder, model, saved, files, self._send_log(parcel, folder))
         self._add_older(contents, keep)
         unchanged = (contents.files, contents.log) == (self._contents.files, self._contents.log)

@@ -15,7 +15,7 @@ from stoker.runs.buckets import Bucket, Unreachable
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.files import Damaged, verify
 from stoker.runs.mirror.download import Downloads, keep_only
-from stoker.runs.mirror.head import Contents, has_spare, serial_of
+from stoker.runs.mirror.head import Contents, Entry, has_spare, serial_of
 from stoker.runs.mirror.lease import RENEWALS_A_LEASE, Lease, Lost
 from stoker.runs.mirror.local import LocalCopy, manifests_in
 from stoker.runs.mirror.outbox import Parcel, pack
@@ -113,10 +113,14 @@ class Mirror:
         current = contents.upload in note.uploads
         root = copy.folder.path
         downloads = Downloads(self.bucket, root, self._patiently)
+        # Whoever finds the model damaged is told to resume, which may be on the machine that has it whole.
+        model = {path: entry for path, entry in contents.files.items() if path.startswith("model/")}
+        downloads.check([model[path] for path in model if (root / path).exists()], copy.home / ".checked")
         if current and self._is_ahead_of(contents):
             # What is damaged on the disk may be whole in the bucket.
             shared = (path for path in contents.files if path.startswith(("checkpoints/", "frozen/")))
-            downloads.files({path: contents.files[path] for path in shared if (root / path).exists()})
+            downloads.files({path: contents.files[path] for path in shared if (root / path).parent.exists()})
+            self._upload_again(downloads.damaged, contents)
             return
         if not current and (copy.has_unsent() or (note.run != run and copy.folder.has_begun())):
             what = "was continued elsewhere" if note.run == run else "was deleted or replaced"
@@ -126,15 +130,21 @@ class Mirror:
         downloads.files(contents.files)
         if contents.log:
             downloads.log(contents.log, copy.folder.log)
-        self._uploads.forget(downloads.damaged)
-        for entry in downloads.damaged:
+        self._upload_again(downloads.damaged, contents)
+        for entry in dict.fromkeys(downloads.damaged):
             place, path = f"{self.bucket.url}/{entry.key}", entry.key.split("/", 2)[2]
             if path == copy.folder.record.name:
                 raise InputError(f"{place} and its spare are damaged. Start a new run with this as its init.")
             warn(f"{place} is missing, or does not match its checksum.")
-            if has_spare(path):  # no manifest would tell
+            if has_spare(path) or path.startswith("samples/"):  # no manifest would tell
                 (root / path).unlink(missing_ok=True)
         self._note_sent(contents)
+
+    def _upload_again(self, damaged: list[Entry], contents: Contents) -> None:
+        keys = {*self.copy.note().damaged, *(entry.key for entry in damaged)}
+        entries = [entry for entry in (*contents.files.values(), *contents.log) if entry.key in keys]
+        self.copy.amend(damaged=[entry.key for entry in entries])
+        self._uploads.forget(entries)
 
     def _is_ahead_of(self, contents: Contents) -> bool:
         """Whether it has a whole checkpoint or model that the bucket lacks."""
@@ -161,6 +171,9 @@ class Mirror:
         self._uploads.drop_checkpoints_after(checkpoint)
         self._keep = keep
         self.post()
+
+    def has_sent(self, checkpoint: str) -> bool:
+        return checkpoint in self._lease.head.contents.checkpoints
 
     def post(self) -> None:
         """Have the folder uploaded as it is now. This never waits for the store."""
