@@ -78,10 +78,12 @@ def test_the_disk_and_the_bucket_mend_each_other(s3, move_to, straight):
         SELECTING.fit(url, on_event=at_step(9, lambda: damage(local(url), 2, 4)))
     assert_identical(SELECTING.fit(url), straight)
 
-    remote.flip_a_bit(url, remote.key_of(url, "model/model.safetensors"))
-    SELECTING.fit(url)
-    model = stoker.read_weights(f"{url}/{remote.head(url)['contents']['model']}")
-    torch.testing.assert_close(model, stoker.read_weights(straight), rtol=0, atol=0)
+    for machine in ("second", "third"):  # one has the model, and the other finds its bytes in a checkpoint
+        remote.flip_a_bit(url, remote.key_of(url, "model/model.safetensors"))
+        move_to(machine)
+        SELECTING.fit(url)
+        model = stoker.read_weights(f"{url}/{remote.head(url)['contents']['model']}")
+        torch.testing.assert_close(model, stoker.read_weights(straight), rtol=0, atol=0)
 
 
 def test_damage_in_the_bucket_is_remembered_until_it_is_mended_there(s3, move_to):

@@ -98,7 +98,7 @@ def test_a_damaged_file_of_frozen_weights_is_mended(tmp_path, harm, by_stage):
     settings = {"trains": "head"} if by_stage else {}
     straight = fit(Adapted(frozen=not by_stage), stage(**settings), tmp_path / "straight")
     pause(Adapted(frozen=not by_stage), run := tmp_path / "run", **settings)
-    before = stoker.read_weights(run)
+    before = copy.deepcopy(stoker.read_weights(run))  # which maps the files
     harm(first := min((run / "frozen").iterdir()))
     if by_stage:  # which has a second copy
         torch.testing.assert_close(stoker.read_weights(run), before, rtol=0, atol=0)

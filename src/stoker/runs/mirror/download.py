@@ -34,7 +34,7 @@ class Downloads:
                     file.parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(NoSuchObject), replacing(file, durable=True) as partial:
                     self._fetch(entry, partial, [entry.key, entry.key + SPARE][: 1 + has_spare(path)])
-            if entry not in self.damaged:
+            if path.startswith("frozen/") and entry not in self.damaged:
                 self._whole[entry.checksum] = file
 
     def check(self, entries: Iterable[Entry], scratch: Path) -> None:
