@@ -70,3 +70,12 @@ def test_a_worker_that_dies_is_reported_with_its_row_and_the_run_resumes(tmp_pat
     assert f"A data worker died (SIGKILL) while reading row {row}" in process.output
     succeed(Toy().fit, tmp_path / "run")
     assert largest_difference(tmp_path / "run", Toy().fit(tmp_path / "straight")) == 0
+
+
+def test_no_room_for_a_workers_shared_memory_is_a_clear_error(tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("multiprocessing.sharedctypes.RawArray", full)
+    with pytest.raises(StokerError, match=r"No space left on device.*/dev/shm"):
+        Toy().but(workers=1).fit(tmp_path)

@@ -129,7 +129,7 @@ def measure(machines: Machines, jobs: list[Job], arguments: argparse.Namespace) 
     columns += ["Differs, with a warning", "Differs silently"]
     series = {"Mixed": mixed, "The only copy of the best or of a rollback target": only_copy}
     print_table(["", *columns], [[name, *(row[c] for c in columns)] for name, row in series.items()], "cpu")
-    wrong = ("Runs lost", "Differs silently")
+    wrong = ("Runs lost", "Tracebacks", "Differs silently")
     return not any(row[c] for row in series.values() for c in wrong) and not mixed["Differs, with a warning"]
 
 
@@ -165,7 +165,7 @@ def main() -> None:
         finally:
             machines.close()
             server.stop()
-    print(f"\n{sum(os.times()[:4]) / 60:.1f} CPU-minutes, with the server's")
+    print(f"\n{sum(os.times()[:4]) / 60:.1f} CPU-minutes, with the server's and without those of orphaned processes")
     sys.exit(not passed)
 
 

@@ -74,7 +74,13 @@ class Workers(Generic[Job, Done]):
     def _start(self) -> _Worker:
         context: Any = multiprocessing.get_context(START_METHOD)
         ours, theirs = context.Pipe()
-        marker = context.RawArray("q", [NO_ROW])
+        try:
+            marker = context.RawArray("q", [NO_ROW])
+        except OSError as error:
+            raise StokerError(
+                f"A data worker cannot start ({error.strerror}). Free some space in /dev/shm or in the "
+                "temporary folder, or use workers=0."
+            ) from error
         process = context.Process(target=_serve, args=(self._work, theirs, marker, os.getpid()), daemon=True)
         try:
             process.start()
