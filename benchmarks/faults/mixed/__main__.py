@@ -165,7 +165,7 @@ def main() -> None:
         finally:
             machines.close()
             server.stop()
-    print(f"\n{sum(os.times()[:4]) / 60:.1f} CPU-minutes, with the server's and without those of orphaned processes")
+    print(f"\n{sum(os.times()[:4]) / 60:.1f} CPU-minutes, with the server but without orphaned processes")
     sys.exit(not passed)
 
 
