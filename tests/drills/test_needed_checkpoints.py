@@ -12,6 +12,8 @@ from support.toy import Toy, assert_identical, checkpoints, events, flip_a_bit, 
 import stoker
 from stoker import Guard, Mean, StokerError, StokerWarning, Stopped
 from stoker.runs.buckets import Bucket
+from stoker.runs.folder import RunFolder
+from stoker.runs.mirror.outbox import pack
 from stoker.runs.mirror.writer import Mirror
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
@@ -59,10 +61,15 @@ def test_with_nothing_to_train_the_best_weights_from_the_run_warns_and_ends_on_i
     assert events(tmp_path, "stage_end")[0]["selected_step"] == 10
 
 
-def test_a_run_whose_last_checkpoint_is_damaged_still_reads_as_its_best_weights(tmp_path):
-    model = SELECTING.fit(tmp_path)
-    flip_a_bit(checkpoints(tmp_path)[-1] / "state.json")
-    torch.testing.assert_close(stoker.read_weights(tmp_path), model.state_dict(), rtol=0, atol=0)
+def test_a_finished_run_whose_last_checkpoint_is_damaged_keeps_its_result(tmp_path, straight):
+    run, best = shutil.copytree(straight, tmp_path / "run"), stoker.read_weights(straight)
+    assert any(name.endswith("step4") for name in pack(RunFolder(run), tmp_path / "outbox").checkpoints)
+    flip_a_bit(checkpoints(run)[-1] / "state.json")
+    shutil.rmtree((without_model := shutil.copytree(run, tmp_path / "other")) / "model")
+    damage(run, 2, 4)
+    for folder in (without_model, run):
+        torch.testing.assert_close(stoker.read_weights(folder), best, rtol=0, atol=0)
+    assert_identical(SELECTING.fit(run), straight)
 
 
 def test_the_disk_and_the_bucket_mend_each_other(s3, move_to, straight):

@@ -132,6 +132,8 @@ class Trial:
             machine.link.cut(chance.uniform(0.1, 4), hangs=chance.random() < 0.3)
             machine.listen(4 * (chance.random() < 0.5), lambda: not machine.link.is_cut)
         elif kind == FULL_DISK:
+            if self._job.ranks > 1:  # they meet through a file, which is no part of the run
+                machine.listen(1e3, lambda: any(line.startswith("@event") for line in machine.lines))
             self._expect(kind, "File too large")
             machine.limit_files(chance.choice([0, chance.randrange(1000), chance.randrange(8000)]))
             machine.finish()

@@ -117,6 +117,10 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
             return _weights_of(store.open(name))
         except Damaged as error:
             warn(f"{error}. Trying other weights.")
+        if (run.read_summary() or {}).get("status") == "finished":
+            with contextlib.suppress(Damaged):
+                if verify(run.model / MANIFEST)["recipe"] is None:  # a recipe may keep only a part
+                    return _base_beside(run.model) | dict(StoredTensors([run.model / WEIGHTS]))
     model = open_model(path)
     return _base_beside(model.path) | dict(model.weights())
 

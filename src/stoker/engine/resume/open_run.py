@@ -34,7 +34,7 @@ class Opening:
     failed: bool
     """The last start ended in an error."""
     checkpoints_deleted: bool
-    """The run is finished, and its owner has deleted its checkpoints."""
+    """The run is finished, and its owner has deleted its checkpoints or they are of no use."""
 
 
 def open_run(run: Run) -> Opening | None:
@@ -72,6 +72,8 @@ def _inspect_folder(run: Run) -> Opening:
     frozen = run.checkpoints.frozen
     frozen.adopt(before or {})
     choice = Choice(None, {}) if finished else choose_checkpoint(folder)
+    if not choice.exact and choice.name != store.names()[0] and (finished := finished_stages(folder)):
+        choice = Choice(None, {})  # what is left of the checkpoints would overwrite the model with another
     state = TrainState()
     state.history.finished = finished or []
     if choice.name is not None:

@@ -59,7 +59,7 @@ def pack(folder: RunFolder, outbox: Path) -> Parcel:
         log_bytes = folder.log.stat().st_size if folder.log.exists() else 0
         parcel = Parcel(Path(tempfile.mkdtemp(dir=outbox)), log_bytes, list(loose_files(source)))
         wanted = store.names()[:1]
-        parcel.has_checkpoints = bool(wanted)
+        parcel.has_checkpoints, last_step = bool(wanted), None
         for name in wanted:
             with contextlib.suppress(Damaged):
                 checkpoint = store.open(name, check=False)
@@ -68,6 +68,9 @@ def pack(folder: RunFolder, outbox: Path) -> Parcel:
                     steps_in(checkpoint.values), needs, list(checkpoint.frozen), best and best["checkpoint"]
                 )
                 wanted += [need for need in needs if need not in wanted and not parcel.checkpoints]
+                if name == last_step and saved.best and saved.best not in wanted:
+                    wanted.append(saved.best)  # should the newest be damaged, the result is in this one
+                last_step = last_step or checkpoint.values["history"].get("last_step")
                 parcel.checkpoints[name] = saved, _listed(source, f"checkpoints/{name}", MANIFEST)
         with contextlib.suppress(Damaged):
             parcel.model = _listed(source, "model", "stoker.json")
