@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A page may use the runs of those before it in its group.
 GROUPS = [
-    ["README", "own-model", "transformers", "training", "shards", "moving"],
+    ["README", "own-model", "transformers", "training", "learning-rate", "shards", "moving"],
     ["decide", "decide-tasks", "tag", "distill", "watching", "debugging", "shipping"],
     ["forecast"],
     ["music"],

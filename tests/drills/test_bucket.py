@@ -258,6 +258,7 @@ def test_a_copy_that_is_older_diverged_or_of_a_deleted_run_gives_way(url, plain,
     s3.requests.clear()
     with monkeypatch.context() as impatient, pytest.raises(StokerError, match="NOT complete"):
         impatient.setenv("STOKER_BUCKET_PATIENCE", "0.01")
+        impatient.setenv("STOKER_BUCKET_LEASE", "1")  # which the next machine has to wait out
         pause(url, 4, on_event=at_step(4, lambda: setattr(s3, "before", lambda request: 403)))
     assert resumed_at(url) == [("stage1", 2), ("stage1", 3)]
     assert not any("step0" in request.key for request in s3.requests if request.method == "GET")

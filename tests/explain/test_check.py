@@ -101,7 +101,7 @@ def test_a_planted_bug_fails_its_check_and_no_other(script, monkeypatch, bug, ch
 
 
 def test_what_the_script_raises_is_told_with_its_line(script, tmp_path):
-    assert "train.py, line 32: ZeroDivisionError" in command("check", script, "--", "raises", code=2).err
+    assert "train.py, line 33: ZeroDivisionError" in command("check", script, "--", "raises", code=2).err
     (tmp_path / "idle.py").write_text("print(1)")
     assert "without calling stoker.fit" in command("check", "idle.py", code=2).err
     assert "no such file" in command("check", "nowhere.py", code=2).err

@@ -16,7 +16,8 @@ def permute(positions: Indices, rows: int, seed: int) -> Indices:
     It rests on no library's generator, so a stored run sees the same rows after any upgrade.
     """
     if rows <= SORTED_SHUFFLE_ROWS:
-        return np.argsort(_mix(np.arange(rows, dtype=np.uint64), seed), kind="stable")[positions]
+        # The hash is one to one, so there are no ties, and every sorting algorithm gives the same order.
+        return np.argsort(_mix(np.arange(rows, dtype=np.uint64), seed))[positions]
     # A Feistel network permutes a range of 4^k numbers without storing it. Whatever lands beyond
     # the rows goes through again, which keeps the map one to one.
     half = np.uint64(((rows - 1).bit_length() + 1) // 2)
