@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import statistics
+import operator
 import sys
 import tempfile
 import time
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -109,13 +109,11 @@ def main() -> None:
                 train(Network(), rows, steps, arguments.device, out)
                 torch.get_device_module(arguments.device).synchronize()
                 times[name].append((time.perf_counter() - started) / steps * 1e6)
-    bare = statistics.median(times["Bare loop"][1:])
+    # Round by round, as a shared machine's speed drifts.
+    ratios = {name: list(map(operator.truediv, each, times["Bare loop"]))[1:] for name, each in times.items()}
     print_table(
         ["Trainer", "Microseconds a step", "Against the bare loop"],
-        (
-            [name, spread(each[1:]), f"{statistics.median(each[1:]) / bare:.2f}×"]
-            for name, each in times.items()
-        ),
+        ([name, spread(each[1:]), spread(ratios[name], ".2f")] for name, each in times.items()),
         arguments.device,
     )
 

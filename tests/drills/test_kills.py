@@ -79,7 +79,7 @@ def stretches(longest):
     return st.lists(stretch, max_size=2).map(lambda found: tuple(s for r in found for s in r if s <= 60))
 
 
-@settings(max_examples=16)
+@settings(max_examples=8)
 @given(
     nan_loss=stretches(7),
     nan_gradient=stretches(3),

@@ -141,7 +141,7 @@ def test_a_recipe_takes_the_usual_flags(tmp_path, recipe):
     assert summary(tmp_path)["status"] == "finished"
 
 
-@pytest.mark.parametrize("recipe", FIVE)
+@pytest.mark.parametrize("recipe", ["decide", "tag"])  # which have further rates
 def test_a_recipe_chooses_its_learning_rate(tmp_path, recipe):
     train(recipe, tmp_path, "--lr", "auto", "--stop-after", "9 steps", code=75)
     train(recipe, tmp_path, "--lr", "auto")

@@ -6,7 +6,7 @@ from support.toy import Toy, checkpoints
 
 from stoker import Guard
 from stoker.engine.parts import Anchor
-from stoker.engine.safety.guard import anchor_due
+from stoker.engine.safety.guard import anchor_due, usual_anchor_every
 from stoker.engine.state import TrainState
 
 
@@ -30,12 +30,12 @@ def test_checkpoints_come_once_a_minute_unless_they_cost_too_much(
 
 @pytest.mark.parametrize(
     ("steps", "parameters", "every"),
-    [(100, 1000, 20), (4000, 1000, 200), (4000, 10**8, 400), (10**6, 10**9, 1000)],
+    [(100, 1000, 20), (4000, 1000, 800), (4000, 10**6, 200), (4000, 10**8, 400), (10**6, 10**9, 1000)],
 )
-def test_rollback_targets_lie_further_apart_in_a_long_stage_or_for_a_large_model(steps, parameters, every):
+def test_rollback_targets_lie_further_apart_in_a_long_stage_or_where_saving_costs(steps, parameters, every):
     def due(step):
         state = TrainState()
         state.stage.steps, state.position.step, state.rollbacks.anchors = steps, step, [Anchor(0, "first")]
-        return anchor_due(Guard(), state, parameters)
+        return anchor_due(Guard(), state, usual_anchor_every(steps, parameters, batch_size=32))
 
     assert (due(every - 1), due(every)) == (False, True)

@@ -19,6 +19,7 @@ _TREND_WARMUP_STEPS = 20
 _TREND_DECAY = 0.98
 _CALM_STEPS_TO_BE_STABLE = 20
 _PARAMETERS_A_STEP = 250_000  # anchors are a step further apart for each, as saving them costs more
+_WORK_AN_ANCHOR = 10**9  # parameters times rows: about a second of a CPU, against milliseconds for a save
 
 
 class StepGuard:
@@ -27,7 +28,8 @@ class StepGuard:
         if self._settings is not None and stepper.optimizers.take_turns:
             self._settings = dataclasses.replace(self._settings, spike_steps=None)
         self._trained = stepper.optimizers.parameters
-        self._parameter_count = sum(parameter.numel() for parameter in run.model.parameters())
+        parameters = sum(parameter.numel() for parameter in run.model.parameters())
+        self._anchor_every = usual_anchor_every(run.state.stage.steps, parameters, run.stage.batch_size)
         self._infinite_on_purpose = self._count_weights(Tensor.isinf)
 
     def judge(self, gradients: Gradients | None, index: int) -> Trouble | None:
@@ -47,20 +49,24 @@ class StepGuard:
         return trouble
 
     def anchor_due(self) -> bool:
-        return self._settings is not None and anchor_due(self._settings, self._state, self._parameter_count)
+        return self._settings is not None and anchor_due(self._settings, self._state, self._anchor_every)
 
     def _count_weights(self, test: Callable[[Tensor], Tensor]) -> int:
         return sum(int(test(local(parameter.detach())).sum()) for parameter in self._trained)
 
 
-def anchor_due(settings: Guard, state: TrainState, parameters: int) -> bool:
+def usual_anchor_every(steps: int, parameters: int, batch_size: int) -> int:
+    if_tiny = min(steps // 5, _WORK_AN_ANCHOR // (parameters * batch_size))
+    return min(1000, max(20, steps // 20, parameters // _PARAMETERS_A_STEP, if_tiny))
+
+
+def anchor_due(settings: Guard, state: TrainState, usual: int) -> bool:
     """Anchors go by steps alone, so a rollback's target does not depend on timed saves or on kills."""
     anchors, guard = state.rollbacks.anchors, state.guard
     if state.done:
         return False
     if not anchors:
         return True
-    usual = min(1000, max(20, state.stage.steps // 20, parameters // _PARAMETERS_A_STEP))
     if state.position.step < anchors[-1].step + (settings.anchor_every or usual):
         return False
     return guard.bad_steps == 0 and not any(trend.high_steps for trend in guard.trends.values())
