@@ -110,6 +110,14 @@ class TrainState:
             self.restore(snapshot)
 
     @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """As `undone`, but keep the micro-batch size that running out of memory has shown."""
+        with self.undone():
+            yield
+            micro_batch = self.stage.micro_batch
+        self.stage.micro_batch = micro_batch
+
+    @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """Wrap a change to several parts. If it raises, the state is inconsistent and is never saved."""
         self._updating = True

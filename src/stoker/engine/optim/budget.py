@@ -68,7 +68,7 @@ def _steps_in_time(run: Run, stepper: Stepper, share: float, of_all: float) -> i
 def _trial(run: Run, stepper: Stepper, seconds: float) -> tuple[float, float]:
     """Seconds a step and seconds a validation row, from real steps that are then undone."""
     state = run.state
-    with state.undone():
+    with state.trial():
         state.stage.steps, state.position.step = 1 << 40, 0  # deep in a warm-up, where no update does harm
         stepper.update(stepper.compute(0))  # the first also pays for allocation and compilation
         started = time.perf_counter()
@@ -80,8 +80,6 @@ def _trial(run: Run, stepper: Stepper, seconds: float) -> tuple[float, float]:
             if run.ranks.max([enough or run.stop.signal_code()])[0]:
                 break
         timings = elapsed / state.position.step, _seconds_a_validation_row(stepper)
-        micro_batch = state.stage.micro_batch
-    state.stage.micro_batch = micro_batch  # keep what running out of memory has shown
     set_train_mode(stepper.replica.model, stepper.trained_names)
     return timings
 

@@ -107,7 +107,7 @@ def _height(optim: Optim, steps: int) -> float:
 
 def _try(run: Run, stepper: Stepper, lr: float, steps: int) -> LrTrial:
     state, losses = run.state, list[float]()
-    with state.undone():
+    with state.trial():
         state.stage.steps = steps
         stepper.build_optimizers(
             lambda optim: dataclasses.replace(optim.at(lr), schedule="linear", warmup=0.25, floor=0.0)
@@ -126,6 +126,4 @@ def _try(run: Run, stepper: Stepper, lr: float, steps: int) -> LrTrial:
             state.position.step += 1
             if index >= steps - max(1, steps // 4) and gradients.usable and math.isfinite(gradients.loss):
                 losses.append(gradients.loss)
-        micro_batch = state.stage.micro_batch
-    state.stage.micro_batch = micro_batch  # keep what running out of memory has shown
     return LrTrial(lr, steps, statistics.fmean(losses) if losses else None)
