@@ -13,6 +13,7 @@ import torch
 import transformers
 from support.commands import command, write_csv, write_jsonl
 from support.encoders import tiny_bert
+from support.serving import ManualServers
 from support.songs import write_tune
 from support.tables import WORDS, tickets
 
@@ -24,7 +25,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 # A page may use the runs of those before it in its group.
 GROUPS = [
     ["README", "own-model", "transformers", "training", "learning-rate", "shards", "moving"],
-    ["decide", "decide-tasks", "tag", "distill", "watching", "debugging", "shipping"],
+    ["decide", "decide-tasks", "tag", "distill", "watching", "debugging", "shipping", "serve", "jev"],
     ["forecast"],
     ["music"],
 ]
@@ -77,7 +78,7 @@ def run(words):
         if "--budget" in words:
             del words[words.index("--budget") : words.index("--budget") + 2]
         small = SMALL[words[1]].split()
-        words += small[:2] if {"--encoder", "--preset"} & set(words) else small
+        words += small[:2] if {"--encoder", "offline"} & set(words) else small
     if "--script" in words:
         exec(Path(words[-1]).read_text().replace("epochs=30", "epochs=1"), {})
     command(*words)
@@ -89,7 +90,8 @@ def blocks(name):
 
 
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group[0])
-def test_commands_and_programs_run(group, tmp_path, monkeypatch):
+def test_commands_and_programs_run(group, tmp_path, monkeypatch, request):
+    request.addfinalizer((servers := ManualServers()).close)
     monkeypatch.chdir(tmp_path)
     variables, done = write_files(), 0
     for kind, text in (block for name in group for block in blocks(name)):
@@ -97,10 +99,11 @@ def test_commands_and_programs_run(group, tmp_path, monkeypatch):
             Path("tasks.toml").write_text(text + "rows = 100")
         elif kind == "python":
             shutil.rmtree("runs/mine", ignore_errors=True)
-            exec(text, dict(variables))
+            exec(text.replace("http://127.0.0.1:8000", servers.url), dict(variables))
             done += 1
         for line in re.findall(r"^stoker (.*)", text, re.MULTILINE) if kind == "sh" else ():
-            run(shlex.split(line, comments=True))
+            words = shlex.split(line, comments=True)
+            servers.start(words[1:]) if words[0] == "serve" else run(words)
             done += 1
     assert done >= 2 * len(group)
 

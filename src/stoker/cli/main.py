@@ -20,6 +20,7 @@ _COMMANDS = {
     "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
     "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
     "generate": ("use", "RUN --out FILE.mid", "write a new song with a music model"),
+    "serve": ("serve", "RUN [--port 8000]", "answer HTTP requests, or stand in for a hosted Jev API"),
     "status": ("status", "RUN...", "show runs' status and metrics, and how they differ"),
     "report": ("status", "RUN", "write the run's report.html"),
     "replay": ("explain", "RUN --step N", "take one step again, and list its rows by loss"),

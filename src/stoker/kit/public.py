@@ -8,7 +8,7 @@ from stoker.kit.launch import Launch
 from stoker.kit.lineage import lineage_of
 from stoker.kit.numeric import NumberReading, numeric_columns, read_numbers
 from stoker.kit.outputs import written
-from stoker.kit.spec import Evaluate, Predict, RecipeSpec
+from stoker.kit.spec import Evaluate, Predict, RecipeSpec, Service
 from stoker.kit.splits import split_by_keys
 from stoker.kit.stored import read_setup, rebuilt, write_setup
 from stoker.kit.summary import ScoredOn, Summary, Verdict
@@ -22,6 +22,7 @@ __all__ = [
     "Reading",
     "RecipeSpec",
     "ScoredOn",
+    "Service",
     "Summary",
     "TrainConfig",
     "Verdict",

@@ -1,7 +1,7 @@
 """`RecipeSpec`: all that the commands know of a recipe."""
 
 import importlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -13,6 +13,7 @@ from stoker.kit.summary import Summary
 
 if TYPE_CHECKING:
     from stoker.engine.public import Result
+    from stoker.kit.jev import Answerer
     from stoker.runs.model_folder import ModelFolder
     from stoker.shipping.graphs import Exported
 
@@ -44,6 +45,25 @@ class Generate(Generic[Model, Options]):
 
 
 @dataclass(frozen=True)
+class Service:
+    """A loaded model, as `stoker serve` uses it."""
+
+    predict: Callable[..., list[dict[str, Any]]]
+    """`predict(inputs, **options)` gives the lines. Its arguments are a stranger's: none may name a file."""
+    input: Any
+    """The type of one input, such as `str | dict[str, Any]`."""
+    options: type | None = None
+    """A dataclass of the keyword arguments that a request may have."""
+    batchable: Callable[[list[Any]], tuple[Hashable, list[Any]] | None] = lambda inputs: None
+    """A key and the inputs to pass. Requests with equal keys share a call, which must give one line an input.
+    None for a request whose answer could depend on its neighbours."""
+    max_rows: int = 1024
+    """The default limit on the inputs of a request."""
+    answerer: "Answerer | None" = None
+    """For Jev's routes."""
+
+
+@dataclass(frozen=True)
 class Demo:
     about: str
     write: Callable[[Path], tuple[Path, dict[str, Any], Path]]
@@ -65,6 +85,7 @@ class RecipeSpec(Generic[Config, Model]):
     predict: Predict[Model, Any]
     evaluate: Evaluate[Model, Any] | None = None
     generate: Generate[Model, Any] | None = None
+    serve: Callable[[Model], Service] | None = None
     demo: Demo | None = None
     reads_urls: bool = False
     """Whether its data may lie in a bucket. `Path` folds a URL's two slashes, which `Bucket` accepts."""

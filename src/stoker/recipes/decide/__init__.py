@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from stoker.recipes.decide import demo as _demo
     from stoker.recipes.decide import export as _export
     from stoker.recipes.decide import predict as _predict
+    from stoker.recipes.decide import serving as _serving
     from stoker.recipes.decide import train as _train
     from stoker.recipes.decide.evaluation import evaluate as _evaluate
 else:
-    _demo, _export, _predict, _train = (
-        LazyModule("decide", name) for name in ("demo", "export", "predict", "train")
+    _demo, _export, _predict, _serving, _train = (
+        LazyModule("decide", name) for name in ("demo", "export", "predict", "serving", "train")
     )
     _evaluate = LazyModule("decide", "evaluation.evaluate")
 
@@ -24,6 +25,7 @@ SPEC = RecipeSpec(
     load=_predict.load,
     predict=Predict(Predicting, _predict.predict_file),
     evaluate=Evaluate(Evaluating, _evaluate.evaluate_file),
+    serve=_serving.service,
     demo=Demo(
         "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their "
         "chemistry. The last two ship with scikit-learn",

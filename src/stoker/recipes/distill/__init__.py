@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from stoker.recipes.distill import demo as _demo
     from stoker.recipes.distill import export as _export
     from stoker.recipes.distill import predict as _predict
+    from stoker.recipes.distill import serving as _serving
     from stoker.recipes.distill import train as _train
 else:
-    _demo, _export, _predict, _train = (
-        LazyModule("distill", name) for name in ("demo", "export", "predict", "train")
+    _demo, _export, _predict, _serving, _train = (
+        LazyModule("distill", name) for name in ("demo", "export", "predict", "serving", "train")
     )
 
 SPEC = RecipeSpec(
@@ -23,6 +24,7 @@ SPEC = RecipeSpec(
     load=_predict.load,
     predict=Predict(Predicting, _predict.predict_file),
     evaluate=Evaluate(Evaluating, _predict.evaluate_file),
+    serve=_serving.service,
     demo=Demo(
         "distilling on Python's docstrings, from a stand-in teacher whose word vectors come from them too",
         _demo.write_demo,

@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from stoker.recipes.forecast import demo as _demo
     from stoker.recipes.forecast import export as _export
     from stoker.recipes.forecast import predict as _predict
+    from stoker.recipes.forecast import serving as _serving
     from stoker.recipes.forecast import train as _train
 else:
-    _demo, _export, _predict, _train = (
-        LazyModule("forecast", name) for name in ("demo", "export", "predict", "train")
+    _demo, _export, _predict, _serving, _train = (
+        LazyModule("forecast", name) for name in ("demo", "export", "predict", "serving", "train")
     )
 
 SPEC = RecipeSpec(
@@ -22,6 +23,7 @@ SPEC = RecipeSpec(
     load=_predict.load,
     predict=Predict(Predicting, _predict.predict_file),
     evaluate=Evaluate(Evaluating, _predict.evaluate_file),
+    serve=_serving.service,
     demo=Demo(
         "ten-day return distributions of the S&P 500 and NASDAQ indices, from the data in the arch package",
         _demo.write_demo,

@@ -1,4 +1,4 @@
-"""Which tasks a run has: the one that its flags describe, or those of a TOML file."""
+"""Which tasks a run has: the one that its flags describe, or those of a TOML file or a log."""
 
 import dataclasses
 import itertools
@@ -19,12 +19,18 @@ from stoker.errors import InputError
 from stoker.inputs.cache import cache_folder
 from stoker.inputs.eviction import generated_folder
 from stoker.inputs.text import read_toml
+from stoker.kit.jev_log import is_log
 from stoker.recipes.decide.config import Config, TaskConfig
+from stoker.recipes.decide.jev.logs import logged_tasks
 from stoker.recipes.decide.model import plugins
 from stoker.runs.files import checksum, writing
 
 LONE_TASK = "main"
 _SPLITS = ("train", "val", "test")
+_SET_BY_A_LOG = (
+    "label question kind levels choices votes acceptable none text numeric categorical grid ignore group "
+    "teacher unlabelled"
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,8 @@ def read_tasks(data: Path, config: Config) -> dict[str, TaskSpec]:
     """By name. The rows of a generator are in files by now."""
     shared = {field.name: getattr(config, field.name) for field in dataclasses.fields(TaskConfig)}
     shared |= {"encoding": config.encoding, "sheet": config.sheet}
+    if is_log(data):
+        return _from_log(data, config, shared)
     if data.suffix.lower() != ".toml":
         return {LONE_TASK: TaskSpec(**shared, data=data, val=config.val, test=config.test)}
     if config.val or config.test:
@@ -88,6 +96,22 @@ def read_tasks(data: Path, config: Config) -> dict[str, TaskSpec]:
     for key in document:
         raise InputError(f'{data}: "{key}" is outside any task. Move it into one, or into a --config file.')
     return {name: _task(data, name, tables[name], shared) for name in sorted(tables)}
+
+
+def _from_log(log: Path, config: Config, shared: dict[str, Any]) -> dict[str, TaskSpec]:
+    for name in (name for name in _SET_BY_A_LOG.split() if shared[name] != getattr(TaskConfig, name)):
+        raise InputError(
+            f"{log} is a log of stoker serve, which gives the columns and answers. Drop --{name}."
+        )
+    logs = {name: path for name, path in (("data", log), ("val", config.val), ("test", config.test)) if path}
+    for name in (name for name, path in logs.items() if not is_log(path)):
+        raise InputError(f"--{name} {logs[name]} is not a log of stoker serve, as {log} is. Give such a log.")
+    specs = {}
+    with logged_tasks(logs) as tasks:
+        for name, task in tasks.items():
+            files: dict[str, Any] = {k: _write_rows(f"{name}-{k}", rows) for k, rows in task.files.items()}
+            specs[name] = TaskSpec(**shared | task.settings | files)
+    return specs
 
 
 def _task(file: Path, name: str, table: dict[str, Any], shared: dict[str, Any]) -> TaskSpec:

@@ -1,0 +1,1 @@
+"""`decide` in the place of TypeSafe's Jev API: its questions and states, and training from its log."""
