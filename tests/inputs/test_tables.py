@@ -17,8 +17,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from stoker import InputError
+from stoker.inputs import records
 from stoker.inputs.numbers import NumberReader, parse_number
-from stoker.inputs.records import parquet_records
 from stoker.inputs.tables import cell_text, open_table
 
 HEADER = ["text", "label"]
@@ -176,7 +176,7 @@ def test_numbered_classes_get_the_names_that_a_data_set_stored(tmp_path):
     features = {"mood": mood, "tags": datasets.Sequence(mood), "bare": datasets.ClassLabel(num_classes=2)}
     rows = {"mood": [1, -1], "tags": [[0, 1], []], "bare": [1, 0]}
     datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet(tmp_path / "a.parquet")
-    assert [record for _, record in parquet_records(tmp_path / "a.parquet", "a")] == [
+    assert [record for _, record in records.named_rows(records.parquet(tmp_path / "a.parquet", "a"))] == [
         {"mood": "glad", "tags": ["sad", "glad"], "bare": 1},
         {"mood": None, "tags": [], "bare": 0},
     ]

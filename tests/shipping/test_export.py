@@ -44,18 +44,20 @@ def tickets(count, seed):
         topic = chance.choice(list(TOPICS))
         words = " ".join([*chance.sample(TOPICS[topic], 2), *chance.choices(WORDS, k=chance.randint(1, 5))])
         age, plan = chance.choice([None, *range(18, 80)]), chance.choice(["Basic", "gold"])
-        yield {"text": words, "age": age, "plan": plan, "label": topic}
+        yield {"text": words, "age": age, "plan": plan, "label": topic if (age or 0) > 35 else "NA"}
 
 
 def assert_decides_alike(variables, model, rows):
     build = variables["build"]
-    probabilities, abstain, selected = variables["session"].run(None, build(rows))
+    probabilities, abstain, selected, *sets = variables["session"].run(None, build(rows))
     lines = stoker.load(model).predict(rows)
     own = [[line["probabilities"].get(choice, 0) for choice in build.choices] for line in lines]
     assert probabilities == pytest.approx(np.array(own), abs=1e-4)
     assert abstain.tolist() == [line["abstain"] for line in lines]
     chosen = [set(np.array(build.choices)[row]) for row in selected]
     assert chosen == [set(line.get("selected", [line["choice"]])) for line in lines]
+    covering = [set(np.array(build.choices)[row]) for found in sets for row in found]
+    assert covering == [set(line["prediction_set"]) for line in lines if "prediction_set" in line]
     return abstain
 
 
@@ -71,6 +73,8 @@ def test_decide_keeps_its_blend_its_calibration_and_its_abstention(exported, tmp
         *flags,
         "--text",
         "text",
+        "--coverage",
+        0.98,
         "--steps",
         40,
         "--out",
@@ -78,8 +82,9 @@ def test_decide_keeps_its_blend_its_calibration_and_its_abstention(exported, tmp
     )
     calibration = json.loads((tmp_path / "run" / "summary.json").read_text())["calibration"]
     assert calibration["temperature"] != 1
-    assert calibration["lexical_share"] > 0
+    assert calibration["lexical_share"] > 0 < calibration["trees_share"]
     rows = [row | ({"choices": ["NA", "007"]} if n % 3 == 0 else {}) for n, row in enumerate(tickets(60, 2))]
+    rows[1]["question"] = "Is it urgent?"
     assert 0 < assert_decides_alike(exported(tmp_path / "run", "onnx"), tmp_path / "run", rows).mean() < 1
 
 

@@ -23,11 +23,12 @@ KINDS = {
     # The readers in inputs/, which have no entries of their own.
     "inputs": Kind(1, None, "chardet markdown-it-py numpy openpyxl pyarrow python-dateutil"),
     # decide
-    "examples": Kind(1, "inputs"),
+    "examples": Kind(2, "inputs"),
     "scored": Kind(1, "examples"),
     "decide": Kind(1, "scored"),
     "tokens": Kind(1, "decide", "tokenizers"),
     "vectors": Kind(1, "tokens", "torch transformers"),
+    "trees": Kind(1, "decide", "scikit-learn"),
     "boosting": Kind(1, "decide", "scikit-learn scipy"),
     "centroids": Kind(1, "decide", "scikit-learn scipy"),
     "prior": Kind(1, "decide", "scikit-learn scipy"),

@@ -110,8 +110,8 @@ def parquet(path: Path, name: str) -> Iterator[Line]:
         raise InputError(f"{name} cannot be read as Parquet ({error}). Copy or save it again.") from error
 
 
-def parquet_records(path: Path, name: str) -> Iterator[Record]:
-    _, names = next(rows := parquet(path, name))
+def named_rows(rows: Iterator[Line]) -> Iterator[Record]:
+    _, names = next(rows)
     return ((n, {key: value for key, value in zip(names, row, strict=True) if key}) for n, row in rows)
 
 

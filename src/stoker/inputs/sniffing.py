@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stoker.errors import InputError
-from stoker.inputs import records
-from stoker.inputs.grids import DELIMITERS, column_key
+from stoker.inputs import arrays, records
+from stoker.inputs.grids import DELIMITERS, Line, column_key
 from stoker.inputs.text import LONGEST_LINE, find_encoding, guess_note, read_lines
 from stoker.inputs.unpacking import PlainFile
 
@@ -19,7 +19,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"(?:[^"\\\n]|\\.)*
 @dataclass(frozen=True)
 class Sniffed:
     file: PlainFile
-    kind: Literal["parquet", "workbook", "json", "text"]
+    kind: Literal["parquet", "npz", "workbook", "json", "text"]
     encoding: str = "utf-8"
     guessed: bool = False
     start: str = ""
@@ -32,7 +32,7 @@ class Sniffed:
 
     @property
     def has_records(self) -> bool:
-        return self.kind in ("json", "parquet")
+        return self.kind in ("json", "parquet", "npz")
 
     def notes(self) -> list[str]:
         return [guess_note(self.file.name, self.encoding)] if self.guessed else []
@@ -42,9 +42,13 @@ class Sniffed:
         longest = records.LARGEST_JSON_DOCUMENT if whole else LONGEST_LINE
         return read_lines(self.file.path, self.file.name, self.encoding, longest)
 
+    def typed_rows(self) -> Iterator[Line]:
+        """Of a Parquet or .npz file: the column names, and then the rows."""
+        return (arrays.npz if self.kind == "npz" else records.parquet)(self.file.path, self.file.name)
+
     def records(self, keep_blank: bool = False) -> Iterator[records.Record]:
-        if self.kind == "parquet":
-            return records.parquet_records(self.file.path, self.file.name)
+        if self.kind in ("parquet", "npz"):
+            return records.named_rows(self.typed_rows())
         return records.json_records(self.lines(), self.file.name, keep_blank)
 
     def is_blank(self) -> bool:
@@ -69,6 +73,10 @@ class Sniffed:
 def sniff(file: PlainFile, encoding: str | None, sheet: str | None = None) -> Sniffed:
     if (head := file.head(4)) == b"\xd0\xcf\x11\xe0":
         raise InputError(f"{file.name} is an old or locked Excel file. Save it as xlsx, with no password.")
+    if head == b"PK\x03\x04" and arrays.is_npz(file.path):
+        return Sniffed(file, "npz")
+    if head == b"\x93NUM":
+        raise InputError(f"{file.name} is one array, with no name. Save it with np.savez(path, x=array).")
     if head in (b"PAR1", b"PK\x03\x04"):
         return Sniffed(file, "parquet" if head == b"PAR1" else "workbook", sheet=sheet)
     if file.suffix == ".parquet":

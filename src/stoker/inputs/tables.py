@@ -133,8 +133,8 @@ def read_rows(found: Sniffed, find: grids.Finder, *, words: bool = False) -> Tab
     if found.is_blank():
         raise InputError(f"{found.file.name} is empty.")
     table = Table(name := found.file.name, [], iter(()), None, found.unit, found.notes())
-    if found.kind == "parquet":
-        grid = records.parquet(found.file.path, name)
+    if found.kind in ("parquet", "npz"):
+        grid = found.typed_rows()
     elif found.kind == "workbook":
         grid = grids.workbook(found.file.path, name, find, found.sheet, table.remarks.append, words)
     elif found.kind == "json":

@@ -20,6 +20,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stoker.errors import InputError, Say, listing
+from stoker.inputs.arrays import are_arrays
 from stoker.runs.files import checksum, digest_of
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx"}
@@ -145,7 +146,8 @@ def _plain_files(
         plain = PlainFile(path, _as_text(within), suffix_of(within))
         with contextlib.ExitStack() as stack:
             members = _members(plain, stack)
-            if members is None or members.keys() & {"[Content_Types].xml", "content.xml"}:  # a workbook
+            is_workbook = members is not None and members.keys() & {"[Content_Types].xml", "content.xml"}
+            if members is None or is_workbook or (plain.head(2) == b"PK" and are_arrays(members)):
                 require_unpackable(outer, name, size := size + sum(n for n, _ in (members or {}).values()))
                 yield plain
                 return

@@ -58,7 +58,8 @@ def test_it_learns_and_the_saved_model_scores_as_the_summary_says(files, trained
     assert list(found["baselines"]) == [
         "gradient boosting" if kind == "records" else "TF-IDF with logistic regression"
     ]
-    assert set(found["variants"]) - {"without n-grams"} == {"before temperature", "isotonic instead"}
+    trees = {"without trees"} if kind == "records" else set()
+    assert set(found["variants"]) - {"without n-grams"} == {"before temperature", "isotonic instead", *trees}
     assert ("without n-grams" in found["variants"]) == (len(found["stages"]) == 2)
     shutil.copytree(trained(kind) / "model", tmp_path / "moved")
     scored = json.loads(command("evaluate", tmp_path / "moved", arguments(files, kind)[4], "--json").out)
@@ -97,6 +98,19 @@ def test_choices_are_given_at_run_time_in_any_order(trained):
     [own] = model.predict([{"text": text[0], "choices": offers}])
     assert own["probabilities"].keys() == set(offers)
     assert model.predict(text, choices=offers[::-1]) == [own]
+
+
+def test_a_model_of_one_question_abstains_on_any_other_and_encodes_a_text_once(trained, monkeypatch):
+    model, read, forward = stoker.load(trained("tuned")), [], PretrainedEncoder.forward
+    monkeypatch.setattr(
+        PretrainedEncoder,
+        "forward",
+        lambda self, tokens: read.extend(tokens.lengths) or forward(self, tokens),
+    )
+    rows = [{"text": "refund my money", "question": asked} for asked in (None, "Label?", "Is it urgent?")]
+    lines = model.predict(rows * 200)
+    assert [(line["abstain"], "unseen_question" in line) for line in lines[:3]] == [(0, 0), (0, 0), (1, 1)]
+    assert len(read) == 1
 
 
 def test_records_with_gaps_and_unseen_categories_are_answered(trained):

@@ -12,11 +12,12 @@ QuestionKind = Literal["one", "yes-no", "score", "several"]
 Repeats = Literal["copies", "real"]
 
 
-def check_max_error(value: float | None) -> None:
-    if value is not None and not 0 < value < 1:
-        raise InputError(
-            f"max_error is a fraction above 0 and below 1, such as 0.02 for 2%, and not {value}."
-        )
+def check_bounds(max_error: float | None, coverage: float | None) -> None:
+    for name, value, usual in (("max_error", max_error, 0.02), ("coverage", coverage, 0.95)):
+        if value is not None and not 0 < value < 1:
+            raise InputError(
+                f"{name} is a fraction above 0 and below 1, such as {usual} for {usual:.0%}, and not {value}."
+            )
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class TaskConfig:
     """Add a choice of this name, which means "none of these". Rows may give it as their answer."""
     max_error: float | None = None
     """Abstain as needed to keep the error rate of the remaining answers below this, such as 0.02."""
+    coverage: float | None = None
+    """Also predict a set of choices, which holds the answer in this fraction of rows, such as 0.95."""
     text: tuple[str, ...] = ()
     """Columns to read as text, whatever they look like."""
     numeric: tuple[str, ...] = ()
@@ -75,7 +78,7 @@ class TaskConfig:
     """The weight of the squared error of a score's expected level."""
 
     def __post_init__(self) -> None:
-        check_max_error(self.max_error)
+        check_bounds(self.max_error, self.coverage)
         require_within("teacher_weight", self.teacher_weight, 0, 1)
         require_within("choice_dropout", self.choice_dropout or 0, 0, 0.9)
         terms = ("cross_entropy", "soft_cross_entropy", "brier", "score_regression")
@@ -100,6 +103,8 @@ class Config(TaskConfig, TrainConfig):
     """Freeze the encoder's weights, and encode each distinct text only once."""
     lexical: bool = True
     """Blend in a model of word and character n-grams."""
+    trees: bool = True
+    """Blend in boosted trees over the numeric and categorical columns."""
     max_tokens: int = 256
     """Truncate each text to this many tokens."""
     batch_size: int | None = None
@@ -128,11 +133,13 @@ class Predicting(Reading):
     """In a multi-task model: the task of rows that name none."""
     max_error: float | None = None
     """Override the model's max_error: abstain to keep the error rate below this, such as 0.02."""
+    coverage: float | None = None
+    """Override the model's coverage: predict sets that hold the answer in this fraction of rows."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark, if the numbers are ambiguous."""
 
     def __post_init__(self) -> None:
-        check_max_error(self.max_error)
+        check_bounds(self.max_error, self.coverage)
 
 
 @dataclass(frozen=True)

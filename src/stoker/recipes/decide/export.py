@@ -20,10 +20,10 @@ from stoker.nn.unpadded import padded_means
 from stoker.recipes.decide.data import lexicon, portable, values
 from stoker.recipes.decide.data.schema import Schema
 from stoker.recipes.decide.model.calibration import FLOOR
-from stoker.recipes.decide.model.network import Decider, Words, key
-from stoker.recipes.decide.model.policy import Policy
+from stoker.recipes.decide.model.network import Words, key
 from stoker.recipes.decide.model.privacy import anonymised
 from stoker.recipes.decide.model.stored import Setup
+from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.recipes.decide.predict import Predictor, load
 from stoker.runs.files import write_json, write_text
 from stoker.runs.model_folder import ModelFolder
@@ -39,7 +39,7 @@ import onnxruntime
 import inputs  # in this folder
 
 build, session = inputs.Builder("{name}"), onnxruntime.InferenceSession("{name}.onnx")
-probabilities, abstain, selected = session.run(None, build([{row}]))
+probabilities, abstain, selected{sets} = session.run(None, build([{row}]))
 choice = build.choices[probabilities[0].argmax()]
 ```"""
 _LIMITS = (
@@ -50,9 +50,10 @@ _LIMITS = (
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: Decider, task: str, policy: Policy) -> None:
+    def __init__(self, task_model: TaskModel) -> None:
         super().__init__()
-        self.model, self._task, self._policy, self._schema = model, task, policy, model.schemas[task]
+        self.model, self.trees, policy = task_model.model, task_model.trees, task_model.policy
+        self._task, self._policy, self._schema = task_model.task, policy, task_model.schema
         self._least = policy.evidence.threshold(policy.max_error) if policy.max_error else None
         count = len(self._schema.label_ids)
         self._none = torch.arange(count) == len(self._schema.choices)
@@ -73,7 +74,11 @@ class _Graph(nn.Module):
             abstain = (selected & self._none).any(dim=1)
         if least is not None:
             abstain = abstain | (confidence <= (least if least < 1 else 2.0))
-        return {"probabilities": p, "abstain": abstain | unanswerable, "selected": selected}
+        outputs = {"probabilities": p, "abstain": abstain | unanswerable, "selected": selected}
+        if coverage := self._policy.coverage:
+            likely = p >= self._policy.misses.threshold(coverage)
+            outputs["prediction_set"] = selected | (offered & (likely | unanswerable[:, None]))
+        return outputs
 
     def _softmax(self, logits: Tensor, offered: Tensor) -> Tensor:
         # The probability of the withheld choices goes to "none of these".
@@ -93,21 +98,21 @@ class _Graph(nn.Module):
             parts.append(
                 F.normalize(padded_means(model.encoder.network, *map(inputs.__getitem__, TOKEN_AXES)))
             )
+        record = inputs.get("numbers", nothing.float()), inputs.get("categories", nothing)
         if self._schema.has_record:
-            parts.append(
-                model.records[key(task)](
-                    inputs.get("numbers", nothing.float()), inputs.get("categories", nothing)
-                )
-            )
+            parts.append(model.records[key(task)](*record))
         if self._schema.grid:
             parts.append(model.grids[key(task)](inputs["grids"]))
         own = model.vectors(task)(model.conditioned(task, parts, inputs["questions"]), None, nothing)
-        if "terms" not in inputs:
-            return own
-        words = model.words[key(task)]
-        assert isinstance(words, Words)
-        summed = (inputs["term_weights"][:, None] @ words.terms(inputs["terms"]))[:, 0]
-        return own + self._policy.calibration.lexical_share * (words.logits(summed) - own)
+        blend, calibration = own, self._policy.calibration
+        if self.trees is not None:
+            blend = blend + calibration.trees_share * (self.trees(*record, inputs["questions"], own) - own)
+        if "terms" in inputs:
+            words = model.words[key(task)]
+            assert isinstance(words, Words)
+            summed = (inputs["term_weights"][:, None] @ words.terms(inputs["terms"]))[:, 0]
+            blend = blend + calibration.lexical_share * (words.logits(summed) - own)
+        return blend
 
 
 def _with_made_up_values(schema: Schema) -> Schema:
@@ -163,7 +168,8 @@ def _example(schema: Schema) -> dict[str, Any]:
     return row | ({"question": schema.question} if schema.question_column == "required" else {})
 
 
-def _write_setup(path: Path, model: Decider, task: str, schema: Schema, policy: Policy) -> None:
+def _write_setup(path: Path, task_model: TaskModel, schema: Schema) -> None:
+    model, task = task_model.model, task_model.task
     facts = {
         name: value for name, value in dataclasses.asdict(schema).items() if name not in ("answers", "roles")
     }
@@ -172,8 +178,8 @@ def _write_setup(path: Path, model: Decider, task: str, schema: Schema, policy: 
         "task": task if len(model.schemas) > 1 and "task" not in schema.columns else None,
         "salt": schema.salt,
         "columns": schema.columns,
-        "rows_ask": schema.rows_ask,
-        "one_question": policy.max_error is not None and not schema.rows_ask,
+        "joins_question": schema.joins_question,
+        "takes_any_question": task_model.takes_any_question,
         "error_cells": sorted(ERROR_CELLS),
         "max_bytes": getattr(model.encoder, "max_bytes", 0),
     }
@@ -221,17 +227,20 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
     usages, differences = [], []
     for task, own in setup.tasks.items():
         name, rows = task if len(setup.tasks) > 1 else "model", _made_up_rows(checked[task])
-        _write_setup(out / f"{name}.json", model, task, checked[task], own.policy)
+        task_model = predictor._task_models[task]
+        _write_setup(out / f"{name}.json", task_model, checked[task])
         build = portable.Builder(name, out)
-        _write_setup(out / f"{name}.json", model, task, schemas[task], own.policy)
-        run = write_graph(_Graph(model, task, own.policy), build(rows[-3:]), _AXES, out / f"{name}.onnx")
+        _write_setup(out / f"{name}.json", task_model, schemas[task])
+        run = write_graph(_Graph(task_model), build(rows[-3:]), _AXES, out / f"{name}.onnx")
         found = run(build(rows))
         expected = [
             [line["probabilities"].get(choice, 0) for choice in build.choices] for line in answers[task]
         ]
         differences.append(difference(found["probabilities"], expected))
         difference(found["abstain"], [line["abstain"] for line in answers[task]])
-        chosen = (line.get("selected", [line["choice"]]) for line in answers[task])
-        difference(found["selected"], [[choice in picked for choice in build.choices] for picked in chosen])
-        usages.append(_USAGE.format(name=name, row=_example(own.schema)))
+        for output in found.keys() & {"selected", "prediction_set"}:
+            chosen = (line.get(output, [line["choice"]]) for line in answers[task])
+            difference(found[output], [[choice in picked for choice in build.choices] for picked in chosen])
+        sets = ", prediction_set" * bool(own.policy.coverage)
+        usages.append(_USAGE.format(name=name, row=_example(own.schema), sets=sets))
     return Exported("\n\n".join([*usages, _LIMITS]), max(differences))

@@ -1,5 +1,6 @@
 """A trained `decide` model in use."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
@@ -24,9 +25,9 @@ from stoker.recipes.decide.data.examples import (
     with_first,
 )
 from stoker.recipes.decide.data.schema import CHOICES_COLUMN, QUESTION_COLUMN, Example
-from stoker.recipes.decide.evaluation.assessment import unreachable
-from stoker.recipes.decide.model.policy import Decisions
-from stoker.recipes.decide.model.stored import load_model
+from stoker.recipes.decide.evaluation.assessment import uncoverable, unreachable
+from stoker.recipes.decide.model.policy import Decisions, Policy
+from stoker.recipes.decide.model.stored import load_tasks
 from stoker.recipes.decide.model.task_model import ROWS_AT_ONCE, TaskModel
 from stoker.runs.model_folder import ModelFolder
 
@@ -38,10 +39,8 @@ class Predictor:
     """What `stoker.load` returns for a `decide` model."""
 
     def __init__(self, folder: ModelFolder, device: Device) -> None:
-        self._folder, (self._model, self._setup) = folder, load_model(folder, device)
-        self._task_models = {
-            n: TaskModel(self._model, n, task.policy, device) for n, task in self._setup.tasks.items()
-        }
+        self._folder, (self._task_models, self._setup) = folder, load_tasks(folder, device)
+        self._model = next(iter(self._task_models.values())).model
         categories = {
             column_key(name): known
             for schema in self._model.schemas.values()
@@ -67,6 +66,7 @@ class Predictor:
         question: str | None = None,
         task: str | None = None,
         max_error: float | None = None,
+        coverage: float | None = None,
     ) -> list[dict[str, Any]]:
         """One {"choice", "probabilities", "abstain"} a row.
 
@@ -78,10 +78,12 @@ class Predictor:
             question: the question of rows without their own.
             task: in a multi-task model, the task of rows without their own.
             max_error: overrides the model's own bound on the error rate.
+            coverage: adds a "prediction_set", which holds the answer in this fraction of rows.
         """
         if isinstance(rows, str | Mapping) or isinstance(choices, str):
             raise InputError("predict takes a list of rows and a list of choices, even of one.")
-        options = Predicting(task=task or self._asking(question or ""), max_error=max_error, decimal="point")
+        task = task or self._asking(question or "")
+        options = Predicting(task=task, max_error=max_error, coverage=coverage, decimal="point")
         offers = (
             choices if choices is None else dict(choices) if isinstance(choices, Mapping) else list(choices)
         )
@@ -93,6 +95,16 @@ class Predictor:
         answers = list(self._answers(table, options))
         self._report_notes(table, warn)
         return answers
+
+    def _for_call(self, options: Predicting) -> dict[str, TaskModel]:
+        """The tasks under a call's bounds. Between them, they encode a text once."""
+        vectors = dict[str, Any]()
+        return {
+            name: dataclasses.replace(
+                own, policy=own.policy.with_bounds(options.max_error, options.coverage), vectors=vectors
+            )
+            for name, own in self._task_models.items()
+        }
 
     def _report_notes(self, table: Table, say: Say) -> None:
         cut, self._model.texts_cut = self._model.texts_cut, 0
@@ -190,9 +202,8 @@ class Predictor:
             if (task := task_of(row)) not in readers:
                 task_model = self._task_models[task]
                 readers[task] = ExampleReader(table, first, task_model.schema, options.decimal, labelled)
-                max_error = options.max_error or task_model.policy.max_error
-                if max_error and not labelled and (cause := unreachable(task_model.policy, max_error)):
-                    warn(cause)
+                if not labelled:
+                    _warn_of_bounds(task_model.policy.with_bounds(options.max_error, options.coverage))
             example = readers[task].read(row)
             if not labelled and any(row.cells):
                 readers[task].require_answerable(row, example)
@@ -207,26 +218,32 @@ class Predictor:
 
     def _answers(self, table: Table, options: Predicting) -> Iterator[dict[str, Any]]:
         read = self._examples(table, *with_first(table.rows), options, labelled=False)
+        task_models = self._for_call(options)
         for chunk in in_chunks(((task, example) for task, _, example in read), ROWS_AT_ONCE):
             answers = {}
             for task in dict(chunk):
                 examples = [example for name, example in chunk if name == task]
-                answers[task] = _lines(self._task_models[task], examples, options.max_error)
+                answers[task] = _lines(task_models[task], examples)
             for task, _ in chunk:
                 yield next(answers[task]) | ({"task": task} if len(self._task_models) > 1 else {})
 
 
-def _lines(
-    task_model: TaskModel, examples: Sequence[Example], max_error: float | None
-) -> Iterator[dict[str, Any]]:
+def _warn_of_bounds(policy: Policy) -> None:
+    for bound, cause_of in ((policy.max_error, unreachable), (policy.coverage, uncoverable)):
+        if bound and (cause := cause_of(policy, bound)):
+            warn(cause)
+
+
+def _lines(task_model: TaskModel, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
     """The output lines. If the task has no choices of its own, a blank row gets an empty answer."""
     asked = [example for example in examples if example.offered or task_model.schema.choices]
-    decided, rows = task_model.decide(asked, max_error) if asked else None, iter(range(len(asked)))
+    decided, rows = task_model.decide(asked) if asked else None, iter(range(len(asked)))
     for example in examples:
         if decided and (example.offered or task_model.schema.choices):
             yield _line(task_model, example, decided, next(rows))
         else:
-            yield {"choice": None, "probabilities": {}, "abstain": True}
+            sets: dict[str, Any] = {"prediction_set": []} if task_model.policy.coverage else {}
+            yield {"choice": None, "probabilities": {}, "abstain": True, **sets}
 
 
 def _line(task_model: TaskModel, example: Example, decided: Decisions, row: int) -> dict[str, Any]:
@@ -239,6 +256,8 @@ def _line(task_model: TaskModel, example: Example, decided: Decisions, row: int)
     }
     if schema.kind == "several":
         line["selected"] = [names[at] for at in order if decided.picked[row, at]]
+    if task_model.policy.coverage:
+        line["prediction_set"] = [names[at] for at in order if decided.sets[row, at]]
     if schema.kind == "score":
         line["expected_level"] = float(p @ schema.levels)
     if unseen := example.new_choices(schema):

@@ -28,6 +28,7 @@ from stoker.recipes.decide.evaluation.baselines import baseline_logits
 from stoker.recipes.decide.evaluation.finish import finish
 from stoker.recipes.decide.evaluation.metrics import Answers
 from stoker.recipes.decide.model import plugins
+from stoker.recipes.decide.model.boosting import boosted_trees
 from stoker.recipes.decide.model.calibration import Logits, fit_calibration
 from stoker.recipes.decide.model.losses import Loss
 from stoker.recipes.decide.model.network import Decider
@@ -56,6 +57,7 @@ def train(config: Config, launch: Launch) -> Result:
     stages = [_words_stage(model, tasks, config)] if model.lexicons else []
     stages.append(_main_stage(model, tasks, config, launch.say))
     baselines = {name: baseline_logits(data) for name, data in tasks.items()}
+    trees = {name: boosted_trees(data, config) for name, data in tasks.items()}
     fingerprints = {name: data.fingerprints for name, data in tasks.items()}
     for name, data in tasks.items():
         if code := plugins.source_file(data.spec.state_encoder or ""):
@@ -64,7 +66,9 @@ def train(config: Config, launch: Launch) -> Result:
         model,
         stages,
         config,
-        functools.partial(finish, tasks=tasks, baseline_logits=baselines, config=config, device=device),
+        functools.partial(
+            finish, tasks=tasks, trees=trees, baseline_logits=baselines, config=config, device=device
+        ),
         fingerprints,
         _trained(tasks),
         closing_rows=sum(data.size("val") + data.size("test") for data in tasks.values()),

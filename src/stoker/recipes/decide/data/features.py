@@ -64,7 +64,8 @@ def _knots(values: NDArray[np.float64]) -> list[float]:
 
 def featurize(schema: Schema, lexicon: Lexicon, examples: Sequence[Example]) -> Features:
     """The model's inputs, other than tokens, and the labels."""
-    terms = [lexicon.weigh(example.text) for example in examples]
+    weigh = functools.cache(lexicon.weigh)  # many questions may be about one text
+    terms = [weigh(example.state_text(schema)) for example in examples]
     question_index = functools.cache(lambda question: schema.known_questions.index(question_key(question)))
     texts = ([key_of(text) for text in example.texts(schema)] for example in examples)
     return {

@@ -84,10 +84,11 @@ class Builder:
         if len(lacking) > 1 and (names := set.intersection(*lacking)):
             raise ValueError(f"{sorted(names)} are blank in every row, and never were in training.")
         # Where the model abstains whatever its confidence.
+        unread = [self._is_new(question) and not setup["takes_any_question"] for question in asked]
         feed["unanswerable"] = np.array(
             [
-                blank or not own.isdisjoint(setup["never_blank"]) or bool(question and setup["one_question"])
-                for blank, own, question in zip(blanks, gaps, asked, strict=True)
+                blank or not own.isdisjoint(setup["never_blank"]) or question
+                for blank, own, question in zip(blanks, gaps, unread, strict=True)
             ]
         )
         return feed
@@ -152,22 +153,24 @@ class Builder:
         return [choice in offered or choice == self._setup["none"] for choice in self.choices]
 
     def _question(self, row: Row) -> str:
-        """Empty if it is the task's."""
         setup = self._setup
         question = "" if setup["question_column"] == "unread" else self._text(row.get("question"))
-        usual = _question_key(question) == _question_key(setup["question"])
         if setup["question_column"] == "required" and not question:
             raise ValueError('Every training row had a "question". Give each row its own.')
-        if question and not (setup["text"] or usual or self._questions.index(_question_key(question))):
+        if self._is_new(question) and not setup["text"]:
             raise ValueError(f'The question "{question[:80]}" was not seen in training.')
-        return "" if usual and not setup["rows_ask"] else question
+        return question
+
+    def _is_new(self, question: str) -> bool:
+        usual = not question or _question_key(question) == _question_key(self._setup["question"])
+        return not (usual or self._questions.index(_question_key(question)))
 
     def _texts(self, rows: Sequence[Row], questions: Sequence[str]) -> Feed:
         setup, texts = self._setup, []
         for row, question in zip(rows, questions, strict=True):
             named = [(name, row[name]) for name in setup["text"]]
             text = "\n".join(cell if len(named) == 1 else f"{name}: {cell}" for name, cell in named if cell)
-            texts.append(f"{question}\n{text}" if question and text else text)
+            texts.append(f"{question}\n{text}" if question and text and setup["joins_question"] else text)
         if setup["max_bytes"]:
             data = [text.lower().encode()[: setup["max_bytes"] - 1] for text in texts]
             feed = {"input_ids": _padded([[1, *(byte + 2 for byte in own)] for own in data], np.int64)}

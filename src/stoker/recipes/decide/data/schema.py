@@ -148,6 +148,11 @@ class Schema:
         return self.question_column in ("required", "trained")
 
     @property
+    def joins_question(self) -> bool:
+        """Whether the text encoder reads a row's question along with its text."""
+        return self.rows_ask
+
+    @property
     def takes_new_choices(self) -> bool:
         return bool(self.text) and self.kind in ("one", "several")
 
@@ -201,10 +206,15 @@ class Example:
     def new_choices(self, schema: Schema) -> list[str]:
         return [name for name in self.offered or () if name not in schema.label_ids]
 
+    def state_text(self, schema: Schema) -> str:
+        """The text as the model reads it."""
+        whole = schema.joins_question or not self.question
+        return self.text if whole else self.text[len(self.question) + 1 :]
+
     def texts(self, schema: Schema) -> list[str]:
         """All that the text encoder reads: the state, then each new choice."""
-        described = self.offered or {}
-        return [self.text, *(choice_text(name, described[name]) for name in self.new_choices(schema))]
+        described, new = self.offered or {}, self.new_choices(schema)
+        return [self.state_text(schema), *(choice_text(name, described[name]) for name in new)]
 
 
 def choice_text(name: str, description: str = "") -> str:

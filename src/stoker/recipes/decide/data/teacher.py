@@ -16,7 +16,7 @@ from stoker.kit.lineage import lineage_of
 from stoker.kit.stored import read_setup
 from stoker.recipes.decide.data.examples import ExampleReader
 from stoker.recipes.decide.data.schema import Example
-from stoker.recipes.decide.model.stored import Setup, load_model
+from stoker.recipes.decide.model.stored import Setup, load_tasks
 from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.runs.files import checksum
 from stoker.runs.model_folder import MANIFEST, open_model
@@ -47,8 +47,7 @@ class Teacher:
 
     @functools.cached_property
     def _task_model(self) -> TaskModel:
-        model, setup = load_model(self._folder, self._device)
-        return TaskModel(model, self._task, setup.tasks[self._task].policy, self._device)
+        return load_tasks(self._folder, self._device)[0][self._task]
 
     def answers(
         self, table: Table, first: Sequence[Row], rows: Iterable[Row], decimal: Decimal | None

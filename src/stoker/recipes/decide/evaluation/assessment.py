@@ -10,9 +10,10 @@ from stoker.errors import listing
 from stoker.kit.summary import ScoredOn, Summary
 from stoker.recipes.decide.data.schema import MOST_CHOICES, Example, Schema
 from stoker.recipes.decide.evaluation import metrics
-from stoker.recipes.decide.evaluation.metrics import Answers, Bools
+from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Ints
 from stoker.recipes.decide.model.abstention import RISK, rows_needed
 from stoker.recipes.decide.model.calibration import Logits, withheld
+from stoker.recipes.decide.model.conformal import covers, rows_needed_to_cover
 from stoker.recipes.decide.model.policy import Decisions, Policy
 from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.report.pictures import Pictures
@@ -104,11 +105,10 @@ def assess(
     outputs: tuple[Logits, Answers],
     unknown: Sequence[Example],
     split: str,
-    max_error: float | None = None,
     copies: float = 1,
 ) -> Summary:
     (logits, answers), schema = outputs, task_model.schema
-    decided = task_model.decide_from_logits(examples, logits, max_error)
+    decided = task_model.decide_from_logits(examples, logits)
     right = with_missed(decided.right(answers, logits.multi_label), unknown)
     found = measure(decided, answers, schema, unknown)
     tables = {"rows by their choices": _by_choices(task_model, decided, logits, answers, unknown)}
@@ -116,19 +116,29 @@ def assess(
         tables["with only wrong choices on offer"] = _without_answers(task_model.policy, logits, answers)
     headline = "acceptable_accuracy" if "acceptable_accuracy" in found else "accuracy"
     counts = {"unknown_answers": len(unknown)} | ({"unknown_count_as_wrong": True} if unknown else {})
-    summary = Summary(
+    policy, remarks, details = task_model.policy, list[str](), dict[str, Any]()
+    if policy.max_error or policy.coverage:
+        unanswerable = as_questions(unknown, schema)
+        parts = [decided, *([task_model.decide(unanswerable)] if unanswerable else [])]
+        if policy.max_error:
+            answered = ~np.concatenate([part.abstain for part in parts])
+            details["abstention"], remark = _abstention(
+                policy, answered, right[: len(answered)], policy.max_error
+            )
+            remarks.append(remark)
+        if policy.coverage:
+            covered = with_missed(covers(decided.sets, answers, logits.multi_label), unknown)
+            sizes = np.concatenate([part.sets.sum(axis=1) for part in parts])
+            details["prediction_sets"], remark = _sets(policy, covered, sizes, policy.coverage)
+            remarks.append(remark)
+    return Summary(
         found,
         ScoredOn(split, len(right), details=counts),
         intervals={} if logits.multi_label else {headline: metrics.accuracy_interval(right, copies)},
         tables={title: table for title, table in tables.items() if table},
+        remarks=remarks,
+        details=details,
     )
-    if (max_error := max_error or task_model.policy.max_error) is None:
-        return summary
-    unanswerable = as_questions(unknown, schema)
-    abstained = task_model.decide(unanswerable, max_error).abstain if unanswerable else np.zeros(0, bool)
-    answered = ~np.append(decided.abstain, abstained)
-    abstention, remark = _abstention(task_model.policy, answered, right[: len(answered)], max_error)
-    return dataclasses.replace(summary, remarks=[remark], details={"abstention": abstention})
 
 
 def _by_choices(
@@ -203,6 +213,31 @@ def unreachable(policy: Policy, max_error: float) -> str | None:
         f"It abstains on every row: its {sum(len(e.confidences) for e in both):,} true validation answers "
         f"do not show an error of at most {100 * max_error:g}%, which takes {rows_needed(max_error):,} right "
         "ones at the least. Allow a larger --max-error, or train with more validation rows."
+    )
+
+
+def _sets(policy: Policy, covered: Bools, sizes: Ints, coverage: float) -> tuple[dict[str, Any], str]:
+    found = {"target": coverage, "coverage": float(covered.mean()), "mean_size": float(sizes.mean())}
+    return found, uncoverable(policy, coverage) or (
+        f"Its sets for a coverage of {100 * coverage:g}% hold the answer in {covered.mean():.1%} of these "
+        f"rows, and have {sizes.mean():.2f} choices on average."
+    )
+
+
+def uncoverable(policy: Policy, coverage: float) -> str | None:
+    """Why every prediction set has all the choices, if it does."""
+    misses = max(policy.misses, policy.unseen_misses, key=lambda own: own.rows)
+    if misses.threshold(coverage) > 0:
+        return None
+    if misses.rows >= rows_needed_to_cover(coverage):
+        return (
+            f"No set can hold the answer in {100 * coverage:g}% of the rows, so each has all the choices: "
+            "too many validation rows have an answer that is not among them. Lower --coverage."
+        )
+    return (
+        f"Every prediction set has all the choices: a coverage of {100 * coverage:g}% takes "
+        f"{rows_needed_to_cover(coverage):,} true validation answers, and the model has recorded "
+        f"{misses.rows:,}. Lower --coverage, or train it again with enough validation rows."
     )
 
 

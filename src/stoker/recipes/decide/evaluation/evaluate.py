@@ -23,18 +23,16 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
     wanted = predictor._wanted(options.task, labelled=True)
     with open_table(path, wanted, options.encoding, sheet=options.sheet) as table:
         by_task = _to_score(predictor, table, options, say)
-    summaries = {}
+    summaries, task_models = {}, predictor._for_call(options)
     for task, rows in sorted(by_task.items()):
-        task_model = predictor._task_models[task]
+        task_model = task_models[task]
         examples = list(answerable(rows, task_model.schema, unknown := list[Example]()))
         if not examples:
             choices = listing(task_model.schema.label_ids)
             raise InputError(f"{table.name} has no row with an answer that the model knows ({choices}).")
         if unknown:
             say(f"{table.name}: {describe_unknown(unknown, task_model.schema)}")
-        summaries[task] = assess(
-            task_model, examples, task_model.logits(examples), unknown, table.name, options.max_error
-        )
+        summaries[task] = assess(task_model, examples, task_model.logits(examples), unknown, table.name)
     predictor._report_notes(table, say)
     return combined(summaries, {name: task.weight for name, task in predictor._setup.tasks.items()})
 

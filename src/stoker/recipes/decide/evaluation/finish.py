@@ -11,6 +11,7 @@ from stoker.engine.public import Device
 from stoker.kit.summary import Summary, Verdict
 from stoker.nn.inference import prepack_weights
 from stoker.recipes.decide.config import Config
+from stoker.recipes.decide.data.examples import is_new_question
 from stoker.recipes.decide.data.prepare import Prepared
 from stoker.recipes.decide.data.schema import Example, stored_examples
 from stoker.recipes.decide.data.texts import encoded
@@ -28,18 +29,21 @@ from stoker.recipes.decide.evaluation.metrics import Answers, Floats
 from stoker.recipes.decide.evaluation.pictures import pictures
 from stoker.recipes.decide.model.calibration import Logits, isotonic
 from stoker.recipes.decide.model.network import Decider
-from stoker.recipes.decide.model.policy import Decisions, Policy, fit_policy, with_evidence
-from stoker.recipes.decide.model.stored import Setup, TaskSetup, save_setup
+from stoker.recipes.decide.model.policy import LEAST_ROWS, Decisions, Policy, fit_policy, with_evidence
+from stoker.recipes.decide.model.stored import Setup, TaskSetup, save_fitted, save_setup
 from stoker.recipes.decide.model.task_model import TaskModel
+from stoker.recipes.decide.model.trees import Trees
 
 BaselineLogits = Mapping[str, Mapping[str, Floats]]
 """By baseline, then by split."""
+_BLENDED = {"n-grams": "lexical", "trees": "trees"}
 
 
 def finish(
     model: Decider,
     folder: Path,
     tasks: Mapping[str, Prepared],
+    trees: Mapping[str, Trees | None],
     baseline_logits: Mapping[str, BaselineLogits],
     config: Config,
     device: Device,
@@ -48,13 +52,14 @@ def finish(
     # With the prediction code, so that the metrics are those of the saved model.
     prepack_weights(model.to(device.where).eval())
     setups, summaries = {}, {}
+    task_models = {name: TaskModel(model, name, Policy(), device, trees[name], {}) for name in tasks}
     for name, data in tasks.items():
-        task_model = TaskModel(model, name, Policy(), device)
         policy, summaries[name] = _calibrate_and_score(
-            task_model, data, baseline_logits[name], config.freeze_encoder
+            task_models[name], data, baseline_logits[name], config.freeze_encoder
         )
         setups[name] = TaskSetup(data.schema, policy, data.spec.weight, data.spec.state_encoder)
     save_setup(folder, model, Setup(setups, config.max_tokens))
+    save_fitted(folder, task_models)
     return combined(summaries, {name: data.spec.weight for name, data in tasks.items()})
 
 
@@ -82,6 +87,9 @@ def _calibrate_and_score(
     if unanswerable := as_questions(data.unknown("val"), data.schema):
         parts.append((task_model.logits(unanswerable)[0], None))
     policy = with_evidence(fit_policy(*outputs["val"]), parts, data.spec.max_error)
+    asking_anew = sum(is_new_question(example.question, data.schema) for example in examples["val"])
+    enough = asking_anew >= min(LEAST_ROWS, len(examples["val"]) / 2)
+    policy = dataclasses.replace(policy, coverage=data.spec.coverage, validates_new_questions=enough)
     task_model = dataclasses.replace(task_model, policy=policy)
     unknown, copies = data.unknown(final), metrics.copies_per_row(data.splits[final]["records"])
     summary = assess(task_model, examples[final], outputs[final], unknown, final, copies=copies)
@@ -99,11 +107,13 @@ def _calibrate_and_score(
     calibration = policy.calibration if data.schema.choices else policy.unseen_calibration
     variants = {} if logits.multi_label else _variants(policy, outputs["val"], logits, answers)
     variants = {name: counting_missed(found, answers, len(unknown)) for name, found in variants.items()}
-    if logits.lexical is not None:
-        tuning, alone = (dataclasses.replace(part, lexical=None) for part in (outputs["val"][0], logits))
-        variants["without n-grams"] = measure(
-            fit_policy(tuning, outputs["val"][1]).decide(alone), answers, data.schema, unknown
-        )
+    for name, left_out in _BLENDED.items():
+        if getattr(logits, left_out) is not None:
+            without: dict[str, Any] = {left_out: None}
+            tuning, alone = (dataclasses.replace(part, **without) for part in (outputs["val"][0], logits))
+            variants[f"without {name}"] = measure(
+                fit_policy(tuning, outputs["val"][1]).decide(alone), answers, data.schema, unknown
+            )
     prefix = f"{task_model.task}: " if len(task_model.model.schemas) > 1 else ""
     return policy, dataclasses.replace(
         summary,
@@ -135,7 +145,7 @@ def _in_layout_of(logits: Logits, baseline: Floats) -> Logits:
     """A baseline's logits in the model's layout. A choice that it never saw gets its lowest logit."""
     own = np.tile(baseline.min(axis=1, keepdims=True, initial=0), logits.own.shape[1])
     own[:, : baseline.shape[1]] = baseline
-    return dataclasses.replace(logits, own=own, lexical=None)
+    return Logits(logits.schema, own, None, logits.offered)
 
 
 def _compare(

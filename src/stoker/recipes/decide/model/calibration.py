@@ -1,4 +1,4 @@
-"""Calibration: a temperature, an n-gram blend and a bias, fitted on the validation rows' logits."""
+"""Calibration: a temperature, a bias, and a blend with n-grams and trees, fitted on validation logits."""
 
 import dataclasses
 import math
@@ -21,16 +21,17 @@ _ROWS_TO_A_WITHHELD_ONE = 20
 
 @dataclass(frozen=True)
 class Logits:
-    """Uncalibrated logits of some rows of one task, from the network and the n-gram model: [row, column]."""
+    """Uncalibrated logits of some rows of one task, from the network, n-grams and trees: [row, column]."""
 
     schema: Schema
     own: Floats
     lexical: Floats | None
     offered: Bools
+    trees: Floats | None = None
 
     def take(self, rows: Any) -> "Logits":
-        lexical = None if self.lexical is None else self.lexical[rows]
-        return Logits(self.schema, self.own[rows], lexical, self.offered[rows])
+        arrays = (array for name, array in vars(self).items() if name != "schema")
+        return Logits(self.schema, *(None if array is None else array[rows] for array in arrays))  # type: ignore[arg-type]
 
     @property
     def multi_label(self) -> bool:
@@ -52,15 +53,19 @@ class Logits:
             mask[~self.unseen, : len(self.schema.choices)] = True
         return mask
 
-    def lexical_offsets(self, mask: Bools) -> Floats:
-        """The n-gram model's logits less the network's. It only reranks the known choices."""
+    def offsets(self, mask: Bools) -> dict[str, Floats]:
+        """Each other model's logits less the network's, by the name of its share in a calibration."""
+        found = {} if self.lexical is None else {"lexical_share": self._lexical_offsets(self.lexical, mask)}
+        return found if self.trees is None else found | {"trees_share": self.trees - self.own}
+
+    def _lexical_offsets(self, lexical: Floats, mask: Bools) -> Floats:
+        """The n-gram model only reranks the known choices."""
         offsets, known = np.zeros_like(self.own), slice(len(self.schema.label_ids))
-        if self.lexical is not None:
-            offsets[:, known] = (self.lexical - self.own)[:, known]
-            if not self.multi_label and self.unseen.any():
-                own, lexical = (np.where(mask, s, -1e30)[:, known] for s in (self.own, self.lexical))
-                offset = np.logaddexp.reduce(own, axis=1) - np.logaddexp.reduce(lexical, axis=1)
-                offsets[:, known] += offset[:, None]
+        offsets[:, known] = (lexical - self.own)[:, known]
+        if not self.multi_label and self.unseen.any():
+            own, lexical = (np.where(mask, s, -1e30)[:, known] for s in (self.own, lexical))
+            offset = np.logaddexp.reduce(own, axis=1) - np.logaddexp.reduce(lexical, axis=1)
+            offsets[:, known] += offset[:, None]
         return offsets
 
     def shifted(self) -> Floats:
@@ -76,12 +81,15 @@ class Calibration:
     """The n-gram model's weight in the blend of logits."""
     shift: float = 0.0
     """Added to the logit of "none of these", or to all logits of a question with several answers."""
+    trees_share: float = 0.0
+    """The boosted trees' weight in the blend of logits."""
 
     def probabilities(self, logits: Logits) -> Floats:
         from scipy.special import expit
 
         mask, offered = logits.softmax_mask(), logits.offered
-        scaled = (logits.own + self.lexical_share * logits.lexical_offsets(mask)) / self.temperature
+        blend = sum(getattr(self, share) * offsets for share, offsets in logits.offsets(mask).items())
+        scaled = (logits.own + blend) / self.temperature
         scaled += self.shift * logits.shifted()
         if logits.multi_label:
             return offered * (FLOOR / 2 + (1 - FLOOR) * expit(scaled))
@@ -102,7 +110,7 @@ class Calibration:
 
 
 def _rows_to_fit(shape: tuple[int, ...]) -> slice:
-    """Subsample the rows if there are thousands of choices: three parameters need few of them."""
+    """Subsample the rows if there are thousands of choices: a few parameters need few of them."""
     return slice(None, None, max(1, math.ceil(math.prod(shape) / _MOST_FITTED_LOGITS)))
 
 
@@ -131,14 +139,16 @@ def fit_calibration(logits: Logits, answers: Answers, tempered: bool = True) -> 
     logits, answers = logits.take(some := _rows_to_fit(logits.own.shape)), answers.take(some)
     rows, mask, answers = _with_none_rows(logits, answers)
     base, shifted = np.where(mask, logits.own[rows], 0.0), logits.shifted()
-    offsets = np.where(mask, logits.lexical_offsets(logits.offered)[rows], 0.0)
-    if not (np.isfinite(base).all() and np.isfinite(offsets).all()):
+    offsets = {share: np.where(mask, own[rows], 0.0) for share, own in logits.offsets(logits.offered).items()}
+    if not all(np.isfinite(array).all() for array in (base, *offsets.values())):
         return Calibration()
-    centre, precision = np.array([0, 0.5, 0]), np.array([1, 4, 0.1])
+    others = len(offsets)
+    centre, precision = np.array([0, 0] + [1 / (1 + others)] * others), np.array([1, 0.1] + [4] * others)
 
     def objective(point: Floats) -> tuple[float, Floats]:
-        log_temperature, lexical_weight, shift = point
-        scaled = (base + lexical_weight * offsets) * math.exp(-log_temperature)
+        log_temperature, shift, *shares = point
+        blend = sum(share * own for share, own in zip(shares, offsets.values(), strict=True))
+        scaled = (base + blend) * math.exp(-log_temperature)
         if logits.multi_label:
             moved = scaled + shift
             nll = (np.logaddexp(0, moved) - answers.soft_labels * moved)[mask].sum()
@@ -148,17 +158,16 @@ def fit_calibration(logits: Logits, answers: Answers, tempered: bool = True) -> 
             nll, errors = answers.log_losses(p).sum(), p - answers.targets(p)
         gradient = [
             -np.vdot(errors, scaled),
-            np.vdot(errors, offsets) * math.exp(-log_temperature),
             errors.sum(0) @ shifted,
+            *(np.vdot(errors, own) * math.exp(-log_temperature) for own in offsets.values()),
         ]
         away = point - centre
         return (nll + precision @ away**2 / 2) / len(base), (gradient + precision * away) / len(base)
 
-    bounds = [(-4, 6) if tempered else (0, 0), (0, 1), (-20, 20)]
+    bounds = [(-4, 6) if tempered else (0, 0), (-20, 20), *[(0, 1)] * others]
     found = minimize(objective, centre, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-10).x
-    return Calibration(
-        math.exp(found[0]), 0.0 if logits.lexical is None else float(found[1]), float(found[2])
-    )
+    shares = dict(zip(offsets, found[2:].tolist(), strict=True))
+    return Calibration(math.exp(found[0]), shift=float(found[1]), **shares)
 
 
 def withheld(logits: Logits, answers: Answers) -> tuple[Logits, Answers]:

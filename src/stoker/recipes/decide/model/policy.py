@@ -1,4 +1,4 @@
-"""From logits to decisions: calibration, thresholds and abstention, all fitted on validation rows."""
+"""From logits to decisions: calibration, thresholds, abstention and sets, all fitted on validation rows."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ import numpy as np
 from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Floats, Ints
 from stoker.recipes.decide.model.abstention import Evidence
 from stoker.recipes.decide.model.calibration import Calibration, Logits, calibrate
+from stoker.recipes.decide.model.conformal import Misses, reach_needed
 
-_LEAST_ROWS = 30
+LEAST_ROWS = 30
 # With this many positive validation rows, a choice's empirical best threshold gets half the weight.
 _ROWS_TO_TRUST = 50
 _LEAST_THRESHOLD = 0.01
@@ -26,6 +27,8 @@ class Decisions:
     top: Ints
     confidence: Floats
     abstain: Bools
+    sets: Bools
+    """[row, column]: the prediction sets. Without a coverage, they are what was picked."""
 
     def take(self, rows: Bools) -> "Decisions":
         return Decisions(*(array[rows] for array in vars(self).values()))
@@ -49,6 +52,17 @@ class Policy:
     thresholds: list[float] = field(default_factory=list)
     """With several answers: one for each of the task's choices, and a last one for new choices."""
     max_error: float | None = None
+    misses: Misses = field(default_factory=Misses)
+    unseen_misses: Misses = field(default_factory=Misses)
+    coverage: float | None = None
+    validates_new_questions: bool = True
+    """If rows ask their own questions: whether validation had enough that training never asked."""
+
+    def with_bounds(self, max_error: float | None, coverage: float | None) -> "Policy":
+        """With these in place of its own, where they are given."""
+        return dataclasses.replace(
+            self, max_error=max_error or self.max_error, coverage=coverage or self.coverage
+        )
 
     def untempered(self) -> "Policy":
         both = (self.calibration, self.unseen_calibration)
@@ -62,7 +76,7 @@ class Policy:
             p[unseen, columns] = self.unseen_calibration.probabilities(logits.take(unseen))[:, columns]
         return p
 
-    def decide(self, logits: Logits, max_error: float | None = None) -> Decisions:
+    def decide(self, logits: Logits) -> Decisions:
         p, schema = self.probabilities(logits), logits.schema
         top, columns = p.argmax(axis=1), np.arange(p.shape[1])
         picked, confidence = columns == top[:, None], p.max(axis=1)
@@ -76,15 +90,19 @@ class Policy:
             among_all = self.probabilities(dataclasses.replace(logits, offered=offered))
             confidence = among_all[np.arange(len(p)), top]
         abstain = (top == len(schema.choices)) & (schema.none is not None)
-        if (max_error := max_error or self.max_error) is not None:
+        if (max_error := self.max_error) is not None:
             least = (self.unseen_evidence.threshold(max_error), self.evidence.threshold(max_error))
             least_here = np.where(logits.unseen, *least)
             abstain |= (confidence <= least_here) | (least_here == 1)
-        return Decisions(p, logits.offered, picked, top, confidence, abstain)
+        sets = picked
+        if (coverage := self.coverage) is not None:
+            least = (self.unseen_misses.threshold(coverage), self.misses.threshold(coverage))
+            sets = picked | (logits.offered & (p >= np.where(logits.unseen, *least)[:, None]))
+        return Decisions(p, logits.offered, picked, top, confidence, abstain, sets)
 
 
 def fit_policy(logits: Logits, answers: Answers) -> Policy:
-    """Fit the calibration and the thresholds. `with_evidence` adds what abstention needs."""
+    """Fit the calibration and the thresholds. `with_evidence` adds what abstention and sets need."""
     seen, unseen = ~logits.unseen, logits.unseen
     of_seen = of_unseen = logits
     if logits.multi_label:  # there, a new choice has no bearing on the others
@@ -94,8 +112,8 @@ def fit_policy(logits: Logits, answers: Answers) -> Policy:
         )
         seen = np.asarray(of_seen.offered.any(axis=1))
     calibration = calibrate(of_seen.take(seen), answers.take(seen)) if seen.any() else Calibration()
-    other = Calibration(lexical_share=calibration.lexical_share)
-    if unseen.sum() >= _LEAST_ROWS:
+    other = dataclasses.replace(calibration, temperature=1.0, shift=0.0)
+    if unseen.sum() >= LEAST_ROWS:
         other = calibrate(of_unseen.take(unseen), answers.take(unseen))
     policy = Policy(calibration, other)
     if logits.multi_label:
@@ -114,16 +132,19 @@ def with_evidence(
     found = []
     for logits, answers in parts:
         decided = policy.decide(logits)
-        right = (
-            np.zeros(len(decided.top), bool)
-            if answers is None
-            else decided.right(answers, logits.multi_label)
-        )
-        found.append([array[~decided.abstain] for array in (decided.confidence, right, logits.unseen)])
-    confidence, right, unseen = map(np.concatenate, zip(*found, strict=True))
-    evidence, unseen_evidence = (Evidence.of(confidence[rows], right[rows]) for rows in (~unseen, unseen))
+        right, reach = np.zeros(len(decided.top), bool), np.zeros(len(decided.top))
+        if answers is not None:
+            right = decided.right(answers, logits.multi_label)
+            reach = reach_needed(decided.probabilities, decided.picked, answers, logits.multi_label)
+        found.append([decided.confidence, right, reach, logits.unseen, ~decided.abstain])
+    confidence, right, reach, unseen, answered = map(np.concatenate, zip(*found, strict=True))
     return dataclasses.replace(
-        policy, evidence=evidence, unseen_evidence=unseen_evidence, max_error=max_error
+        policy,
+        evidence=Evidence.of(confidence[answered & ~unseen], right[answered & ~unseen]),
+        unseen_evidence=Evidence.of(confidence[answered & unseen], right[answered & unseen]),
+        misses=Misses.of(reach[~unseen]),
+        unseen_misses=Misses.of(reach[unseen]),
+        max_error=max_error,
     )
 
 

@@ -2,8 +2,11 @@
 
 import dataclasses
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from torch import Tensor
 
 from stoker.engine.public import Device
 from stoker.errors import InputError
@@ -16,10 +19,14 @@ from stoker.recipes.decide.model import plugins
 from stoker.recipes.decide.model.network import Decider, key
 from stoker.recipes.decide.model.policy import Policy
 from stoker.recipes.decide.model.privacy import anonymised
+from stoker.recipes.decide.model.task_model import TaskModel
+from stoker.recipes.decide.model.trees import Trees
 from stoker.runs.files import writing
 from stoker.runs.model_folder import ModelFolder
+from stoker.runs.tensors import HostTensors, StoredTensors
 
 _ENCODER = "encoder"
+_TREES = "trees.safetensors"
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,37 @@ def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
         model.encoder.save_setup(folder / _ENCODER)
 
 
-def load_model(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:
+def save_fitted(folder: Path, task_models: Mapping[str, TaskModel]) -> None:
+    """The tensors that were fitted beside the network."""
+    _write_by_task(
+        folder / _TREES, {name: own.trees.arrays for name, own in task_models.items() if own.trees}
+    )
+
+
+def _write_by_task(file: Path, tensors: Mapping[str, Mapping[str, Tensor]]) -> None:
+    if named := {f"{task}.{name}": tensor for task, own in tensors.items() for name, tensor in own.items()}:
+        with writing(file):
+            HostTensors.of(named).write(file)
+
+
+def _read_by_task(file: Path) -> dict[str, dict[str, Tensor]]:
+    found = dict[str, dict[str, Tensor]]()
+    for name, tensor in (StoredTensors([file]) if file.exists() else {}).items():
+        found.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = tensor
+    return found
+
+
+def load_tasks(folder: ModelFolder, device: Device) -> tuple[dict[str, TaskModel], Setup]:
+    model, setup = _load_network(folder, device)
+    trees = {
+        name: Trees(arrays, model.schemas[name].kind == "several")
+        for name, arrays in _read_by_task(folder.path / _TREES).items()
+    }
+    tasks = setup.tasks.items()
+    return {name: TaskModel(model, name, task.policy, device, trees.get(name)) for name, task in tasks}, setup
+
+
+def _load_network(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:
     setup, weights = read_setup(folder, Setup), folder.weights()
     schemas = {name: task.schema for name, task in setup.tasks.items()}
     code = {

@@ -12,6 +12,7 @@ from stoker.engine.public import Device
 from stoker.errors import StokerError
 from stoker.inputs.chunks import in_chunks
 from stoker.recipes.decide.data.batches import Batch, Rows, as_array
+from stoker.recipes.decide.data.examples import is_new_question
 from stoker.recipes.decide.data.features import featurize
 from stoker.recipes.decide.data.lexicon import Lexicon
 from stoker.recipes.decide.data.schema import Example, Schema
@@ -19,8 +20,10 @@ from stoker.recipes.decide.evaluation.metrics import Answers
 from stoker.recipes.decide.model.calibration import Logits
 from stoker.recipes.decide.model.network import Decider
 from stoker.recipes.decide.model.policy import Decisions, Policy
+from stoker.recipes.decide.model.trees import Trees
 
 ROWS_AT_ONCE = 512
+_MOST_REMEMBERED = 20_000
 _NO_LEXICON = Lexicon(np.empty(0, np.int64), np.empty(0, np.float32))
 
 
@@ -30,6 +33,9 @@ class TaskModel:
     task: str
     policy: Policy
     device: Device
+    trees: Trees | None = None
+    vectors: dict[str, Any] | None = None
+    """The embeddings of the texts that a call has met so far. Its tasks share them."""
 
     @property
     def schema(self) -> Schema:
@@ -39,22 +45,22 @@ class TaskModel:
         """The choice that each of the row's logits stands for."""
         return [*self.schema.label_ids, *example.new_choices(self.schema)]
 
+    @property
+    def takes_any_question(self) -> bool:
+        """Whether a new question is like the validation rows', so that their calibration holds for it."""
+        return self.schema.joins_question and self.policy.validates_new_questions
+
     def is_unseen_question(self, example: Example) -> bool:
-        return bool(example.question) and not self.schema.rows_ask
+        return not self.takes_any_question and is_new_question(example.question, self.schema)
 
-    def decide(self, examples: Sequence[Example], max_error: float | None = None) -> Decisions:
-        return self.decide_from_logits(examples, self.logits(examples)[0], max_error)
+    def decide(self, examples: Sequence[Example]) -> Decisions:
+        return self.decide_from_logits(examples, self.logits(examples)[0])
 
-    def decide_from_logits(
-        self, examples: Sequence[Example], logits: Logits, max_error: float | None
-    ) -> Decisions:
-        decided = self.policy.decide(logits, max_error)
-        # Validation says nothing of a question that training never asked.
-        bounded = (max_error or self.policy.max_error) is not None
-        unanswerable = np.array(
-            [e.is_blank or bool(e.lacks) or (bounded and self.is_unseen_question(e)) for e in examples]
-        )
-        return dataclasses.replace(decided, abstain=decided.abstain | unanswerable)
+    def decide_from_logits(self, examples: Sequence[Example], logits: Logits) -> Decisions:
+        decided = self.policy.decide(logits)
+        unanswerable = np.array([e.is_blank or bool(e.lacks) or self.is_unseen_question(e) for e in examples])
+        sets = decided.sets | (decided.offered & unanswerable[:, None])
+        return dataclasses.replace(decided, abstain=decided.abstain | unanswerable, sets=sets)
 
     def logits(self, examples: Sequence[Example]) -> tuple[Logits, Answers]:
         chunks = in_chunks(examples, ROWS_AT_ONCE)
@@ -70,20 +76,30 @@ class TaskModel:
         if not schema.text:
             return rows
         owners = [indices.setdefault(text, len(indices)) for e in examples for text in e.texts(schema)]
-        vectors = self.model.encode(list(indices)).cpu().numpy()
-        return dataclasses.replace(rows, vectors=vectors, vector_rows=np.array(owners))
+        return dataclasses.replace(rows, vectors=self._encode(list(indices)), vector_rows=np.array(owners))
+
+    def _encode(self, texts: Sequence[str]) -> Any:
+        known = {} if self.vectors is None else self.vectors
+        if len(known) > _MOST_REMEMBERED:
+            known.clear()
+        if new := [text for text in texts if text not in known]:
+            known.update(zip(new, self.model.encode(new).cpu().numpy(), strict=True))
+        return np.stack([known[text] for text in texts])
 
     @torch.inference_mode()
     def _forward(self, batches: Iterable[Batch]) -> tuple[Logits, Answers]:
         parts = []
         for batch in batches:
             on_device = self.device.move(batch)
-            logits = self.model(self.task, on_device), self.model.lexical(self.task, on_device)
-            parts.append([*logits, batch.offered, batch.soft_labels, batch.acceptable, batch.any_of])
-        own, lexical, offered, soft_labels, acceptable, any_of = map(_stacked, zip(*parts, strict=True))
+            own, lexical = self.model(self.task, on_device), self.model.lexical(self.task, on_device)
+            trees = self.trees and self.trees(batch.numbers, batch.categories, batch.questions, own.cpu())
+            parts.append(
+                [own, lexical, batch.offered, trees, batch.soft_labels, batch.acceptable, batch.any_of]
+            )
+        own, lexical, offered, trees, *answers = map(_stacked, zip(*parts, strict=True))
         if not np.isfinite(own).all():
             raise StokerError("The model gives NaN or infinite logits. Train it again with a lower --lr.")
-        return Logits(self.schema, own, lexical, offered), Answers(soft_labels, acceptable, any_of)
+        return Logits(self.schema, own, lexical, offered, trees), Answers(*answers)
 
 
 def _stacked(tensors: Sequence[Any]) -> Any:

@@ -1,0 +1,1 @@
+"""`decide` on public data, beside its baselines and rivals."""
