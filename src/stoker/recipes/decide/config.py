@@ -12,12 +12,19 @@ QuestionKind = Literal["one", "yes-no", "score", "several"]
 Repeats = Literal["copies", "real"]
 
 
-def check_bounds(max_error: float | None, coverage: float | None) -> None:
-    for name, value, usual in (("max_error", max_error, 0.02), ("coverage", coverage, 0.95)):
-        if value is not None and not 0 < value < 1:
-            raise InputError(
-                f"{name} is a fraction above 0 and below 1, such as {usual} for {usual:.0%}, and not {value}."
-            )
+def check_max_error(value: float | None) -> None:
+    _check_fraction("max_error", value, 0.02)
+
+
+def check_coverage(value: float | None) -> None:
+    _check_fraction("coverage", value, 0.95)
+
+
+def _check_fraction(name: str, value: float | None, usual: float) -> None:
+    if value is not None and not 0 < value < 1:
+        raise InputError(
+            f"{name} is a fraction above 0 and below 1, such as {usual} for {usual:.0%}, and not {value}."
+        )
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,8 @@ class TaskConfig:
     """The weight of the squared error of a score's expected level."""
 
     def __post_init__(self) -> None:
-        check_bounds(self.max_error, self.coverage)
+        check_max_error(self.max_error)
+        check_coverage(self.coverage)
         require_within("teacher_weight", self.teacher_weight, 0, 1)
         require_within("choice_dropout", self.choice_dropout or 0, 0, 0.9)
         terms = ("cross_entropy", "soft_cross_entropy", "brier", "score_regression")
@@ -139,7 +147,8 @@ class Predicting(Reading):
     """The decimal mark, if the numbers are ambiguous."""
 
     def __post_init__(self) -> None:
-        check_bounds(self.max_error, self.coverage)
+        check_max_error(self.max_error)
+        check_coverage(self.coverage)
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,10 @@ def question_key(question: str) -> str:
     return " ".join(question.casefold().rstrip("?").split())
 
 
-def is_new_question(question: str, schema: Schema) -> bool:
-    """Whether a row asks something that has no embedding from training."""
+def is_trained_question(question: str, schema: Schema) -> bool:
+    """Whether it has an embedding from training. A row that asks nothing asks the task's."""
     usual = not question or same_question(question, schema.question)
-    return not (usual or schema.known_questions.index(question_key(question)))
+    return usual or bool(schema.known_questions.index(question_key(question)))
 
 
 class ExampleReader:
@@ -155,7 +155,7 @@ class ExampleReader:
             raise InputError(f'{place}: this task has no choices of its own. Give the row its "choices".')
         if schema.question_column == "required" and not example.question:
             raise InputError(f'{place}: every training row had a "question". Give this one its own.')
-        if not schema.text and is_new_question(example.question, schema):
+        if not schema.text and not is_trained_question(example.question, schema):
             raise InputError(
                 f'{place}: the question "{example.question[:80]}" was not seen in training, and this task '
                 "reads no text. Fix it, or rename the column if it is no question."

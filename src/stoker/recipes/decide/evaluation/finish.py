@@ -11,7 +11,7 @@ from stoker.engine.public import Device
 from stoker.kit.summary import Summary, Verdict
 from stoker.nn.inference import prepack_weights
 from stoker.recipes.decide.config import Config
-from stoker.recipes.decide.data.examples import is_new_question
+from stoker.recipes.decide.data.examples import is_trained_question
 from stoker.recipes.decide.data.prepare import Prepared
 from stoker.recipes.decide.data.schema import Example, stored_examples
 from stoker.recipes.decide.data.texts import encoded
@@ -87,7 +87,7 @@ def _calibrate_and_score(
     if unanswerable := as_questions(data.unknown("val"), data.schema):
         parts.append((task_model.logits(unanswerable)[0], None))
     policy = with_evidence(fit_policy(*outputs["val"]), parts, data.spec.max_error)
-    asking_anew = sum(is_new_question(example.question, data.schema) for example in examples["val"])
+    asking_anew = sum(not is_trained_question(example.question, data.schema) for example in examples["val"])
     enough = asking_anew >= min(LEAST_ROWS, len(examples["val"]) / 2)
     policy = dataclasses.replace(policy, coverage=data.spec.coverage, validates_new_questions=enough)
     task_model = dataclasses.replace(task_model, policy=policy)

@@ -12,7 +12,7 @@ from stoker.engine.public import Device
 from stoker.errors import StokerError
 from stoker.inputs.chunks import in_chunks
 from stoker.recipes.decide.data.batches import Batch, Rows, as_array
-from stoker.recipes.decide.data.examples import is_new_question
+from stoker.recipes.decide.data.examples import is_trained_question
 from stoker.recipes.decide.data.features import featurize
 from stoker.recipes.decide.data.lexicon import Lexicon
 from stoker.recipes.decide.data.schema import Example, Schema
@@ -51,7 +51,7 @@ class TaskModel:
         return self.schema.joins_question and self.policy.validates_new_questions
 
     def is_unseen_question(self, example: Example) -> bool:
-        return not self.takes_any_question and is_new_question(example.question, self.schema)
+        return not self.takes_any_question and not is_trained_question(example.question, self.schema)
 
     def decide(self, examples: Sequence[Example]) -> Decisions:
         return self.decide_from_logits(examples, self.logits(examples)[0])
