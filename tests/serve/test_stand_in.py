@@ -153,11 +153,22 @@ def test_each_recurring_question_is_a_task_validated_on_a_fair_sample(tmp_path):
     with pytest.warns(StokerWarning, match="1 questions always had the same answer; 1 questions were asked"):
         [(name, task)] = read_tasks(log, Config(test=later)).items()
     validation = [row["state"] for row in rows_of(task.val)]
-    assert name.startswith("what_is_it_about-") and len(rows_of(task.data)) + len(validation) == 140
-    assert len(validation) >= 10 and not any("unsure" in state for state in validation)
+    assert name.startswith("what_is_it_about-") and 100 < len(rows_of(task.data)) < 140
+    assert validation and not any("unsure" in state for state in validation)
     assert len(rows_of(task.test)) == 5
     with pytest.raises(InputError, match="Drop --none"):
         read_tasks(log, Config(none="other"))
+
+
+def test_a_popular_state_is_learnt_and_weighs_its_share_and_a_retried_one_counts_once(tmp_path):
+    once = [f"{state} {number}" for number, state in enumerate(states(400))]
+    for name, texts, share in (("retried", once * 2, 0), ("popular", once * 2 + [EASY] * 800, 0.5)):
+        [task] = read_tasks(write_log(tmp_path / name, texts, {"q": TOPIC}), Config()).values()
+        training, validation = ([row["state"] for row in rows_of(file)] for file in (task.data, task.val))
+        assert {*training} & {*validation} == ({EASY} if share else set())
+        assert validation.count(EASY) / len(validation) == pytest.approx(share, abs=0.1)
+        assert len({*validation} - {EASY}) == len(validation) - validation.count(EASY) > 40
+        assert task.repeats == ("real" if share else "copies")
 
 
 def test_most_requests_are_answered_locally_within_the_bound(run, upstream, capsys):

@@ -107,7 +107,7 @@ def _from_log(log: Path, config: Config, shared: dict[str, Any]) -> dict[str, Ta
     for name in (name for name, path in logs.items() if not is_log(path)):
         raise InputError(f"--{name} {logs[name]} is not a log of stoker serve, as {log} is. Give such a log.")
     specs = {}
-    with logged_tasks(logs) as tasks:
+    with logged_tasks(logs, config.repeats) as tasks:
         for name, task in tasks.items():
             files: dict[str, Any] = {k: _write_rows(f"{name}-{k}", rows) for k, rows in task.files.items()}
             specs[name] = TaskSpec(**shared | task.settings | files)

@@ -11,14 +11,19 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.errors import InputError, warn
 from stoker.inputs.cache import key_of
 from stoker.inputs.names import folded
-from stoker.kit.holdout import hold_out
+from stoker.inputs.tables import cell_text
+from stoker.kit.holdout import MAX_ROWS, quantile_of
 from stoker.kit.jev import Question
 from stoker.kit.jev_log import read_log
-from stoker.recipes.decide.data.values import text_value
+from stoker.recipes.decide.config import Repeats
+from stoker.recipes.decide.data.splits.repeats import recurring
+from stoker.recipes.decide.data.values import category_value, text_value
+from stoker.recipes.decide.evaluation.metrics import Bools
 from stoker.recipes.decide.jev.matching import logged_choices, logged_name
 from stoker.recipes.decide.jev.states import as_text
 from stoker.runs.files import writing
@@ -37,35 +42,38 @@ class LoggedTask:
     """Lines of JSON, by the setting that names their file."""
 
 
+_ROW = np.dtype([(name, np.int64) for name in ("offset", "state", "answer", "draw", "is_sampled")])
+"""A row's place in the spool; keys of its state, its likeliest answer and itself; and whether it belongs to
+a random sample of the requests, as one that an earlier model was unsure of does not."""
+
+
 @dataclass
 class _Asked:
-    """Where one question's rows lie in the spool."""
-
     question: Question | None = None
     """Kept once it recurs, as a log may have a new question in every line."""
-    offsets: "array[int]" = field(default_factory=lambda: array("q"))
-    random: "array[int]" = field(default_factory=lambda: array("q"))
-    """Those of the offsets whose rows are a random sample of the requests."""
-    keys: "array[int]" = field(default_factory=lambda: array("q"))
-    """Of those rows."""
-    likeliest: set[str] = field(default_factory=set)
+    numbers: "array[int]" = field(default_factory=lambda: array("q"))
+
+    @property
+    def rows(self) -> NDArray[Any]:
+        return np.frombuffer(self.numbers, _ROW)
 
 
 @contextlib.contextmanager
-def logged_tasks(logs: Mapping[str, Path]) -> Iterator[dict[str, LoggedTask]]:
+def logged_tasks(logs: Mapping[str, Path], repeats: Repeats | None) -> Iterator[dict[str, LoggedTask]]:
     """`logs` has "data", and perhaps "val" and "test". The tasks' lines can be read until the exit."""
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as spool:
         found = {split: _spooled(path, spool) for split, path in logs.items()}
         tasks = {}
-        for name, asked in _learnable(logs["data"], found.pop("data")).items():
-            assert asked.question is not None
-            rows = {split: own[name].random for split, own in found.items() if own[name].random}
-            if "val" not in rows:
-                rows["val"] = _validation(asked)
-            held = set(rows["val"])
-            rows["data"] = array("q", (offset for offset in asked.offsets if offset not in held))
-            files = {split: _lines(spool, offsets) for split, offsets in rows.items()}
-            tasks[name] = _task(asked.question, len(asked.offsets), files)
+        for name, (question, rows) in _learnable(logs["data"], found.pop("data")).items():
+            given = {split: own[name].rows for split, own in found.items()}
+            parts = {split: own[own["is_sampled"] == 1] for split, own in given.items()} | {"data": rows}
+            settings = _settings(question) | {"weight": float(len(rows))}
+            if not len(parts.get("val", ())):
+                recurs = _recurring(rows, repeats)
+                parts["data"], parts["val"] = _split(rows, recurs)
+                settings["repeats"] = "real" if recurs.any() else "copies"
+            files = {split: _lines(spool, own["offset"]) for split, own in parts.items()}
+            tasks[name] = LoggedTask(settings, files | {"choices": _choices(question)})
         yield tasks
 
 
@@ -73,36 +81,32 @@ def _spooled(path: Path, spool: IO[bytes]) -> defaultdict[str, _Asked]:
     found = defaultdict[str, _Asked](_Asked)
     for entry in read_log(path, warn):
         state = as_text(entry.request.state)
-        for name, p in entry.answers.items() if text_value(state.strip()) else ():
-            question = entry.request.questions[name]
+        state_key, draw = key_of(category_value(state)), key_of(f"{entry.line} {state}")
+        for name, p in entry.answers.items() if text_value(cell_text(state)) else ():
+            question, answer = entry.request.questions[name], key_of(max(p, key=p.__getitem__))
             asked, choices = found[logged_name(question, entry.request.model)], logged_choices(question)
-            asked.offsets.append(spool.tell())
-            if name not in entry.unsure:
-                asked.random.append(spool.tell())
-                asked.keys.append(key_of(f"{entry.line} {state}"))
-            if len(asked.offsets) == _LEAST_ROWS:
+            asked.numbers.extend([spool.tell(), state_key, answer, draw, name not in entry.unsure])
+            if len(asked.numbers) == _LEAST_ROWS * len(_ROW):
                 asked.question = question
-            asked.likeliest.add(max(p, key=p.__getitem__))
             row = {_STATE: state, "label": {choices[label]: share for label, share in p.items()}}
             spool.write(json.dumps(row).encode() + b"\n")
     return found
 
 
-def _learnable(path: Path, found: Mapping[str, _Asked]) -> dict[str, _Asked]:
-    kept, left_out = dict[str, _Asked](), Counter[str]()
-    for name, asked in sorted(found.items(), key=lambda item: -len(item[1].offsets)):
-        if asked.question is None or len(asked.random) < _LEAST_ROWS:
+def _learnable(path: Path, found: Mapping[str, _Asked]) -> dict[str, tuple[Question, NDArray[Any]]]:
+    kept, left_out = dict[str, tuple[Question, NDArray[Any]]](), Counter[str]()
+    for name, asked in sorted(found.items(), key=lambda item: -len(item[1].numbers)):
+        question, rows = asked.question, asked.rows
+        if question is None or rows["is_sampled"].sum() < _LEAST_ROWS:
             left_out[f"were asked fewer than {_LEAST_ROWS} times, apart from the model's unsure cases"] += 1
-        elif len(asked.likeliest) < 2:
+        elif len(np.unique(rows["answer"])) < 2:
             left_out["always had the same answer"] += 1
-        elif len({*map(folded, logged_choices(asked.question).values())} - {""}) < len(
-            asked.question.criteria
-        ):
+        elif len({*map(folded, logged_choices(question).values())} - {""}) < len(question.criteria):
             left_out["have a blank label, or labels that differ only in case or spaces"] += 1
         elif len(kept) == _MOST_TASKS:
             left_out[f"are not among the {_MOST_TASKS} most frequent"] += 1
         else:
-            kept[name] = asked
+            kept[name] = question, rows
     causes = "; ".join(f"{count:,} questions {cause}" for cause, count in left_out.items())
     if not kept:
         raise InputError(f"{path} has no question to learn: {causes or 'it has no answer'}. Record more.")
@@ -111,28 +115,47 @@ def _learnable(path: Path, found: Mapping[str, _Asked]) -> dict[str, _Asked]:
     return dict(sorted(kept.items()))
 
 
-def _validation(asked: _Asked) -> "array[int]":
-    """A random sample of the requests, which the rows that an earlier model was unsure of are not."""
-    fraction = min(0.5, _HELD_OUT * len(asked.offsets) / len(asked.random))
-    return array("q", np.array(asked.random)[hold_out(np.array(asked.keys), fraction=fraction)].tolist())
+def _recurring(rows: NDArray[Any], repeats: Repeats | None) -> Bools:
+    """As for a table, except that a long text can recur too: an application sends the same ones."""
+    if repeats is not None:
+        return np.full(len(rows), repeats == "real")
+    return recurring(rows["state"][:, None], rows["state"], rows["answer"], np.ones(len(rows), bool))
 
 
-def _lines(spool: IO[bytes], offsets: "array[int]") -> Iterator[str]:
-    for offset in offsets:
+def _split(rows: NDArray[Any], recurs: Bools) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Training and validation rows. The latter stand for the requests to come, so that the bound holds.
+
+    A state that recurs is on both sides, and weighs as much as it is asked. Any other is on one side, and
+    counts once in validation, however often it was sent again.
+    """
+    sampled = rows["is_sampled"] == 1
+    fraction = min(_HELD_OUT, MAX_ROWS / sampled.sum())
+    held = ~recurs & (quantile_of(rows["state"]) < fraction)
+    others = np.flatnonzero(sampled & ~recurs)
+    firsts = others[np.unique(rows["state"][others], return_index=True)[1]]
+    thinning = len(firsts) / len(others) if len(others) else 1
+    validating = sampled & recurs & (quantile_of(rows["draw"]) < fraction * thinning)
+    validating[firsts] = held[firsts]
+    return rows[~held & ~validating] if validating.any() else rows, rows[validating]
+
+
+def _lines(spool: IO[bytes], offsets: NDArray[np.int64]) -> Iterator[str]:
+    for offset in offsets.tolist():
         spool.seek(offset)
         yield spool.readline().decode()
 
 
-def _task(question: Question, rows: int, files: dict[str, Iterator[str]]) -> LoggedTask:
-    choices = logged_choices(question)
-    settings = {
+def _settings(question: Question) -> dict[str, Any]:
+    return {
         "question": as_text(question.instructions).strip() or question.type,
         "kind": {"choice": "one", "noul": "yes-no", "score": "score"}[question.type],
-        "levels": tuple(choices) if question.type == "score" else (),
+        "levels": tuple(question.criteria) if question.type == "score" else (),
         "text": (_STATE,),
-        "weight": float(rows),
     }
+
+
+def _choices(question: Question) -> Iterator[str]:
+    choices = logged_choices(question)
     # Sorted, as the order of a question's labels may differ from request to request.
-    labels = sorted(choices) if question.type == "choice" else choices
-    listed = ({"choice": choices[own], "description": as_text(question.criteria[own])} for own in labels)
-    return LoggedTask(settings, files | {"choices": (json.dumps(row) + "\n" for row in listed)})
+    for label in sorted(choices) if question.type == "choice" else choices:
+        yield json.dumps({"choice": choices[label], "description": as_text(question.criteria[label])}) + "\n"
