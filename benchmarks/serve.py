@@ -3,12 +3,14 @@
 latency:  one client against the model's own time, and 32 clients against one
 mixed:    100,000 requests with bad ones among them, and the server's memory
 stand-in: the model as an upstream; a log of it, a model from the log, and that model's coverage
+labels:   the same, with an upstream that gives the true labels
 """
 
 import argparse
 import asyncio
 import contextlib
 import gzip
+import http.server
 import json
 import os
 import random
@@ -17,6 +19,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -212,11 +215,32 @@ def mixed(data: Path, run: Path, folder: Path, count: int = 100_000) -> Rows:
     yield ["Resident memory after each tenth, MB", ", ".join(f"{mb:.0f}" for mb in memory)]
 
 
-def stand_in(data: Path, run: Path, folder: Path) -> Rows:
+@contextlib.contextmanager
+def labeller(data: Path) -> Iterator[Server]:
+    """An upstream that looks up the data set's own label, and so shares no blind spot with the model."""
+    labels = {row["text"]: row["category"] for split in ("train", "test") for row in banking77(data, split)}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def do_POST(self) -> None:
+            label = labels[json.loads(self.rfile.read(int(self.headers["content-length"])))["state"]]
+            answer = {"type": "choice", "choice": label, "confidence": 1, "probabilities": {label: 1}}
+            body = json.dumps({"model": "labels", "usage": {}, "answers": {"intent": answer}}).encode()
+            self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket.listen(4 * CLIENTS)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield Server(os.getpid(), server.server_port)
+        server.shutdown()
+
+
+def stand_in(data: Path, run: Path | None, folder: Path) -> Rows:
     """The training texts are logged, and the test texts are then asked of both the stand-in and upstream."""
-    ask, test = asking(data), banking77(data, "test")
-    log, local = folder / "log.jsonl", folder / "local"
-    with serving(run) as upstream:
+    ask, test, name = asking(data), banking77(data, "test"), "model" if run else "labels"
+    log, local = folder / f"{name}.jsonl", folder / f"for-{name}"
+    with serving(run) if run else labeller(data) as upstream:
         if not log.exists():
             with serving("--upstream", upstream.url, "--log", log) as recorder:
                 recorder.replies([ask(row["text"]) for row in banking77(data, "train")])
@@ -238,7 +262,11 @@ def stand_in(data: Path, run: Path, folder: Path) -> Rows:
         yield [f"Accuracy of {name}", f"{right / len(test):.2%}"]
 
 
-JOBS = {"latency": latency, "mixed": mixed, "stand-in": stand_in}
+def labels(data: Path, run: Path, folder: Path) -> Rows:
+    return stand_in(data, None, folder)
+
+
+JOBS = {"latency": latency, "mixed": mixed, "stand-in": stand_in, "labels": labels}
 
 
 def main() -> None:

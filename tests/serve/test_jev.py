@@ -20,10 +20,12 @@ TASKS = """
 topic = {data = "topic.jsonl", question = "What is it about?", choices = "choices.jsonl"}
 refund = {data = "refund.jsonl", question = "Money back?", kind = "yes-no"}
 urgency = {data = "urgency.jsonl", question = "How urgent?", levels = ["low", "middle", "high"]}
+asks = {data = "asks.jsonl", kind = "yes-no"}
 words = {data = "words.jsonl", kind = "several"}
 churn = {data = "churn.jsonl", question = "Will they leave?", kind = "yes-no", numeric = ["customer.age"]}
 """
 TOPIC = Choice(instructions="what is it about", criteria=dict.fromkeys(TOPICS))
+ASKED = {0: "Is a card late?", 2: "Is a pin locked?"}
 LEVELS = ["low", "middle", "high"]
 
 
@@ -36,6 +38,9 @@ def run(tmp_path_factory):
     for name, own in (labels | {"words": [["lost_card"], ["lost_card", "angry"], []]}).items():
         rows = [{"text": text, "label": own[topic]} for text, topic in zip(texts, topics, strict=True)]
         write_jsonl(folder / f"{name}.jsonl", rows)
+    pairs = [(text, topic, asked) for text, topic in zip(texts, topics, strict=True) for asked in (0, 2)]
+    rows = [{"text": text, "question": ASKED[asked], "label": topic == asked} for text, topic, asked in pairs]
+    write_jsonl(folder / "asks.jsonl", rows)
     ages = chance.sample(range(18, 200), 40)
     rows = [{"customer": {"age": age}, "plan": "ab"[age % 2], "label": age > 90} for age in ages]
     write_jsonl(folder / "churn.jsonl", rows)
@@ -82,6 +87,13 @@ def test_some_of_the_choices_may_be_offered_in_the_clients_spelling(run, client)
     question = Choice(instructions="What is it about?", criteria={"007": "About pin", "CARD_ARRIVAL": None})
     found = client.system_one("pin", {"q": question}).choices["q"].probabilities
     assert found == pytest.approx({name.upper(): p for name, p in line["probabilities"].items()})
+
+
+def test_a_task_whose_rows_ask_gets_the_question(run, client):
+    lines = stoker.load(run).predict([{"text": "pin", "question": own} for own in ASKED.values()])
+    result = client.system_one("pin", {own: Noul(instructions=own) for own in ASKED.values()})
+    found = [answer.noul for answer in result.nouls.values()]
+    assert found == pytest.approx([line["probabilities"]["yes"] for line in lines]) and len({*found}) == 2
 
 
 def test_a_nested_state_gives_its_columns_or_its_text_and_steers_nothing(run, client):

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import http.client
+import inspect
 import json
 import os
 import re
@@ -23,6 +24,8 @@ from support.processes import Process
 from support.serving import Client, serving
 
 import stoker
+from stoker.kit.config import Reading
+from stoker.kit.registry import find_recipe
 from stoker.serve import admission, server
 from stoker.serve.admission import zstd
 from stoker.serve.settings import Settings
@@ -100,7 +103,7 @@ def together(client, bodies):
     ("name", "inputs", "options"),
     [
         ("decide", ["my card", "", {"text": "refund"}], {"choices": {"card": None, "new": "a pin"}}),
-        ("decide-table", [ROW, ROW | {"age": "61"}], {"max_error": 0.5}),
+        ("decide-table", [ROW, ROW | {"age": "61"}], {"max_error": 0.5, "coverage": 0.5}),
         ("tag", ["my *card* is [here](x)", {"id": "b", "text": "pin"}], {"markup": "markdown"}),
         ("distill", ["my card", None], {}),
         ("forecast", rows_of("forecast.jsonl"), {"weights": "equal", "samples": 200}),
@@ -112,6 +115,13 @@ def test_outputs_are_the_lines_of_predict(servers, name, inputs, options):
     assert lines and servers[name]("/predict", {"inputs": inputs, **options}).json == {
         "outputs": rounded(lines)
     }
+
+
+def test_a_request_may_have_every_option_of_predict(servers):
+    for name in ("decide", "tag", "forecast"):
+        own = list(inspect.signature(stoker.load(RUNS[name]).predict).parameters)[1:]
+        own = vars(find_recipe(name).predict.options()) if own == ["options"] else own
+        assert {*servers[name].server.app._predicting._names} == {*own} - {*vars(Reading())}
 
 
 def test_waiting_requests_share_a_batch_and_a_bad_one_fails_alone(client):

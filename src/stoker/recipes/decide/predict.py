@@ -46,7 +46,7 @@ class Predictor:
             for schema in self._model.schemas.values()
             for name, known in zip(schema.categorical, schema.known_categories, strict=True)
         }
-        self._categories = functools.cache(lambda column: categories.get(column_key(column)))
+        self._categories = functools.lru_cache(1024)(lambda column: categories.get(column_key(column)))
 
     @property
     def tasks(self) -> dict[str, list[str]]:

@@ -1,14 +1,13 @@
 """A `decide` model behind `stoker serve`."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.errors import InputError
 from stoker.kit.spec import Service
-from stoker.recipes.decide.config import check_max_error
+from stoker.recipes.decide.config import check_coverage, check_max_error
 from stoker.recipes.decide.jev.answerer import JevAnswerer
-from stoker.recipes.decide.jev.states import batch_key
+from stoker.recipes.decide.jev.states import batch_key, reads_numbers
 from stoker.recipes.decide.predict import Predictor
 
 # Each row gets a copy of the question and the choices.
@@ -25,9 +24,12 @@ class Options:
     """In a multi-task model: the task of rows that name none."""
     max_error: float | None = None
     """Abstain as needed to keep the error rate of the remaining answers below this, such as 0.02."""
+    coverage: float | None = None
+    """Also give a set of choices, which holds the answer in this fraction of rows, such as 0.95."""
 
     def __post_init__(self) -> None:
         check_max_error(self.max_error)
+        check_coverage(self.coverage)
 
 
 def service(predictor: Predictor) -> Service:
@@ -36,12 +38,11 @@ def service(predictor: Predictor) -> Service:
             raise InputError("That question and those choices are too long for so many rows. Send fewer.")
         return predictor.predict(rows, **options)
 
-    reads_numbers = any(task.schema.numeric or task.schema.grid for task in predictor._setup.tasks.values())
-    key_of = functools.partial(batch_key, reads_numbers=reads_numbers)
+    numeric = reads_numbers(task.schema for task in predictor._setup.tasks.values())
     return Service(
         predict,
         str | dict[str, Any] | list[Any] | float | None,
         Options,
-        lambda rows: None if (key := key_of(rows)) is None else (key, rows),
+        lambda rows: None if (key := batch_key(rows, numeric)) is None else (key, rows),
         answerer=JevAnswerer(predictor),
     )

@@ -1,21 +1,17 @@
 """Answering Jev's requests with a trained model."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from stoker.errors import InputError, listing
+from stoker.inputs.grids import column_key
 from stoker.kit.jev import Answer, Question, Request
 from stoker.recipes.decide.evaluation.assessment import unreachable
 from stoker.recipes.decide.jev.matching import Match, Matcher
-from stoker.recipes.decide.jev.states import as_text, batch_key, row_of
-from stoker.recipes.decide.model.network import Decider
-from stoker.recipes.decide.predict import Predictor
+from stoker.recipes.decide.jev.states import as_text, has_decimal_comma, reads_numbers, row_of
+from stoker.recipes.decide.predict import TASK_COLUMN, Predictor
 
 
 @dataclass
@@ -30,7 +26,10 @@ class _Row:
 class JevAnswerer:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self._tasks = predictor, predictor._setup.tasks
-        self._matcher = Matcher({name: task.schema for name, task in self._tasks.items()})
+        schemas = {name: task.schema for name, task in self._tasks.items()}
+        self._matcher = Matcher(schemas)
+        self._rows_name_tasks = all(column_key(c) != TASK_COLUMN for s in schemas.values() for c in s.columns)
+        self._reads_numbers = reads_numbers(schemas.values())
         self.description, self.logged_tasks = self._matcher.description, self._matcher.logged_tasks
 
     def notes(self, max_error: float | None) -> list[str]:
@@ -43,16 +42,16 @@ class JevAnswerer:
     ) -> list[dict[str, Answer | str]]:
         planned = [self._plan(request, only_logged) for request in requests]
         found = (own for plan in planned for own in plan.values() if not isinstance(own, str))
-        groups = defaultdict[tuple[str, Hashable], list[_Row]](list)
+        calls = defaultdict[Hashable, list[_Row]](list)
         for row in {id(row): row for _, row in found}.values():
-            schema = self._tasks[row.task].schema
-            key = batch_key([row.cells], bool(schema.numeric or schema.grid))
-            groups[row.task, id(row) if key is None else key].append(row)
-        with _encoding_once(self._predictor._model):
-            for (task, _), rows in groups.items():
-                lines = self._predictor.predict([row.cells for row in rows], task=task, max_error=max_error)
-                for row, line in zip(rows, lines, strict=True):
-                    row.line = line
+            # The rows of one call share their states' encodings, whatever their tasks.
+            alone = self._reads_numbers and has_decimal_comma(list(row.cells.values()))
+            calls[id(row) if alone else None if self._rows_name_tasks else row.task].append(row)
+        for rows in calls.values():
+            records = [row.cells | ({TASK_COLUMN: row.task} if self._rows_name_tasks else {}) for row in rows]
+            lines = self._predictor.predict(records, task=rows[0].task, max_error=max_error)
+            for row, line in zip(rows, lines, strict=True):
+                row.line = line
         return [
             {name: own if isinstance(own, str) else self._answer(*own) for name, own in plan.items()}
             for plan in planned
@@ -99,20 +98,3 @@ class JevAnswerer:
             p = {"no": 1 - p["yes"], **p}
         total = sum(p.values())  # below 1 if the question does not offer the model's "none of these"
         return Answer(match.task, {label: own / total for label, own in p.items()}, row.line["abstain"])
-
-
-@contextlib.contextmanager
-def _encoding_once(model: Decider) -> Iterator[None]:
-    """Tasks share the encoder, so a text that one has read need not be encoded for the next."""
-    encode, known = model.encode, dict[str, Tensor]()
-
-    def remembering(texts: Sequence[str]) -> Tensor:
-        if new := [text for text in texts if text not in known]:
-            known.update(zip(new, encode(new), strict=True))
-        return torch.stack([known[text] for text in texts])
-
-    vars(model)["encode"] = remembering
-    try:
-        yield
-    finally:
-        del vars(model)["encode"]

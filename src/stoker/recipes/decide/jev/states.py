@@ -1,7 +1,7 @@
 """From the JSON of a request to rows for `predict`."""
 
 import json
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from stoker.errors import InputError, listing
@@ -59,7 +59,11 @@ def _wanted(state: Any, columns: Collection[str], path: str) -> Iterator[tuple[s
             yield from _wanted(value, columns, f"{path}{name}.")
 
 
-def batch_key(rows: Sequence[Any], reads_numbers: bool) -> Hashable | None:
+def reads_numbers(schemas: Iterable[Schema]) -> bool:
+    return any(schema.numeric or schema.grid for schema in schemas)
+
+
+def batch_key(rows: Sequence[Any], numeric: bool) -> Hashable | None:
     """Rows with equal keys are read the same together as apart. None if these have to be read alone.
 
     `predict` reads its rows as one table, which has the columns of them all and one decimal mark, and
@@ -70,7 +74,7 @@ def batch_key(rows: Sequence[Any], reads_numbers: bool) -> Hashable | None:
         if (size := size + len(name)) > _MOST_NAME_CHARACTERS:
             raise InputError("The names of these nested fields are too long. Send only the model's columns.")
         names.add(name)
-        commas = commas or (reads_numbers and _has_decimal_comma(value))
+        commas = commas or (numeric and has_decimal_comma(value))
     if commas or len(set(map(column_key, names))) < len(names):
         return None
     return frozenset(names) if len(rows) == 1 or all(isinstance(row, str) for row in rows) else None
@@ -84,8 +88,9 @@ def _fields(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path + "{}" * isinstance(value, dict), value
 
 
-def _has_decimal_comma(value: Any) -> bool:
+def has_decimal_comma(value: Any) -> bool:
+    """Such a value would change how the numbers of its neighbours are read."""
     if isinstance(value, list):
-        return any(map(_has_decimal_comma, value))
+        return any(map(has_decimal_comma, value))
     cell = value.strip() if isinstance(value, str) and ("," in value or "." in value) else ""
     return bool(cell) and parse_number(cell, "point") is None and parse_number(cell, "comma") is not None
