@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import Any
 
 import stoker
-from benchmarks.decide import find, read
+from benchmarks.decide.files import find, read
 from benchmarks.reporting import print_table, run_stoker, spread
 from stoker.serve.admission import zstd
 

@@ -1,4 +1,4 @@
-"""One thread runs the model, on all the requests that came while it was busy. None waits for company."""
+"""One thread runs the model, on all the requests that came while it was busy."""
 
 import asyncio
 from collections.abc import Callable, Hashable
@@ -10,6 +10,7 @@ Run = Callable[[list[Any]], list[Any]]
 
 # A larger batch gains no speed, and would keep its first request waiting.
 _MOST_ROWS = 64
+_LULL_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class Batcher:
                     job.done.set_exception(outcome)
                 else:
                     job.done.set_result(outcome)
+            if len(batch) > 1:
+                await self._until_a_lull()
+
+    async def _until_a_lull(self) -> None:
+        """Busy clients send again at once. Left to a later batch, they would halve the size of every one."""
+        count = -1
+        while count < len(self._waiting) < _MOST_ROWS:
+            count = len(self._waiting)
+            await asyncio.sleep(_LULL_SECONDS)
 
     def _next_batch(self) -> list[_Job]:
         """The oldest job, and those that can join it."""
