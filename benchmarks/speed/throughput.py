@@ -1,23 +1,23 @@
-"""Real tokens a second on one job, for Stoker and its peers in turn. Needs the `peers` extra.
+"""Real tokens a second on one job, for Stoker and its peers. Needs the `peers` extra.
 
-Each entry runs in a fresh process, and is timed from the start of its first step to the end of its last.
+Each entry has a fresh process, and they take a step each in turn. All the steps are timed.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import functools
 import gc
 import importlib
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import stoker
@@ -25,6 +25,7 @@ from benchmarks.reporting import print_table, spread
 from benchmarks.speed import trainers
 from benchmarks.speed.jobs import JOBS, LAYOUTS, Job
 from benchmarks.speed.trainers import Entry
+from benchmarks.speed.turns import Turn, in_turns
 
 # By job and layout. The peers' settings are the fastest found on a CPU in fp32. In bf16, try eager too.
 USUAL = {
@@ -36,7 +37,7 @@ USUAL = {
     ("intents", "deberta-v2"): "stoker hf lightning",
     ("chat", "bert"): "stoker stoker-512 trl-1-packing trl-1",
 }
-_STEPS = {"tagging": 4, "intents": 12, "chat": 2}
+_STEPS = {"tagging": 6, "intents": 24, "chat": 3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,42 +47,41 @@ class Measured:
     validation_loss: float | None
 
 
-def measure(job: Job, entry: Entry, clock: Callable[[], float], validate: bool) -> Measured:
+def measure(job: Job, entry: Entry, validate: bool, turn: Turn) -> Measured:
     # This pays for imports, and for compilation, which settles only after batches of several shapes.
     warm_up = (
         job.rows if "compiled" in entry else job.rows[-2 if job.device == "cpu" else -4 * job.batch_size :]
     )
-    train_once(dataclasses.replace(job, rows=warm_up), entry, clock)
+    train_once(dataclasses.replace(job, rows=warm_up), entry, lambda: None)
     gc.collect()
-    seconds, model = train_once(job, entry, clock)
+    model = train_once(job, entry, turn.pass_on)
     peak = stoker.Device.of(stoker.Runtime(job.device)).peak_memory_bytes() or 0
-    return Measured(job.tokens / seconds, peak, job.validation_loss(model) if validate else None)
+    return Measured(job.tokens / turn.seconds, peak, job.validation_loss(model) if validate else None)
 
 
-def train_once(job: Job, entry: Entry, clock: Callable[[], float]) -> tuple[float, torch.nn.Module]:
-    times = []
-
+def train_once(job: Job, entry: Entry, between_steps: Callable[[], None]) -> torch.nn.Module:
     def note() -> None:
         torch.get_device_module(job.device).synchronize()
-        times.append(clock())
+        between_steps()
 
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
-        model = entry.train(job, out, note)
-    return times[-1] - times[0], model
+        return entry.train(job, out, note)
 
 
-def matrix_flops(job: Job, clock: Callable[[], float]) -> float:
-    """The rate of the encoders' largest matrix product."""
+def ceiling(job: Job, turn: Turn) -> float:
+    """The tokens a second, if all linear layers ran at the rate of the encoders' largest matrix product."""
     options = {"device": job.device, "dtype": torch.bfloat16 if trainers.in_bf16(job) else torch.float32}
     left = torch.randn(2048 if job.device == "cpu" else 65536, 1536, **options)
-    right, rates = torch.randn(1536, 384, **options), []
-    for _ in range(5):
-        started = clock()
-        for _ in range(10):
-            product = left @ right
+    right, flops = torch.randn(1536, 384, **options), flops_a_token(job)
+    product, steps, repeats = left @ right, len(job.rows) // job.batch_size, 40
+    for _ in range(steps):
         product[0, 0].item()
-        rates.append(10 * 2 * left.numel() * 384 / (clock() - started))
-    return max(rates)
+        turn.pass_on()
+        for _ in range(repeats):
+            torch.mm(left, right, out=product)
+    product[0, 0].item()
+    turn.pass_on()
+    return steps * repeats * 2 * left.numel() * 384 / flops / turn.seconds
 
 
 def flops_a_token(job: Job) -> int:
@@ -114,16 +114,16 @@ def main() -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([trainers.__name__, "transformers.trainer"])
     results, rates = {entry: [] for entry in entries}, []
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        flops = pool.submit(flops_a_token, job).result()
-        for number in range(given.rounds):
-            rates.append(pool.submit(matrix_flops, job, clock).result() / flops)
-            for entry in entries:
-                results[entry].append(pool.submit(measure, job, entry, clock, number == 0).result())
-                print(f"{entry.name}: {results[entry][-1]}", file=sys.stderr)
+    for number in range(given.rounds):
+        programs = {entry: functools.partial(measure, job, entry, number == 0) for entry in entries}
+        found = in_turns(programs | {"ceiling": functools.partial(ceiling, job)}, context, clock)
+        rates.append(found["ceiling"])
+        for entry in entries:
+            results[entry].append(found[entry])
+            print(f"{entry.name}: {found[entry]}", file=sys.stderr)
     print(f"{job.tokens / len(job.rows):.1f} tokens a row; ceiling {spread(rates)} tokens a second")
-    speeds = {entry: [own.tokens_a_second for own in results[entry]] for entry in entries}
-    best = max((statistics.median(speeds[entry]) for entry in entries if entry.is_peer), default=float("nan"))
+    speeds = {entry: np.array([own.tokens_a_second for own in results[entry]]) for entry in entries}
+    best = max((speeds[entry] for entry in entries if entry.is_peer), key=np.median, default=np.nan)
     print_table(
         [
             "Entry",
@@ -137,8 +137,8 @@ def main() -> None:
             [
                 entry.name,
                 spread(speeds[entry]),
-                f"{statistics.median(speeds[entry]) / best:.2f}×",
-                f"{statistics.median(speeds[entry]) / statistics.median(rates):.0%}",
+                spread(speeds[entry] / best, ".2f"),
+                f"{np.median(speeds[entry] / rates):.0%}",
                 f"{max(own.peak_bytes for own in results[entry]) / 1e9:.2f} GB",
                 f"{results[entry][0].validation_loss:.3f}",
             ]

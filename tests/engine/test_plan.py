@@ -2,11 +2,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker import Task
-from stoker.engine.data.micro_batches import Limits, split_by_length, split_packed
+from stoker.engine.data.micro_batches import Limits, default_tokens, split_by_length, split_packed
 from stoker.engine.data.permutation import permute
 from stoker.engine.data.sampler import StepSampler
 
@@ -83,3 +84,17 @@ def test_a_packed_split_counts_real_tokens(lengths, rows, tokens):
 
 def test_one_long_row_does_not_pad_the_short_ones():
     assert split_by_length([5, 5, 400, 5, 5], Limits(64, 2048)) == [[2], [0, 1, 3, 4]]
+
+
+def test_a_cpu_takes_small_passes_only_for_an_adapter_on_a_large_base():
+    def tokens(frozen, trained, device="cpu"):
+        sizes = {"frozen": frozen, "trained": trained}
+        model = torch.nn.ParameterDict(
+            {name: torch.empty(size, device="meta") for name, size in sizes.items()}
+        )
+        model["frozen"].requires_grad_(False)
+        return default_tokens(model, torch.device(device))
+
+    assert tokens(135_000_000, 5_000_000) == 512
+    assert tokens(135_000_000, 5_000_000, "cuda") == 32768
+    assert tokens(190_000_000, 86_000_000) == tokens(22_000_000, 100_000) == 2048

@@ -185,7 +185,7 @@ class Runtime:
     micro_batch: int | None = None
     """The most rows in one forward pass."""
     micro_tokens: int | None = None
-    """The most tokens in one forward pass, with padding. By default 2,048 on a CPU and 32,768 on a GPU."""
+    """The most tokens in one forward pass, with padding. By default at most 2,048 on a CPU, else 32,768."""
     workers: int = 0
     """Processes that fetch and collate rows ahead of the step."""
     checkpoint_every: int | None = None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stoker.engine.data.batches import Batches, RankBatch
-from stoker.engine.data.micro_batches import Limits
+from stoker.engine.data.micro_batches import Limits, default_tokens
 from stoker.engine.data.sampler import Sample
 from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.hardware import devices
@@ -74,6 +74,7 @@ class Stepper:
         self.sampler = batches.assembler.sampler
         self.buffers = Buffers(replica.model)
         self._deterministic = run.runtime.deterministic
+        self._default_tokens = default_tokens(replica.model, self.device.where)
         self.trained_names = run.stage.trained_names(self.tasks)
         # A module that the user froze, such as a copy for an average, is called although it is in eval mode.
         self._after_update: list[Any] = [
@@ -105,8 +106,7 @@ class Stepper:
         rows = min(runtime.micro_batch or _NO_LIMIT, self.state.stage.micro_batch or _NO_LIMIT)
         if self.batches.assembler.coupled:  # under BatchNorm, the default limits would change the result
             return Limits(rows, runtime.micro_tokens or _NO_LIMIT)
-        on_cpu = self.device.where.type == "cpu"
-        return Limits(min(rows, self.stage.batch_size), runtime.micro_tokens or (2048 if on_cpu else 32768))
+        return Limits(min(rows, self.stage.batch_size), runtime.micro_tokens or self._default_tokens)
 
     def compute(self, index: int, salt: int = 0) -> Gradients:
         """Run the forward and backward passes of a step. Out of memory or an fp16 overflow is retried.

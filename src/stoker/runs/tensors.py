@@ -25,10 +25,14 @@ class HostTensors:
     """The names of which this is only one rank's rows."""
 
     @classmethod
-    def of(cls, named: Mapping[str, object]) -> "HostTensors":
-        """Copy `named`, as given by `state_dict(keep_vars=True)`, where tied weights are one object."""
+    def of(cls, named: Mapping[str, object], borrow: bool = False) -> "HostTensors":
+        """Copy `named`, as given by `state_dict(keep_vars=True)`, where tied weights are one object.
+
+        With `borrow`, what safetensors can write as it lies is not copied: write it before training goes on.
+        """
         copies = cls({})
         first_names: dict[int, str] = {}
+        storages: dict[int, str] = {}
         for name, tensor in named.items():
             if not isinstance(tensor, Tensor):
                 raise InputError(
@@ -41,7 +45,10 @@ class HostTensors:
             if is_sharded(tensor):
                 copies.sharded.append(name)
             values = local(tensor.detach())
-            copies.tensors[name] = torch.empty(values.shape, dtype=values.dtype).copy_(values)
+            plain = borrow and type(values) is Tensor and values.is_cpu and values.is_contiguous()
+            if not (plain and storages.setdefault(values.untyped_storage().data_ptr(), name) == name):
+                values = torch.empty(values.shape, dtype=values.dtype).copy_(values)
+            copies.tensors[name] = values
         return copies
 
     def named(self) -> dict[str, Tensor]:

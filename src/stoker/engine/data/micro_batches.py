@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import nn
+
+_LARGE_BASE = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,20 @@ class Limits:
     def overhead_tokens(self) -> int:
         """What one more forward pass costs. A device that wants large batches has a large overhead."""
         return self.tokens // 32
+
+
+def default_tokens(model: nn.Module, device: torch.device) -> int:
+    """The most tokens in a forward pass.
+
+    A CPU that runs out of memory gets no second try. So under an adapter, where one more pass has few
+    gradients to add up and costs little, the passes of a large model are small.
+    """
+    if device.type != "cpu":
+        return 32768
+    trained, frozen = (
+        sum(p.numel() for p in model.parameters() if p.requires_grad == trains) for trains in (True, False)
+    )
+    return 512 if frozen >= max(_LARGE_BASE, 10 * trained) else 2048
 
 
 def split_evenly(rows: int, most: int) -> list[list[int]]:

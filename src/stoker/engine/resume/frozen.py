@@ -111,7 +111,7 @@ class FrozenWeights:
         frozen, weights = self._store.frozen, self._model.state_dict(keep_vars=True)
         names = frozen.names(digests, copies)
         if missing := [name for name in names if not frozen.is_whole(name, self._checksums.get(name))]:
-            tensors = HostTensors.of({name: weights[name] for name in sorted(digests)})
+            tensors = HostTensors.of({name: weights[name] for name in sorted(digests)}, borrow=True)
             self._checksums |= {name: frozen.write(name, tensors) for name in missing}
         return {name: self._checksums[name] for name in names}
 
