@@ -15,7 +15,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/stoker demo
 
+# Hundreds of processes import this code, and PYTHONDONTWRITEBYTECODE would have each compile it again.
 test: install
+	$(BIN)/python -m compileall -q src tests benchmarks
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: install

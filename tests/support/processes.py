@@ -21,6 +21,7 @@ _context.set_forkserver_preload(
 
 def _main(function, arguments, output, environment, folder):
     gc.freeze()  # or one collection of all that the server imported would take half a second
+    gc.set_threshold(50_000)
     os.setsid()
     os.environ.update(environment)
     os.chdir(folder)
