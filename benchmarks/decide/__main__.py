@@ -1,52 +1,23 @@
-"""`decide` on public data, beside its baselines.
+"""`decide` on public data, beside its baselines and rivals.
 
-Somewhere under DATA are banking77/, adult/, clinc150/, vader_tweets/ and KOTE's files.
+Somewhere under DATA are banking77/, adult/, clinc150/, nlupp/, vader_tweets/ and KOTE's files.
+The jobs of few examples need `pip install setfit`.
 """
 
-import csv
-import gzip
+import functools
+import resource
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from benchmarks.decide import rivals
+from benchmarks.decide.files import few_shots, find, intents, nlupp, read, tenth_held_out, write
 from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_stoker
 from stoker.recipes.decide import demo
 
 Runs = Iterator[tuple[str, list[object]]]
 """The name of each run, and its arguments to `stoker train decide`."""
-
-
-def find(data: Path, pattern: str) -> Path:
-    return next(data.rglob(pattern), None) or sys.exit(f"There is no {pattern} under {data}.")
-
-
-def read(source: Path) -> list[dict[str, str]]:
-    with (gzip.open if source.suffix == ".gz" else open)(source, "rt", newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def write(folder: Path, splits: Mapping[str, list[dict[str, str]]]) -> list[object]:
-    """Returns the arguments that name the files."""
-    arguments: list[object] = []
-    for name, rows in splits.items():
-        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-        arguments += [f"--{name}"] * (name != "train") + [folder / f"{name}.csv"]
-    return arguments
-
-
-def tenth_held_out(data: Path, name: str) -> dict[str, list[dict[str, str]]]:
-    """Validation is the first tenth of a seeded permutation."""
-    rows = read(find(data, f"{name}/train.csv*"))
-    held = set(np.random.default_rng(0).permutation(len(rows))[: len(rows) // 10].tolist())
-    return {
-        "train": [row for number, row in enumerate(rows) if number not in held],
-        "val": [row for number, row in enumerate(rows) if number in held],
-        "test": read(find(data, f"{name}/test.csv*")),
-    }
 
 
 def banking77(data: Path, folder: Path) -> Runs:
@@ -56,7 +27,20 @@ def banking77(data: Path, folder: Path) -> Runs:
 
 def frozen(data: Path, folder: Path) -> Runs:
     files = write(folder, tenth_held_out(data, "banking77"))
-    yield "run", [*files, "--label", "category", "--max-error", 0.02, "--preset", "fast"]
+    yield "run", [*files, "--label", "category", "--max-error", 0.02, "--coverage", 0.98, "--preset", "fast"]
+
+
+def few(name: str, data: Path, folder: Path) -> Runs:
+    """Ten rows of each intent, which have to serve for validation too."""
+    splits = intents(data, name)
+    yield "run", write(folder, {"train": few_shots(splits["train"]), "test": splits["test"]})
+
+
+def questions(data: Path, folder: Path) -> Runs:
+    """NLU++ as yes-or-no rows, with every fifth question in the test rows alone."""
+    test = [row for new in (False, True) for row in nlupp(data, "test", unseen=new)]
+    files = write(folder, {"train": nlupp(data, "train", unseen=False), "test": test})
+    yield "run", [*files, "--kind", "yes-no"]
 
 
 def unseen(data: Path, folder: Path) -> Runs:
@@ -68,7 +52,7 @@ def unseen(data: Path, folder: Path) -> Runs:
 
 
 def adult(data: Path, folder: Path) -> Runs:
-    yield "run", [*write(folder, tenth_held_out(data, "adult")), "--label", "income", "--budget", "3m"]
+    yield "run", [*write(folder, tenth_held_out(data, "adult")), "--label", "income", "--coverage", 0.95]
 
 
 def clinc150(data: Path, folder: Path) -> Runs:
@@ -102,7 +86,14 @@ def joint(data: Path, folder: Path) -> Runs:
 
 
 JOBS: dict[str, Callable[[Path, Path], Runs]] = {
-    job.__name__: job for job in (banking77, frozen, unseen, adult, clinc150, vader, kote, joint)
+    job.__name__: job for job in (banking77, frozen, unseen, questions, adult, clinc150, vader, kote, joint)
+}
+JOBS |= {f"few-{name}": functools.partial(few, name) for name in ("banking77", "clinc150")}
+RIVALS = {
+    "unseen": rivals.cosine_to_names,
+    "questions": rivals.cosine_to_questions,
+    "few-banking77": rivals.setfit,
+    "few-clinc150": rivals.setfit,
 }
 
 
@@ -111,25 +102,39 @@ def lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, float]
         yield f"Stoker, {name}", task["metrics"]
     if "tasks" not in summary:
         yield "Stoker", summary["metrics"] | summary.get("abstention", {})
+        if "prediction_sets" in summary:
+            yield "Stoker's sets", summary["prediction_sets"]
         yield from summary["baselines"].items()
     for title, table in summary.get("tables", {}).items():
         yield from ((f"{title}: {name.strip()}", scores) for name, scores in table.items())
 
 
+def children_cpu_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def main() -> None:
     table = []
+
+    def add(run: str, model: str, scores: Mapping[str, float], *cost: str) -> None:
+        figures = ", ".join(f"{key} {value:.4g}" for key, value in scores.items() if value is not None)
+        table.append([run, model, figures, *cost, *[""] * (3 - len(cost))])
+
     for job, data, folder in chosen_jobs(__doc__, list(JOBS)):
         for name, arguments in JOBS[job](data, folder):
+            before = children_cpu_seconds()
             measured = run_stoker(
                 "train", "decide", *arguments, "--out", folder / name, cache=folder / "cache"
             )
             print(measured.output, file=sys.stderr)
+            cost = [f"{children_cpu_seconds() - before:.0f} s", *measured.cost]
             for number, (model, scores) in enumerate(lines(read_summary(folder / name))):
-                figures = ", ".join(
-                    f"{key} {value:.4g}" for key, value in scores.items() if value is not None
-                )
-                table.append([f"{job}/{name}", model, figures, *(["", ""] if number else measured.cost)])
-    print_table(["Run", "Model", "Scores", "Time", "Peak memory"], table)
+                add(f"{job}/{name}", model, scores, *([] if number else cost))
+        before = children_cpu_seconds()
+        for model, scores in RIVALS[job](data, folder) if job in RIVALS else ():
+            spent = children_cpu_seconds() - before
+            add(job, model, scores, *[f"{spent:.0f} s"] * (spent > 1))
+    print_table(["Run", "Model", "Scores", "CPU time", "Time", "Peak memory"], table)
 
 
 if __name__ == "__main__":

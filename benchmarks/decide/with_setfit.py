@@ -14,8 +14,8 @@ import numpy as np
 import setfit
 
 from benchmarks.decide.files import read
+from benchmarks.decide.rivals import ENCODER
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_STEPS = 500
 
 

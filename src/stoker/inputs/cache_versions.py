@@ -23,7 +23,7 @@ KINDS = {
     # The readers in inputs/, which have no entries of their own.
     "inputs": Kind(1, None, "chardet markdown-it-py numpy openpyxl pyarrow python-dateutil"),
     # decide
-    "examples": Kind(2, "inputs"),
+    "examples": Kind(3, "inputs"),
     "scored": Kind(1, "examples"),
     "decide": Kind(1, "scored"),
     "tokens": Kind(1, "decide", "tokenizers"),

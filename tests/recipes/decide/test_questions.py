@@ -148,6 +148,7 @@ def test_what_training_never_saw_is_flagged_measured_and_outside_the_bound(caref
     rows = {name: line["rows"] for name, line in found["tables"]["rows by their choices"].items()}
     assert rows == {
         "all seen in training": 100,
+        "seen answer, among all": 100,
         "unseen answer, among all": 2,
         "unseen answer, among the unseen": 2,
     }

@@ -45,6 +45,7 @@ choice = build.choices[probabilities[0].argmax()]
 _LIMITS = (
     "The probabilities are calibrated. `selected` marks the likeliest choice, or with several answers all "
     "that reach their thresholds. Only the choices of training are on offer, and numbers must be plain. "
+    "If each question of training is an output of its own, the graph abstains on every other. "
     "For a row that it cannot read as Stoker does, `build` raises an error."
 )
 
@@ -103,15 +104,16 @@ class _Graph(nn.Module):
             parts.append(model.records[key(task)](*record))
         if self._schema.grid:
             parts.append(model.grids[key(task)](inputs["grids"]))
-        own = model.vectors(task)(model.conditioned(task, parts, inputs["questions"]), None, nothing)
+        questions = inputs["questions"]
+        own = model.vectors(task)(model.conditioned(task, parts, questions), questions, None, nothing)
         blend, calibration = own, self._policy.calibration
         if self.trees is not None:
-            blend = blend + calibration.trees_share * (self.trees(*record, inputs["questions"], own) - own)
+            blend = blend + calibration.trees_share * (self.trees(*record, questions, own) - own)
         if "terms" in inputs:
             words = model.words[key(task)]
             assert isinstance(words, Words)
             summed = (inputs["term_weights"][:, None] @ words.terms(inputs["terms"]))[:, 0]
-            blend = blend + calibration.lexical_share * (words.logits(summed) - own)
+            blend = blend + calibration.lexical_share * (words.logits(summed, questions) - own)
         return blend
 
 

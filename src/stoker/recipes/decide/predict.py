@@ -98,10 +98,10 @@ class Predictor:
 
     def _for_call(self, options: Predicting) -> dict[str, TaskModel]:
         """The tasks under a call's bounds. Between them, they encode a text once."""
-        vectors = dict[str, Any]()
+        encodings = next(iter(self._task_models.values())).encodings.fresh()
         return {
             name: dataclasses.replace(
-                own, policy=own.policy.with_bounds(options.max_error, options.coverage), vectors=vectors
+                own, policy=own.policy.with_bounds(options.max_error, options.coverage), encodings=encodings
             )
             for name, own in self._task_models.items()
         }

@@ -13,7 +13,6 @@ from torch import Tensor
 from stoker.engine.public import Mean, Optim, Result, Select, Stage, Step, Task
 from stoker.engine.settings import LearningRate
 from stoker.errors import InputError, Say
-from stoker.inputs.cache import Ragged
 from stoker.kit.launch import Launch
 from stoker.kit.lineage import Trained
 from stoker.nn.encoders import BYTES, PretrainedEncoder, load_encoder
@@ -33,6 +32,7 @@ from stoker.recipes.decide.model.calibration import Logits, fit_calibration
 from stoker.recipes.decide.model.losses import Loss
 from stoker.recipes.decide.model.network import Decider
 from stoker.recipes.decide.model.start import initialize
+from stoker.recipes.decide.model.unseen.fitting import texts_to_read
 from stoker.runs.files import checksum
 
 _SPLITS = ("train", "val")
@@ -71,7 +71,9 @@ def train(config: Config, launch: Launch) -> Result:
         ),
         fingerprints,
         _trained(tasks),
-        closing_rows=sum(data.size("val") + data.size("test") for data in tasks.values()),
+        closing_rows=sum(
+            data.drawn("val") + data.drawn("test") + texts_to_read(data) for data in tasks.values()
+        ),
         settings=_settings(tasks, before),
         init=functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say),
     )
@@ -158,16 +160,16 @@ class _Objective:
 
     def task(self, rows: Mapping[str, Rows], packed: bool = False) -> Task:
         return Task(
-            rows["train"],
+            train := rows["train"].dataset(),
             self.loss,
-            rows["val"],
+            rows["val"].dataset(),
             collate=collate,
             length=None if rows["train"].tokens is None else Row.length,
             packed=packed and rows["train"].tokens is not None,
             score=self.score,
             summarize=self.summarize,
             weight=self.data.spec.weight,
-            place=Ragged.named(self.data.splits["train"], "places").text,
+            place=train.place,
         )
 
 
@@ -243,13 +245,13 @@ def _main_stage(model: Decider, tasks: Mapping[str, Prepared], config: Config, s
 
 
 def _batch_size(tasks: Mapping[str, Prepared]) -> int:
-    return int(np.clip(min(data.size("train") for data in tasks.values()) // 64, 32, 256))
+    return int(np.clip(min(data.drawn("train") for data in tasks.values()) // 64, 32, 256))
 
 
 def _steps(tasks: Mapping[str, Prepared], epochs: Mapping[str, float], batch_size: int) -> int:
     """Enough for each task to have its epochs at its sampling weight, up to twice what they take alone."""
     own = np.array(
-        [max(_MIN_STEPS, epochs[name] * d.size("train") / batch_size) for name, d in tasks.items()]
+        [max(_MIN_STEPS, epochs[name] * d.drawn("train") / batch_size) for name, d in tasks.items()]
     )
     weights = np.array([data.spec.weight for data in tasks.values()])
     return int(min((own / weights).max() * weights.sum(), 2 * own.sum()) + 1e-6)

@@ -1,6 +1,7 @@
 """A task's dataset over its cached arrays, and how rows are collated into batches."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from stoker.inputs.cache import Arrays, Ragged
 from stoker.nn.packing import Tokens
 from stoker.recipes.decide.data.schema import Schema
 from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Ints
+
+_MOST_ROWS_A_TEXT = 256
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Row:
 
     source: "Rows"
     index: int
+    others: Sequence[int] = ()
+    """Further rows with the same text, which go into the same batch."""
 
     def length(self) -> int:
         tokens, starts = self.source.tokens, self.source.arrays["texts_starts"]
@@ -62,13 +67,19 @@ class Rows:
     """The token ids of each text."""
     vectors: NDArray[np.float32] | None = None
     vector_rows: Ints | None = None
-    """Each text's index in `vectors`. Equal texts have the same one."""
+    """Each text's index in `vectors`, or else in `tokens`. Equal texts have the same one."""
 
     def __len__(self) -> int:
         return len(self.arrays["any_of"])
 
     def __getitem__(self, index: int) -> Row:
         return Row(self, index)
+
+    def dataset(self) -> "Rows | ByText":
+        return ByText.of(self) if self.schema.asks_apart else self
+
+    def place(self, index: int) -> str:
+        return Ragged.named(self.arrays, "places").text(index)
 
     @functools.cached_property
     def most_new_choices(self) -> int:
@@ -93,6 +104,22 @@ class Rows:
         likeliest = (soft_labels > 0) & (soft_labels == soft_labels.max(axis=1, keepdims=True))
         acceptable = self._dense(rows, "acceptable") | likeliest
         return Answers(soft_labels.astype(np.float64), acceptable, self.arrays["any_of"][rows])
+
+    def positives(self) -> tuple[Ints, Ints, NDArray[np.float32]]:
+        """Each time that one of the outputs is a row's answer: the row, the output, and its share."""
+        arrays, rows = self.arrays, np.repeat(np.arange(len(self)), np.diff(self.arrays["answers_starts"]))
+        if not self.schema.asks_apart:
+            return rows, arrays["answers"], arrays["shares"]
+        yes = (arrays["answers"] == self.schema.label_ids["yes"]) & (arrays["shares"] > 0)
+        return rows[yes], arrays["questions"][rows[yes]], arrays["shares"][yes]
+
+    def examples_of_each(self, most: int) -> list[Ints]:
+        """Some rows of each output: the largest soft labels first, and at random among equals."""
+        rows, outputs, shares = self.positives()
+        order = np.random.default_rng(0).permutation(len(rows))
+        order = order[np.lexsort((-shares[order], outputs[order]))]
+        starts = np.searchsorted(outputs[order], np.arange(len(self.schema.outputs) + 1))
+        return [rows[order[start:end][:most]] for start, end in itertools.pairwise(starts)]
 
     def batch(self, indices: Sequence[int]) -> Batch:
         rows, arrays = np.asarray(indices), self.arrays
@@ -123,10 +150,36 @@ class Rows:
         )
 
 
+@dataclass(frozen=True)
+class ByText:
+    """Rows that are drawn a text at a time, so that a step encodes it once for all its questions."""
+
+    rows: Rows
+    groups: Ragged
+    fingerprint: str
+
+    @classmethod
+    def of(cls, rows: Rows) -> "ByText":
+        order = np.argsort(keys := rows.arrays["texts"], kind="stable")
+        ranks = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])  # among those of its text
+        starts = np.append(np.flatnonzero(ranks % _MOST_ROWS_A_TEXT == 0), len(order))
+        return cls(rows, Ragged(order, starts), rows.fingerprint)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, index: int) -> Row:
+        first, *others = self.groups[index].tolist()
+        return Row(self.rows, first, others)
+
+    def place(self, index: int) -> str:
+        return self.rows.place(self[index].index)
+
+
 def as_array(tensor: Tensor) -> NDArray[Any]:
     """To NumPy, with floats as float64."""
     return (tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()).numpy()
 
 
 def collate(rows: list[Row]) -> Batch:
-    return rows[0].source.batch([row.index for row in rows])
+    return rows[0].source.batch([index for row in rows for index in (row.index, *row.others)])

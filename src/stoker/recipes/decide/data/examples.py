@@ -43,7 +43,7 @@ def question_key(question: str) -> str:
 
 def is_trained_question(question: str, schema: Schema) -> bool:
     """Whether it has an embedding from training. A row that asks nothing asks the task's."""
-    usual = not question or same_question(question, schema.question)
+    usual = not question or (same_question(question, schema.question) and not schema.asks_apart)
     return usual or bool(schema.known_questions.index(question_key(question)))
 
 

@@ -162,8 +162,9 @@ class Builder:
         return question
 
     def _is_new(self, question: str) -> bool:
-        usual = not question or _question_key(question) == _question_key(self._setup["question"])
-        return not (usual or self._questions.index(_question_key(question)))
+        key, setup = _question_key(question), self._setup
+        usual = not question or (key == _question_key(setup["question"]) and not setup["asks_apart"])
+        return not (usual or self._questions.index(key))
 
     def _texts(self, rows: Sequence[Row], questions: Sequence[str]) -> Feed:
         setup, texts = self._setup, []

@@ -50,6 +50,10 @@ class Prepared:
     def size(self, split: str) -> int:
         return len(self.splits[split]["any_of"]) if split in self.splits else 0
 
+    def drawn(self, split: str) -> int:
+        """How many items a sampler has to draw from: rows, or texts with all their questions."""
+        return len(self.rows(split).dataset()) if split in self.splits else 0
+
     def rows(self, split: str) -> Rows:
         return Rows(self.splits[split], self.schema, self.fingerprints[split])
 
@@ -141,7 +145,10 @@ def _fitted(schema: Schema, train: Part, records: Keys) -> tuple[Schema, Lexicon
         rows = np.sort(rows[np.unique(records, return_index=True)[1]])
     sample = sample_of(rows)
     schema = fit_schema(schema, lambda: stored_examples(arrays, sample), stored_examples(arrays, rows))
-    texts: Iterable[str] = (e.text for e in stored_examples(arrays, sample if schema.text else ()))
+    texts: Iterable[str] = (
+        e.state_text(schema) for e in stored_examples(arrays, sample if schema.text else ())
+    )
+    texts = dict.fromkeys(texts) if schema.asks_apart else texts
     most_terms = min(_MOST_TERMS, _MOST_TERMS_BY_CHOICES // max(1, len(schema.choices)))
     return schema, Lexicon.fit(map(impersonal, texts) if schema.folds else texts, most_terms)
 

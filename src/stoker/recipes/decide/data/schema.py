@@ -110,6 +110,8 @@ class Schema:
     roles: Roles | None = None
     hashed: bool = False
     """Whether `categories` and `questions` hold hashes, as they do in a model folder."""
+    asks_apart: bool = False
+    """Whether each recurring yes-or-no question is an output of its own, and no part of the text."""
 
     @property
     def salt(self) -> str:
@@ -150,7 +152,16 @@ class Schema:
     @property
     def joins_question(self) -> bool:
         """Whether the text encoder reads a row's question along with its text."""
-        return self.rows_ask
+        return self.rows_ask and not self.asks_apart
+
+    @property
+    def outputs(self) -> list[str]:
+        """What has an embedding to compare the state with. Questions are in the order of their indices."""
+        return [self.question, *self.question_hashes] if self.asks_apart else self.choices
+
+    @property
+    def choice_texts(self) -> list[str]:
+        return [choice_text(name, self.descriptions.get(name, "")) for name in self.choices]
 
     @property
     def takes_new_choices(self) -> bool:

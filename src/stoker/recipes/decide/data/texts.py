@@ -33,6 +33,9 @@ def tokenized(rows: Rows, encoder: TextEncoder, split: str, say: Say) -> Rows:
     entry = streamed("tokens", [rows.fingerprint, encoder.tokenizer_digest], write)
     if entry.facts["cut"]:
         say(f"{entry.facts['cut']:,} {split} texts were cut to what the encoder reads (--max-tokens)")
+    if rows.schema.asks_apart:
+        _, firsts, owners = np.unique(rows.arrays["texts"], return_index=True, return_inverse=True)
+        rows = dataclasses.replace(rows, vector_rows=firsts[owners])
     return dataclasses.replace(rows, tokens=Ragged.named(entry.arrays, "tokens"))
 
 

@@ -1,6 +1,7 @@
 """One task's metrics on held-out rows."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.report.pictures import Pictures
 
 _CONFIDENT = 0.9
+_MOST_ASKED_AGAIN = 2500
 
 
 def answerable(examples: Iterable[Example], schema: Schema, unknown: list[Example]) -> Iterator[Example]:
@@ -111,7 +113,8 @@ def assess(
     decided = task_model.decide_from_logits(examples, logits)
     right = with_missed(decided.right(answers, logits.multi_label), unknown)
     found = measure(decided, answers, schema, unknown)
-    tables = {"rows by their choices": _by_choices(task_model, decided, logits, answers, unknown)}
+    title = f"rows by their {'questions' if schema.asks_apart else 'choices'}"
+    tables = {title: _by_novelty(task_model, examples, decided, logits, answers, unknown)}
     if schema.none is not None:
         tables["with only wrong choices on offer"] = _without_answers(task_model.policy, logits, answers)
     headline = "acceptable_accuracy" if "acceptable_accuracy" in found else "accuracy"
@@ -141,20 +144,31 @@ def assess(
     )
 
 
-def _by_choices(
-    task_model: TaskModel, decided: Decisions, logits: Logits, answers: Answers, unknown: Sequence[Example]
+def _by_novelty(
+    task_model: TaskModel,
+    examples: Sequence[Example],
+    decided: Decisions,
+    logits: Logits,
+    answers: Answers,
+    unknown: Sequence[Example],
 ) -> dict[str, dict[str, float]]:
     schema, unseen = task_model.schema, logits.unseen
-    parts = {"all seen in training": ~unseen, "some unseen": unseen}
+    names = ("seen in training", "unseen") if schema.asks_apart else ("all seen in training", "some unseen")
+    parts = dict(zip(names, (~unseen, unseen), strict=True))
     lines = {name: (decided.take(rows), answers.take(rows)) for name, rows in parts.items() if rows.any()}
     new = _unknown_answers(unknown, schema)
     if schema.takes_new_choices and 0 < len(new) <= MOST_CHOICES:
-        for name, offers in (
-            ("unseen answer, among all", [*schema.choices, *new]),
-            ("unseen answer, among the unseen", new),
+        for name, source, offers in (
+            (
+                "seen answer, among all",
+                examples[:: math.ceil(len(examples) / _MOST_ASKED_AGAIN)],
+                [*schema.choices, *new],
+            ),
+            ("unseen answer, among all", unknown, [*schema.choices, *new]),
+            ("unseen answer, among the unseen", unknown, new),
         ):
             offered = dict.fromkeys(sorted(offers), "")
-            rows = [dataclasses.replace(e, offered=offered) for e in unknown if set(e.answers) <= set(offers)]
+            rows = [dataclasses.replace(e, offered=offered) for e in source if set(e.answers) <= set(offers)]
             if len(offers) > 1 and rows:
                 their_logits, their_answers = task_model.logits(rows)
                 lines[name] = task_model.policy.decide(their_logits), their_answers

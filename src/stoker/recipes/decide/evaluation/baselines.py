@@ -21,6 +21,7 @@ NAMES = {
 _MOST_BOOSTED_CATEGORIES = 250
 # Beyond these, fitting takes longer than training does: boosting grows a tree for each choice in each round.
 _MOST_CHOICES = {"tfidf": 1000, "boosting": 200}
+_MOST_CROSSED_TERMS = 2_000_003  # beyond which they share weights
 _MIN_SOFT_LABEL = 0.01
 _COSINE_SCALE = 10  # calibration corrects it
 _MIN_PROBABILITY = 1e-12
@@ -103,14 +104,19 @@ def _logits(probabilities: Floats, data: Prepared) -> Floats:
 
 
 def _tfidf(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
-    from scipy.sparse import csr_matrix
+    from scipy.sparse import csr_matrix, hstack, identity
     from sklearn.linear_model import LogisticRegression
 
     def inputs(arrays: Arrays, rows: Ints) -> Any:
         terms, weights = (Ragged.named(arrays, name).take(rows) for name in ("terms", "term_weights"))
-        return csr_matrix(
-            (weights.values, terms.values, terms.starts), shape=(len(rows), len(data.lexicon.keys))
-        )
+        count, questions = len(data.lexicon.keys), arrays["questions"][rows]
+        if not data.schema.asks_apart:
+            return csr_matrix((weights.values, terms.values, terms.starts), shape=(len(rows), count))
+        # Each question has its own weights and its own intercept.
+        width = min(_MOST_CROSSED_TERMS, count * (outputs := len(data.schema.outputs)))
+        columns = (np.repeat(questions, np.diff(terms.starts)) * count + terms.values) % width
+        crossed = csr_matrix((weights.values, columns, terms.starts), shape=(len(rows), width))
+        return hstack([crossed, identity(outputs, format="csr")[questions]], "csr")
 
     # Labels that people disagree on, and rare ones among several, need the stronger penalty.
     noisy = data.schema.kind == "several" or np.any(data.splits["train"]["shares"] < 1)

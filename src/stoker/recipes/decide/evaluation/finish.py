@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.engine.public import Device
 from stoker.kit.summary import Summary, Verdict
+from stoker.nn.encoders import PretrainedEncoder, load_encoder
 from stoker.nn.inference import prepack_weights
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data.examples import is_trained_question
@@ -33,6 +34,8 @@ from stoker.recipes.decide.model.policy import LEAST_ROWS, Decisions, Policy, fi
 from stoker.recipes.decide.model.stored import Setup, TaskSetup, save_fitted, save_setup
 from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.recipes.decide.model.trees import Trees
+from stoker.recipes.decide.model.unseen.encodings import Encodings, Pretrained
+from stoker.recipes.decide.model.unseen.fitting import fit_matcher, suits_a_matcher
 
 BaselineLogits = Mapping[str, Mapping[str, Floats]]
 """By baseline, then by split."""
@@ -51,12 +54,17 @@ def finish(
     """Write the model's setup into `folder`, and evaluate it."""
     # With the prediction code, so that the metrics are those of the saved model.
     prepack_weights(model.to(device.where).eval())
-    setups, summaries = {}, {}
-    task_models = {name: TaskModel(model, name, Policy(), device, trees[name], {}) for name in tasks}
+    pretrained, setups, summaries, task_models = None, {}, {}, []
+    if isinstance(model.encoder, PretrainedEncoder) and any(map(suits_a_matcher, tasks.values())):
+        pretrained = Pretrained.of(model.encoder, load_encoder(config.encoder, config.max_tokens))
+    encodings, frozen = Encodings(model, pretrained), config.freeze_encoder
     for name, data in tasks.items():
-        policy, summaries[name] = _calibrate_and_score(
-            task_models[name], data, baseline_logits[name], config.freeze_encoder
+        matcher, remark = (
+            fit_matcher(data, encodings, frozen) if pretrained and suits_a_matcher(data) else (None, "")
         )
+        task_models.append(TaskModel(encodings, name, Policy(), device, trees[name], matcher))
+        policy, summary = _calibrate_and_score(task_models[-1], data, baseline_logits[name], frozen)
+        summaries[name] = dataclasses.replace(summary, remarks=[*summary.remarks, *filter(None, [remark])])
         setups[name] = TaskSetup(data.schema, policy, data.spec.weight, data.spec.state_encoder)
     save_setup(folder, model, Setup(setups, config.max_tokens))
     save_fitted(folder, task_models)
@@ -68,13 +76,11 @@ def _calibrate_and_score(
 ) -> tuple[Policy, Summary]:
     final = "test" if "test" in data.splits else "val"
     examples = {split: list(stored_examples(data.splits[split])) for split in {"val", final}}
-    if frozen and data.schema.text:
-        outputs = {
-            split: task_model.logits_of_encoded(encoded(data.rows(split), task_model.model))
-            for split in examples
-        }
-    else:
-        outputs = {split: task_model.logits(rows) for split, rows in examples.items()}
+    cached = frozen and data.schema.text
+    outputs = {
+        split: task_model.logits(rows, encoded(data.rows(split), task_model.model) if cached else None)
+        for split, rows in examples.items()
+    }
     # The teacher's answers may set a temperature, but they say nothing of how often the model is wrong.
     labelled = data.splits["val"]["answered"]
     # Nor is a copy further evidence.
@@ -145,7 +151,7 @@ def _in_layout_of(logits: Logits, baseline: Floats) -> Logits:
     """A baseline's logits in the model's layout. A choice that it never saw gets its lowest logit."""
     own = np.tile(baseline.min(axis=1, keepdims=True, initial=0), logits.own.shape[1])
     own[:, : baseline.shape[1]] = baseline
-    return Logits(logits.schema, own, None, logits.offered)
+    return Logits(logits.schema, own, None, logits.offered, new_question=logits.new_question)
 
 
 def _compare(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.recipes.decide.data.schema import Schema
-from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Floats, binary_log_losses, softmax
+from stoker.recipes.decide.evaluation.metrics import Answers, Bools, Floats, Ints, binary_log_losses, softmax
 
 # This much of every row's probability is spread evenly, so that none is 0 or 1, even in float32.
 FLOOR = 1e-6
@@ -16,7 +16,7 @@ _FOLDS = 4
 _MOST_FITTED_LOGITS = 1_000_000
 _LEAST_ERRORS = 3
 _LEAST_NONE_ROWS = 10
-_ROWS_TO_A_WITHHELD_ONE = 20
+ROWS_TO_A_WITHHELD_ONE = 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,24 @@ class Logits:
     lexical: Floats | None
     offered: Bools
     trees: Floats | None = None
+    matched: Floats | None = None
+    """With one answer: a matcher's probabilities of the new choices, and 0 for the others."""
+    new_question: Bools | None = None
+    """[row], if each question is an output of its own: whether the row's has none."""
+
+    def with_matched(self, rows: Ints, found: Floats) -> "Logits":
+        """With what a matcher has `found` for some rows' new choices, or for yes to their new questions."""
+        columns = slice(-found.shape[1], None)
+        if self.schema.kind == "one":
+            matched = np.zeros_like(self.own)
+            matched[rows, columns] = found
+            return dataclasses.replace(self, matched=matched)
+        models = {
+            name: own.copy() for name in ("own", "lexical", "trees") if (own := vars(self)[name]) is not None
+        }
+        for logits in models.values():
+            logits[rows, columns] = found + (logits[rows, :1] if self.schema.asks_apart else 0)
+        return dataclasses.replace(self, **models)
 
     def take(self, rows: Any) -> "Logits":
         arrays = (array for name, array in vars(self).items() if name != "schema")
@@ -39,7 +57,9 @@ class Logits:
 
     @property
     def unseen(self) -> Bools:
-        """[row]: whether it offers a choice that has no embedding from training."""
+        """[row]: whether it offers a choice, or asks for an output, that has no embedding from training."""
+        if self.new_question is not None:
+            return self.new_question
         return np.asarray(self.offered[:, len(self.schema.label_ids) :].any(axis=1))
 
     def softmax_mask(self) -> Bools:
@@ -97,6 +117,16 @@ class Calibration:
         if logits.schema.none is not None:
             p[:, len(logits.schema.choices)] += (p * ~offered).sum(axis=1)
         return offered * (FLOOR / offered.sum(axis=1, keepdims=True) + (1 - FLOOR) * p)
+
+    def beside_matched(self, logits: Logits) -> Logits:
+        """For rows with new choices: the known choices share the probability that the matcher leaves."""
+        if logits.matched is None:
+            return logits
+        is_known = np.arange(logits.own.shape[1]) < len(logits.schema.label_ids)
+        known = is_known & (logits.offered | ~(logits.offered & is_known).any(axis=1, keepdims=True))
+        p = self.probabilities(dataclasses.replace(logits, offered=known))
+        p = p * (1 - logits.matched.sum(axis=1, keepdims=True)) + logits.matched
+        return Logits(logits.schema, np.log(np.maximum(p, 1e-30)), None, logits.offered)
 
     def log_loss(self, logits: Logits, answers: Answers) -> float:
         """The mean over the rows; for several answers, over the pairs of a row and a choice."""
@@ -189,7 +219,7 @@ def _with_none_rows(logits: Logits, answers: Answers) -> tuple[Any, Bools, Answe
     every, none = np.arange(len(logits.own)), len(logits.schema.choices)
     if logits.schema.none is None or answers.soft_labels[:, none].sum() >= _LEAST_NONE_ROWS:
         return every, logits.offered, answers
-    again = every[::_ROWS_TO_A_WITHHELD_ONE]
+    again = every[::ROWS_TO_A_WITHHELD_ONE]
     is_none = np.tile(np.arange(logits.own.shape[1]) == none, (len(again), 1))
     offered = np.concatenate([logits.offered, (logits.offered & ~answers.acceptable)[again] | is_none])
     more = Answers(

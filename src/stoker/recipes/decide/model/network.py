@@ -31,6 +31,11 @@ def key(task: str) -> str:
     return f"of_{task}"
 
 
+def _of_own_question(logits: Tensor, questions: Tensor) -> Tensor:
+    """From a logit for each question to those of no and yes for the row's own. A new one gets even odds."""
+    return F.pad(logits.gather(1, questions[:, None]) * (questions[:, None] > 0), (1, 0))
+
+
 class Vectors(nn.Module):
     """One task's head: embeddings of its questions and choices, in the space that all tasks use."""
 
@@ -39,22 +44,22 @@ class Vectors(nn.Module):
         self.questions = KeyedTable(
             map(key_of, [schema.question, *schema.question_hashes]), width, std=width**-0.5
         )
-        self.choices = KeyedTable(map(key_of, schema.choices), width, std=width**-0.5)
+        self.choices = KeyedTable(map(key_of, schema.outputs), width, std=width**-0.5)
         self.log_scale = nn.Parameter(torch.tensor([math.log(20.0 if schema.text else 1.0)]))
         self.none = nn.Parameter(torch.zeros(1)) if schema.none else None
         """The similarity that a choice needs to beat "none of these"."""
-        self.biases = (
-            KeyedTable(map(key_of, schema.choices), 1, std=0.0) if schema.kind == "several" else None
-        )
+        self._apart, independent = schema.asks_apart, schema.kind == "several" or schema.asks_apart
+        self.biases = KeyedTable(map(key_of, schema.outputs), 1, std=0.0) if independent else None
 
-    def forward(self, state: Tensor, texts: Tensor | None, slots: Tensor) -> Tensor:
+    def forward(self, state: Tensor, questions: Tensor, texts: Tensor | None, slots: Tensor) -> Tensor:
         similarities = [state @ F.normalize(self.choices.weight, dim=-1).T]
         if self.none is not None:
             similarities.append(self.none.expand(state.shape[0], 1))
         if texts is not None and slots.shape[1]:
             similarities.append((state @ texts.T).gather(1, slots))
         logits = self.log_scale.exp() * torch.cat(similarities, dim=1)
-        return logits if self.biases is None else logits + F.pad(self.biases.weight.T, (0, slots.shape[1]))
+        logits = logits if self.biases is None else logits + F.pad(self.biases.weight.T, (0, slots.shape[1]))
+        return _of_own_question(logits, questions) if self._apart else logits
 
 
 class Words(nn.Module):
@@ -64,10 +69,11 @@ class Words(nn.Module):
 
     def __init__(self, schema: Schema, lexicon: Lexicon) -> None:
         super().__init__()
-        rank = min(_LARGEST_LEXICAL_RANK, 8 * math.ceil(len(schema.label_ids) / 8))
+        self._apart, outputs = schema.asks_apart, schema.outputs + ([schema.none] if schema.none else [])
+        rank = min(_LARGEST_LEXICAL_RANK, 8 * math.ceil(len(outputs) / 8))
         self.terms = KeyedTable(lexicon.keys.tolist(), rank, std=0.0)
-        self.choices = KeyedTable(map(key_of, schema.label_ids), rank, std=rank**-0.5)
-        if len(schema.label_ids) <= rank:
+        self.choices = KeyedTable(map(key_of, outputs), rank, std=rank**-0.5)
+        if len(outputs) <= rank:
             nn.init.eye_(self.choices.weight)
             self.choices.requires_grad_(False)
         self.bias = nn.Parameter(torch.zeros(rank))
@@ -87,10 +93,11 @@ class Words(nn.Module):
             summed = F.embedding_bag(
                 batch.terms, self.terms.weight, batch.term_starts, mode="sum", per_sample_weights=weights
             )
-            return self.logits(summed)
+            return self.logits(summed, batch.questions)
 
-    def logits(self, summed: Tensor) -> Tensor:
-        return (summed + self.bias) @ self.choices.weight.T
+    def logits(self, summed: Tensor, questions: Tensor) -> Tensor:
+        logits = (summed + self.bias) @ self.choices.weight.T
+        return _of_own_question(logits, questions) if self._apart else logits
 
 
 class Decider(nn.Module):
@@ -134,7 +141,7 @@ class Decider(nn.Module):
                 parts.append(encoders[key(task)](*inputs))
         state = self.conditioned(task, parts, batch.questions)
         with torch.autocast(state.device.type, enabled=False):  # cosines in bf16 are too coarse to rank by
-            return self.vectors(task)(state, texts, batch.slots[:, 1:])
+            return self.vectors(task)(state, batch.questions, texts, batch.slots[:, 1:])
 
     def conditioned(self, task: str, parts: Sequence[Tensor], questions: Tensor) -> Tensor:
         """Sum the encoders' outputs and condition them on the question: [row, width], in fp32."""

@@ -43,7 +43,7 @@ class Decisions:
 
 @dataclass(frozen=True)
 class Policy:
-    """Calibration does not carry over to choices unseen in training, so rows with one have their own."""
+    """Calibration does not carry over to what training never had, so the `unseen` rows have their own."""
 
     calibration: Calibration = field(default_factory=Calibration)
     unseen_calibration: Calibration = field(default_factory=Calibration)
@@ -73,7 +73,8 @@ class Policy:
         p = self.calibration.probabilities(logits)
         if (unseen := logits.unseen).any():
             columns = slice(len(logits.schema.label_ids) * logits.multi_label, None)
-            p[unseen, columns] = self.unseen_calibration.probabilities(logits.take(unseen))[:, columns]
+            own = self.calibration.beside_matched(logits.take(unseen))
+            p[unseen, columns] = self.unseen_calibration.probabilities(own)[:, columns]
         return p
 
     def decide(self, logits: Logits) -> Decisions:
@@ -114,7 +115,7 @@ def fit_policy(logits: Logits, answers: Answers) -> Policy:
     calibration = calibrate(of_seen.take(seen), answers.take(seen)) if seen.any() else Calibration()
     other = dataclasses.replace(calibration, temperature=1.0, shift=0.0)
     if unseen.sum() >= LEAST_ROWS:
-        other = calibrate(of_unseen.take(unseen), answers.take(unseen))
+        other = calibrate(calibration.beside_matched(of_unseen.take(unseen)), answers.take(unseen))
     policy = Policy(calibration, other)
     if logits.multi_label:
         p, true, known = policy.probabilities(logits), answers.soft_labels >= 0.5, len(logits.schema.choices)

@@ -1,6 +1,5 @@
 """The initial weights of a new run."""
 
-import itertools
 import math
 from collections.abc import Mapping
 
@@ -49,10 +48,13 @@ def initialize(
 
 
 def _log_odds(data: Prepared) -> Tensor:
-    train, count = data.splits["train"], len(data.schema.choices)
-    true = np.bincount(train["answers"], train["shares"], count)[:count]
+    train, count = data.splits["train"], len(data.schema.outputs)
+    true = np.bincount(*data.rows("train").positives()[1:], count)[:count]
     offered = (
-        np.bincount(train["offered"], minlength=count)[:count] + (np.diff(train["offered_starts"]) == 0).sum()
+        np.bincount(train["questions"], minlength=count)
+        if data.schema.asks_apart
+        else np.bincount(train["offered"], minlength=count)[:count]
+        + (np.diff(train["offered_starts"]) == 0).sum()
     )
     return torch.from_numpy(np.log((true + 1) / (offered - true + 1))).float()
 
@@ -60,26 +62,22 @@ def _log_odds(data: Prepared) -> Tensor:
 def _start_from_text(model: Decider, vectors: Vectors, data: Prepared) -> None:
     """Start a choice's embedding between those of its name and a few examples, as a name may be just "3"."""
     schema, train = data.schema, data.splits["train"]
-    vectors.questions.weight.copy_(model.encode([choice_text(schema.question), *schema.questions]))
-    overlap = schema.kind in ("score", "several") or np.any(train["shares"] < 1)
-    if overlap:
+    vectors.questions.weight.copy_(
+        questions := model.encode([choice_text(schema.question), *schema.questions])
+    )
+    independent = vectors.biases is not None
+    if independent or schema.kind == "score" or np.any(train["shares"] < 1):
         vectors.log_scale.fill_(math.log(_SCALE_FOR_OVERLAP))
     if not schema.choices:
         return
-    # Each choice's answers, the largest soft labels first and at random among equals.
-    order = np.random.default_rng(0).permutation(len(train["answers"]))
-    order = order[np.lexsort((-train["shares"][order], train["answers"][order]))]
-    starts = np.searchsorted(train["answers"][order], np.arange(len(schema.choices) + 1))
-    each = int(np.clip(_EXAMPLES_FOR_CHOICES // len(schema.choices), 1, 16))
-    choices = model.encode([choice_text(name, schema.descriptions.get(name, "")) for name in schema.choices])
-    states = {}
-    for choice, (start, end) in enumerate(itertools.pairwise(starts)):
-        rows = np.searchsorted(train["answers_starts"], order[start:end][:each], "right") - 1
-        if texts := [example.text for example in stored_examples(train, rows)]:
+    each = int(np.clip(_EXAMPLES_FOR_CHOICES // len(schema.outputs), 1, 16))
+    choices, states = questions if schema.asks_apart else model.encode(schema.choice_texts), {}
+    for choice, rows in enumerate(data.rows("train").examples_of_each(each)):
+        if texts := [example.state_text(schema) for example in stored_examples(train, rows)]:
             states[choice] = model.encode(texts)
             choices[choice] += F.normalize(states[choice].mean(dim=0), dim=0)
     choices = F.normalize(choices, dim=-1)
-    if schema.kind == "several" and states:
+    if independent and states:
         # Without a softmax to cancel it, what all texts share would switch every choice on.
         common = F.normalize(torch.cat(list(states.values())).mean(dim=0), dim=0)
         choices = F.normalize(choices - torch.outer(choices @ common, common), dim=-1)

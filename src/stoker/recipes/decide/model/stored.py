@@ -2,7 +2,7 @@
 
 import dataclasses
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from stoker.engine.public import Device
 from stoker.errors import InputError
 from stoker.kit.stored import read_setup, rebuilt, write_setup
-from stoker.nn.encoders import rebuild_encoder
+from stoker.nn.encoders import PretrainedEncoder, rebuild_encoder
 from stoker.nn.inference import prepack_weights
 from stoker.recipes.decide.data.lexicon import Lexicon
 from stoker.recipes.decide.data.schema import Schema
@@ -21,12 +21,15 @@ from stoker.recipes.decide.model.policy import Policy
 from stoker.recipes.decide.model.privacy import anonymised
 from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.recipes.decide.model.trees import Trees
+from stoker.recipes.decide.model.unseen.alignment import Alignment
+from stoker.recipes.decide.model.unseen.encodings import Encodings, Pretrained
+from stoker.recipes.decide.model.unseen.prototypes import Prototypes
 from stoker.runs.files import writing
 from stoker.runs.model_folder import ModelFolder
 from stoker.runs.tensors import HostTensors, StoredTensors
 
 _ENCODER = "encoder"
-_TREES = "trees.safetensors"
+_TREES, _MATCHERS, _PRETRAINED = "trees.safetensors", "matchers.safetensors", "pretrained.safetensors"
 
 
 @dataclass(frozen=True)
@@ -62,20 +65,22 @@ def save_setup(folder: Path, model: Decider, setup: Setup) -> None:
         model.encoder.save_setup(folder / _ENCODER)
 
 
-def save_fitted(folder: Path, task_models: Mapping[str, TaskModel]) -> None:
+def save_fitted(folder: Path, task_models: Sequence[TaskModel]) -> None:
     """The tensors that were fitted beside the network."""
-    _write_by_task(
-        folder / _TREES, {name: own.trees.arrays for name, own in task_models.items() if own.trees}
-    )
+    _write_groups(folder / _TREES, {own.task: own.trees.arrays for own in task_models if own.trees})
+    matchers = {own.task: vars(own.matcher) for own in task_models if own.matcher}
+    _write_groups(folder / _MATCHERS, matchers)
+    if matchers and (pretrained := task_models[0].encodings.pretrained):
+        _write_groups(folder / _PRETRAINED, {_ENCODER: pretrained.changed})
 
 
-def _write_by_task(file: Path, tensors: Mapping[str, Mapping[str, Tensor]]) -> None:
-    if named := {f"{task}.{name}": tensor for task, own in tensors.items() for name, tensor in own.items()}:
+def _write_groups(file: Path, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
+    if named := {f"{group}.{name}": tensor for group, own in groups.items() for name, tensor in own.items()}:
         with writing(file):
             HostTensors.of(named).write(file)
 
 
-def _read_by_task(file: Path) -> dict[str, dict[str, Tensor]]:
+def _read_groups(file: Path) -> dict[str, dict[str, Tensor]]:
     found = dict[str, dict[str, Tensor]]()
     for name, tensor in (StoredTensors([file]) if file.exists() else {}).items():
         found.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = tensor
@@ -84,12 +89,21 @@ def _read_by_task(file: Path) -> dict[str, dict[str, Tensor]]:
 
 def load_tasks(folder: ModelFolder, device: Device) -> tuple[dict[str, TaskModel], Setup]:
     model, setup = _load_network(folder, device)
-    trees = {
-        name: Trees(arrays, model.schemas[name].kind == "several")
-        for name, arrays in _read_by_task(folder.path / _TREES).items()
-    }
-    tasks = setup.tasks.items()
-    return {name: TaskModel(model, name, task.policy, device, trees.get(name)) for name, task in tasks}, setup
+    trees, matchers, first = (_read_groups(folder.path / file) for file in (_TREES, _MATCHERS, _PRETRAINED))
+    pretrained, task_models = None, {}
+    if isinstance(model.encoder, PretrainedEncoder):
+        pretrained = Pretrained(model.encoder, first.get(_ENCODER, {}))
+    for name, task in setup.tasks.items():
+        kind = task.schema.kind
+        task_models[name] = TaskModel(
+            Encodings(model, pretrained),
+            name,
+            task.policy,
+            device,
+            Trees(trees[name], kind == "several") if name in trees else None,
+            (Prototypes if kind == "one" else Alignment)(**matchers[name]) if name in matchers else None,
+        )
+    return task_models, setup
 
 
 def _load_network(folder: ModelFolder, device: Device) -> tuple[Decider, Setup]:

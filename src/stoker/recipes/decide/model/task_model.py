@@ -21,21 +21,27 @@ from stoker.recipes.decide.model.calibration import Logits
 from stoker.recipes.decide.model.network import Decider
 from stoker.recipes.decide.model.policy import Decisions, Policy
 from stoker.recipes.decide.model.trees import Trees
+from stoker.recipes.decide.model.unseen.alignment import Alignment
+from stoker.recipes.decide.model.unseen.encodings import Encodings
+from stoker.recipes.decide.model.unseen.prototypes import Prototypes
 
 ROWS_AT_ONCE = 512
-_MOST_REMEMBERED = 20_000
 _NO_LEXICON = Lexicon(np.empty(0, np.int64), np.empty(0, np.float32))
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskModel:
-    model: Decider
+    encodings: Encodings
     task: str
     policy: Policy
     device: Device
     trees: Trees | None = None
-    vectors: dict[str, Any] | None = None
-    """The embeddings of the texts that a call has met so far. Its tasks share them."""
+    matcher: Prototypes | Alignment | None = None
+    """It judges new choices or new questions, in place of the network."""
+
+    @property
+    def model(self) -> Decider:
+        return self.encodings.model
 
     @property
     def schema(self) -> Schema:
@@ -53,22 +59,39 @@ class TaskModel:
     def is_unseen_question(self, example: Example) -> bool:
         return not self.takes_any_question and not is_trained_question(example.question, self.schema)
 
+    def _can_answer(self, example: Example) -> bool:
+        if example.is_blank or example.lacks:
+            return False
+        if not self.is_unseen_question(example):
+            return True
+        reads_it = self.schema.asks_apart and isinstance(self.matcher, Alignment) and self.matcher
+        return bool(reads_it and reads_it.is_familiar(example.question, self.encodings))
+
     def decide(self, examples: Sequence[Example]) -> Decisions:
         return self.decide_from_logits(examples, self.logits(examples)[0])
 
     def decide_from_logits(self, examples: Sequence[Example], logits: Logits) -> Decisions:
-        decided = self.policy.decide(logits)
-        unanswerable = np.array([e.is_blank or bool(e.lacks) or self.is_unseen_question(e) for e in examples])
+        decided, unanswerable = self.policy.decide(logits), ~np.array([*map(self._can_answer, examples)])
         sets = decided.sets | (decided.offered & unanswerable[:, None])
         return dataclasses.replace(decided, abstain=decided.abstain | unanswerable, sets=sets)
 
-    def logits(self, examples: Sequence[Example]) -> tuple[Logits, Answers]:
-        chunks = in_chunks(examples, ROWS_AT_ONCE)
-        return self._forward(self._rows(chunk).batch(range(len(chunk))) for chunk in chunks)
-
-    def logits_of_encoded(self, rows: Rows) -> tuple[Logits, Answers]:
-        """For rows whose texts are already embedded."""
-        return self._forward(map(rows.batch, in_chunks(range(len(rows)), ROWS_AT_ONCE)))
+    def logits(self, examples: Sequence[Example], encoded: Rows | None = None) -> tuple[Logits, Answers]:
+        """`encoded` has the same rows, if their texts are already embedded."""
+        schema = self.schema
+        is_new = self.is_unseen_question if schema.asks_apart else lambda e: bool(e.new_choices(schema))
+        rows = np.flatnonzero([*map(is_new, examples)] if self.matcher or schema.asks_apart else [])
+        chunks = in_chunks((examples[row] for row in rows if self.matcher), ROWS_AT_ONCE)
+        matched = [self.matcher.predict(schema, chunk, self.encodings) for chunk in chunks if self.matcher]
+        if encoded is None:
+            batches = (self._rows(own).batch(range(len(own))) for own in in_chunks(examples, ROWS_AT_ONCE))
+        else:
+            batches = (encoded.batch(own) for own in in_chunks(range(len(encoded)), ROWS_AT_ONCE))
+        logits, answers = self._forward(batches)
+        if schema.asks_apart:
+            logits = dataclasses.replace(logits, new_question=np.isin(np.arange(len(examples)), rows))
+        if matched:
+            logits = logits.with_matched(rows, _stacked([*map(torch.from_numpy, matched)]))
+        return logits, answers
 
     def _rows(self, examples: Sequence[Example]) -> Rows:
         schema, indices = self.schema, dict[str, int]()
@@ -76,15 +99,8 @@ class TaskModel:
         if not schema.text:
             return rows
         owners = [indices.setdefault(text, len(indices)) for e in examples for text in e.texts(schema)]
-        return dataclasses.replace(rows, vectors=self._encode(list(indices)), vector_rows=np.array(owners))
-
-    def _encode(self, texts: Sequence[str]) -> Any:
-        known = {} if self.vectors is None else self.vectors
-        if len(known) > _MOST_REMEMBERED:
-            known.clear()
-        if new := [text for text in texts if text not in known]:
-            known.update(zip(new, self.model.encode(new).cpu().numpy(), strict=True))
-        return np.stack([known[text] for text in texts])
+        vectors = self.encodings.vectors(list(indices))
+        return dataclasses.replace(rows, vectors=vectors, vector_rows=np.array(owners))
 
     @torch.inference_mode()
     def _forward(self, batches: Iterable[Batch]) -> tuple[Logits, Answers]:

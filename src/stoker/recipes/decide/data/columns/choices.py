@@ -14,6 +14,8 @@ from stoker.recipes.decide.data.tasks import TaskSpec
 
 # A choice that fewer rows offer is read by the text encoder, as a new one would be.
 _LEAST_OFFERS = 5
+# Yes-or-no questions are outputs of their own if nearly all rows ask one that this many rows ask.
+_LEAST_ASKED, _NEARLY_ALL = 50, 0.95
 _MOST_COUNTED = 500_000
 
 
@@ -72,7 +74,7 @@ class ChoiceCounts:
         self._common, self._varied, self._answered = set[str](), set[str](), set[str]()
         self._offers, self._questions = Counter[str](), Counter[str]()
         self._descriptions = dict[str, str]()
-        self._closed = True
+        self._closed, self._rows = True, 0
 
     def add(self, table: Table, row: Row, example: Example) -> None:
         schema, names = self._schema, [*example.answers, *(example.taught or ())]
@@ -90,6 +92,7 @@ class ChoiceCounts:
         if len(self._answered) < 2:
             self._answered.update(names if names or schema.kind != "several" else [""])
         self._closed &= example.offered is None
+        self._rows += 1
         self._questions[question_key(example.question)] += 1
         for name, description in (example.offered or {}).items():
             self._offers[name] += 1
@@ -125,16 +128,19 @@ class ChoiceCounts:
         least = 2 if schema.text else 1  # with text, a rare question still reaches the encoder
         questions = [text for text, count in self._questions.most_common(MOST_CHOICES) if count >= least]
         descriptions = self._descriptions | schema.descriptions
+        required = schema.rows_ask and "" not in self._questions
+        recurring = sum(count for count in self._questions.values() if count >= _LEAST_ASKED)
+        plain = schema.kind == "yes-no" and bool(schema.text) and schema.none is None and schema.folds
+        apart = plain and required and recurring >= _NEARLY_ALL * self._rows
         return dataclasses.replace(
             schema,
             choices=choices,
             levels=levels,
             descriptions={name: descriptions[name] for name in choices if name in descriptions},
-            questions=sorted(set(questions) - {"", question_key(schema.question)}),
+            questions=sorted(set(questions) - {"", "" if apart else question_key(schema.question)}),
             closed=self._closed,
-            question_column="required"
-            if schema.rows_ask and "" not in self._questions
-            else schema.question_column,
+            question_column="required" if required else schema.question_column,
+            asks_apart=apart,
         )
 
 

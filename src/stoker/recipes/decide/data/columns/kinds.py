@@ -15,7 +15,7 @@ from stoker.recipes.decide.config import TaskConfig
 from stoker.recipes.decide.data.columns import leaks
 from stoker.recipes.decide.data.columns.grids import looks_like_grids
 from stoker.recipes.decide.data.columns.leaks import ANSWER_AGAIN, IDENTIFIER
-from stoker.recipes.decide.data.schema import COLUMN_KINDS, ColumnKind, Roles
+from stoker.recipes.decide.data.schema import COLUMN_KINDS, QUESTION_COLUMN, ColumnKind, Roles
 from stoker.recipes.decide.data.values import category_value, is_word
 
 ASKED = "as asked"
@@ -152,7 +152,8 @@ def _infer(sample: Sample, column: int, records: Sequence[str]) -> InferredKind:
         if not any(re.fullmatch(r"0\d+", cell) for cell in distinct):
             return InferredKind("numeric")
         return InferredKind("ignore", IDENTIFIER) if unique else InferredKind("categorical", _CODES)
-    return _text_or_categories(present, len(records) * len(present) / len(cells))
+    asked_about = sample.table.find(QUESTION_COLUMN) not in (None, column)
+    return _text_or_categories(present, len(records) * len(present) / len(cells), asked_about)
 
 
 def _are_dates(distinct: Collection[str]) -> bool:
@@ -185,12 +186,13 @@ def _are_numbers(sample: Sample, column: int, present: Sequence[str]) -> bool:
     return True
 
 
-def _text_or_categories(present: Sequence[str], records: float) -> InferredKind:
+def _text_or_categories(present: Sequence[str], records: float, asked_about: bool) -> InferredKind:
     counts = Counter(map(category_value, present))
     words = sum(len(cell.split()) for cell in counts) / len(counts)
     unspaced = sum(not cell.isascii() and len(cell) >= 8 for cell in counts) > len(counts) / 2
     # Sentences are text even where each recurs, as a passage does with each of its questions.
-    if (words >= 3 or unspaced) and len(counts) > min(20 if words >= 8 else 200, len(present) / 4):
+    most_categories = min(20 if words >= 8 or asked_about else 200, len(present) / 4)
+    if (words >= 3 or unspaced) and len(counts) > most_categories:
         return InferredKind("text")
     # As a category, a value that comes once teaches nothing.
     rare = len(counts) > 20 and sum(count == 1 for count in counts.values()) > len(present) / 5
