@@ -21,6 +21,7 @@ topic = {data = "topic.jsonl", question = "What is it about?", choices = "choice
 refund = {data = "refund.jsonl", question = "Money back?", kind = "yes-no"}
 urgency = {data = "urgency.jsonl", question = "How urgent?", levels = ["low", "middle", "high"]}
 asks = {data = "asks.jsonl", kind = "yes-no"}
+quiz = {data = "quiz.jsonl", question = "Which fits?", choices = "levels.txt"}
 words = {data = "words.jsonl", kind = "several"}
 churn = {data = "churn.jsonl", question = "Will they leave?", kind = "yes-no", numeric = ["customer.age"]}
 """
@@ -41,6 +42,11 @@ def run(tmp_path_factory):
     pairs = [(text, topic, asked) for text, topic in zip(texts, topics, strict=True) for asked in (0, 2)]
     rows = [{"text": text, "question": ASKED[asked], "label": topic == asked} for text, topic, asked in pairs]
     write_jsonl(folder / "asks.jsonl", rows)
+    offers = [{"choices": [LEVELS[t], LEVELS[t - 1]], "label": LEVELS[t]} for t in topics]
+    write_jsonl(
+        folder / "quiz.jsonl", [own | {"text": text} for own, text in zip(offers, texts, strict=True)]
+    )
+    (folder / "levels.txt").write_text("\n".join(LEVELS))
     ages = chance.sample(range(18, 200), 40)
     rows = [{"customer": {"age": age}, "plan": "ab"[age % 2], "label": age > 90} for age in ages]
     write_jsonl(folder / "churn.jsonl", rows)
@@ -96,6 +102,12 @@ def test_a_task_whose_rows_ask_gets_the_question(run, client):
     assert found == pytest.approx([line["probabilities"]["yes"] for line in lines]) and len({*found}) == 2
 
 
+def test_a_task_whose_rows_had_their_own_choices_takes_new_ones(run, client):
+    [line] = stoker.load(run).predict(["pin"], offers := {"low": None, "rain": "It pours"}, task="quiz")
+    result = client.system_one("pin", {"q": Choice(instructions="Which fits?", criteria=offers)})
+    assert result.choices["q"].probabilities == pytest.approx(line["probabilities"])
+
+
 def test_a_nested_state_gives_its_columns_or_its_text_and_steers_nothing(run, client):
     model, steering = stoker.load(run), {"task": "refund", "choices": ["x", "y"], "question": "Why?"}
     record = {"customer": {"age": 30, "name": "Ann"}, "Plan": "a"}
@@ -122,6 +134,7 @@ def test_a_nested_state_gives_its_columns_or_its_text_and_steers_nothing(run, cl
         (Choice(instructions=TOPIC.instructions, criteria={"007": None, "rain": None}), 'choice "rain"'),
         (Choice(instructions=TOPIC.instructions, criteria={"007": "A spy", "NA": None}), "about pin"),
         (Choice(instructions=TOPIC.instructions, criteria={"na": None, "NA": None}), "must differ"),
+        (Choice(instructions="Which fits?", criteria={"0": None, "rain": None}), "number of a choice"),
         (Score(instructions="How urgent?", criteria=LEVELS[::-1]), "low, middle, high"),
         (Score(instructions="How urgent?", criteria=LEVELS[:2]), "low, middle, high"),
         (Noul(instructions="Will they leave?"), "customer.age"),
@@ -138,7 +151,7 @@ def test_what_the_model_was_not_trained_for_is_refused(client, question, words):
 
 def test_an_answer_says_when_the_model_abstains(client):
     for state, abstains in ((" ", True), ("my pin", False)):
-        result = client.system_one(state, {"q": Choice(criteria=TOPIC.criteria)})
+        result = client.system_one(state, {"q": Score(criteria=LEVELS)})
         assert result.raw_http_response.json()["answers"]["q"]["abstain"] is abstains
 
 

@@ -17,6 +17,7 @@ from stoker.kit.jev import read_answer, read_request
 from stoker.kit.jev_log import Log, read_log
 from stoker.recipes.decide.config import Config
 from stoker.recipes.decide.data.tasks import read_tasks
+from stoker.recipes.decide.predict import Predictor
 from stoker.serve import stand_in
 from stoker.serve.agreement import TaskRecord
 
@@ -210,6 +211,15 @@ def test_only_what_was_logged_is_answered_and_only_the_rest_is_forwarded(run, up
         assert {alone.ask(EASY, q=question).status for question in changed.values()} == {422}
 
 
+def test_a_fault_of_the_model_costs_no_answer(run, upstream, monkeypatch, capsys):
+    monkeypatch.setattr(Predictor, "predict", lambda *_, **__: 1 / 0)
+    with standing_in(run, upstream) as client:
+        assert client.ask(EASY, q=TOPIC).json["model"] == "jev"
+        assert client("/predict", {"inputs": [EASY]}).status == 500
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 2
+
+
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 def test_too_little_evidence_forwards_everything(run, upstream, capsys):
     with serving(run, "--upstream", upstream.url, "--max-error", 0.001) as client:
         assert client.ask(EASY, **QUESTIONS).json["model"] == "jev"

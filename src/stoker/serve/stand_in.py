@@ -2,13 +2,14 @@
 
 import contextlib
 import random
+import traceback
 from typing import Any
 
 import orjson
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from stoker.errors import InputError, Say, StokerError
+from stoker.errors import InputError, Say
 from stoker.kit.jev import Answer, Probabilities, Request, read_answer, read_request
 from stoker.kit.jev_log import Log
 from stoker.serve.admission import media_type, parsed
@@ -72,8 +73,11 @@ class StandIn:
     async def _model_answers(self, request: Request) -> dict[str, Answer]:
         """To the questions that have a task whose bound still stands."""
         found = {}
-        with contextlib.suppress(StokerError):  # what the model cannot read, the upstream may
+        try:
             found = await self._local.answers(request, only_logged=True) if self._local else {}
+        except Exception as error:  # whatever stops the model, the upstream can still answer
+            if not isinstance(error, InputError):
+                self._say(traceback.format_exc())
         answers = {name: answer for name, answer in found.items() if isinstance(answer, Answer)}
         for answer in answers.values():
             self._records[answer.task].asked += 1

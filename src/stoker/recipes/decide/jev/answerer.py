@@ -93,6 +93,8 @@ class JevAnswerer:
         assert row.line is not None
         if match.is_new_wording and row.line["abstain"]:
             return self._matcher.untrained
+        if not {*match.choices.values()} <= row.line["probabilities"].keys():
+            return "The model reads one of these labels as the number of a choice. Use the choice's name."
         p = {label: row.line["probabilities"][choice] for label, choice in match.choices.items()}
         if self._tasks[match.task].schema.kind == "several":
             p = {"no": 1 - p["yes"], **p}
