@@ -172,8 +172,8 @@ def mixed(data: Path, run: Path, folder: Path, count: int = 100_000) -> Rows:
     bomb = b'{"inputs": ["' + b"a" * 2**25 + b'"]}'
     unknown = {"model": "", "state": "a", "questions": {"q": {"type": "noul", "instructions": "Rain?"}}}
     bad = [
-        *[(413, post("/predict", gzip.compress(bomb), "Content-Encoding: gzip"))],
-        *[(413, post("/v1/systemone", zstd.compress(bomb), "Content-Encoding: zstd"))],
+        (413, post("/predict", gzip.compress(bomb), "Content-Encoding: gzip")),
+        (413, post("/v1/systemone", zstd.compress(bomb), "Content-Encoding: zstd")),
         *[
             (400, post("/predict", b'{"inputs": ["a"', "Content-Encoding: gzip")),
             *(

@@ -24,8 +24,7 @@ class Settings:
     upstream: str | None = None
     """The base URL of a Jev API, which gets the questions that the model does not answer."""
     upstream_key_env: str | None = None
-    """The environment variable with the upstream's key. Without this flag or --key-env, the client's key
-    is passed on."""
+    """The environment variable with the key to send upstream. Without --key-env, by default the client's."""
     log: Path | None = None
     """Append the upstream's answers to this file, which stoker train decide reads."""
     spot_check: float = 0.02

@@ -86,7 +86,7 @@ def _spooled(path: Path, spool: IO[bytes]) -> defaultdict[str, _Asked]:
             question, answer = entry.request.questions[name], key_of(max(p, key=p.__getitem__))
             asked, choices = found[logged_name(question, entry.request.model)], logged_choices(question)
             asked.numbers.extend([spool.tell(), state_key, answer, draw, name not in entry.unsure])
-            if len(asked.numbers) == _LEAST_ROWS * len(_ROW):
+            if asked.question is None and len(asked.rows) == _LEAST_ROWS:
                 asked.question = question
             row = {_STATE: state, "label": {choices[label]: share for label, share in p.items()}}
             spool.write(json.dumps(row).encode() + b"\n")
