@@ -27,7 +27,7 @@ def banking77(data: Path, folder: Path) -> Runs:
 
 def frozen(data: Path, folder: Path) -> Runs:
     files = write(folder, tenth_held_out(data, "banking77"))
-    yield "run", [*files, "--label", "category", "--max-error", 0.02, "--coverage", 0.98, "--preset", "fast"]
+    yield "run", [*files, "--label", "category", "--max-error", 0.02, "--preset", "fast"]
 
 
 def few(name: str, data: Path, folder: Path) -> Runs:

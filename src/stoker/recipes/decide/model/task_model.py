@@ -80,7 +80,7 @@ class TaskModel:
         schema = self.schema
         is_new = self.is_unseen_question if schema.asks_apart else lambda e: bool(e.new_choices(schema))
         rows = np.flatnonzero([*map(is_new, examples)] if self.matcher or schema.asks_apart else [])
-        chunks = in_chunks((examples[row] for row in rows if self.matcher), ROWS_AT_ONCE)
+        chunks = in_chunks((examples[row] for row in rows.tolist()), ROWS_AT_ONCE)
         matched = [self.matcher.predict(schema, chunk, self.encodings) for chunk in chunks if self.matcher]
         if encoded is None:
             batches = (self._rows(own).batch(range(len(own))) for own in in_chunks(examples, ROWS_AT_ONCE))
