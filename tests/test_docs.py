@@ -26,7 +26,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 GROUPS = [
     ["README", "own-model", "transformers", "training", "learning-rate", "shards", "moving"],
     ["decide", "decide-tasks", "tag", "distill", "watching", "debugging", "shipping", "serve", "jev"],
-    ["forecast"],
+    ["forecast", "backtest"],
     ["music"],
 ]
 # In place of a budget, and of what would be downloaded.

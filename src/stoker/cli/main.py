@@ -19,6 +19,11 @@ _COMMANDS = {
     "resume": ("train", "RUN", "go on with a run that was stopped"),
     "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
     "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
+    "backtest": (
+        "backtest",
+        "RUN DATA --since DATE",
+        "refit a forecast model as it walks forward, and test it",
+    ),
     "generate": ("use", "RUN --out FILE.mid", "write a new song with a music model"),
     "serve": ("serve", "RUN [--port 8000]", "answer HTTP requests, or stand in for a hosted Jev API"),
     "status": ("status", "RUN...", "show runs' status and metrics, and how they differ"),
@@ -65,7 +70,7 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 def run(arguments: list[str]) -> int:
     """Carry out a command line, and return its exit code."""
-    training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] == "train"
+    training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] in ("train", "backtest")
     with warnings.catch_warnings(), counting_from_now():
         warnings.simplefilter("always", StokerWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")

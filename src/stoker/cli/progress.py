@@ -116,7 +116,10 @@ class Progress:
         seconds_left = (now - self._started) / max(1, step - self._first_step) * (self._steps - step)
         left = f"{format_seconds(seconds_left)} left"
         if 1 < len(self._of_task) <= _TASKS_SHOWN_APART:
-            lines = [f"{task}: {'  '.join(own.lines())}" for task, own in sorted(self._of_task.items())]
+            lines = [
+                f"{task}: " * bool(task) + "  ".join(own.lines())
+                for task, own in sorted(self._of_task.items())
+            ]
         else:
             lines = self._of_all.lines()
         if last is not None:

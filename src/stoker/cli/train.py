@@ -97,7 +97,7 @@ def train(arguments: list[str]) -> None:
         frozen=True,
     )
     parsed = tyro.cli(command, args=rest, prog=f"stoker train {recipe}", description=_Train.__doc__)
-    _launch(recipe, parsed.settings, parsed.data, parsed.out, parsed.runtime, parsed.extend)
+    launch(recipe, parsed.settings, parsed.data, parsed.out, parsed.runtime, parsed.extend)
 
 
 def _defaults(spec: RecipeSpec[TrainConfig, Any], arguments: list[str]) -> tuple[TrainConfig, Runtime]:
@@ -162,7 +162,7 @@ def demo(arguments: list[str]) -> None:
         data, values, example = spec.demo.write(folder)
     settings = spec.config(**values)
     out = parsed.out or Path("runs", f"demo-{parsed.recipe}")
-    _launch(parsed.recipe, settings, data, out, parsed.runtime, extend=False)
+    launch(parsed.recipe, settings, data, out, parsed.runtime, extend=False)
     _say(
         f"Try it: stoker {spec.demo.then.format(run=shlex.quote(shown(out)), file=shlex.quote(str(example)))}"
     )
@@ -177,9 +177,7 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
-def _launch(
-    recipe: str, settings: TrainConfig, data: Path, out: Path, runtime: Runtime, extend: bool
-) -> None:
+def launch(recipe: str, settings: TrainConfig, data: Path, out: Path, runtime: Runtime, extend: bool) -> None:
     for name, path in {"data": data, **settings.paths()}.items():
         if is_url(path) and (name == "init" or find_recipe(recipe).reads_urls):
             Bucket(path)
@@ -212,8 +210,8 @@ def _train_in(
         "runtime": dataclasses.asdict(runtime),
     }
     recorded = json.loads(to_json(command))
-    launch = Launch(recipe, data, folder, runtime, extend, recorded, Progress(), _say, start_time())
-    return find_recipe(recipe).train(settings, launch).summary
+    start = Launch(recipe, data, folder, runtime, extend, recorded, Progress(), _say, start_time())
+    return find_recipe(recipe).train(settings, start).summary
 
 
 def _show(summary: dict[str, Any], out: Path, folder: Path) -> None:

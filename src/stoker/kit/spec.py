@@ -64,6 +64,13 @@ class Service:
 
 
 @dataclass(frozen=True)
+class Backtest(Generic[Config, Options]):
+    options: type[Options]
+    settings: "Callable[[ModelFolder, Options], Config]"
+    """`settings(model, options)` gives those with which the recipe's `train` runs the backtest."""
+
+
+@dataclass(frozen=True)
 class Demo:
     about: str
     write: Callable[[Path], tuple[Path, dict[str, Any], Path]]
@@ -86,6 +93,7 @@ class RecipeSpec(Generic[Config, Model]):
     evaluate: Evaluate[Model, Any] | None = None
     generate: Generate[Model, Any] | None = None
     serve: Callable[[Model], Service] | None = None
+    backtest: Backtest[Config, Any] | None = None
     demo: Demo | None = None
     reads_urls: bool = False
     """Whether its data may lie in a bucket. `Path` folds a URL's two slashes, which `Bucket` accepts."""

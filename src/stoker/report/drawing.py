@@ -42,7 +42,7 @@ class Axis:
         fraction = ((math.log10(value) if self.log else value) - self.low) / (self.high - self.low)
         return round(self.start + fraction * (self.end - self.start), 1)
 
-    def ticks(self) -> list[tuple[float | None, str]]:
+    def ticks(self, plain: bool = False) -> list[tuple[float | None, str]]:
         if self.log and self.high - self.low > 1:
             every = math.ceil((self.high - self.low) / 6)
             factors = (1, 3) if self.high - self.low < 3 else (1,)
@@ -51,7 +51,7 @@ class Axis:
             values = [value for value in every_value if value and self.low <= math.log10(value) <= self.high]
         else:
             values = _linear_ticks(*((10**self.low, 10**self.high) if self.log else (self.low, self.high)))
-        return [(self.at(value), _tick_label(value)) for value in values]
+        return [(self.at(value), f"{value:.10g}" if plain else _tick_label(value)) for value in values]
 
 
 def _linear_ticks(low: float, high: float) -> list[float]:

@@ -49,6 +49,8 @@ class Chart:
     log_x: bool = False
     log_y: bool = False
     wide: bool = False
+    plain_x: bool = False
+    """Label x with all digits, as for years, and not as in 2k."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stoker.errors import InputError
-from stoker.recipes.forecast.config import Format
+from stoker.recipes.forecast.config import Format, Setup
 from stoker.recipes.forecast.data import portable, reading
 from stoker.recipes.forecast.data.panel import without_jumps, without_stale
 from stoker.recipes.forecast.data.prepare import History
@@ -364,20 +364,77 @@ def test_the_halving_of_a_share_too_cheap_to_split_is_a_crash_unless_prices_were
     ],
 )
 def test_an_exports_inputs_refuse_what_predict_would_not_answer_alike(tmp_path, prices, cause):
-    (tmp_path / "model.json").write_text(json.dumps({"horizon": 2, "market": False}))
+    (tmp_path / "model.json").write_text(json.dumps({"horizon": 2, "market": False, "skewed": True}))
     with pytest.raises(ValueError, match=cause):
         portable.build(prices, tmp_path)
 
 
-@pytest.mark.parametrize(("horizon", "market"), [(2, False), (45, True)])
-def test_an_exports_inputs_are_those_of_training(tmp_path, horizon, market):
+@pytest.mark.parametrize(
+    ("horizon", "market", "skewed"), [(2, False, True), (45, True, True), (3, True, False)]
+)
+def test_an_exports_inputs_are_those_of_training(tmp_path, horizon, market, skewed):
     prices = 50 * np.exp(np.random.default_rng(0).standard_t(3, (300, 6)).cumsum(0) / 100)
     prices[250, 0] = np.nan
-    (tmp_path / "model.json").write_text(json.dumps({"horizon": horizon, "market": market}))
-    history = History(reading.Reader(Format(), print).read_frame(prices), horizon, market)
+    setup = Setup(horizon, 16, 1, "gaussian", market, None, Format(), skewed=skewed)
+    (tmp_path / "model.json").write_text(json.dumps(vars(setup), default=str))
+    history = History(reading.Reader(Format(), print).read_frame(prices), setup)
     inputs, unit, _ = history.windows(torch.full([6], 299), torch.arange(6))
     for found, expected in zip(portable.build(prices, tmp_path).values(), (*inputs, unit[:, 0]), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def folder_of_bars(bars, path):
+    path.mkdir()
+    for asset in PRICES:
+        bars.xs(asset, axis=1, level="Ticker").to_csv(path / f"{asset}.csv")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        pd.DataFrame.to_csv,
+        lambda bars, path: bars.stack().reset_index()[::-1].sort_values("Ticker").to_csv(path, index=False),
+        lambda bars, path: bars.set_axis([f"{asset}_{field}" for field, asset in bars], axis=1).to_csv(path),
+        folder_of_bars,
+    ],
+)
+def test_bars_and_covariates_reach_their_assets_in_any_layout_and_a_bad_bar_is_left_out(tmp_path, write):
+    fields = {
+        "Open": PRICES - 1,
+        "High": PRICES + 2,
+        "Low": PRICES - 2,
+        "Close": PRICES,
+        "Adj Close": PRICES / 2,
+    }
+    bars = pd.concat(
+        fields | {"Volume": (1000 * PRICES).round(), "Mood": RETURNS}, axis=1, names=["Price", "Ticker"]
+    )
+    bars = bars.astype(object)
+    bars.loc[DATES[7], ("High", "AAPL")], bars.loc[DATES[9], ("Low", "LOW")] = "halted", 1e6
+    write(bars, tmp_path / "a.csv")
+    panel, _ = reading.Reader(Format(), print, covariates=["mood"]).read([tmp_path / "a.csv"])
+    width, body = np.log((PRICES + 2) / (PRICES - 2)), np.log(PRICES / (PRICES - 1))
+    garman_klass = 100 * np.sqrt(width**2 / 2 - (2 * np.log(2) - 1) * body**2)
+    garman_klass.iloc[7, 0] = garman_klass.iloc[9, 1] = np.nan
+    assert panel.assets == ["AAPL", "LOW"]
+    np.testing.assert_allclose(
+        panel.extras, np.dstack([garman_klass, np.log((1000 * PRICES).round()), RETURNS])
+    )
+
+
+def test_a_shared_covariate_is_no_asset_and_has_to_hold_numbers(tmp_path):
+    def read_with(frame, name):
+        frame.to_csv(tmp_path / "a.csv")
+        return reading.Reader(Format(), print, covariates=[name]).read([tmp_path / "a.csv"])[0]
+
+    rates = np.arange(40.0) - 5
+    panel = read_with(PRICES.assign(Rate=rates), "rate")
+    assert panel.assets == ["AAPL", "LOW"] and np.isnan(panel.extras[..., :2]).all()
+    assert (panel.extras[..., 2] == rates[:, None]).all()
+    with pytest.raises(InputError, match=r'no column for the covariate "rat".*Rate'):
+        read_with(PRICES.assign(Rate=rates), "rat")
+    with pytest.raises(InputError, match=r"line 41.*soon"):
+        read_with(PRICES.assign(Rate=[*rates[1:], "soon"]), "rate")
 
 
 def test_a_row_of_units_under_the_header_names_no_asset(tmp_path):

@@ -5,6 +5,7 @@ import signal
 import numpy as np
 import pandas as pd
 import pytest
+from arch.univariate import SkewStudent
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -15,7 +16,7 @@ from support.processes import Process
 from support.toy import assert_identical, checkpoints, events, summary
 
 import stoker
-from stoker.recipes.forecast.config import Config, Format
+from stoker.recipes.forecast.config import Config, Format, Setup
 from stoker.recipes.forecast.data.prepare import History, split_origins, split_rows
 from stoker.recipes.forecast.data.reading import Reader
 from stoker.recipes.forecast.data.seen import Seen
@@ -58,6 +59,18 @@ def run(data):
     return data.parent / "run"
 
 
+def pinball_of(lines, returns):
+    quantiles = pd.DataFrame([*lines.quantiles])
+    return np.mean([mean_pinball_loss(returns, quantiles[level], alpha=float(level)) for level in quantiles])
+
+
+def nll_of(lines, returns):
+    """By arch, as the manual says."""
+    variances = lines.scale**2 * lines.nu / (lines.nu - 2)
+    rows = zip(lines.nu, lines["skew"], returns - lines.mu, variances, strict=True)
+    return -np.mean([SkewStudent().loglikelihood(row[:2], *np.array(row[2:])[:, None]) for row in rows])
+
+
 def test_the_saved_model_scores_as_the_summary_says_and_its_lines_give_those_scores(data, run, tmp_path):
     found = summary(run)
     steps = 100 * np.log(PRICES).diff().to_numpy()
@@ -71,9 +84,9 @@ def test_the_saved_model_scores_as_the_summary_says_and_its_lines_give_those_sco
     lines = lines[: 78 * 6 * 3]
     rows = PRICES.index.get_indexer(pd.to_datetime(lines.origin)) + lines.step
     returns = steps[rows, PRICES.columns.get_indexer(lines.asset)]
-    forecast = stats.t(lines.nu, lines.mu, lines.scale)
-    assert -forecast.logpdf(returns).mean() == pytest.approx(found["metrics"]["nll"], abs=1e-5)
-    np.testing.assert_allclose([-line["0.01"] for line in lines["var"]], forecast.ppf(0.01), rtol=1e-4)
+    assert nll_of(lines, returns) == pytest.approx(found["metrics"]["nll"], abs=1e-5)
+    assert -stats.t(lines.nu, lines.mu, lines.scale).logpdf(returns).mean() < found["metrics"]["nll"] + 0.01
+    assert pinball_of(lines, returns) == pytest.approx(found["metrics"]["pinball"], rel=1e-5)
 
 
 def test_the_logged_nll_and_pinball_are_those_of_the_forecasts(run):
@@ -81,13 +94,9 @@ def test_the_logged_nll_and_pinball_are_those_of_the_forecasts(run):
     found = model.predict(PRICES[:817], since=PRICES.index[699], head="quantile", samples=200)
     lines, logged = pd.DataFrame(found), summary(run)["stages"][0]["metrics"]
     rows = PRICES.index.get_indexer(pd.to_datetime(lines.origin)) + lines.step
-    returns, quantiles = (
-        steps[rows, PRICES.columns.get_indexer(lines.asset)],
-        pd.DataFrame([*lines.quantiles]),
-    )
-    pinball = [mean_pinball_loss(returns, quantiles[level], alpha=float(level)) for level in quantiles]
-    nll = -stats.t(lines.nu, lines.mu, lines.scale).logpdf(returns).mean()
-    assert (logged["nll"], logged["pinball"]) == pytest.approx((nll, np.mean(pinball)), rel=1e-4)
+    returns = steps[rows, PRICES.columns.get_indexer(lines.asset)]
+    expected = nll_of(lines, returns), pinball_of(lines, returns)
+    assert (logged["nll"], logged["pinball"]) == pytest.approx(expected, rel=1e-4)
     first, *_, last = events(run, "train")
     assert [*first["terms"]] == ["nll", "pinball", "volatility_loss"]
     assert last["loss"] == pytest.approx(
@@ -109,7 +118,10 @@ def test_paused_in_one_stage_and_killed_in_the_other_the_recipe_gives_an_identic
 def test_no_target_crosses_a_split(data):
     panel, _ = Reader(Format(), print).read([data])
     config = Config(horizon=3, val_from=VAL_FROM, test_from=TEST_FROM)
-    found = split_origins(History(panel, 3), split_rows(panel, config, {}, Seen()))
+    found = split_origins(
+        History(panel, Setup(3, 16, 1, "student-t", True, None, Format())),
+        split_rows(panel, config, {}, Seen()),
+    )
     targets = {name: (rows[0] + 1, rows[-1] + 3) for name, rows in found.items()}
     assert targets == {"train": (21, 699), "val": (700, 819), "test": (820, 899)}
 

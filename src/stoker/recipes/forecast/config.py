@@ -2,7 +2,9 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import tyro
 
 from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
@@ -11,6 +13,7 @@ from stoker.kit.config import Reading, TrainConfig, named_numbers
 LONGEST_HORIZON = 64
 MOST_SAMPLES = 1_000_000
 LARGEST_WEIGHT = 1e15
+RAREST_LEVEL, MOST_LEVELS, MOST_PORTFOLIOS = 0.001, 99, 100
 Head = Literal["student-t", "quantile"]
 
 
@@ -46,6 +49,95 @@ class Using(Prices, Reading):
     new_format: bool = False
     """Read the file without the flags of training, such as --column and --returns."""
 
+    def kept_flags(self, setup: "Setup") -> dict[str, Any]:
+        """The flags of training that still apply."""
+        kept = {
+            name: value for name, value in vars(setup.format).items() if value and getattr(self, name) is None
+        }
+        return {} if self.new_format else kept
+
+    def format_for(self, setup: "Setup") -> tuple[Format, str | None]:
+        """How to read a file for that model, and its sheet."""
+        sheet = self.sheet or (None if self.new_format else setup.sheet)
+        return dataclasses.replace(self.only_format(), **self.kept_flags(setup)), sheet
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All of a model but its tensors."""
+
+    horizon: int
+    width: int
+    layers: int
+    copula: str
+    market: bool
+    """Whether it was trained on enough assets to use market features."""
+    seen_until: str | None
+    """The last date of training and validation."""
+    format: Format
+    """How its data was read."""
+    sheet: str | None = None
+    step_seconds: int | None = None
+    """The usual time from row to row in its data, if that is known."""
+    skewed: bool = False
+    """False for a model of earlier versions: symmetric, uncalibrated, blind to bars and to small markets."""
+    covariates: tuple[str, ...] = ()
+    quantiles: tuple[float, ...] = ()
+    """The levels that it gives unless asked for others. Empty for the usual ones."""
+
+
+def given_weights(weights: tuple[str, ...]) -> dict[str, float] | None:
+    """None for equal ones."""
+    if weights in (("equal",), ("available",)):
+        return None
+    found = named_numbers("--weights", weights, "ASSET=WEIGHT, each asset once; or pass equal")
+    if found and not 1 / LARGEST_WEIGHT <= max(map(abs, found.values())) <= LARGEST_WEIGHT:
+        raise InputError(
+            f"--weights: the largest size must be from {1 / LARGEST_WEIGHT:g} to {LARGEST_WEIGHT:g}."
+        )
+    return found
+
+
+def _require_levels(levels: tuple[float, ...]) -> None:
+    if len(levels) > MOST_LEVELS:
+        raise InputError(f"--quantiles takes at most {MOST_LEVELS} levels, not {len(levels)}.")
+    for level in levels:
+        require_within("Each of --quantiles", level, RAREST_LEVEL, 1 - RAREST_LEVEL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Walk:
+    since: str
+    """The first date, or row number, whose return is forecast. The model must not have seen it."""
+    refit_every: int = 250
+    """The rows from one refit to the next. The first is just before --since."""
+    refit_epochs: float | None = None
+    """The passes of each refit over the recent rows. By default 2, or 2 every 250 rows if that is fewer."""
+    weights: tuple[str, ...] = ("available",)
+    """The portfolio to test: equal, available, or weights as in AAPL=0.6 MSFT=0.4."""
+    portfolios: int = 0
+    """Also test this many random long-short portfolios."""
+
+    def __post_init__(self) -> None:
+        require_count("refit_every", self.refit_every)
+        require_within("refit_epochs", 1 if self.refit_epochs is None else self.refit_epochs, 1e-3, 100)
+        require_count("portfolios", self.portfolios, least=0, most=MOST_PORTFOLIOS)
+        given_weights(self.weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WalkOfModel(Walk):
+    model: str
+    """The checksum of its weights, so that another model does not resume this one's backtest."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backtesting(Using, Walk):
+    seed: int = 0
+    """Seeds the refits and the random portfolios."""
+    new_data: bool = False
+    """The model saw other assets, so its dates do not count as seen."""
+
 
 @dataclass(frozen=True)
 class Config(Prices, TrainConfig):
@@ -56,7 +148,13 @@ class Config(Prices, TrainConfig):
     test_from: str | None = None
     """The first date of the test, which is evaluated once when the run finishes."""
     copula: Literal["student-t", "gaussian"] = "student-t"
-    """The copula that joins the returns. Only student-t has tail dependence."""
+    """The copula that joins the returns. Only student-t has tail dependence and is asymmetric."""
+    covariates: tuple[str, ...] = ()
+    """Further columns of numbers to forecast from, each known by the close of its row."""
+    quantiles: tuple[float, ...] = ()
+    """The levels that the model gives unless asked for others, such as 0.005 0.01 0.5."""
+    freeze_marginals: bool = False
+    """Keep the marginals of --init as they are, and train only a new copula."""
     volatility_weight: float = 0.1
     """The weight of the auxiliary loss on the realised volatility over the horizon."""
     width: int = 32
@@ -67,6 +165,8 @@ class Config(Prices, TrainConfig):
     """The peak learning rate. With auto, short trials choose it."""
     batch_size: int | None = None
     """Windows per step of the marginals. By default 512."""
+    backtest: tyro.conf.Suppress[WalkOfModel | None] = None
+    """Set by `stoker backtest`, whose run refits the model of `init`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,6 +177,9 @@ class Config(Prices, TrainConfig):
             raise InputError(f"--width must be a multiple of 16, not {self.width}.")
         require_lr("lr", self.lr)
         require_within("volatility_weight", self.volatility_weight, 0)
+        _require_levels(self.quantiles)
+        if self.freeze_marginals and self.init is None:
+            raise InputError("--freeze-marginals needs --init RUN, the model whose marginals to keep.")
         if (self.val and self.val_from) or (self.test and self.test_from):
             name = "val" if self.val and self.val_from else "test"
             raise InputError(f"Give either --{name} or --{name}-from, not both.")
@@ -98,6 +201,10 @@ class Predicting(Using):
     """Read no row after this date."""
     head: Head = "student-t"
     """Which head gives the quantiles and the value at risk of single steps."""
+    quantiles: tuple[float, ...] = ()
+    """The levels, such as 0.005 0.01 0.5. Those below 0.5 also get a value at risk and a shortfall."""
+    uncalibrated: bool = False
+    """Give the model's own figures, without the correction from its past breaches."""
     weights: tuple[str, ...] = ()
     """Forecast a portfolio instead of its assets: equal, available, or weights as in AAPL=0.6 MSFT=0.4."""
     paths: int | None = None
@@ -116,15 +223,8 @@ class Predicting(Using):
             raise InputError("Paths and portfolios come from the Student-t head. Leave out --head.")
         if self.weights and self.paths:
             raise InputError("Give either --weights or --paths, not both.")
+        _require_levels(self.quantiles)
         self.given_weights()
 
     def given_weights(self) -> dict[str, float] | None:
-        """None for equal ones."""
-        if self.weights in (("equal",), ("available",)):
-            return None
-        weights = named_numbers("--weights", self.weights, "ASSET=WEIGHT, each asset once; or pass equal")
-        if weights and not 1 / LARGEST_WEIGHT <= max(map(abs, weights.values())) <= LARGEST_WEIGHT:
-            raise InputError(
-                f"--weights: the largest size must be from {1 / LARGEST_WEIGHT:g} to {LARGEST_WEIGHT:g}."
-            )
-        return weights
+        return given_weights(self.weights)

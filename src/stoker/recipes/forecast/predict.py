@@ -5,53 +5,34 @@ import io
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stoker.errors import InputError, Say, listing, suggest, warn
-from stoker.inputs.names import folded
 from stoker.inputs.tables import cell_text
 from stoker.kit.outputs import Line, written
 from stoker.kit.stored import predicting_on, read_setup, rebuilt
 from stoker.kit.summary import Summary
-from stoker.recipes.forecast.config import Evaluating, Format, Predicting, Using
+from stoker.recipes.forecast.config import Evaluating, Predicting, Setup, Using
+from stoker.recipes.forecast.data.conformal import LEVELS, MEMORY
 from stoker.recipes.forecast.data.features import LEAST_HISTORY, Floats
 from stoker.recipes.forecast.data.panel import Panel, without_jumps, without_stale
 from stoker.recipes.forecast.data.prepare import History, Rows
-from stoker.recipes.forecast.data.prices.times import in_words
 from stoker.recipes.forecast.data.reading import Reader
 from stoker.recipes.forecast.data.seen import Seen
 from stoker.recipes.forecast.evaluation import assessment, pictures
-from stoker.recipes.forecast.model import output_lines
+from stoker.recipes.forecast.model.calibration import Record
 from stoker.recipes.forecast.model.forecasts import forecasts_at
 from stoker.recipes.forecast.model.network import Forecaster
+from stoker.recipes.forecast.model.output_lines import Origin
+from stoker.recipes.forecast.model.portfolios import Portfolio
 from stoker.runs.model_folder import ModelFolder
 
 _CHARTS = (".png", ".svg", ".pdf")
 _MOST_DRAWN = 200_000_000
 _WINDOWS_A_PASS = 2048
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All of a model but its tensors."""
-
-    horizon: int
-    width: int
-    layers: int
-    copula: str
-    market: bool
-    """Whether it was trained on enough assets to use market features."""
-    seen_until: str | None
-    """The last date of training and validation."""
-    format: Format
-    """How its data was read."""
-    sheet: str | None = None
-    step_seconds: int | None = None
-    """The usual time from row to row in its data, if that is known."""
 
 
 class Predictor:
@@ -75,6 +56,8 @@ class Predictor:
             options["weights"] = tuple(f"{asset}={weight}" for asset, weight in weights.items())
         elif isinstance(weights, str):
             options["weights"] = (weights,)
+        if (levels := options.pop("quantiles", None)) is not None:
+            options["quantiles"] = tuple(np.ravel(levels).tolist())
         options |= {
             name: cell_text(options[name]) for name in ("since", "until") if options.get(name) is not None
         }
@@ -82,12 +65,8 @@ class Predictor:
 
     def _read(self, prices: Any, options: Using, say: Say) -> Panel:
         """Read prices with the flags of training, except where `options` overrides them."""
-        setup, given = self._setup, {k: v for k, v in vars(options.only_format()).items() if v is not None}
-        kept = {
-            k: v for k, v in vars(setup.format).items() if v and k not in given and not options.new_format
-        }
-        sheet = options.sheet or (None if options.new_format else setup.sheet)
-        reader = Reader(Format(**kept, **given), say, options.encoding, sheet)
+        kept, (form, sheet) = options.kept_flags(self._setup), options.format_for(self._setup)
+        reader = Reader(form, say, options.encoding, sheet, covariates=self._setup.covariates)
         try:
             on_disk = isinstance(prices, str | os.PathLike)
             panel = reader.read([Path(prices)])[0] if on_disk else reader.read_frame(prices)
@@ -100,18 +79,13 @@ class Predictor:
             raise InputError(
                 f"{fault} It was read as in training, with {flags}; --new-format drops that."
             ) from None
-        own, trained = panel.step_seconds, setup.step_seconds
-        if own and trained and max(own, trained) > 1.4 * min(own, trained):
-            raise InputError(
-                f"{panel.name} has a row every {in_words(own)}, and the model was trained on one every "
-                f"{in_words(trained)}. Give it such prices, or train a model on these."
-            )
+        panel.require_step(self._setup.step_seconds)
         return panel
 
     def _history(self, panel: Panel, options: Using, first: int, say: Say) -> History:
         """For forecasts from the row `first` on."""
         panel = without_jumps(without_stale(panel, say), options.jumps, first, say)
-        return History(panel, self._setup.horizon, self._setup.market)
+        return History(panel, self._setup)
 
     def _lines(self, prices: Any, options: Predicting, say: Say) -> Iterator[Line]:
         panel = self._read(prices, options, say)
@@ -122,23 +96,37 @@ class Predictor:
         if first == len(panel.times):
             raise InputError(f"{panel.name} ends at {panel.label(-1)}, before --since {options.since}.")
         history = self._history(panel, options, first, say)
-        origins = _origins(history, first, options, say)
-        held = _weights(history, origins, options)
+        origins, weights = _origins(history, first, options, say), None
+        if options.weights:
+            history, _, weights = Portfolio.of(history, self._setup, options.weights)
+            _require_forecasts(history, origins, weights, options)
         if len(panel.assets) * history.horizon * (options.paths or 0) > _MOST_DRAWN:
             raise InputError(f"That is over {_MOST_DRAWN:,} values an origin. Ask for fewer paths.")
+        options = dataclasses.replace(options, quantiles=options.quantiles or self._setup.quantiles)
+        for start in range(0, len(origins), MEMORY):  # in parts, to bound the memory of calibration
+            yield from self._lines_at(history, origins[start : start + MEMORY], weights, options)
+
+    def _lines_at(
+        self, history: History, origins: Rows, weights: Floats | None, options: Predicting
+    ) -> Iterator[Line]:
+        panel, stretches = history.panel, None
+        if self._model.skewed and not options.uncalibrated:
+            record = Record.of(self._model, history, origins)
+            stretches = record.of_portfolio(weights)[1] if options.weights else record.of_assets()
         size = max(1, _WINDOWS_A_PASS // len(panel.assets))
-        for chunk in np.split(origins, range(size, len(origins), size)):
-            forecasts = forecasts_at(self._model, history, chunk)
+        for start in range(0, len(origins), size):
+            forecasts = forecasts_at(self._model, history, origins[start : start + size])
             for at, ready in enumerate(forecasts.ready):
-                assets = [panel.assets[column] for column in np.flatnonzero(ready)]
-                if options.paths:
-                    found = output_lines.of_paths(forecasts, at, assets, options.paths, options.seed)
-                elif options.weights:
-                    weights = ready / ready.sum() if held is None else held
-                    found = output_lines.of_portfolio(forecasts, at, weights[ready], options)
+                own = Origin(forecasts, at, options, self._model.skewed)
+                stretch = None if stretches is None else stretches[start + at]
+                if options.weights:
+                    held = ready / ready.sum() if weights is None else weights
+                    found = own.of_portfolio(held[ready], stretch)
                 else:
-                    found = output_lines.of_assets(forecasts, at, assets, options)
-                origin = {"origin": panel.label(chunk[at])}
+                    assets = [panel.assets[column] for column in np.flatnonzero(ready)]
+                    of_assets = own.of_paths if options.paths else own.of_assets
+                    found = of_assets(assets, None if stretch is None else stretch[ready])
+                origin = {"origin": panel.label(origins[start + at])}
                 yield from (origin | line for line in found)
 
 
@@ -153,24 +141,9 @@ def _origins(history: History, first: int, options: Predicting, say: Say) -> Row
     return origins
 
 
-def _weights(history: History, origins: Rows, options: Predicting) -> Floats | None:
-    """One weight for each asset; None for equal weights over those that have a forecast."""
-    panel = history.panel
-    if options.weights in ((), ("available",)):
-        return None
-    given = options.given_weights()
-    weights = np.full(len(panel.assets), 0 if given else 1 / len(panel.assets), float)
-    columns, taken = {folded(asset): column for column, asset in enumerate(panel.assets)}, set[int]()
-    for asset, weight in (given or {}).items():
-        if (column := columns.get(folded(asset))) is None:
-            raise InputError(
-                f'--weights: {panel.name} has no asset "{asset}". {suggest(asset, panel.assets)}'
-            )
-        if column in taken:
-            raise InputError(f"--weights: {panel.assets[column]} is given twice.")
-        weights[column] = weight
-        taken.add(column)
-    if (lacking := ~history.ready[origins] & (weights != 0)).any():
+def _require_forecasts(history: History, origins: Rows, weights: Floats | None, options: Predicting) -> None:
+    panel, given = history.panel, options.given_weights()
+    if weights is not None and (lacking := ~history.ready[origins] & (weights != 0)).any():
         last = np.flatnonzero(lacking.any(axis=1))[-1]
         assets = listing(panel.assets[column] for column in np.flatnonzero(lacking[last]))
         whole = np.flatnonzero(history.ready[:, weights != 0].all(axis=1))
@@ -183,12 +156,11 @@ def _weights(history: History, origins: Rows, options: Predicting) -> Floats | N
             f"--weights: there is no forecast of {assets} at {panel.label(origins[last])}, for want of a "
             f"price or of history. Fill in the prices, or {', or '.join(ways)}."
         )
-    return weights
 
 
 def load_model(folder: ModelFolder) -> tuple[Forecaster, Setup]:
     setup = read_setup(folder, Setup)
-    return rebuilt(folder, lambda: Forecaster(setup.horizon, setup.width, setup.layers, setup.copula)), setup
+    return rebuilt(folder, lambda: Forecaster(setup)), setup
 
 
 def load(folder: ModelFolder, device: str) -> Predictor:
@@ -200,18 +172,17 @@ def predict_file(
     predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Say
 ) -> Iterator[str | bytes]:
     """The output's lines, or its bytes, by origin, asset and step."""
-    found = predictor._lines(path, options, say)
     if out is not None and out.suffix.lower() in _CHARTS:
-        if options.since or options.paths:
+        if options.since or options.paths or options.quantiles:
             raise InputError(
-                "A fan chart shows the distributions at the last row. Leave out --since and --paths."
+                "A fan chart has fixed levels, at the last row. Leave out --since, --paths and --quantiles."
             )
-        drawn = list(found)
+        drawn = list(predictor._lines(path, dataclasses.replace(options, quantiles=LEVELS), say))
         if len(drawn) > pictures.MOST_FANS * predictor._setup.horizon:
             say(f"The chart shows the first {pictures.MOST_FANS} assets")
         pictures.fans(drawn).savefig(image := io.BytesIO(), format=out.suffix.lower()[1:])
         return iter([image.getvalue()])
-    return written(found, out)
+    return written(predictor._lines(path, options, say), out)
 
 
 def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> Summary:

@@ -27,6 +27,10 @@ class Options(Prices):
     """Read no row after this date."""
     head: Head = "student-t"
     """Which head gives the quantiles and the value at risk of single steps."""
+    quantiles: tuple[float, ...] = ()
+    """The levels. Those below 0.5 also get a value at risk and a shortfall."""
+    uncalibrated: bool = False
+    """Give the model's own figures, without the correction from its past breaches."""
     weights: dict[str, float] | Literal["equal", "available"] | None = None
     """Forecast a portfolio instead of its assets."""
     paths: int | None = None

@@ -4,6 +4,7 @@ All of it is a ratio of volatilities or a standardised return, so that assets of
 An ONNX export holds a copy of this file, so it imports nothing of Stoker's.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ Indices = NDArray[np.int64]
 LEAST_HISTORY = 20
 """The price changes that an asset needs before it gets a forecast."""
 LEAST_MARKET = 5
-"""The fewest assets from which market features are computed."""
+"""The fewest assets on which a model learns to use market features."""
 OWN_FEATURES, MARKET_FEATURES = 18, 21
 SEASONS, SEASONS_AHEAD = 4, 40
 WINDOW = 64
@@ -39,7 +40,8 @@ class Features:
     """[row + SEASONS_AHEAD, asset, 2, season]: unusually large moves whole quarters earlier, in the returns
     and in their residuals from the market. Here row t depends only on rows up to t - SEASONS_AHEAD."""
     state: Floats
-    """[row, asset, feature]: the asset's own features, then those that need a market."""
+    """[row, asset, feature]: the asset's own features, then those that need a market. The last is the weight,
+    from 0 to 1, that the market has in them."""
     past: Floats
     """[WINDOW + row, asset]: the returns, left-padded with NaN."""
 
@@ -57,32 +59,38 @@ def before(values: Floats) -> Floats:
     return np.concatenate([np.full_like(values[:1], np.nan), values[:-1]])
 
 
-def describe(returns: Floats) -> Features:
-    """From [row, asset] percent log returns, with NaN for those that are missing."""
+def describe(returns: Floats, gradual: bool) -> Features:
+    """From [row, asset] percent log returns, with NaN for those that are missing.
+
+    If `gradual`, the market of n assets has a weight of 1 - 1/n. Otherwise it begins at LEAST_MARKET assets.
+    """
     sizes = np.abs(returns)
     has_history = np.cumsum(sizes > 0, axis=0) >= LEAST_HISTORY
     # The second term keeps the unit above 0 however long a price stands still.
     unit = np.fmax((smooth(sizes, 12) + smooth(sizes, 250)) / 2, smooth(sizes, np.inf) / 10)
     unit = np.where(unit > 0, unit, np.nan)
     z_scores = np.clip(returns / before(unit), -_LARGEST_Z_SCORE, _LARGEST_Z_SCORE)
-    market = _mean_over_assets(z_scores)
+    least = 2 if gradual else LEAST_MARKET
+    market, count = _mean_over_assets(z_scores, least), (~np.isnan(z_scores)).sum(axis=1, keepdims=True)
     slope = smooth(z_scores * market, 80) / (smooth(market**2, 80) + 1e-3)
     residuals = z_scores - before(slope) * market
     seasons = np.stack([_seasons(z_scores), _seasons(residuals)], axis=2)
     state = np.empty((*returns.shape, OWN_FEATURES + MARKET_FEATURES), np.float32)
-    parts = (_own_features(returns, unit), _market_features(z_scores, market, residuals, returns, unit))
-    for index, feature in enumerate(feature for part in parts for feature in part):
+    of_market = _market_features(z_scores, market, residuals, returns, unit, least)
+    for index, feature in enumerate(itertools.chain(_own_features(returns, unit), of_market)):
         state[..., index] = np.clip(np.nan_to_num(feature), -5, 5)
+    if gradual:
+        state[..., OWN_FEATURES:] *= (1 - 1 / np.maximum(count, 1))[..., None]
     past = np.pad(returns, ((WINDOW, 0), (0, 0)), constant_values=np.nan)
     return Features(np.nan_to_num(unit, nan=1.0), has_history, z_scores, seasons, state, past)
 
 
-def _mean_over_assets(values: Floats) -> Floats:
+def _mean_over_assets(values: Floats, least: int) -> Floats:
     count = (~np.isnan(values)).sum(axis=1, keepdims=True)
-    return np.nansum(values, axis=1, keepdims=True) / np.where(count >= LEAST_MARKET, count, np.nan)
+    return np.nansum(values, axis=1, keepdims=True) / np.where(count >= least, count, np.nan)
 
 
-def _log_ratio(size: Floats, usual: Floats) -> Floats:
+def log_ratio(size: Floats, usual: Floats) -> Floats:
     return 3 * np.log(size / (usual + 1e-12) + 0.05)
 
 
@@ -109,9 +117,9 @@ def _seasons(z_scores: Floats) -> Floats:
 
 def _own_features(returns: Floats, unit: Floats) -> Iterator[Floats]:
     for half_life in _HALF_LIVES:
-        yield _log_ratio(smooth(np.abs(returns), half_life), unit)
+        yield log_ratio(smooth(np.abs(returns), half_life), unit)
     for half_life in (5, 30, 250):
-        yield _log_ratio(np.sqrt(smooth(returns**2, half_life)), 1.35 * unit)
+        yield log_ratio(np.sqrt(smooth(returns**2, half_life)), 1.35 * unit)
     for half_life in (2, 5, 12, 30, 80):  # falling prices raise volatility more than rising ones
         yield smooth(returns, half_life) / unit * half_life**0.5
     for half_life in (5, 80):
@@ -120,22 +128,22 @@ def _own_features(returns: Floats, unit: Floats) -> Iterator[Floats]:
 
 
 def _market_features(
-    z_scores: Floats, market: Floats, residuals: Floats, returns: Floats, unit: Floats
+    z_scores: Floats, market: Floats, residuals: Floats, returns: Floats, unit: Floats, least: int
 ) -> Iterator[Floats]:
     for half_life in (2, 5, 12, 30):
-        yield _log_ratio(smooth(np.abs(market), half_life), smooth(np.abs(market), 250))
+        yield log_ratio(smooth(np.abs(market), half_life), smooth(np.abs(market), 250))
         yield 2 * smooth(market, half_life) * half_life**0.5
-    dispersion = _mean_over_assets(np.abs(z_scores - market))
+    dispersion = _mean_over_assets(np.abs(z_scores - market), least)
     for half_life in (2, 12):
-        yield 2 * _log_ratio(smooth(dispersion, half_life), smooth(dispersion, 250))
+        yield 2 * log_ratio(smooth(dispersion, half_life), smooth(dispersion, 250))
     for half_life in (5, 30, 1000):
-        yield _mean_over_assets(_log_ratio(smooth(np.abs(returns), half_life), unit))
+        yield _mean_over_assets(log_ratio(smooth(np.abs(returns), half_life), unit), least)
     for half_life in (5, 30):
-        yield _log_ratio(smooth(np.abs(residuals), half_life), smooth(np.abs(z_scores), half_life)) + 0.5
+        yield log_ratio(smooth(np.abs(residuals), half_life), smooth(np.abs(z_scores), half_life)) + 0.5
     for half_life in (12, 80):
         spread = np.sqrt(smooth(z_scores**2, half_life) * smooth(market**2, half_life))
         together = 4 * smooth(z_scores * market, half_life) / (spread + 1e-6) - 2
         yield together
-        yield _mean_over_assets(together)
+        yield _mean_over_assets(together, least)
     yield smooth(market, 80) * 15
     yield np.where(np.isnan(market), 0.0, 1.0)

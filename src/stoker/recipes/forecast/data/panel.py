@@ -1,14 +1,15 @@
 """The panel of returns by time and asset, and cleaning it of splits and stale prices."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from stoker.errors import InputError, Say, listing
 from stoker.inputs.dates import read_dates
-from stoker.recipes.forecast.data.features import Flags, Floats
+from stoker.recipes.forecast.data.features import Flags, Floats, Indices
 from stoker.recipes.forecast.data.jumps import STALE_ROWS, Jump, settle, stale
-from stoker.recipes.forecast.data.prices.times import Times, steps_between, usual_step
+from stoker.recipes.forecast.data.prices.times import Times, in_words, steps_between, usual_step
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Panel:
     """[row, asset]: whether the price before is too low for a split."""
     fingerprint: str = ""
     """Of the values as the files give them: their logarithms differ in the last bit between processors."""
+    extras: Floats | None = None
+    """[row, asset, measure]: those of the bars, then each covariate. None if the file has neither."""
+    extras_fingerprint: str = ""
 
     @property
     def dated(self) -> bool:
@@ -35,6 +39,14 @@ class Panel:
         steps = steps_between(self.times)
         return None if steps is None or not len(steps) else int(usual_step(steps))
 
+    def require_step(self, trained: int | None) -> None:
+        """Refuse a model whose rows were so many seconds apart, if these are of another frequency."""
+        if (own := self.step_seconds) and trained and max(own, trained) > 1.4 * min(own, trained):
+            raise InputError(
+                f"{self.name} has a row every {in_words(own)}, and the model was trained on one every "
+                f"{in_words(trained)}. Give it such prices, or train a model on these."
+            )
+
     def label(self, row: int) -> str | int:
         """The row's ISO date, or its number."""
         return str(self.times[row]) if self.dated else int(self.times[row])
@@ -45,8 +57,14 @@ class Panel:
         times = self.times.astype("datetime64[D]") if self.dated and ":" not in when else self.times
         if not (rows := int((times <= moment).sum())):
             raise InputError(f"{self.name} begins at {self.label(0)}, after --until {when}.")
-        by_row = ("times", "returns", "quoted", "cheap")
-        return replace(self, **{name: getattr(self, name)[:rows] for name in by_row})
+        return replace(self._cut(slice(rows)), times=self.times[:rows])
+
+    def of_assets(self, columns: Indices) -> "Panel":
+        return replace(self._cut((slice(None), columns)), assets=[self.assets[at] for at in columns])
+
+    def _cut(self, index: Any) -> "Panel":
+        tables = {name: getattr(self, name) for name in ("returns", "quoted", "cheap", "extras")}
+        return replace(self, **{name: own[index] for name, own in tables.items() if own is not None})
 
     def first_row_from(self, when: str, flag: str) -> int:
         """The first row at or after a date, or a row number; the count of rows if there is none."""

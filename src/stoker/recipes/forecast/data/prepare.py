@@ -1,7 +1,8 @@
 """Splitting a history by time into training, validation and test, and cutting windows and targets."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,18 +11,20 @@ from torch import Tensor
 
 from stoker.errors import InputError
 from stoker.nn.transfers import to_device
-from stoker.recipes.forecast.config import Config
+from stoker.recipes.forecast.config import Config, Setup
+from stoker.recipes.forecast.data.extras import BAR_FEATURES, describe_extras
 from stoker.recipes.forecast.data.features import (
     LEAST_HISTORY,
     OWN_FEATURES,
     SEASONS_AHEAD,
     WINDOW,
+    Features,
     Floats,
     describe,
 )
 from stoker.recipes.forecast.data.panel import Panel
 from stoker.recipes.forecast.data.seen import Seen
-from stoker.recipes.forecast.model.copula import running_components
+from stoker.recipes.forecast.model.copula import COMPONENTS, COMPONENTS_IF_SKEWED, running_components
 
 Rows = NDArray[np.int64]
 Splits = dict[str, Rows]
@@ -44,46 +47,74 @@ class Windows(NamedTuple):
 class History:
     """A panel with its features. An origin is a row; its targets are the returns of the rows after it."""
 
-    def __init__(self, panel: Panel, horizon: int, market: bool = True) -> None:
-        """Without `market`, the market features are zero, as for a model that was trained on few assets."""
-        self.panel, self.horizon = panel, horizon
-        self._features = features = describe(panel.returns)
-        if not market:
+    def __init__(self, panel: Panel, setup: Setup, group: int | None = None) -> None:
+        """With `group`, every so many consecutive assets are a market of their own."""
+        self.panel, self.horizon, self.group = panel, setup.horizon, group or len(panel.assets)
+        parts = [vars(describe(own, setup.skewed)).values() for own in self._by_group(panel.returns)]
+        self._features = features = Features(*map(_side_by_side, zip(*parts, strict=True)))
+        if not setup.market:
             features.state[..., OWN_FEATURES:] = 0
+        self._extras = np.zeros((1, 1, BAR_FEATURES * setup.skewed), np.float32)  # for all rows and assets
+        if setup.skewed and panel.extras is not None:
+            self._extras = describe_extras(panel.extras, panel.returns, features.unit)
+        self._components = COMPONENTS_IF_SKEWED if setup.skewed else COMPONENTS
         self.unit = features.unit
         self.ready = features.has_history & panel.quoted  # [row, asset]: whether it gets a forecast
-        self._returns = np.pad(panel.returns, ((0, horizon), (0, 0)), constant_values=np.nan)
+        self._returns = np.pad(panel.returns, ((0, self.horizon), (0, 0)), constant_values=np.nan)
         self._tables: dict[torch.device, list[Tensor]] = {}
+
+    def _by_group(self, values: Floats) -> list[Floats]:
+        return np.split(values, values.shape[1] // self.group, axis=1)
 
     @functools.cached_property
     def components(self) -> Floats:
-        return running_components(self._features.z_scores)
+        return _side_by_side(
+            [running_components(own, self._components) for own in self._by_group(self._features.z_scores)]
+        )
 
-    def has_market(self, origins: Rows) -> bool:
-        return bool(self._features.state[origins, 0, -1].mean() > 0.1)
-
-    def windows(self, rows: Tensor, assets: Tensor, alone: Tensor | None = None) -> Windows:
-        """Gathered on the arguments' device, without a sync. `alone` masks the market features of a row."""
+    def windows(
+        self, rows: Tensor, assets: Tensor, alone: Tensor | None = None, barless: Tensor | None = None
+    ) -> Windows:
+        """Gathered on the arguments' device, without a sync. The flags mask a row's market and its bars."""
         if (device := rows.device) not in self._tables:
             own = self._features
-            tables = map(torch.from_numpy, (own.past, own.state, own.seasons, own.unit, self._returns))
+            tables = map(
+                torch.from_numpy, (own.past, own.state, self._extras, own.seasons, own.unit, self._returns)
+            )
             # MPS has no float64.
             self._tables[device] = [t if rows.is_cpu else to_device(t.float(), device) for t in tables]
-        past, states, seasons, units, returns = self._tables[device]
+        past, states, extras, seasons, units, returns = self._tables[device]
         state, unit = states[rows, assets], units[rows, assets][:, None]
-        in_market = state[:, -1:] > 0 if alone is None else (state[:, -1:] > 0) & ~alone[:, None]
-        state[:, OWN_FEATURES:].masked_fill_(~in_market, 0)
+        extra = extras.expand(*units.shape, -1)[rows, assets]
+        if alone is not None and barless is not None:
+            state[:, OWN_FEATURES:].masked_fill_(alone[:, None], 0)
+            extra[:, :BAR_FEATURES].masked_fill_(barless[:, None], 0)
         rows, assets, steps = rows[:, None], assets[:, None], torch.arange(self.horizon, device=device) + 1
         window = past[rows + torch.arange(1, WINDOW + 1, device=device), assets] / unit
-        ahead = seasons[rows + steps.clamp(max=SEASONS_AHEAD), assets, in_market.long()]
+        of_returns, of_residuals = seasons[rows + steps.clamp(max=SEASONS_AHEAD), assets].unbind(2)
+        ahead = of_returns.lerp(of_residuals, state[:, -1:, None])
         ahead[:, SEASONS_AHEAD:].zero_()
-        return Windows((window.float(), state, ahead), unit.float(), returns[rows + steps, assets].float())
+        inputs = (window.float(), torch.cat([state, extra], 1), ahead)
+        return Windows(inputs, unit.float(), returns[rows + steps, assets].float())
 
-    def all_targets(self, origins: Rows) -> Floats:
+    def all_targets(self, origins: Rows, steps: int | None = None) -> Floats:
         """[origin, asset, step], NaN where the return is missing or the asset gets no forecast."""
-        rows = origins[:, None, None] + np.arange(1, self.horizon + 1)
+        rows = origins[:, None, None] + np.arange(1, (steps or self.horizon) + 1)
         found = self._returns[rows, np.arange(len(self.panel.assets))[:, None]]
         return np.where(self.ready[origins, :, None], found, np.nan)
+
+    def portfolio(self, origins: Rows, weights: Floats | None) -> tuple[Floats, Floats]:
+        """Its [origin, asset] weights and its [origin] next return; 0 and NaN where an asset lacks a target.
+
+        Without `weights`, it holds equal parts of the assets that have one.
+        """
+        targets = self.all_targets(origins, steps=1)[..., 0]
+        known = ~np.isnan(targets)
+        if weights is None:
+            held = known / np.maximum(known.sum(axis=1, keepdims=True), 1)
+        else:
+            held = weights * (known | (weights == 0)).all(axis=1, keepdims=True)
+        return held, np.where(held.any(axis=1), np.nansum(held * targets, axis=1), np.nan)
 
     def scorable(self, origins: Rows) -> NDArray[np.bool_]:
         """[origin, asset]: whether there is a forecast, and a target for it."""
@@ -94,6 +125,10 @@ class History:
         """The origins whose targets all lie in rows `start` to `stop` (exclusive). The rest are purged."""
         rows = np.arange(max(start - 1, 0), max(stop - self.horizon, 0))
         return rows[self.scorable(rows).any(axis=1)]
+
+
+def _side_by_side(tables: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return tables[0] if len(tables) == 1 else np.concatenate(tables, axis=1)
 
 
 def split_rows(

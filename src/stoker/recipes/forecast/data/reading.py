@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas
@@ -20,6 +20,7 @@ from stoker.inputs.sniffing import Sniffed, sniff
 from stoker.inputs.tables import Row, Table, cell_text, read_rows
 from stoker.inputs.unpacking import TABLE_SUFFIXES, files_in
 from stoker.recipes.forecast.config import Format
+from stoker.recipes.forecast.data.extras import BAR_MEASURES, measures_of
 from stoker.recipes.forecast.data.features import Floats, before
 from stoker.recipes.forecast.data.jumps import too_cheap_to_split
 from stoker.recipes.forecast.data.panel import Panel
@@ -42,11 +43,17 @@ class Reader:
     """Gathers series from tables, and says how it read them."""
 
     def __init__(
-        self, form: Format, say: Say, encoding: str | None = None, sheet: str | None = None, asks: bool = True
+        self,
+        form: Format,
+        say: Say,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        asks: bool = True,
+        covariates: Sequence[str] = (),
     ) -> None:
         """Without `asks`, the sanity checks are skipped, and returns across missing rows are not masked."""
         self._form, self._say, self._encoding, self._sheet, self._asks = form, say, encoding, sheet, asks
-        self._tables = TableReader(form, asks)
+        self._tables, self._measures = TableReader(form, asks, covariates), BAR_MEASURES + len(covariates)
 
     def read(self, paths: Sequence[Path]) -> tuple[Panel, list[int]]:
         """The files as one history, each going on from the one before; and the row at which each begins."""
@@ -94,12 +101,18 @@ class Reader:
             )
         returns, levels = np.full((2, len(times), len(assets)), np.nan)
         quoted, starts = np.zeros(returns.shape, bool), [0]
+        has_extras = any(series.extras is not None for series in everything)
+        extras = np.full((*returns.shape, self._measures), np.nan) if has_extras else None
         for part in parts:
             # Where files overlap, the later one gives its own return, as it may be adjusted otherwise.
             by_asset: dict[str, list[Series]] = defaultdict(list)
             for series in part:
                 by_asset[series.asset].append(series)
-                levels[np.searchsorted(times, series.times), assets[series.asset]] = self._logs(series)
+                rows = np.searchsorted(times, series.times)
+                levels[rows, assets[series.asset]] = self._logs(series)
+                if extras is not None and series.extras is not None:
+                    later = rows >= starts[-1]
+                    extras[rows[later], assets[series.asset]] = measures_of(series.extras[later])
             for own in by_asset.values():
                 _refuse_repeats(own, len(assets) == 1)
             new = slice(starts[-1], np.searchsorted(times, max(s.times.max() for s in part), side="right"))
@@ -107,7 +120,17 @@ class Reader:
             quoted[new] = ~np.isnan(levels[new])
             starts.append(int(new.stop))
         cheap = too_cheap_to_split(levels) & (self._form.returns is None)
-        panel = Panel(name, times, list(assets), returns, quoted, cheap, _fingerprint(parts))
+        panel = Panel(
+            name,
+            times,
+            list(assets),
+            returns,
+            quoted,
+            cheap,
+            _fingerprint(parts),
+            extras,
+            _fingerprint(parts, "extras"),
+        )
         self._check(panel)
         if self._asks:
             checks.require_one_frequency(panel)
@@ -156,13 +179,15 @@ class Reader:
             )
 
 
-def _fingerprint(parts: Parts) -> str:
+def _fingerprint(parts: Parts, of: Literal["values", "extras"] = "values") -> str:
     digest = xxhash.xxh3_64()
     for number, part in enumerate(parts):
-        for series in part:
+        for series in (series for series in part if getattr(series, of) is not None):
             order = np.argsort(series.times)
             digest.update(repr((number, series.asset, series.in_percent, len(order))).encode())
-            digest.update(series.times[order].astype(np.int64).tobytes() + series.values[order].tobytes())
+            digest.update(
+                series.times[order].astype(np.int64).tobytes() + getattr(series, of)[order].tobytes()
+            )
     return digest.hexdigest()
 
 

@@ -1,23 +1,29 @@
-"""Scoring a model beside its baselines."""
+"""Scoring one model beside its baselines."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from stoker.kit.summary import ScoredOn, Summary, Verdict, relation
+from stoker.kit.summary import ScoredOn, Summary, Verdict
+from stoker.recipes.forecast.data.conformal import LEVELS
 from stoker.recipes.forecast.data.features import Flags, Floats
 from stoker.recipes.forecast.data.prepare import History, Rows, thinned
-from stoker.recipes.forecast.evaluation import baselines, metrics
+from stoker.recipes.forecast.evaluation import baselines, metrics, outlooks
+from stoker.recipes.forecast.evaluation.outlooks import MODEL, UNCALIBRATED, Outlook, Row
+from stoker.recipes.forecast.model import portfolios
+from stoker.recipes.forecast.model.calibration import Record
 from stoker.recipes.forecast.model.forecasts import Forecasts, forecasts_at
-from stoker.recipes.forecast.model.network import LEVELS, Forecaster
-from stoker.recipes.forecast.model.risk import Sampler
+from stoker.recipes.forecast.model.network import Forecaster
+from stoker.recipes.forecast.model.risk import Risk, Sampler
 
 MOST_TARGETS = 400_000
-_PATHS, _FIRST_STEPS = 250, 2000
-_CLOSE_CALL_PATHS = 4096  # enough for one quantile of an equal-weight portfolio within 1%
+_PATHS = 250
+_CLOSE_CALL_PATHS = 2048  # enough for one quantile of an equal-weight portfolio within 1%
+_HORIZON_LEVEL = 0.05
 _COVERAGES = (0.5, 0.8, 0.9, 0.98)
 _PIT_BINS = 20
+_HEAD = "quantile head"
 
 
 def scored_origins(history: History, origins: Rows) -> Rows:
@@ -27,29 +33,35 @@ def scored_origins(history: History, origins: Rows) -> Rows:
 def report(model: Forecaster, history: History, every_origin: Rows, split: str) -> Summary:
     origins = scored_origins(history, every_origin)
     targets = history.all_targets(origins)  # [origin, asset, step]
-    own, references = forecasts_at(model, history, origins), baselines.outlooks(history, origins)
-    outlooks, known = {"model": own, **references}, ~np.isnan(targets)
-    losses = {name: _losses(forecasts, targets) for name, forecasts in outlooks.items()}
-    assert own.quantiles is not None
-    losses["quantile head"] = {"pinball": metrics.pinball(targets, own.quantiles, LEVELS)}
-    quantiles = {name: forecasts.marginals[:, :, 0].quantiles(LEVELS) for name, forecasts in outlooks.items()}
-    quantiles["quantile head"] = own.quantiles[:, :, 0]
-    scores = {
-        name: {key: float(values[known].mean()) for key, values in losses[name].items()} for name in losses
-    }
+    own = forecasts_at(model, history, origins)
+    known, ewma = ~np.isnan(targets), baselines.ewma(history, origins)
+    filters = {baselines.EWMA: ewma, baselines.GJR: baselines.gjr(history, origins, ewma)}
+    references = {name: fitted.forecasts(history, origins) for name, fitted in filters.items()}
+    record = Record.of(model, history, origins) if model.skewed else None
+    stretch = record.of_assets() if record else None
+    found = {MODEL: Outlook.of(own.marginals, targets, stretch)}
+    found |= {UNCALIBRATED: Outlook.of(own.marginals, targets, density=False)} if record else {}
+    found |= {_HEAD: _of_head(own, targets, found[MODEL].first)}
+    found |= {name: Outlook.of(forecasts.marginals, targets) for name, forecasts in references.items()}
+    scores = {name: outlooks.means(one.losses, known) for name, one in found.items()}
+    joint, portfolio = {MODEL: own, **references}, dict[str, Row]()
     if len(history.panel.assets) * history.horizon > 1:
-        outlooks["independent"] = own.independent()
-    portfolio = {}
-    for name, forecasts in outlooks.items():
-        energies, portfolio[name] = _by_paths(forecasts, targets)
-        scores.setdefault(name, {})["energy"] = float(energies.mean())
-    overlap = math.ceil(history.horizon * len(origins) / len(every_origin))
+        joint["independent"] = own.independent()
+    weights, followed = history.portfolio(origins, None)
+    for name, forecasts in joint.items():
+        calibrated = record.of_portfolio(None) if record and name == MODEL else None
+        risk, of_portfolio = calibrated or (portfolios.next_returns(forecasts, weights), None)
+        energy, horizon = _by_paths(forecasts, targets, stretch if calibrated else None, of_portfolio)
+        scores.setdefault(name, {})["energy"] = energy
+        portfolio[name] = outlooks.of_series(followed, risk.stretched(of_portfolio)) | horizon
+        portfolio |= {UNCALIBRATED: outlooks.of_series(followed, risk)} if calibrated else {}
+    counts, overlap = known.sum(axis=(1, 2)), math.ceil(history.horizon * len(origins) / len(every_origin))
     gains = {
-        f"{key} against {baseline}": metrics.diebold_mariano(
-            np.nanmean(losses[baseline][key] - losses[name][key], axis=(1, 2)), overlap
+        f"{key} against {name}": outlooks.gain(
+            found[MODEL].losses[key], found[name].losses[key], counts, overlap
         )
-        for baseline in references
-        for name, key in (("model", "nll"), ("model", "crps"), ("quantile head", "pinball"))
+        for name in references
+        for key in found[name].losses
     }
     panel, pit = history.panel, own.marginals.cdf(targets)
     span = f"The origins run from {panel.label(origins[0])} to {panel.label(origins[-1])}"
@@ -59,17 +71,14 @@ def report(model: Forecaster, history: History, every_origin: Rows, split: str) 
         "coverage": {str(w): _fraction_by_step(np.abs(pit - 0.5) <= w / 2, known) for w in _COVERAGES},
     }
     return Summary(
-        scores["model"],
+        scores[MODEL],
         ScoredOn(split, int(known.sum()), "returns", {"origins": len(origins)}),
-        variants={name: scores[name] for name in scores if name != "model" and name not in references},
+        variants={name: scores[name] for name in scores if name != MODEL and name not in references},
         baselines={name: scores[name] for name in references},
         tables={
-            "step 1": {name: _first_step(targets[..., 0], found) for name, found in quantiles.items()},
+            "step 1": {name: outlooks.of_assets(targets[..., 0], one.first) for name, one in found.items()},
             "equal-weight portfolio": portfolio,
-            "gain (Diebold-Mariano)": {
-                name: {"gain": gain, "standard_error": error if math.isfinite(error) else None}
-                for name, (gain, error) in gains.items()
-            },
+            "gain (Diebold-Mariano)": gains,
         },
         verdict=_verdict(gains),
         remarks=[
@@ -80,72 +89,51 @@ def report(model: Forecaster, history: History, every_origin: Rows, split: str) 
     )
 
 
+def _of_head(forecasts: Forecasts, targets: Floats, first: Risk) -> Outlook:
+    """It has no shortfall of its own, and no table shows one."""
+    learnt = forecasts.quantiles
+    assert learnt is not None
+    losses = outlooks.pinball_losses(targets, lambda step: learnt[:, :, step])
+    return Outlook(Risk(LEVELS, learnt[:, :, 0], np.full_like(first.tail_means, np.nan)), losses)
+
+
 def _fraction_by_step(flags: Any, known: Any) -> list[float]:
     return ((flags & known).sum(axis=(0, 1)) / np.maximum(known.sum(axis=(0, 1)), 1)).tolist()
 
 
-def _losses(forecasts: Forecasts, targets: Floats) -> dict[str, Floats]:
-    own = forecasts.marginals
-    pinball = metrics.pinball(targets, own.quantiles(LEVELS), LEVELS)
-    return {"nll": own.nll(targets), "crps": own.crps(targets), "pinball": pinball}
+def _by_paths(
+    forecasts: Forecasts, targets: Floats, of_assets: Floats | None, of_portfolio: Floats | None
+) -> tuple[float, Row]:
+    """The energy score, and how often the assets that have all targets breach together over the horizon.
 
-
-def _first_step(targets: Floats, quantiles: Floats) -> dict[str, float]:
-    known = ~np.isnan(targets)
-    if not known.any():
-        return {}
-    below = {level: targets < quantiles[..., LEVELS.index(level)] for level in (0.01, 0.05, 0.95)}
-    # Assets breach together, so each is tested on its own.
-    series = [flags[own] for flags, own in zip(below[0.01].T, known.T, strict=True) if own.any()]
-    return {
-        "breach_1%_rate": float(below[0.01][known].mean()),
-        "breach_5%_rate": float(below[0.05][known].mean()),
-        "90%_coverage": float((below[0.95] & ~below[0.05])[known].mean()),
-        "assets_failing_kupiec": sum(metrics.kupiec(flags, 0.01) < 0.05 for flags in series),
-    }
-
-
-def _by_paths(forecasts: Forecasts, targets: Floats) -> tuple[Floats, dict[str, float]]:
-    """Each origin's energy score, and the breaches of a portfolio of the assets that have targets."""
-    energies, first, whole = [], [], []
+    The last two arguments are the stretches of calibration.
+    """
+    energies, breaches = [], []
     for origin, ready in enumerate(forecasts.ready):
-        values = targets[origin, ready]
-        known, paths = ~np.isnan(values), forecasts.paths(origin, _PATHS, seed=0)
+        values, stretch = targets[origin, ready], None if of_assets is None else of_assets[origin, ready]
+        known, paths = ~np.isnan(values), forecasts.paths(origin, _PATHS, 0, stretch)
         energies.append(metrics.energy_score(values[known], paths[known]))
-        sampler = forecasts.sampler(origin, _CLOSE_CALL_PATHS)
-        if (held := known[:, 0]).any():
-            draws = forecasts.paths(origin, _FIRST_STEPS, seed=1, steps=1)
-            first.append(_breaches(sampler, held, values[:, :1], draws, (0.01, 0.05)))
         if (held := known.all(axis=1)).any():
-            whole += _breaches(sampler, held, values, paths, (0.05,))
-    found = {}
-    if first:
-        rare, common = np.array(first).T
-        found = {"breach_1%_rate": float(rare.mean()), "breach_5%_rate": float(common.mean())}
-        found |= {"kupiec_p": metrics.kupiec(rare, 0.01), "christoffersen_p": metrics.christoffersen(rare)}
-    return np.array(energies), found | ({"horizon_5%_rate": float(np.mean(whole))} if whole else {})
+            sampler = forecasts.sampler(origin, (_HORIZON_LEVEL, 0.5), _CLOSE_CALL_PATHS)
+            stretch = None if of_portfolio is None else of_portfolio[origin]
+            breaches.append(_is_breach(sampler, held, values, paths, stretch))
+    return float(np.mean(energies)), {"horizon_5%_rate": float(np.mean(breaches))} if breaches else {}
 
 
-def _breaches(
-    sampler: Sampler, held: Flags, values: Floats, paths: Floats, levels: tuple[float, ...]
-) -> list[bool]:
-    """Whether the sum of the `held` assets' [asset, step] values is below each of its quantiles.
+def _is_breach(sampler: Sampler, held: Flags, values: Floats, paths: Floats, stretch: Floats | None) -> bool:
+    """Whether the sum of the `held` assets' [asset, step] values is below its quantile at the first level.
 
     The [asset, step, sample] paths decide most origins. Only a close call needs the precise quantile.
     """
-    total, centre = values[held].sum(), sampler.marginals.mu[held, : values.shape[1]].sum()
-    count, tails = paths.shape[-1], 2 * np.array(levels)
-    beyond = (np.abs(paths[held].sum(axis=(0, 1)) - centre) > centre - total).mean()
-    if (np.abs(beyond - tails) > 4 * np.sqrt(tails * (1 - tails) / count)).all():
-        return (beyond < tails).tolist()
-    quantiles = sampler.total(held.astype(float), values.shape[1]).quantiles
-    return [bool(total < quantiles[LEVELS.index(level)]) for level in levels]
+    total, level = values[held].sum(), sampler.levels[0]
+    if (paths[held].sum(axis=(0, 1)) < total).mean() > 3 * level:
+        return False
+    return bool(total < sampler.total(held.astype(float)).stretched(stretch).quantiles[0])
 
 
-def _verdict(gains: dict[str, tuple[float, float]]) -> Verdict:
+def _verdict(gains: dict[str, Row]) -> Verdict:
     def judged(key: str, baseline: str) -> str:
-        gain, error = gains[f"{key} against {baseline}"]
-        return f"{relation(gain - 1.96 * error, gain + 1.96 * error)} {baseline}"
+        return f"{outlooks.judged(gains[f'{key} against {baseline}'])} {baseline}"
 
     sentences = (
         f"In {key.upper()}, the model {judged(key, baselines.GJR)} and {judged(key, baselines.EWMA)}."

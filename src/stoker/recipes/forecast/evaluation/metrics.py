@@ -5,7 +5,10 @@ import math
 import numpy as np
 from scipy import special, stats
 
-from stoker.recipes.forecast.data.features import Flags, Floats
+from stoker.recipes.forecast.data.features import Flags, Floats, Indices
+
+BASEL_ROWS = 250
+ZONES, ZONE_STARTS = ("green", "yellow", "red"), (5, 10)
 
 
 def pinball(values: Floats, quantiles: Floats, levels: tuple[float, ...]) -> Floats:
@@ -50,3 +53,26 @@ def christoffersen(breaches: Flags) -> float:
     after, later = breaches[:-1], breaches[1:]
     apart = _best_log_likelihood(later[after]) + _best_log_likelihood(later[~after])
     return float(stats.chi2.sf(2 * (apart - _best_log_likelihood(later)), 1))
+
+
+def shortfall_test(breaches: Floats, tail_means: Floats) -> tuple[float | None, float | None]:
+    """McNeil and Frey's test on the returns that breached, with the tail means that were forecast for them.
+
+    It gives the mean ratio of the two, and the one-sided p-value for that being no more than 1.
+    """
+    ratios = breaches / tail_means
+    if len(ratios) < 2 or not ratios.std():
+        return float(ratios.mean()) if len(ratios) else None, None
+    score = (ratios.mean() - 1) / (ratios.std(ddof=1) / math.sqrt(len(ratios)))
+    return float(ratios.mean()), float(special.stdtr(len(ratios) - 1, -score))
+
+
+def breaches_a_year(breaches: Flags) -> Indices:
+    """The count in each window of BASEL_ROWS rows. Empty if there are fewer rows."""
+    so_far = np.append(0, breaches.cumsum())
+    return so_far[BASEL_ROWS:] - so_far[:-BASEL_ROWS]
+
+
+def basel_zones(counts: Indices) -> Indices:
+    """Indices into ZONES, for counts of 1% breaches in BASEL_ROWS rows."""
+    return np.searchsorted(ZONE_STARTS, counts, "right")

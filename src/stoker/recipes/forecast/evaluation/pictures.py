@@ -4,8 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
-from stoker.recipes.forecast.data.features import Floats
+from stoker.recipes.forecast.data.features import Flags, Floats, Indices
+from stoker.recipes.forecast.data.panel import Panel
+from stoker.recipes.forecast.evaluation import metrics
+from stoker.recipes.forecast.model.risk import Risk
 from stoker.report.pictures import Chart, Series
 
 MOST_FANS = 24
@@ -27,6 +31,50 @@ def calibration(pit_counts: Sequence[int], coverage: Mapping[str, Sequence[float
         Chart("Probability transforms (flat is right)", "probability", "density", bars),
         Chart("Coverage by step (dashed is right)", "step", "% of returns inside", lines),
     ]
+
+
+def backtest(
+    panel: Panel, rows: Indices, title: str, returns: Floats, risk: Risk, breaches: Mapping[str, Flags]
+) -> list[Chart]:
+    """Of one asset's or portfolio's returns in these rows. `breaches` has each model's, Stoker's first."""
+    times, label = rows + 1.0, "row"
+    if panel.dated and panel.times[rows[-1]] - panel.times[rows[0]] > np.timedelta64(365, "D"):
+        times, label = (
+            1970 + (panel.times[rows] - np.datetime64("1970")) / np.timedelta64(31_556_952, "s"),
+            "year",
+        )
+    own, ends = next(iter(breaches.values())), times[[0, -1]]
+    series = [
+        Series.of("", times, returns),
+        Series.of("1% value at risk", times, risk.quantiles[:, 0]),
+        Series.of("breach", times[own], returns[own], "dots"),
+    ]
+    so_far = np.arange(1, len(rows) + 1)
+    low, high = stats.binom.interval(0.95, so_far, 0.01)
+    counts = [Series.of("", times, low, "area", high), Series.of("", ends, so_far[[0, -1]] / 100, "dashed")]
+    counts += _first_on_top([Series.of(name, times, flags.cumsum()) for name, flags in breaches.items()])
+    charts = [
+        (f"Returns of the {title}, and the model's value at risk", "log return, %", series),
+        ("1% breaches so far (a right model is within the grey 95% of the time)", "breaches", counts),
+    ]
+    if len(rows) >= metrics.BASEL_ROWS:
+        later = times[metrics.BASEL_ROWS - 1 :]
+        years = [Series.of(name, later, metrics.breaches_a_year(flags)) for name, flags in breaches.items()]
+        years = _first_on_top(years)
+        years += [Series.of("", ends, [start - 0.5] * 2, "dashed") for start in metrics.ZONE_STARTS]
+        charts.append(
+            (
+                "Basel's traffic light (the dashed lines part green, yellow and red)",
+                "breaches in 250 rows",
+                years,
+            )
+        )
+    return [Chart(name, label, y_label, own, wide=True, plain_x=True) for name, y_label, own in charts]
+
+
+def _first_on_top(lines: list[Series]) -> list[Series]:
+    """Drawn last, but with the first colour."""
+    return [Series(lines[0].name, [], []), *lines[1:], lines[0]]
 
 
 def _curves(lines: Sequence[Mapping[str, Any]], asset: str) -> dict[str, list[float]]:

@@ -1,18 +1,17 @@
 """The output lines of `predict` for one origin. Value at risk and shortfall are positive for a loss."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from stoker.kit.outputs import Line
 from stoker.recipes.forecast.config import Predicting
+from stoker.recipes.forecast.data import conformal
+from stoker.recipes.forecast.data.conformal import LEVELS
 from stoker.recipes.forecast.data.features import Floats
 from stoker.recipes.forecast.model.forecasts import Forecasts
-from stoker.recipes.forecast.model.network import LEVELS, RISK_LEVELS
-from stoker.recipes.forecast.model.risk import Risk
-
-_KEYS = [str(level) for level in LEVELS]
-_RISKS = len(RISK_LEVELS)
+from stoker.recipes.forecast.model.risk import Risk, Sampler
 
 
 def _rounded(values: Floats) -> list[Floats]:
@@ -22,41 +21,71 @@ def _rounded(values: Floats) -> list[Floats]:
     return (np.round(values * power) / power).tolist()
 
 
-def _risks(risk: Risk) -> Iterator[Line]:
-    """In the order of its arrays."""
-    parts = (risk.quantiles, -risk.quantiles[..., :_RISKS], -risk.tail_means)
-    for row in zip(*(_rounded(part.reshape(-1, part.shape[-1])) for part in parts), strict=True):
-        named = zip(("quantiles", "var", "es"), row, strict=True)
-        yield {name: dict(zip(_KEYS, values, strict=False)) for name, values in named}
+@dataclass(frozen=True)
+class Origin:
+    """Its methods take the assets that are ready there, and their stretches. None leaves out calibration."""
 
+    forecasts: Forecasts
+    at: int
+    options: Predicting
+    skewed: bool
+    """Whether the model is, so that its lines have that key."""
 
-def of_assets(forecasts: Forecasts, origin: int, assets: list[str], options: Predicting) -> Iterator[Line]:
-    sampler = forecasts.sampler(origin, options.samples, options.seed)
-    own, single, summed = sampler.marginals, Risk.exact(sampler.marginals), sampler.cumulative()
-    if options.head == "quantile":
-        assert forecasts.quantiles is not None
-        # That head knows nothing beyond its last level, so the mean excess is the Student-t's.
-        learnt = forecasts.quantiles[origin, forecasts.ready[origin]]
-        single = Risk(learnt, single.tail_means + (learnt - single.quantiles)[..., :_RISKS])
-    summed.quantiles[:, 0], summed.tail_means[:, 0] = single.quantiles[:, 0], single.tail_means[:, 0]
-    parameters = _rounded(np.stack([own.mu, own.scale, own.nu], -1).reshape(-1, 3))
-    steps, cumulative = _risks(single), _risks(summed)
-    for (asset, step), (mu, scale, nu) in zip(np.ndindex(own.mu.shape), parameters, strict=True):
-        line = {"asset": assets[asset], "step": step + 1, "mu": mu, "scale": scale, "nu": nu}
-        yield line | next(steps) | {"cumulative": next(cumulative)}
+    def of_assets(self, assets: list[str], stretch: Floats | None) -> Iterator[Line]:
+        sampler, stretch = self._sampler(), None if stretch is None else stretch[:, None]
+        own, summed = sampler.marginals, sampler.cumulative().stretched(stretch)
+        single = Risk.exact(own, sampler.levels)
+        single = self._of_head(single) if self.options.head == "quantile" else single.stretched(stretch)
+        summed[:, 0] = single[:, 0]
+        parameters = _rounded(np.stack([own.mu, own.scale, own.nu, own.skew], -1).reshape(-1, 4))
+        steps, cumulative = self._figures(single), self._figures(summed)
+        for (asset, step), values in zip(np.ndindex(own.mu.shape), parameters, strict=True):
+            named = dict(zip(["mu", "scale", "nu"] + ["skew"] * self.skewed, values, strict=False))
+            yield {
+                "asset": assets[asset],
+                "step": step + 1,
+                **named,
+                **next(steps),
+                "cumulative": next(cumulative),
+            }
 
+    def of_portfolio(self, weights: Floats, stretch: Floats | None) -> Iterator[Line]:
+        sampler = self._sampler()
+        steps, cumulative = (self._figures(risk.stretched(stretch)) for risk in sampler.portfolio(weights))
+        for step, mean in enumerate(_rounded(weights @ sampler.marginals.mu), 1):
+            line = {"asset": "portfolio", "step": step, "assets": int(np.count_nonzero(weights)), "mu": mean}
+            yield line | next(steps) | {"cumulative": next(cumulative)}
 
-def of_portfolio(forecasts: Forecasts, origin: int, weights: Floats, options: Predicting) -> Iterator[Line]:
-    """`weights` has one weight for each asset that is `ready`."""
-    sampler = forecasts.sampler(origin, options.samples, options.seed)
-    steps, cumulative = map(_risks, sampler.portfolio(weights))
-    for step, mean in enumerate(_rounded(weights @ sampler.marginals.mu), 1):
-        line = {"asset": "portfolio", "step": step, "assets": int(np.count_nonzero(weights)), "mu": mean}
-        yield line | next(steps) | {"cumulative": next(cumulative)}
+    def of_paths(self, assets: list[str], stretch: Floats | None) -> Iterator[Line]:
+        paths = self.forecasts.paths(self.at, self.options.paths or 1, self.options.seed, stretch)
+        for number, path in enumerate(paths.transpose(2, 0, 1), 1):
+            for asset, returns in zip(assets, _rounded(path), strict=True):
+                for step, value in enumerate(returns, 1):
+                    yield {"path": number, "asset": asset, "step": step, "return": value}
 
+    def _sampler(self) -> Sampler:
+        levels = tuple(sorted({*self.options.quantiles, *LEVELS}))  # so that each figure is calibrated alike
+        return self.forecasts.sampler(self.at, levels, self.options.samples, self.options.seed)
 
-def of_paths(forecasts: Forecasts, origin: int, assets: list[str], count: int, seed: int) -> Iterator[Line]:
-    for number, path in enumerate(forecasts.paths(origin, count, seed).transpose(2, 0, 1), 1):
-        for asset, returns in zip(assets, _rounded(path), strict=True):
-            for step, value in enumerate(returns, 1):
-                yield {"path": number, "asset": asset, "step": step, "return": value}
+    def _of_head(self, single: Risk) -> Risk:
+        """That head knows only its own levels, so the other levels and the mean excess follow the t's."""
+        assert self.forecasts.quantiles is not None
+        index, middle = (self.at, self.forecasts.ready[self.at]), [LEVELS.index(0.5)]
+        learnt, usual = self.forecasts.quantiles[index], self.forecasts.marginals[index].quantiles(LEVELS)
+        with np.errstate(invalid="ignore"):
+            ratios = (learnt - learnt[..., middle]) / (usual - usual[..., middle])
+        found = conformal.stretched(single.quantiles, ratios, single.levels) + (learnt - usual)[..., middle]
+        moved = (found - single.quantiles)[..., : single.tail_means.shape[-1]]
+        return Risk(single.levels, found, single.tail_means + moved)
+
+    def _figures(self, risk: Risk) -> Iterator[Line]:
+        """In the order of its arrays."""
+        given = sorted(set(self.options.quantiles))
+        levels, risks = given or LEVELS, [level for level in given if level < 0.5] if given else LEVELS[:3]
+        keys, places = [*map(str, levels)], [*map(risk.levels.index, levels)]
+        quantiles = risk.quantiles[..., places]
+        parts = (quantiles, -quantiles[..., : len(risks)], -risk.tail_means[..., places[: len(risks)]])
+        count = quantiles[..., 0].size
+        for row in zip(*(_rounded(part.reshape(count, part.shape[-1])) for part in parts), strict=True):
+            named = zip(("quantiles", "var", "es"), row, strict=True)
+            yield {name: dict(zip(keys, values, strict=False)) for name, values in named}

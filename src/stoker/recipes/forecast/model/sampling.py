@@ -6,6 +6,7 @@ occur, and weigh less (importance sampling).
 """
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from stoker.recipes.forecast.data.features import Floats
 from stoker.recipes.forecast.model.copula import Copula
-from stoker.recipes.forecast.model.student_t import LARGEST_NORMAL_SCORE, StudentT, from_normal, to_normal
+from stoker.recipes.forecast.model.student_t import LARGEST_NORMAL_SCORE, SkewedT, from_normal, to_normal
 
 BLOCK = 1 << 14
 _TABLE_POINTS = 256
@@ -30,25 +31,35 @@ class Paths(NamedTuple):
     numbers: Tensor
     """[path]: the index in the Sobol sequence."""
 
+    def mirrored(self) -> "Paths":
+        """With the negative of each path too, which is as likely, and half the weights."""
+        values = torch.cat([self.values, -self.values], -1)
+        return Paths(values, self.weights.repeat(2) / 2, self.numbers.repeat(2))
+
 
 def _latent(scores: Tensor, copula: Copula) -> Tensor:
     return scores if copula.nu is None else from_normal(scores, copula.nu[0])
 
 
 class ToReturns:
-    """Maps the copula's latent values to centred returns, by a lookup table of their ratio."""
+    """Maps a copula's values to returns less their medians, by a lookup table of their ratio."""
 
-    def __init__(self, marginals: StudentT, copula: Copula) -> None:
-        self._per_log = _TABLE_POINTS / float(_latent(torch.tensor([LARGEST_NORMAL_SCORE]), copula).log1p())
-        latent = ((torch.arange(_TABLE_POINTS) + 0.5) / self._per_log).expm1()
-        scores = latent if copula.nu is None else to_normal(latent, copula.nu[0])
-        scale, nu = (torch.tensor(part, dtype=torch.float32) for part in (marginals.scale, marginals.nu))
-        self._ratios = from_normal(scores.expand(*nu.shape, -1), nu) * scale[..., None] / latent
+    def __init__(self, marginals: SkewedT, tails: Tensor, points: int = _TABLE_POINTS) -> None:
+        """`tails` has the nu of the copula's values. It is [asset, step], or has one step that serves all."""
+        self._points, self.medians = points, marginals.quantiles((0.5,))[..., 0]
+        self._per_log = points / from_normal(torch.tensor([LARGEST_NORMAL_SCORE]), tails).log1p()
+        sizes = ((torch.arange(points) + 0.5) / self._per_log).expm1()
+        values, scores = (torch.cat([-own.flip(-1), own], -1) for own in (sizes, to_normal(sizes, tails)))
+        self._ratios = replace(marginals, mu=marginals.mu - self.medians).at_scores(scores) / values
 
-    def __call__(self, latent: Tensor, assets: Tensor | slice, steps: int) -> Tensor:
-        """[asset, step, path]. `latent` has as many steps, or one that serves them all."""
-        indices = latent.abs().add_(1).log_().mul_(self._per_log).clamp_(max=_TABLE_POINTS - 1).long()
-        return self._ratios[assets, :steps].gather(-1, indices.expand(-1, steps, -1)).mul_(latent)
+    def __call__(
+        self, values: Tensor, assets: Tensor | slice = slice(None), steps: int | None = None
+    ) -> Tensor:
+        """[asset, step, path]. `values` has as many steps, or one that serves them all."""
+        ratios, points = self._ratios[assets, :steps], self._points
+        logs = values.abs().add_(1).log_().mul_(self._per_log[assets, :steps]).clamp_(max=points - 0.5)
+        indices = logs.copysign_(values).add_(points).long()
+        return ratios.gather(-1, indices.expand(*ratios.shape[:2], -1)).mul_(values)
 
 
 class Spherical:

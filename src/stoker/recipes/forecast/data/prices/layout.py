@@ -1,12 +1,13 @@
 """Inferring the role of each column in a table of prices. The manual states these rules."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from stoker.errors import InputError, listing, suggest
 from stoker.inputs.numbers import is_missing
 from stoker.recipes.forecast.config import Format
+from stoker.recipes.forecast.data.extras import BAR_FIELDS
 from stoker.recipes.forecast.data.prices.columns import Column
 from stoker.recipes.forecast.data.prices.header import DATE_TITLES
 from stoker.recipes.forecast.data.prices.times import looks_like_date
@@ -35,6 +36,14 @@ class Block:
     """The column of each part of the time, by the names of `times.joined`. Empty in an undated table."""
     series: dict[int, str]
     """The columns to read, each with its asset; "" where the row or the file names that."""
+    bars: dict[int, dict[str, int]] = field(default_factory=dict)
+    """For each of `series`, the columns of its open, high, low, close and volume, where it has them."""
+    covariates: dict[int, dict[str, int]] = field(default_factory=dict)
+    """For each of `series`, the column of each covariate."""
+
+    @property
+    def further(self) -> list[int]:
+        return sorted({at for own in (*self.bars.values(), *self.covariates.values()) for at in own.values()})
 
 
 @dataclass
@@ -52,9 +61,11 @@ class Layout:
     """Questions to the user, each with the flag that answers it."""
 
 
-def work_out(name: str, header: list[Cells], sample: list[Cells], form: Format) -> Layout:
+def work_out(
+    name: str, header: list[Cells], sample: list[Cells], form: Format, covariates: Sequence[str]
+) -> Layout:
     """`sample` is the first rows of data, as wide as the header."""
-    return _Rules(name, header, sample, form).apply()
+    return _Rules(name, header, sample, form, covariates).apply()
 
 
 def _titles(columns: Iterable[Column]) -> str:
@@ -62,16 +73,20 @@ def _titles(columns: Iterable[Column]) -> str:
 
 
 class _Rules:
-    def __init__(self, name: str, header: list[Cells], sample: list[Cells], form: Format) -> None:
-        self._name, self._form = name, form
+    def __init__(
+        self, name: str, header: list[Cells], sample: list[Cells], form: Format, covariates: Sequence[str]
+    ) -> None:
+        self._name, self._form, self._covariates = name, form, {key_of(own): own for own in covariates}
         usual = [*(RETURNS if form.returns else ()), *CLOSES, *VAGUE]
         self._fields = usual if form.column in (None, "all") else [key_of(str(form.column))]
-        titles = read_titles(header, len(sample[0]), {*usual, *OTHERS, *self._fields})
+        titles = read_titles(header, len(sample[0]), {*usual, *OTHERS, *self._fields, *self._covariates})
         self._layout, self._columns = Layout([title.whole for title in titles]), list[Column]()
         for at, cells in enumerate(zip(*sample, strict=True)):
             if (filled := [cell for cell in cells if not is_missing(cell)]) or titles[at].whole:
                 has_gaps = len(filled) < len(cells) - 3  # notes and totals may follow the data
                 self._columns.append(Column(at, titles[at], filled, bool(header), has_gaps))
+        self._further = [own for own in self._columns if self._covariates.keys() & {own.key, own.title.key}]
+        self._columns = [column for column in self._columns if column not in self._further]
         self._by_key = {column.key: column for column in reversed(self._columns)}
 
     def apply(self) -> Layout:
@@ -87,6 +102,10 @@ class _Rules:
         rest = [column for column in rest if not column.is_index()]
         series = self._series([column for column in rest if self._may_hold_prices(column)])
         layout.blocks = self._blocks(dates, {part: column.at for part, column in parts.items()}, series)
+        for block in layout.blocks:
+            for column in (column for column in series if column.at in block.series):
+                block.bars[column.at] = self._bar_of(column, series)
+                block.covariates[column.at] = self._covariates_of(series[column])
         left_out = [column for column in rest if column not in series]
         if layout.presumed:
             layout.placeholders = {c.at: c.cells[0] for c in left_out if c.is_text and len({*c.cells}) == 1}
@@ -95,6 +114,28 @@ class _Rules:
         elif left_out:
             layout.notes.append(f"read {_titles(series)} as the prices")
         return layout
+
+    def _bar_of(self, prices: Column, series: Names) -> dict[str, int]:
+        """The columns whose titles are that of the prices, with another field: AAPL_High for AAPL_Close."""
+        found, title = {}, prices.title
+        for name in BAR_FIELDS if title.key in CLOSES + VAGUE else ():
+            keys = (key_of(title.whole.replace(title.field, own)) for own in (name, f"{name} price"))
+            same = (c for c in self._columns if (c.title.key, c.title.asset) == (name, title.asset))
+            # In a wide table, OPEN and LOW are assets themselves.
+            if own := [c for c in (*same, *self._titled(keys)) if c is prices or c not in series]:
+                found[name] = own[0].at
+        return found if found.keys() - {"close"} else {}
+
+    def _covariates_of(self, asset: str) -> dict[str, int]:
+        """The asset's own column, as in "AAPL_sentiment", or else one that all assets share."""
+        found = {}
+        for key, name in self._covariates.items():
+            own = [c for c in self._further if c.title.key == key and key_of(c.title.asset) == key_of(asset)]
+            if not (own := own or [column for column in self._further if column.key == key]):
+                known, whose = suggest(name, self._layout.titles), f" of {asset}" * bool(asset)
+                raise InputError(f'{self._name} has no column for the covariate "{name}"{whose}. {known}')
+            found[name] = own[0].at
+        return found
 
     def _named(self, flag: str, title: str) -> Column:
         """By its title, or by its number from 1."""

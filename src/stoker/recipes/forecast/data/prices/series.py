@@ -4,7 +4,7 @@ import itertools
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
@@ -18,6 +18,7 @@ from stoker.inputs.names import folded
 from stoker.inputs.numbers import NumberReader, is_missing, is_number
 from stoker.inputs.tables import Row, Table
 from stoker.recipes.forecast.config import Format
+from stoker.recipes.forecast.data.extras import BAR_FIELDS
 from stoker.recipes.forecast.data.features import Floats
 from stoker.recipes.forecast.data.prices import checks
 from stoker.recipes.forecast.data.prices.header import first_data_row, header_rows
@@ -43,6 +44,8 @@ class Series:
     """Such as "prices.csv, line", to which a number of `lines` is added."""
     in_percent: bool = False
     """Whether the cells have a percent sign, and the values are therefore fractions."""
+    extras: Floats | None = None
+    """[value, field]: those of its bar, then each covariate. None if the file has neither."""
 
     @property
     def dated(self) -> bool:
@@ -55,9 +58,9 @@ class Series:
 class TableReader:
     """Reads the tables of one history, and counts their values against the limit."""
 
-    def __init__(self, form: Format, asks: bool) -> None:
+    def __init__(self, form: Format, asks: bool, covariates: Sequence[str]) -> None:
         """With `asks`, an ambiguous layout is an error. Without it, the first reading is taken."""
-        self._form, self._asks, self._cells = form, asks, 0
+        self._form, self._asks, self._covariates, self._cells = form, asks, covariates, 0
 
     def series(self, table: Table, say: Say) -> list[Series]:
         layout, rows = self._open(table)
@@ -72,7 +75,7 @@ class TableReader:
     def _of_block(
         self, table: Table, layout: Layout, block: Block, rows: list[Row], say: Say
     ) -> Iterator[Series]:
-        """The rows hold the block's values, then the parts of its time, then the asset."""
+        """The rows hold the block's values, then the parts of its time, its further columns and the asset."""
         count, lines = len(block.series), np.array([row.line for row in rows])
         table = replace(
             table, columns=[layout.titles[at] or str(at + 1) for at in _columns_of(layout, block)]
@@ -100,15 +103,41 @@ class TableReader:
             checks.require_assets(table.name, titles, [values[order] for values in columns])
         stem = re.sub(r"(\.[a-z]\w{1,6})?(\.(gz|bz2|xz))?$", "", PurePath(table.name).name, flags=re.I)
         for column, (title, values) in enumerate(zip(block.series.values(), columns, strict=True)):
+            extras = self._extras(table, block, [*block.series][column], rows)
             percent = any(row.cells[column].endswith("%") for row in rows[:HEADER_WITHIN_LINES])
             for name, members in groups.items():
                 when = np.arange(1, len(members) + 1) if times is None else times[members]
                 asset, known = name or title or stem, ~np.isnan(values[members])
                 if len(own := members[known]):
-                    source = f"{table.name}, {table.unit}"
-                    yield Series(asset, when[known], offsets[own], values[own], lines[own], source, percent)
+                    source, more = f"{table.name}, {table.unit}", None if extras is None else extras[own]
+                    yield Series(
+                        asset, when[known], offsets[own], values[own], lines[own], source, percent, more
+                    )
                 else:
                     say(f"{table.name}: {asset} has no value, and was left out")
+
+    def _extras(self, table: Table, block: Block, prices: int, rows: list[Row]) -> Floats | None:
+        """A bar's cell that is no number counts as missing, as the prices do not depend on it."""
+        if not block.bars[prices] and not block.covariates[prices]:
+            return None
+        places = {at: place for place, at in enumerate(block.further, len(block.series) + len(block.when))}
+        bar, covariates = (
+            {n: places[at] for n, at in own[prices].items()} for own in (block.bars, block.covariates)
+        )
+        numbers = NumberReader(table, [*bar.values(), *covariates.values()], rows, self._form.decimal)
+
+        def if_readable(row: Row, place: int) -> float:
+            try:
+                return numbers.read(row, place)
+            except InputError:
+                return np.nan
+
+        fields = [
+            [if_readable(row, bar[name]) if name in bar else np.nan for row in rows] for name in BAR_FIELDS
+        ]
+        return np.column_stack(
+            fields + [[numbers.read(row, place) for row in rows] for place in covariates.values()]
+        )
 
     def _open(self, table: Table) -> tuple[Layout, Iterator[Row]]:
         """The layout, and the rows of data at the header's width."""
@@ -146,7 +175,7 @@ class TableReader:
                     yield Row(row.line, widened(row.cells))
 
         sample = [widened(row) for row in cells[first:] if any(row) and row not in header]
-        layout = work_out(table.name, [*map(widened, header)], sample, self._form)
+        layout = work_out(table.name, [*map(widened, header)], sample, self._form, self._covariates)
         names = Counter(folded(name) for block in layout.blocks for name in block.series.values())
         if twice := sorted(name or "the prices" for name, count in names.items() if count > 1):
             raise InputError(
@@ -180,7 +209,12 @@ class TableReader:
 
 
 def _columns_of(layout: Layout, block: Block) -> list[int]:
-    return [*block.series, *block.when.values(), *([] if layout.asset is None else [layout.asset])]
+    return [
+        *block.series,
+        *block.when.values(),
+        *block.further,
+        *([] if layout.asset is None else [layout.asset]),
+    ]
 
 
 def _is_remark(date: str, values: list[str]) -> bool:
