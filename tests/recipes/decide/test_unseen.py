@@ -11,6 +11,7 @@ import scipy.special
 from safetensors.torch import load_file, save_file
 from support.commands import command, replayed, write_jsonl
 from support.encoders import tiny_bert
+from support.serving import serving
 from support.toy import assert_identical, summary
 
 import stoker
@@ -152,6 +153,35 @@ def test_a_model_of_many_questions_reads_a_text_once_and_answers_new_questions_l
     )
     assert p[:, 1] == pytest.approx([*(line["probabilities"]["yes"] for line in lines[:2]), 0.5], abs=1e-4)
     assert abstain.tolist() == [False, False, True]
+
+
+def test_a_negated_question_is_not_answered_taught_or_counted_and_jev_gets_no_guess(tmp_path, bert):
+    known, new = questions(KNOWN, 60, 0, KNOWN), questions(NEW, 8, 1, KNOWN + NEW)
+    negated = [row | {"question": row["question"].replace("Is", "Isn't")} for row in new]
+    val = write_jsonl(tmp_path / "val.jsonl", questions(KNOWN, 12, 2, KNOWN) + new + negated)
+    flags = ["--kind", "yes-no", "--encoder", bert, "--steps", 1, "--freeze-encoder", "--no-lexical"]
+    rows = {"train": known, "test": questions(KNOWN, 2, 3, KNOWN)}
+    run = train(tmp_path, rows, *flags, "--val", val)
+    model, text = stoker.load(run), "my card pension card the pension"
+    lines = model.predict([{"text": text, "question": own[0]["question"]} for own in (new, negated)])
+    assert [line["abstain"] for line in lines] == [False, True]
+    assert model._setup.tasks["main"].policy.unseen_misses.rows == len(new)
+
+    with serving(run) as served:
+        asked = [{"type": "noul", "instructions": own[0]["question"]} for own in (known, new)]
+        assert [served.ask(text, a=question).status for question in asked] == [200, 422]
+
+    unlabelled = [{"text": text, "question": own[0]["question"]} for own in (new, negated)]
+    flags += [
+        "--val",
+        val,
+        "--teacher",
+        run,
+        "--unlabelled",
+        write_jsonl(tmp_path / "more.jsonl", unlabelled),
+    ]
+    said = command("train", "decide", tmp_path / "train.jsonl", *flags, "--out", tmp_path / "student").err
+    assert "1 train rows have only the teacher's answer" in said
 
 
 @pytest.mark.parametrize(("kind", "recurring"), [("yes-no", True), ("one", True), ("one", False)])

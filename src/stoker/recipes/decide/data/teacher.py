@@ -51,7 +51,8 @@ class Teacher:
 
     def answers(
         self, table: Table, first: Sequence[Row], rows: Iterable[Row], decimal: Decimal | None
-    ) -> Iterator[tuple[Row, dict[str, float]]]:
+    ) -> Iterator[tuple[Row, dict[str, float] | None]]:
+        """Each row with its probabilities, or with None if the teacher has no output for its question."""
         reader = ExampleReader(table, first, self.schema, decimal, labelled=False)
         for chunk in in_chunks(rows, 512):
             examples = [reader.read(row) for row in chunk]
@@ -59,6 +60,10 @@ class Teacher:
                 reader.require_answerable(row, example)
             decided = self._task_model.decide(examples)
             for row, example, p in zip(chunk, examples, decided.probabilities, strict=True):
+                if self.schema.asks_apart and not self._task_model.understands_question(example):
+                    table.oddities["ask a question that the teacher cannot answer"] += 1
+                    yield row, None
+                    continue
                 names, kept = self._task_model.names(example), np.flatnonzero(p >= min(_LEAST_KEPT, p.max()))
                 total = 1 if self.schema.kind == "several" else p[kept].sum()
                 yield row, {names[index]: float(p[index] / total) for index in kept}

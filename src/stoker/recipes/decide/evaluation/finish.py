@@ -81,11 +81,15 @@ def _calibrate_and_score(
         split: task_model.logits(rows, encoded(data.rows(split), task_model.model) if cached else None)
         for split, rows in examples.items()
     }
+    asking_anew = sum(not is_trained_question(example.question, data.schema) for example in examples["val"])
+    enough = asking_anew >= min(LEAST_ROWS, len(examples["val"]) / 2)
+    task_model = dataclasses.replace(task_model, policy=Policy(validates_new_questions=enough))
     # The teacher's answers may set a temperature, but they say nothing of how often the model is wrong.
     labelled = data.splits["val"]["answered"]
-    # Nor is a copy further evidence.
+    # Nor is a copy further evidence, or a row that the model would never answer.
     evidence = np.intersect1d(
-        np.flatnonzero(labelled), np.unique(data.splits["val"]["records"], return_index=True)[1]
+        np.flatnonzero(labelled & np.array([*map(task_model.can_answer, examples["val"])])),
+        np.unique(data.splits["val"]["records"], return_index=True)[1],
     )
     parts: list[tuple[Logits, Answers | None]] = [
         (outputs["val"][0].take(evidence), outputs["val"][1].take(evidence))
@@ -93,8 +97,6 @@ def _calibrate_and_score(
     if unanswerable := as_questions(data.unknown("val"), data.schema):
         parts.append((task_model.logits(unanswerable)[0], None))
     policy = with_evidence(fit_policy(*outputs["val"]), parts, data.spec.max_error)
-    asking_anew = sum(not is_trained_question(example.question, data.schema) for example in examples["val"])
-    enough = asking_anew >= min(LEAST_ROWS, len(examples["val"]) / 2)
     policy = dataclasses.replace(policy, coverage=data.spec.coverage, validates_new_questions=enough)
     task_model = dataclasses.replace(task_model, policy=policy)
     unknown, copies = data.unknown(final), metrics.copies_per_row(data.splits[final]["records"])

@@ -91,7 +91,8 @@ class JevAnswerer:
 
     def _answer(self, match: Match, row: _Row) -> Answer | str:
         assert row.line is not None
-        if match.is_new_wording and row.line["abstain"]:
+        # A matcher may be sure of a question that it misreads, and Jev's client would hide that it is new.
+        if match.is_new_wording and (row.line["abstain"] or "unseen_question" in row.line):
             return self._matcher.untrained
         if not {*match.choices.values()} <= row.line["probabilities"].keys():
             return "The model reads one of these labels as the number of a choice. Use the choice's name."

@@ -59,19 +59,20 @@ class TaskModel:
     def is_unseen_question(self, example: Example) -> bool:
         return not self.takes_any_question and not is_trained_question(example.question, self.schema)
 
-    def _can_answer(self, example: Example) -> bool:
-        if example.is_blank or example.lacks:
-            return False
+    def can_answer(self, example: Example) -> bool:
+        return not (example.is_blank or example.lacks) and self.understands_question(example)
+
+    def understands_question(self, example: Example) -> bool:
         if not self.is_unseen_question(example):
             return True
         reads_it = self.schema.asks_apart and isinstance(self.matcher, Alignment) and self.matcher
-        return bool(reads_it and reads_it.is_familiar(example.question, self.encodings))
+        return bool(reads_it and reads_it.can_answer(example.question, self.encodings))
 
     def decide(self, examples: Sequence[Example]) -> Decisions:
         return self.decide_from_logits(examples, self.logits(examples)[0])
 
     def decide_from_logits(self, examples: Sequence[Example], logits: Logits) -> Decisions:
-        decided, unanswerable = self.policy.decide(logits), ~np.array([*map(self._can_answer, examples)])
+        decided, unanswerable = self.policy.decide(logits), ~np.array([*map(self.can_answer, examples)])
         sets = decided.sets | (decided.offered & unanswerable[:, None])
         return dataclasses.replace(decided, abstain=decided.abstain | unanswerable, sets=sets)
 

@@ -1,5 +1,6 @@
 """New yes-or-no questions, and new choices among several: how well a text has the words that they name."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,12 @@ from stoker.recipes.decide.data.examples import question_key
 from stoker.recipes.decide.data.schema import Example, Schema
 from stoker.recipes.decide.evaluation.metrics import Floats
 from stoker.recipes.decide.model.unseen.encodings import TEXTS_AT_ONCE, Encoded, Encodings
+
+_NEGATION = re.compile(
+    r"n['’]t\b|\b(no|not|non|none|never|nothing|nobody|neither|nor|cannot|without|except|false|untrue"
+    r"|unrelated|irrelevant|(other|rather) than|(apart|aside) from|instead of|besides"
+    r"|(some|any|every)thing (else|but)|(is|are|was|were|do|does|did|has|have|ca|wo)nt)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,14 @@ class Alignment:
                 found.append(torch.zeros(len(queries)).index_add(0, owners, weights * best) / totals)
         return torch.stack(found)
 
-    def is_familiar(self, question: str, encodings: Encodings) -> bool:
-        """Whether it is as like the trained questions as they are like each other."""
-        [encoded] = encodings.pretrained_tokens([question_key(question)])
+    def can_answer(self, question: str, encodings: Encodings) -> bool:
+        """Whether it is as like the trained questions as they are like each other, and is not negated.
+
+        A negated question names the same words as the plain one, and would get its answer.
+        """
+        if _NEGATION.search(key := question_key(question)):
+            return False
+        [encoded] = encodings.pretrained_tokens([key])
         return bool(encoded.vector @ self.centre >= self.least_likeness)
 
     def predict(self, schema: Schema, examples: Sequence[Example], encodings: Encodings) -> Floats:
