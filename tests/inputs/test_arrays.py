@@ -60,3 +60,16 @@ def test_a_lone_array_and_one_that_was_cut_short_are_explained(tmp_path):
         archive.writestr("label.npy", whole.getvalue()[:-8])
     with pytest.raises(InputError, match="cannot be read as arrays"):
         read(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("kind", [">f4", np.longdouble])
+def test_floats_of_any_byte_order_and_width_keep_their_digits(tmp_path, kind):
+    np.savez(tmp_path / "a.npz", label=np.array(["0.1"]).astype(kind), grid=np.ones((1, 2, 2), kind))
+    np.savez(tmp_path / "b.npz", label=np.array([0.1]), grid=np.ones((1, 2, 2)))
+    assert read(tmp_path / "a.npz") == read(tmp_path / "b.npz")
+
+
+def test_a_file_that_only_has_the_name_of_arrays_is_not_read_as_text(tmp_path):
+    (tmp_path / "a.npz").write_text("label,x\na,1\n")
+    with pytest.raises(InputError, match="holds no arrays"):
+        read(tmp_path / "a.npz")

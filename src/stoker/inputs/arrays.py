@@ -1,5 +1,6 @@
 """NumPy's .npz files as tables. The first axis of each array is the rows, and nothing is unpickled."""
 
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -13,6 +14,7 @@ from stoker.errors import InputError, listing
 from stoker.inputs.grids import MOST_COLUMNS, Line, require_names
 
 _ROWS_AT_ONCE = 256
+_DAMAGED = (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 def are_arrays(members: Collection[str]) -> bool:
@@ -46,7 +48,7 @@ def _load(path: Path, name: str) -> dict[str, NDArray[Any]]:
     try:
         with np.load(path, allow_pickle=False) as file:
             return {key: np.asarray(file[key]) for key in file.files}
-    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGED as error:
         if "allow_pickle" in str(error):
             raise InputError(
                 f"{name} has an array of Python objects, and Stoker unpickles nothing. "
@@ -68,6 +70,6 @@ def _columns(key: str, array: NDArray[Any], name: str) -> list[tuple[str, NDArra
 
 
 def _values(array: NDArray[Any]) -> list[Any]:
-    if array.dtype in (np.float16, np.float32):  # through its text, so that 0.1 stays 0.1
+    if array.dtype.kind == "f" and array.itemsize != 8:  # through its text, so that 0.1 stays 0.1
         array = array.astype(str).astype(np.float64)
     return (array.astype("datetime64[us]") if array.dtype.kind == "M" else array).tolist()

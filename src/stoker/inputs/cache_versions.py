@@ -24,7 +24,7 @@ KINDS = {
     "inputs": Kind(1, None, "chardet markdown-it-py numpy openpyxl pyarrow python-dateutil"),
     # decide
     "examples": Kind(3, "inputs"),
-    "scored": Kind(1, "examples"),
+    "scored": Kind(2, "examples"),
     "decide": Kind(1, "scored"),
     "tokens": Kind(1, "decide", "tokenizers"),
     "vectors": Kind(1, "tokens", "torch transformers"),

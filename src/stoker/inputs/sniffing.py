@@ -81,6 +81,8 @@ def sniff(file: PlainFile, encoding: str | None, sheet: str | None = None) -> Sn
         return Sniffed(file, "parquet" if head == b"PAR1" else "workbook", sheet=sheet)
     if file.suffix == ".parquet":
         raise InputError(f"{file.name} is not Parquet. Copy it again; in a cloned dataset, git lfs pull.")
+    if file.suffix == ".npz":
+        raise InputError(f"{file.name} holds no arrays. Copy it again, or save it with np.savez.")
     found, guessed = find_encoding(file.path, file.name, encoding)
     with file.path.open(encoding=found, errors="replace") as text:
         start = text.read(1 << 16).lstrip("\ufeff").lstrip()

@@ -289,3 +289,18 @@ def test_the_report_highlights_spans_and_a_replay_names_files(trained, files):
     assert set(LINKED) <= {word for text in page.texts["mark"] for word in LINKED if text.startswith(word)}
     places = replayed(trained("bert"), 59)
     assert all(re.fullmatch(rf"{files / 'train'}/\d+\.md, characters \d+ to \d+", place) for place in places)
+
+
+def test_by_default_only_windows_with_a_span_are_repeated_and_a_longer_run_keeps_that(files, tmp_path):
+    chance = random.Random(0)
+    texts = [" ".join(chance.choices(PLAIN[:-2], k=9)) for _ in range(180)]
+    rows = [{"text": f"cargo {t}", "spans": [[0, 5, "link"]] * (n % 4 == 0)} for n, t in enumerate(texts)]
+    train, val = write_jsonl(tmp_path / "a.jsonl", rows[:160]), write_jsonl(tmp_path / "b.jsonl", rows[160:])
+    flags = ["train", "tag", train, "--val", val, "--encoder", files / "bert", "--batch-size", 2]
+    command(*flags, "--out", run := tmp_path / "run", "--stop-after", "3 steps", code=75)
+    assert events(run, "stage")[0]["steps"] == (3 * 40 + 120) / 2
+    lines = [int(re.search(r"line (\d+)", place)[1]) for step in (1, 2, 3) for place in replayed(run, step)]
+    assert max(lines) <= 160
+    command(*flags, "--out", run, "--epochs", 2, "--extend", "--stop-after", "4 steps", code=75)
+    command(*flags, "--out", plain := tmp_path / "plain", "--epochs", 3, "--stop-after", "1 step", code=75)
+    assert events(plain, "stage")[0]["steps"] == 3 * 160 / 2

@@ -28,7 +28,8 @@ class Config(TrainConfig):
     label_smoothing: float = 0.0
     """The fraction of each target's probability that is spread evenly over all tags."""
     epochs: float | None = None
-    """Passes over the data. By default 3, up to 4 under a budget, and 15 for the fresh encoder."""
+    """Passes over the data. By default 3 over the windows with a span and 1 over the others; up to 4 under a
+    budget, and 15 for the fresh encoder."""
     batch_size: int | None = None
     """Windows per step. By default about 1,500 tokens' worth, from 4 to 32."""
     lr: LearningRate | None = None

@@ -30,10 +30,12 @@ from stoker.recipes.tag.model.network import Batch, Tagger, Windows, collate, le
 from stoker.recipes.tag.model.parent import Inherited, find_inherited, keep_copy, with_defaults
 from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
 from stoker.report.pictures import Pictures
+from stoker.runs.folder import RunFolder
 
 _THRESHOLDS = (0.02, 0.05, 0.075, *(n / 20 for n in range(2, 20)), 0.98)
 _TOKENS_PER_STEP = 1536
 _MIN_STEPS = 100
+_EPOCHS = 3
 # Up to this fraction of spans may begin or end inside a word before characters are tagged instead of words.
 _MAX_FRACTION_INSIDE_WORDS = 0.02
 
@@ -63,16 +65,25 @@ def train(config: Config, launch: Launch) -> Result:
         model.head.bias.data[: len(counts)] = ((counts + 1) * weights / (counts * weights).sum()).log()
     fingerprints = {name: split.fingerprint for name, split in corpus.splits.items()}
     finish = functools.partial(_finish, corpus=corpus, data=data, config=config, device=device)
+    favours_spans = _favours_spans(config, launch)
     return launch.fit(
         model,
-        [_stage(model, corpus, data, weights, config)],
+        [_stage(model, corpus, data, weights, config, favours_spans)],
         config,
         finish,
         fingerprints,
         corpus.trained,
         closing_rows=sum(len(data[name].windows) for name in data.keys() - {"train"}),
+        settings={"favours_spans": True} if favours_spans else None,
         init=(lambda _: keep_copy(inherited, launch.out)) if config.init else None,
     )
+
+
+def _favours_spans(config: Config, launch: Launch) -> bool:
+    """Whether only the windows with a span get all the epochs, and the others one. A run keeps its choice."""
+    if (run := RunFolder(launch.out)).has_begun():
+        return "favours_spans" in run.require_record()["config"]
+    return (config.epochs, config.steps, config.budget) == (None, None, None) and config.encoder != FRESH
 
 
 def _encoded(corpus: Corpus, model: Tagger, say: Say) -> dict[str, Encoded]:
@@ -138,6 +149,7 @@ def _stage(
     data: Mapping[str, Encoded],
     weights: Tensor,
     config: Config,
+    favours_spans: bool,
 ) -> Stage:
     def cross_entropy(logits: Tensor, batch: Batch) -> Mean:
         on_device = to_device(weights, logits.device)
@@ -167,6 +179,9 @@ def _stage(
         return {"token_f1": token, "span_f1": span, "mean_f1": (token + span) / 2}
 
     rows, held_out = (Windows(data[name], corpus.splits[name].fingerprint) for name in ("train", "val"))
+    windows = len(rows)
+    if favours_spans:
+        rows = dataclasses.replace(rows, again=rows.data.windows_with_spans().repeat(_EPOCHS - 1))
     task = Task(
         rows,
         loss,
@@ -176,16 +191,21 @@ def _stage(
         packed=model.encoder.packed,
         score=score,
         summarize=summarize,
-        place=functools.partial(place_of, corpus.splits["train"], data["train"]),
+        place=lambda row: place_of(corpus.splits["train"], rows.data, rows[row][1]),
     )
-    mean_length = len(rows.data.windows.values) / len(rows)
+    mean_length = len(rows.data.windows.values) / windows
     batch_size = config.batch_size or int(np.clip(round(_TOKENS_PER_STEP / mean_length), 4, 32))
-    fresh, steps_per_epoch = config.encoder == FRESH, math.ceil(len(rows) / batch_size)
+    fresh, steps_per_epoch = config.encoder == FRESH, math.ceil(windows / batch_size)
     if config.epochs is not None:
         steps = config.stage_steps(config.epochs * steps_per_epoch)
+    elif favours_spans:
+        steps = config.stage_steps(len(rows) / batch_size, _MIN_STEPS)
     else:  # also the most under a budget, as more would only overfit
-        steps = config.stage_steps((15 if fresh else 4 if config.budget else 3) * steps_per_epoch, _MIN_STEPS)
+        epochs = 15 if fresh else 4 if config.budget else _EPOCHS
+        steps = config.stage_steps(epochs * steps_per_epoch, _MIN_STEPS)
     default_lr = 1e-3 if fresh else 2e-4 * min(1, 384 / model.encoder.width) ** 2
+    if favours_spans:  # to go about as far in fewer steps
+        default_lr *= math.sqrt(max(1, _EPOCHS * windows / max(len(rows), _MIN_STEPS * batch_size)))
     lr = default_lr if config.lr is None else config.lr
     optim = Optim(
         lr=lr,

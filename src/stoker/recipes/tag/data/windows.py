@@ -42,6 +42,11 @@ class Encoded:
     articles: Ints
     """A hash of each document's article."""
 
+    def windows_with_spans(self) -> Ints:
+        starts = self.places.starts
+        filled = np.flatnonzero(np.diff(starts))
+        return filled[np.maximum.reduceat(self.tags, starts[filled]) > 0]
+
     def write(self, writer: Writer) -> None:
         for name, value in vars(self).items():
             (writer.add_ragged if isinstance(value, Ragged) else writer.add)(name, value)

@@ -14,7 +14,7 @@ from stoker.nn.dropout import Dropout
 from stoker.nn.encoders import PretrainedEncoder
 from stoker.nn.packing import Tokens
 from stoker.recipes.tag.data.portable.cutting import HEADS, heads_of
-from stoker.recipes.tag.data.portable.units import Form, Units
+from stoker.recipes.tag.data.portable.units import Form, Ints, Units
 from stoker.recipes.tag.data.windows import Encoded, Windower
 
 
@@ -36,12 +36,15 @@ class Windows:
 
     data: Encoded
     fingerprint: str = ""
+    again: Sequence[int] | Ints = ()
+    """Windows that are listed once more, after all of them."""
 
     def __len__(self) -> int:
-        return len(self.data.windows)
+        return len(self.data.windows) + len(self.again)
 
     def __getitem__(self, index: int) -> tuple["Windows", int]:
-        return self, index
+        count = len(self.data.windows)
+        return self, index if index < count else int(self.again[index - count])
 
 
 def length(row: tuple[Windows, int]) -> int:
