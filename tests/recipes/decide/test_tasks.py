@@ -147,10 +147,10 @@ def test_a_moved_model_routes_mixed_rows_and_runs_its_authors_code_only_on_trust
 def test_each_task_is_served_with_its_own_calibration(project):
     run = project[0] / "run"
     tasks = summary(run)["tasks"]
-    assert len({task["calibration"]["temperature"] for task in tasks.values()}) > 1
+    assert len({tuple(task["calibration"].values()) for task in tasks.values()}) > 2
     scored = json.loads(command("evaluate", run, project[0] / "noisy.csv", "--trust-code", "--json").out)
     assert scored["metrics"] == pytest.approx(tasks["train"]["metrics"], abs=1e-6)
-    assert scored["metrics"]["nll"] != pytest.approx(tasks["train"]["variants"]["before temperature"]["nll"])
+    assert scored["metrics"]["nll"] != pytest.approx(tasks["train"]["variants"]["without trees"]["nll"])
 
 
 @pytest.mark.parametrize(

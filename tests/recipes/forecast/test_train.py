@@ -159,8 +159,10 @@ def test_seeded_paths_recover_the_known_correlation_and_give_the_portfolios_risk
         == model.predict(PRICES, paths=2)
         != model.predict(PRICES, paths=2, seed=1)
     )
-    risk = model.predict(PRICES, weights={"A": 0.7, "=1+1": 0.3}, samples=20_000)[-1]["cumulative"]
-    held = (0.7 * paths[:, 0] + 0.3 * paths[:, 4]).sum(-1)
+    weights = {"A": 0.7, "=1+1": 0.3}  # uncalibrated, as a portfolio has factors of its own
+    risk = model.predict(PRICES, weights=weights, samples=20_000, uncalibrated=True)[-1]["cumulative"]
+    plain = np.array([line["return"] for line in model.predict(PRICES, paths=4000, uncalibrated=True)])
+    held = (plain.reshape(paths.shape).sum(-1)[:, [0, 4]] * [0.7, 0.3]).sum(-1)
     assert np.mean(held < -risk["var"]["0.05"]) == pytest.approx(0.05, abs=0.012)
     assert risk["es"]["0.05"] == pytest.approx(-held[held < -risk["var"]["0.05"]].mean(), rel=0.1)
     last = model.predict(PRICES)[2]["cumulative"]["quantiles"]
