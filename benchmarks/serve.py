@@ -15,7 +15,6 @@ import json
 import os
 import random
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import stoker
@@ -34,6 +34,7 @@ from stoker.serve.admission import zstd
 
 QUESTION = "What does the customer want?"
 CLIENTS = 32
+TURN = 12
 Rows = Iterator[list[object]]
 
 
@@ -130,7 +131,11 @@ def asking(data: Path) -> Callable[[Any], bytes]:
 
 
 def latency(data: Path, run: Path, folder: Path, rounds: int = 7) -> Rows:
-    """In rounds, each of which gives the same texts to the model here, to one client and to all."""
+    """In rounds, each of which gives the same texts to the model here, to one client and to all.
+
+    The model and the one client take short turns, so that a machine's drift hits both alike. A turn's first
+    text is not timed, as the other process's threads may still be spinning.
+    """
     texts, model, found = [row["text"] for row in banking77(data, "test")], stoker.load(run), {}
     routes = {"/predict": lambda text: post("/predict", {"inputs": [text]}), "/v1/systemone": asking(data)}
 
@@ -142,22 +147,26 @@ def latency(data: Path, run: Path, folder: Path, rounds: int = 7) -> Rows:
     with serving(run) as server:
         for number in range(1 + rounds):  # the first warms up
             some = texts[192 * number :][:192]
-            own = [own_seconds([text]) for text in some]
+            own, over = [], {route: [] for route in routes}
+            for at in range(0, len(some), TURN):
+                turn = some[at : at + TURN]
+                own += (here := [own_seconds([text]) for text in turn[:1] + turn][1:])
+                for route, request in routes.items():
+                    there = server.send(map(request, turn[:1] + turn), 1, succeeded)[1:]
+                    over[route] += [a - b for a, b in zip(there, here, strict=True)]
             batched = sum(own_seconds(some[at : at + CLIENTS]) for at in range(0, len(some), CLIENTS))
             figures = {
-                "The model's own time for one text, ms": 1000 * statistics.median(own),
+                "The model's own time for one text, ms": 1000 * median(own),
                 f"The model's own gain from batches of {CLIENTS}, ratio": sum(own) / batched,
             }
             for route, request in routes.items():
+                figures[f"{route}, 1 client: over the model's own time, ms"] = 1000 * median(over[route])
                 rates = []
                 for clients, requests in ((1, [*map(request, some)]), (CLIENTS, [*map(request, some)] * 4)):
                     started, cpu = time.perf_counter(), server.cpu_seconds()
-                    seconds = server.send(requests, clients, succeeded)
+                    server.send(requests, clients, succeeded)
                     rates.append(len(requests) / (time.perf_counter() - started))
                     name = f"{route}, {clients} client{'s' * (clients > 1)}"
-                    if clients == 1:
-                        over = statistics.median(a - b for a, b in zip(seconds, own, strict=True))
-                        figures[f"{name}: over the model's own time, ms"] = 1000 * over
                     figures[f"{name}: requests a second"] = rates[-1]
                     figures[f"{name}: CPU ms a request"] = 1000 * (server.cpu_seconds() - cpu) / len(requests)
                 figures[f"{route}: {CLIENTS} clients against one, ratio"] = rates[1] / rates[0]
