@@ -24,20 +24,21 @@ RECORDED = {
     "centroids": ("1.3.2.1.1", "fdd58b88317a71e4", -4.4763),
     "corpus": ("1.1", "77269c6870962794", 0.0),
     "decide": ("1.3.2.1", "6666241f150145c7", 0.0),
-    "documents": ("1.1", "940513b4c72e8011", 0.0),
+    "documents": ("1.2", "e1b64c6c6afbaea7", 0.0),
     "examples": ("1.3", "8855da208ba2e4ca", 0.0),
     "latents": ("1.1.1", "1cc7bc9b8dc24d7e", -1.4473),
     "prior": ("1.3.2.1.1", "fbf65bef96663b56", 0.0),
     "scored": ("1.3.2", "61a955606b5eb1ad", 0.0),
     "songs": ("1.1", "c4a1ea6aa2183150", 0.0),
+    "taught": ("1.2.1.1", "cd7f5b9357db5b82", -0.0033),
     "tfidf": ("1.3.2.1.1", "8f587b8908d99cb6", -2.1138),
     "tokens": ("1.3.2.1.1", "e23156ddbe7190e3", 0.0),
     "trees": ("1.3.2.1.1", "6d3ec44a20a99d43", 68.6155),
     "vectors": ("1.3.2.1.1.1", "831b23b72796ed97", -0.1899),
-    "windows": ("1.1.1", "ac05e676396d5e38", 0.0),
+    "windows": ("1.2.1", "e2f7cb774515295d", 0.0),
 }
 # Their last bits depend on the processor.
-MODEL_OUTPUTS = {"vectors", "latents", "boosting", "centroids", "prior", "tfidf", "trees"}
+MODEL_OUTPUTS = {"vectors", "latents", "boosting", "centroids", "prior", "taught", "tfidf", "trees"}
 TEXTS = [
     "The  Card is late ",
     "où est ma carte ? Déjà payée, très chère",
@@ -94,6 +95,7 @@ def write_articles_and_songs():
         tune = [(beat / 3 + 0.01, 0.3 + beat % 2, 60 + beat * (n + 2) % 13) for beat in range(18)]
         drums = [(beat, 0.25, 36 + n) for beat in range(6)]
         write_midi(Path("songs", f"{n}.mid"), [(73, tune), ("drums", drums)], [(0, 3, 4), (3, 4, 4)], 90 + n)
+    write_jsonl(Path("val.jsonl"), [{"text": TEXTS[0], "spans": [[5, 9, "thing"]]}])
     Path("corpus").mkdir()
     Path("corpus/lines.txt").write_text("\n".join(f"{t} {n}" for n in range(9) for t in TEXTS), "utf-16")
     for path in (Path("articles/0.md"), Path("articles/1.jsonl"), Path("legacy.csv")):
@@ -109,6 +111,8 @@ def prepare_every_kind():
         f"decide tasks.toml {encoder}",
         f"decide stored/decide.jsonl {encoder} --freeze-encoder --no-lexical",
         f"tag articles {encoder}",
+        f"tag stored/tag.jsonl {encoder} --teacher stored/tag-model --val val.jsonl "
+        "--unlabelled corpus/lines.txt",
         "distill corpus --teacher stored/encoder --max-tokens 32 --width 8 --heads 1 --relation-heads 2",
         f"music songs --init stored/music-model --new-data --freeze-vae {vae}",
     ]

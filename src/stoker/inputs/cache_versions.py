@@ -34,8 +34,9 @@ KINDS = {
     "prior": Kind(1, "decide", "scikit-learn scipy"),
     "tfidf": Kind(1, "decide", "scikit-learn scipy"),
     # tag
-    "documents": Kind(1, "inputs", "regex"),
+    "documents": Kind(2, "inputs", "regex"),
     "windows": Kind(1, "documents", "tokenizers"),
+    "taught": Kind(1, "windows", "torch transformers"),
     # distill
     "corpus": Kind(1, "inputs", "datasets tokenizers"),
     # music

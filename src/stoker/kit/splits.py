@@ -34,10 +34,12 @@ def choose_rows(
     ancestors: Lineage,
     say: Say,
     unit: str,
+    whose: str = "the model of --init",
 ) -> dict[str, Mask]:
     """By split, the rows of its file. Each split must keep some `labelled` ones.
 
     Without a file for "val", `choose_val` picks it among the remaining rows of the training file.
+    `whose` names the `ancestors` in messages.
     """
     chosen = {name: np.ones_like(labelled[name]) for name in files}
 
@@ -58,11 +60,11 @@ def choose_rows(
             leave_out(name, copies, f"copies of {of} {unit}s", f"Pass --{of} with other {unit}s.")
 
     for name in (name for name in ("val", "test") if name in files):
-        seen, cause = files[name].trained_on(ancestors), f"{unit}s that the model of --init trained on"
+        seen, cause = files[name].trained_on(ancestors), f"{unit}s that {whose} trained on"
         leave_out(name, seen, cause, f"Pass --{name} with {unit}s that it never saw.")
         if not (seen | files[name].unseen(ancestors)).all():
             say(
-                f"The model of --init has no full record of its {unit}s. "
+                f"{whose.capitalize()} has no full record of its {unit}s. "
                 f"Scores hold if it trained on no {name} {unit}."
             )
     leave_out_copies("train", of="test")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
@@ -27,6 +28,12 @@ class Config(TrainConfig):
     """Class weights, such as link=5; or auto: the square root of O's count / a label's."""
     label_smoothing: float = 0.0
     """The fraction of each target's probability that is spread evenly over all tags."""
+    teacher: Path | None = None
+    """A tag run or model to distil: its probabilities become soft labels."""
+    teacher_weight: float = 0.5
+    """The teacher's weight in the target of a word that also has a label."""
+    unlabelled: Path | None = None
+    """Unlabelled texts, for the teacher to label."""
     epochs: float | None = None
     """Passes over the data. By default 3 over the windows with a span and 1 over the others; up to 4 under a
     budget, and 15 for the fresh encoder."""
@@ -56,6 +63,9 @@ class Config(TrainConfig):
         for name in ("warmup", "weight_decay", "adam_eps", "clip"):
             require_within(name, getattr(self, name) or 0, 0)
         require_within("label_smoothing", self.label_smoothing, 0, 0.9)
+        require_within("teacher_weight", self.teacher_weight, 0, 1)
+        if self.unlabelled is not None and self.teacher is None:
+            raise InputError("--unlabelled texts need a --teacher to label them.")
         if self.epochs is not None and not 0 < self.epochs < math.inf:
             raise InputError(f"--epochs {self.epochs:g} would take no step.")
         self.given_weights()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +29,7 @@ from stoker.recipes.tag.data.windows import Encoded, as_tagged
 from stoker.recipes.tag.evaluation import baselines, metrics, pictures
 from stoker.recipes.tag.model.network import Batch, Tagger, Windows, collate, length
 from stoker.recipes.tag.model.parent import Inherited, find_inherited, keep_copy, with_defaults
+from stoker.recipes.tag.model.teacher import Teacher
 from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
 from stoker.report.pictures import Pictures
 from stoker.runs.folder import RunFolder
@@ -44,8 +46,18 @@ def train(config: Config, launch: Launch) -> Result:
     device, in_format = launch.scoring_device(), launch.began_in_format
     inherited = find_inherited(config, launch)
     config = with_defaults(config, inherited if in_format > 1 else None)
-    known = inherited.setup.labels if inherited else ()
-    corpus = read_corpus(launch.data, config, launch.ancestors(config), launch.say, known, in_format)
+    teacher = Teacher(config.teacher, device) if config.teacher else None
+    if teacher is not None:
+        config = dataclasses.replace(
+            config,
+            label_names=config.label_names or tuple(teacher.setup.label_names),
+            units=config.units or teacher.setup.units,
+        )
+    known = [label for other in (teacher, inherited) if other for label in other.setup.labels]
+    ancestors, teachers = launch.ancestors(config), teacher.lineage if teacher else None
+    corpus = read_corpus(launch.data, config, ancestors, launch.say, known, in_format, teachers)
+    if teacher is not None:
+        corpus = dataclasses.replace(corpus, labels=teacher.labels_for(corpus.labels))
     for label in config.given_weights() or ():
         if folded(label) not in map(folded, [*corpus.labels, "O"]):
             raise InputError(f'--class-weights: there is no label "{label}". {suggest(label, corpus.labels)}')
@@ -64,11 +76,18 @@ def train(config: Config, launch: Launch) -> Result:
     ):  # start the bias at the log of the tag frequencies, so that no step goes to learning it
         model.head.bias.data[: len(counts)] = ((counts + 1) * weights / (counts * weights).sum()).log()
     fingerprints = {name: split.fingerprint for name, split in corpus.splits.items()}
+    rows = Windows(data["train"], fingerprints["train"])
+    if teacher is not None:
+        # A teacher counts by its files: on another machine, its probabilities differ in their last bits.
+        fingerprints["teacher"] = teacher.digest
+        fingerprints |= {"unlabelled": corpus.unlabelled.fingerprint} if corpus.unlabelled else {}
+        windows, taught = teacher.teach(corpus, model, config.teacher_weight)
+        rows = dataclasses.replace(rows, data=windows, taught=taught)
     finish = functools.partial(_finish, corpus=corpus, data=data, config=config, device=device)
     favours_spans = _favours_spans(config, launch)
     return launch.fit(
         model,
-        [_stage(model, corpus, data, weights, config, favours_spans)],
+        [_stage(model, corpus, rows, data["val"], weights, config, favours_spans)],
         config,
         finish,
         fingerprints,
@@ -113,7 +132,8 @@ def _model(corpus: Corpus, config: Config, inherited: Inherited | None, in_forma
             raise InputError(f"{config.init} lacks its encoder's files. Name its --encoder.")
         encoder = inherited.encoder(max_tokens if in_format > 1 else inherited.max_tokens)
     elif name == FRESH:
-        texts = (Normal.of(as_tagged(document, units).text, form).text for document in corpus.splits["train"])
+        documents = itertools.chain(*corpus.training)
+        texts = (Normal.of(as_tagged(document, units).text, form).text for document in documents)
         encoder = fresh_encoder(texts, max_tokens)
     else:
         encoder = load_pretrained(name, max_tokens, offline=FRESH)
@@ -146,17 +166,19 @@ def log_tags(step: Step, found: Tensor, true: Tensor) -> None:
 def _stage(
     model: Tagger,
     corpus: Corpus,
-    data: Mapping[str, Encoded],
+    rows: Windows,
+    val: Encoded,
     weights: Tensor,
     config: Config,
     favours_spans: bool,
 ) -> Stage:
     def cross_entropy(logits: Tensor, batch: Batch) -> Mean:
-        on_device = to_device(weights, logits.device)
+        on_device, soft = to_device(weights, logits.device), batch.soft_labels
+        target = batch.tags if soft is None else soft
         total = F.cross_entropy(
-            logits, batch.tags, on_device, reduction="sum", label_smoothing=config.label_smoothing
+            logits, target, on_device, reduction="sum", label_smoothing=config.label_smoothing
         )
-        return Mean(total, on_device[batch.tags].sum())
+        return Mean(total, (on_device[batch.tags] if soft is None else soft * on_device).sum())
 
     def loss(model: Tagger, batch: Batch, step: Step) -> Mean:
         logits = model(batch)
@@ -173,25 +195,24 @@ def _stage(
         }
 
     def summarize(outputs: dict[str, Tensor]) -> dict[str, float]:
-        find = functools.partial(_find, outputs["log_probs"][outputs["words"].argsort()].numpy(), data["val"])
-        found = find(metrics.best_threshold(find, data["val"], _THRESHOLDS))
-        token, span = metrics.f1(metrics.total(found, data["val"])).tolist()
+        find = functools.partial(_find, outputs["log_probs"][outputs["words"].argsort()].numpy(), val)
+        found = find(metrics.best_threshold(find, val, _THRESHOLDS))
+        token, span = metrics.f1(metrics.total(found, val)).tolist()
         return {"token_f1": token, "span_f1": span, "mean_f1": (token + span) / 2}
 
-    rows, held_out = (Windows(data[name], corpus.splits[name].fingerprint) for name in ("train", "val"))
     windows = len(rows)
     if favours_spans:
         rows = dataclasses.replace(rows, again=rows.data.windows_with_spans().repeat(_EPOCHS - 1))
     task = Task(
         rows,
         loss,
-        held_out,
+        Windows(val, corpus.splits["val"].fingerprint),
         collate=collate,
         length=length,
         packed=model.encoder.packed,
         score=score,
         summarize=summarize,
-        place=lambda row: place_of(corpus.splits["train"], rows.data, rows[row][1]),
+        place=lambda row: place_of(corpus.training, rows.data, rows[row][1]),
     )
     mean_length = len(rows.data.windows.values) / windows
     batch_size = config.batch_size or int(np.clip(round(_TOKENS_PER_STEP / mean_length), 4, 32))

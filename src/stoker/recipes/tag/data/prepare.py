@@ -1,6 +1,7 @@
 """From the user's files to checked, split and cached windows, a few documents at a time."""
 
 import dataclasses
+import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from stoker.inputs.chunks import in_chunks
 from stoker.inputs.names import folded
 from stoker.inputs.unpacking import content_key
 from stoker.kit.holdout import Mask
-from stoker.kit.lineage import Generation, Lineage
+from stoker.kit.lineage import Generation, Lineage, Trained
 from stoker.recipes.tag.config import Config
 from stoker.recipes.tag.data import format1
 from stoker.recipes.tag.data.documents import Document, Span, spans_inside_words
@@ -25,6 +26,7 @@ from stoker.recipes.tag.data.keys import TextKeys, paragraphs_of
 from stoker.recipes.tag.data.portable.units import Ints
 from stoker.recipes.tag.data.reading import SUFFIXES, Reader
 from stoker.recipes.tag.data.splits import choose
+from stoker.recipes.tag.data.unlabelled import HeldOut, read_unlabelled
 from stoker.recipes.tag.data.windows import Encoded, Windower, article_key
 
 MOST_LABELS = 1000
@@ -53,6 +55,11 @@ class Corpus:
     trained: Generation
     inside_words: float
     """The fraction of the training file's spans that begin or end inside a word."""
+    unlabelled: Split | None = None
+
+    @property
+    def training(self) -> list[Split]:
+        return [self.splits["train"], *filter(None, [self.unlabelled])]
 
 
 def read_corpus(
@@ -62,8 +69,9 @@ def read_corpus(
     say: Say,
     known_labels: Sequence[str] = (),
     in_format: int = 2,
+    teachers: Lineage | None = None,
 ) -> Corpus:
-    """A label that is among the `known_labels` keeps that spelling."""
+    """A label that is among the `known_labels` keeps that spelling. `teachers` is what a teacher saw."""
     paths = config.split_paths(data)
     entries = {name: _parsed(path, config, in_format) for name, path in paths.items()}
     for note in (note for entry in entries.values() for note in entry.facts["notes"]):
@@ -74,7 +82,7 @@ def read_corpus(
         chosen = format1.choose(_split(train, np.ones(sizes["train"], bool)), sizes)
     else:
         has_spans = {name: entry.arrays["has_spans"] for name, entry in entries.items()}
-        chosen = choose(keys, has_spans, paths, ancestors, say)
+        chosen = choose(keys, has_spans, paths, ancestors, say, teachers)
     splits = {name: _split(entries.get(name, train), texts) for name, texts in chosen.items()}
     spellings = train.facts["labels"]
     labels = sorted(spellings) if in_format == 1 else _labels(spellings, known_labels)
@@ -87,7 +95,27 @@ def read_corpus(
     )
     say(f"Texts: {counts}; labels: {listing(labels, 12)}")
     fraction = train.facts["inside_words"] / sum(spellings.values())
-    return Corpus(splits, labels, keys["train"].generation(chosen["train"]), fraction)
+    trained = [keys["train"].generation(chosen["train"]), *(teachers.generations if teachers else ())]
+    if config.unlabelled is None:
+        return Corpus(splits, labels, _as_one(trained), fraction)
+    entry = _unlabelled(
+        config.unlabelled, config, [splits[name] for name in sorted(splits.keys() - {"train"})]
+    )
+    every = np.ones(len(entry.arrays["articles"]), bool)
+    for note in (*entry.facts["notes"], f"Texts for the teacher to label: {len(every):,}"):
+        say(note)
+    trained.append(TextKeys.of(entry.arrays).generation(every))
+    return Corpus(splits, labels, _as_one(trained), fraction, _split(entry, every))
+
+
+def _as_one(generations: Sequence[Generation]) -> Generation:
+    """A student counts as trained on all that its teacher was. Of a kind not recorded, nothing is known."""
+    unknown = Trained(np.empty(0, np.int64), 0)
+    parts = {kind: [own.get(kind, unknown) for own in generations] for kind in generations[0]}
+    return {
+        kind: Trained(np.concatenate([part.keys for part in own]), min(part.listed_below for part in own))
+        for kind, own in parts.items()
+    }
 
 
 def read_for_evaluation(
@@ -141,14 +169,7 @@ def _parsed(path: Path, config: Config, in_format: int = 2) -> Entry:
         reader = kind(True, config.encoding, config.label_names, config.sheet)
         labels, inside_words = Counter[str](), 0
         for chunk in in_chunks((document for document, _ in reader.read(path)), characters=Document.size):
-            writer.add_ragged("documents", Ragged.of_texts(json.dumps(vars(d), default=str) for d in chunk))
-            writer.add("articles", np.array([article_key(d) for d in chunk]))
-            paragraphs = list(map(paragraphs_of, chunk))
-            writer.add_ragged("paragraphs", Ragged.of(map(list, paragraphs), np.int64))
-            writer.add("lengths", np.array([n for own in paragraphs for n in own.values()], np.int32))
-            contents = (json.dumps([d.text, d.spans, d.words, d.ids, d.is_article]).encode() for d in chunk)
-            writer.add("contents", np.array([xxhash.xxh3_64_intdigest(c) for c in contents], np.uint64))
-            writer.add("has_spans", np.array([bool(d.spans) for d in chunk]))
+            _write_documents(writer, chunk)
             labels.update(span.label for d in chunk for span in d.spans)
             inside_words += sum(map(spans_inside_words, chunk))
             if len(labels) > MOST_LABELS and len(set(map(folded, labels))) > MOST_LABELS:
@@ -166,6 +187,31 @@ def _parsed(path: Path, config: Config, in_format: int = 2) -> Entry:
 
     settings = [config.encoding, config.label_names, config.sheet, in_format]
     return streamed("documents", [content_key(path, SUFFIXES), *settings], write)
+
+
+def _unlabelled(path: Path, config: Config, held_out: Sequence[Split]) -> Entry:
+    def write(writer: Writer) -> dict[str, Any]:
+        reader = Reader(False, config.encoding, config.label_names, config.sheet)
+        documents = read_unlabelled(reader, path, HeldOut(itertools.chain(*held_out)))
+        for chunk in in_chunks(documents, characters=Document.size):
+            _write_documents(writer, chunk)
+        if not writer.length("articles"):
+            raise InputError(f"{path} has no text but that of validation and test. Name other texts.")
+        return {"notes": reader.notes(path)}
+
+    settings = [config.encoding, config.sheet, [split.fingerprint for split in held_out]]
+    return streamed("documents", ["unlabelled", content_key(path, SUFFIXES | {".txt"}), *settings], write)
+
+
+def _write_documents(writer: Writer, chunk: Sequence[Document]) -> None:
+    writer.add_ragged("documents", Ragged.of_texts(json.dumps(vars(d), default=str) for d in chunk))
+    writer.add("articles", np.array([article_key(d) for d in chunk]))
+    paragraphs = list(map(paragraphs_of, chunk))
+    writer.add_ragged("paragraphs", Ragged.of(map(list, paragraphs), np.int64))
+    writer.add("lengths", np.array([n for own in paragraphs for n in own.values()], np.int32))
+    contents = (json.dumps([d.text, d.spans, d.words, d.ids, d.is_article]).encode() for d in chunk)
+    writer.add("contents", np.array([xxhash.xxh3_64_intdigest(c) for c in contents], np.uint64))
+    writer.add("has_spans", np.array([bool(d.spans) for d in chunk]))
 
 
 def _refuse_suffixes(labels: Collection[str], path: Path) -> None:
@@ -194,9 +240,13 @@ def encode_split(split: Split, windower: Windower) -> tuple[Encoded, int]:
     return Encoded.stored(entry.arrays), entry.facts["ragged_spans"]
 
 
-def place_of(split: Split, data: Encoded, window: int) -> str:
+def place_of(splits: Sequence[Split], data: Encoded, window: int) -> str:
     """The window's document, and the part of its text that the window predicts."""
     first, after = data.places.starts[window : window + 2]
     number = int(np.searchsorted(data.starts, data.words[first, 0], side="right")) - 1
     start, end = np.array([data.words[first, 0], data.words[after - 1, 1]]) - data.starts[number]
+    for split in splits:
+        if number < len(split.chosen):
+            break
+        number -= len(split.chosen)
     return f"{split[number].place}, characters {start:,} to {end:,}"

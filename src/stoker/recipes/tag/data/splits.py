@@ -1,4 +1,4 @@
-"""Which texts are for training, validation and test. None is scored that this model or an ancestor saw."""
+"""Which texts train, validate and test. None is scored that this model, an ancestor or a teacher saw."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,13 +20,26 @@ def choose(
     paths: Mapping[str, Path],
     ancestors: Lineage,
     say: Say,
+    teachers: Lineage | None = None,
 ) -> dict[str, Mask]:
     """By split, the texts of its file. A "val" that has no path is chosen from the training file."""
+    whose = "the model of --init"
+    if teachers is not None:
+        whose = f"the teacher or {whose}" if ancestors.generations else "the teacher"
+        ancestors = Lineage((*ancestors.generations, *teachers.generations))
 
     def choose_val(among: Mask) -> Mask:
-        return _held_out(keys["train"], has_spans["train"], among, ancestors, paths["train"])
+        try:
+            return _held_out(keys["train"], has_spans["train"], among, ancestors, paths["train"])
+        except InputError:
+            if teachers is None or keys["train"].unseen(teachers).all():
+                raise
+            raise InputError(
+                f"The teacher may have trained on so many texts of {paths['train']} that too few are left to "
+                "validate on. Pass --val with texts that it never saw."
+            ) from None
 
-    return choose_rows(keys, has_spans, choose_val, ancestors, say, "text")
+    return choose_rows(keys, has_spans, choose_val, ancestors, say, "text", whose)
 
 
 def _held_out(keys: TextKeys, has_spans: Mask, among: Mask, ancestors: Lineage, path: Path) -> Mask:

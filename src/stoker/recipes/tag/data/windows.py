@@ -47,6 +47,11 @@ class Encoded:
         filled = np.flatnonzero(np.diff(starts))
         return filled[np.maximum.reduceat(self.tags, starts[filled]) > 0]
 
+    def shifted(self, start: int) -> "Encoded":
+        """With offsets from `start`."""
+        moved = {name: getattr(self, name) + start for name in ("words", "tokens", "starts")}
+        return dataclasses.replace(self, spans=self.spans + np.array([start, start, 0]), **moved)
+
     def write(self, writer: Writer) -> None:
         for name, value in vars(self).items():
             (writer.add_ragged if isinstance(value, Ragged) else writer.add)(name, value)

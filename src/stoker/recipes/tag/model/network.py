@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from stoker.nn.dropout import Dropout
 from stoker.nn.encoders import PretrainedEncoder
 from stoker.nn.packing import Tokens
 from stoker.recipes.tag.data.portable.cutting import HEADS, heads_of
+from stoker.recipes.tag.data.portable.decoding import Floats
 from stoker.recipes.tag.data.portable.units import Form, Ints, Units
 from stoker.recipes.tag.data.windows import Encoded, Windower
 
@@ -28,6 +29,23 @@ class Batch:
     words: Tensor
     """Each word's index in the dataset."""
     tags: Tensor
+    soft_labels: Tensor | None = None
+    """[word, tag], if there is a teacher."""
+
+
+@dataclass(frozen=True)
+class Taught:
+    probabilities: Floats
+    """[word, tag]: the teacher's."""
+    labelled_words: int
+    """The words after these have no label of their own."""
+    weight: float
+
+    def soft_labels(self, words: Ints, tags: Ints) -> Floats:
+        weights = np.where(words < self.labelled_words, self.weight, 1).astype(np.float32)
+        mixed = self.probabilities[words] * weights[:, None]
+        mixed[np.arange(len(words)), tags] += 1 - weights
+        return mixed
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,7 @@ class Windows:
     fingerprint: str = ""
     again: Sequence[int] | Ints = ()
     """Windows that are listed once more, after all of them."""
+    taught: Taught | None = None
 
     def __len__(self) -> int:
         return len(self.data.windows) + len(self.again)
@@ -52,15 +71,20 @@ def length(row: tuple[Windows, int]) -> int:
 
 
 def collate(rows: Sequence[tuple[Windows, int]]) -> Batch:
-    data, indices = rows[0][0].data, [index for _, index in rows]
+    data, taught, indices = rows[0][0].data, rows[0][0].taught, [index for _, index in rows]
     tokens = Tokens.of([data.windows[index] for index in indices])
     starts = np.cumsum([0, *tokens.lengths])
     positions = np.concatenate(
         [data.places[index] + start for index, start in zip(indices, starts, strict=False)]
     )
     words = np.concatenate([np.arange(*data.places.starts[index : index + 2]) for index in indices])
-    arrays = positions, heads_of(positions), words, data.tags[words]
-    return Batch(tokens, *(torch.from_numpy(array).long() for array in arrays))
+    batch = Batch(
+        tokens,
+        *(torch.from_numpy(a).long() for a in (positions, heads_of(positions), words, data.tags[words])),
+    )
+    if taught is None:
+        return batch
+    return replace(batch, soft_labels=torch.from_numpy(taught.soft_labels(words, batch.tags.numpy())))
 
 
 class Tagger(nn.Module):
