@@ -141,6 +141,32 @@ def test_a_recipe_takes_the_usual_flags(tmp_path, recipe):
     assert summary(tmp_path)["status"] == "finished"
 
 
+@mock.patch.object(vae, "allowed_positions", few_notes)
+@mock.patch.object(assessment, "GENERATED_SONGS", 2)
+def fork(run, out, step, *flags, code=0):
+    return command("fork", run, "--step", step, *flags, "--out", out, code=code)
+
+
+@pytest.mark.parametrize("recipe", FIVE)
+def test_a_recipes_fork_ends_on_its_parents_bits(tmp_path, recipe):
+    train(recipe, tmp_path / "parent")
+    fork(tmp_path / "parent", tmp_path / "same", 7)
+    assert_identical(tmp_path / "same", tmp_path / "parent")
+    assert history(tmp_path / "same") == history(tmp_path / "parent")
+
+
+def test_a_recipes_fork_takes_another_learning_rate_and_length_and_is_resumed_by_name(tmp_path):
+    parent, slower = tmp_path / "parent", tmp_path / "slower"
+    train("decide-table", parent, "--schedule", "constant", "--warmup", 2)
+    assert "cannot change --batch-size" in fork(parent, slower, 9, "--batch-size", 3, code=2).err
+    fork(parent, slower, 9, "--lr", 5e-4, "--steps", 25, "--stop-after", "1 step", code=75)
+    assert "lr: was 0.002, is now 0.0005" in command("resume", slower).err
+    before, after = (events(run, "train") for run in (parent, slower))
+    assert [event["loss"] for event in after[:10]] == [event["loss"] for event in before[:10]]
+    assert [event["lr"] for event in after[8:]] == [2e-3] + [5e-4] * 16
+    assert "Forked" not in fork(parent, slower, 9, "--lr", 5e-4, "--steps", 25).err
+
+
 @pytest.mark.parametrize("recipe", ["decide", "tag"])  # which have further rates
 def test_a_recipe_chooses_its_learning_rate(tmp_path, recipe):
     train(recipe, tmp_path, "--lr", "auto", "--stop-after", "9 steps", code=75)

@@ -17,6 +17,7 @@ _COMMANDS = {
     "demo": ("train", "[RECIPE]", "train on built-in data, with no download"),
     "train": ("train", "RECIPE DATA --out RUN", "train a recipe on your files; repeat it to resume"),
     "resume": ("train", "RUN", "go on with a run that was stopped"),
+    "fork": ("fork", "RUN --step N --out NEW", "go on from a step with another learning rate or length"),
     "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
     "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
     "backtest": (
@@ -70,7 +71,7 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 def run(arguments: list[str]) -> int:
     """Carry out a command line, and return its exit code."""
-    training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] in ("train", "backtest")
+    training = bool(arguments) and _COMMANDS.get(arguments[0], ("",))[0] in ("train", "fork", "backtest")
     with warnings.catch_warnings(), counting_from_now():
         warnings.simplefilter("always", StokerWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")

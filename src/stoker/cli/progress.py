@@ -81,6 +81,10 @@ class Progress:
                 doing = "Training" if event["event"] == "start" else f"Resuming {stage} at step {step:,}"
                 ranks = f", {event['ranks']} ranks" if event["ranks"] > 1 else ""
                 say(f"{doing} on {event['device']} in {event['precision']}{ranks}")
+            case "fork":
+                say(f"Forked {event['parent']} at step {step:,} of {stage}")
+                for change in event["changes"] or ["nothing is changed"]:
+                    say(f"  {change}")
             case "stage":
                 self._begin_stage(step, event["steps"])
                 epochs = self._steps / event["steps_an_epoch"]

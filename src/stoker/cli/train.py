@@ -145,7 +145,9 @@ def resume(arguments: list[str]) -> None:
     with _working_folder(run.expanduser(), recorded(glance(run))[-1].runtime) as folder:
         # Again, as this machine's copy may be newer than what the bucket has.
         recipe, settings, data, parsed = recorded(RunFolder(folder))
-        summary = _train_in(folder, recipe, settings, data, parsed.runtime, parsed.extend)
+        own = RunFolder(folder).require_record().get("fork")
+        fork = own and (Path(own["run"]), own["step"])
+        summary = _train_in(folder, recipe, settings, data, parsed.runtime, parsed.extend, fork)
     _show(summary, run.expanduser(), folder)
 
 
@@ -177,14 +179,22 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
-def launch(recipe: str, settings: TrainConfig, data: Path, out: Path, runtime: Runtime, extend: bool) -> None:
+def launch(
+    recipe: str,
+    settings: TrainConfig,
+    data: Path,
+    out: Path,
+    runtime: Runtime,
+    extend: bool,
+    fork: tuple[Path, int] | None = None,
+) -> None:
     for name, path in {"data": data, **settings.paths()}.items():
         if is_url(path) and (name == "init" or find_recipe(recipe).reads_urls):
             Bucket(path)
         else:
             refuse_url(path)
     with _working_folder(out, runtime) as folder:
-        summary = _train_in(folder, recipe, settings, data, runtime, extend)
+        summary = _train_in(folder, recipe, settings, data, runtime, extend, fork)
     _show(summary, out, folder)
 
 
@@ -198,7 +208,13 @@ def _working_folder(out: Path, runtime: Runtime) -> contextlib.AbstractContextMa
 
 
 def _train_in(
-    folder: Path, recipe: str, settings: TrainConfig, data: Path, runtime: Runtime, extend: bool
+    folder: Path,
+    recipe: str,
+    settings: TrainConfig,
+    data: Path,
+    runtime: Runtime,
+    extend: bool,
+    fork: tuple[Path, int] | None,
 ) -> dict[str, Any]:
     given = {f"--{name}": path for name, path in settings.paths().items()}
     refuse_training_into_inputs(folder, {"the training data": data, **given})
@@ -210,7 +226,11 @@ def _train_in(
         "runtime": dataclasses.asdict(runtime),
     }
     recorded = json.loads(to_json(command))
-    start = Launch(recipe, data, folder, runtime, extend, recorded, Progress(), _say, start_time())
+    if fork is not None:
+        from stoker.engine.fork.for_recipes import borrow_early
+
+        borrow_early(folder, fork, runtime, recorded)
+    start = Launch(recipe, data, folder, runtime, extend, recorded, Progress(), _say, start_time(), fork=fork)
     return find_recipe(recipe).train(settings, start).summary
 
 

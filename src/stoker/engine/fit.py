@@ -11,6 +11,9 @@ from typing import Any
 
 from torch import nn
 
+from stoker.engine.fork.files import refuse_place
+from stoker.engine.fork.point import Fork
+from stoker.engine.fork.reach import reach_fork
 from stoker.engine.optim.parameters import check_stage
 from stoker.engine.parts import StageResult
 from stoker.engine.resume.bucket import working_folder
@@ -53,6 +56,7 @@ def fit(
     runtime: Runtime | None = None,
     budget: Budget | float | str | None = None,
     init: Init | None = None,
+    fork: tuple[str | os.PathLike[str], int] | None = None,
     extend: bool = False,
     mended_rows: bool = False,
     changed_code: bool = False,
@@ -70,6 +74,8 @@ def fit(
         budget: a time such as "15m" in which to finish. The stages divide it by their shares.
         init: for a new run, a run, model or checkpoint folder (or a run's URL) to take weights from, or
             a function that sets the model's weights. A resumed run ignores it.
+        fork: a run and a number of its steps, over all stages, from which a new run goes on with the same
+            optimiser state and place in the data. The learning rate, schedule and length may differ.
         extend: allow more steps, a larger budget or further stages than the run was started with.
         mended_rows: go on although the content of the rows, but not their number, has changed.
         changed_code: go on, or return a finished run's result, although the model or the loss now gives
@@ -89,15 +95,19 @@ def fit(
     kept_module(model, recipe)  # refuse a wrong name now, not after training
     allowed = Allowed(extend, mended_rows, changed_code)
     folder = LocalCopy.of(Bucket(out)).folder if is_url(out) else RunFolder(out)
-    call = Call(model, stages, folder, seed, runtime, budget, init, allowed, on_event, recipe)
+    parent = None if fork is None else Fork.of(fork)
+    call = Call(model, stages, folder, seed, runtime, budget, init, allowed, on_event, recipe, parent)
     if (interceptor := INTERCEPTOR.get()) is not None:
         interceptor(call)
+    if parent is not None:
+        refuse_place(folder.path, parent)
     with working_folder(out, runtime) as path:
         return _train(dataclasses.replace(call, folder=RunFolder(path)))
 
 
 def _train(call: Call) -> Result:
     with locked_run(call) as run:
+        reach_fork(run)
         if (opening := open_run(run)) is not None:
             with run.events.opened(call.folder, call.runtime.track), summary_on_error(run):
                 begin_or_resume(run, opening)

@@ -34,6 +34,8 @@ def train(run: Run, stepper: Stepper) -> None:
                 checkpoints.save(wait=bool(exit_code) or state.position.step == 0)
             if exit_code:
                 raise Stopped(int(exit_code))
+            if run.between_steps is not None:
+                run.between_steps(stepper)
             if state.done:
                 return
             _take_step(run, stepper, guard)
@@ -43,8 +45,6 @@ def train(run: Run, stepper: Stepper) -> None:
 
 def _take_step(run: Run, stepper: Stepper, guard: StepGuard) -> None:
     state, index = run.state, run.state.position.step
-    if run.before_step is not None:
-        run.before_step(stepper)
     started = time.perf_counter()
     try:
         skipped = rollback.is_skipped_after_rollback(state, index)

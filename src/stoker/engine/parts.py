@@ -83,6 +83,10 @@ class History(Part):
     """The `planned_from` of the last finished stage."""
     first_checkpoints: list[str] = field(default_factory=list)
     """The first checkpoint of each stage before the last, kept to check that its code is unchanged."""
+    forked_at: str | None = None
+    """A fork's first checkpoint, which stays, as no step before it can be repeated."""
+    lengths: dict[str, int] = field(default_factory=dict)
+    """The planned steps that a fork takes from its parent, by the stage's name and `planned_from`."""
     seconds: float = 0.0
     log_bytes: int = 0
     """The length of metrics.jsonl, to which a resume truncates it."""
@@ -102,7 +106,9 @@ class StageState(Part):
     steps: int = 0
     """The planned length; 0 until the stage has begun."""
     planned_from: str = ""
-    """A digest of the settings that gave that length."""
+    """A digest of the settings that gave that length. A fork empties it, and may then plan fewer steps."""
+    lengthened: list[list[int]] = field(default_factory=list)
+    """For each time that the stage was lengthened, the steps done and the length before."""
     rows: dict[str, list[int]] = field(default_factory=dict)
     """Each task's numbers of training and validation rows."""
     derived: dict[str, Any] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from torch import nn
 
 from stoker.engine.data import seeds
 from stoker.engine.events import Events
+from stoker.engine.fork.point import Fork
 from stoker.engine.hardware.allocator import reusing_memory
 from stoker.engine.hardware.devices import Device, kernels
 from stoker.engine.hardware.ranks import Ranks, join_ranks
@@ -41,6 +42,7 @@ class Call:
     allowed: Allowed = Allowed(longer=False, mended_rows=False)  # noqa: RUF009
     on_event: Callable[[Event], None] | None = None
     recipe: Recipe | None = None
+    fork: Fork | None = None
 
 
 class Run:
@@ -54,8 +56,8 @@ class Run:
         self.checkpoints = Checkpoints(
             call.model, call.folder, self.state, self.events, ranks, call.runtime, device
         )
-        self.before_step: Callable[[Any], None] | None = None
-        """Called with the stage's `Stepper` before each step, so that a replay can inspect that step."""
+        self.between_steps: Callable[[Any], None] | None = None
+        """For a replay or a fork: called with the `Stepper` before each step, and after a stage's last."""
         self.derived: dict[str, dict[str, Task]] = {}
         """Derived tasks that `check_code` has built, by their entry checkpoint, for the resume to reuse."""
 

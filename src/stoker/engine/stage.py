@@ -100,11 +100,13 @@ def _begin(run: Run, stepper: Stepper) -> None:
             f'{rows} now. Undo the change to resume, or start a new run with init="{run.folder.path}".'
         )
     if (digest := length_digest(stage, budget)) != state.stage.planned_from:
-        steps = max(state.stage.steps, planned_steps(run, stepper))
+        steps = state.history.lengths.get(f"{stage.name} {digest}") or planned_steps(run, stepper)
+        steps = max(steps, state.stage.steps if state.stage.planned_from else state.position.step)
         if budget and budget.time and (code := int(run.ranks.max([run.stop.signal_code()])[0])):
             raise Stopped(code)  # the trial was cut short, so its timing is no good
         if steps > state.stage.steps:
             state.selection.stopped_early, state.selection.evaluations_without_gain = False, 0
+            state.stage.lengthened += [[state.position.step, state.stage.steps]] * (state.position.step > 0)
         state.stage.steps, state.stage.planned_from, state.stage.rows = steps, digest, rows
         _warn_of_a_slow_average(run, stepper)
         if run.ranks.count > 1 and any(task.split is False for task in stepper.tasks.values()):

@@ -140,7 +140,8 @@ class Stepper:
         """Apply or drop the gradients. Returns the learning rate. The caller advances the step."""
         own = self.optimizers.of_task[gradients.sample.task]
         state, optim, norm = self.state, own.settings, gradients.norm
-        factor = lr_factor(optim, state.position.step, state.stage.steps) * state.guard.backoff
+        scheduled = lr_factor(optim, state.position.step, state.stage.steps, state.stage.lengthened)
+        factor = scheduled * state.guard.backoff
         if not gradients.usable:
             self.discard()
             return float(optim.lr) * factor

@@ -32,7 +32,7 @@ from stoker.kit.launch import Launch
 from stoker.kit.recorded import recorded_command
 from stoker.kit.registry import find_recipe
 from stoker.runs.checkpoints import CheckpointStore
-from stoker.runs.events import Event, read_events
+from stoker.runs.events import Event, located_events, read_events
 from stoker.runs.folder import RunFolder
 from stoker.runs.mirror.reader import fetched_run
 
@@ -103,6 +103,9 @@ class Replayer:
         require_count("step", step)
         self.folder, self._record, self._device, self._say = folder, folder.require_record(), device, say
         self._target = find_step(folder, step, stage)
+        forks = (at for at, event in located_events(folder.log) if event["event"] == "fork")
+        if "fork" in self._record and self._target.offset < max(forks, default=0):
+            raise InputError(f"That step was taken by {self._record['fork']['run']}. Replay it there.")
 
     def is_another_run(self, call: Call) -> bool:
         """Whether a script's call is for some other run that has finished, and so will train nothing."""
@@ -193,7 +196,7 @@ def _go_to(run: Run, target: Target, route: Route) -> Replay:
     found: list[Replay] = []
 
     def before_step(stepper: Stepper) -> None:
-        if run.stop.steps_taken == route.steps:
+        if run.stop.steps_taken == route.steps and not run.state.done:
             if (run.stage.name, run.state.position.step + 1) == (target.event["stage"], target.event["step"]):
                 found.append(_look_into(run, stepper, target, route))
             raise Done
@@ -208,7 +211,7 @@ def _go_to(run: Run, target: Target, route: Route) -> Replay:
                     "is seeded as it was, or choose a later step."
                 )
 
-    run.before_step = before_step
+    run.between_steps = before_step
     if route.checkpoint is None:
         run.events.on_event = compare_start
         initialize(run)

@@ -46,13 +46,16 @@ class Launch:
     """A budget counts from here."""
     from_the_start: bool = False
     """For a replay that has no checkpoint to start from."""
+    fork: tuple[Path, int] | None = None
+    """As for `stoker.fit`. The run folder already has the parent's records, as on a resume."""
 
     def parent(self, config: TrainConfig) -> "Parent | None":
         """What --init names. None once the run has a checkpoint, so that a resume does not need it."""
         from stoker.kit.parent import Parent
         from stoker.runs.checkpoints import CheckpointStore
 
-        begun = not self.from_the_start and CheckpointStore(RunFolder(self.out).checkpoints).names()
+        folders = RunFolder(self.out), RunFolder(RunFolder(self.out).forking)
+        begun = not self.from_the_start and any(CheckpointStore(own.checkpoints).names() for own in folders)
         return None if config.init is None or begun else Parent(config.init, self.recipe)
 
     def scoring_device(self) -> "Device":
@@ -151,6 +154,7 @@ class Launch:
             runtime=self.runtime,
             budget=self._budget(config, closing_rows, closing_seconds),
             init=init,
+            fork=self.fork,
             extend=self.extend,
             changed_code=changed_code,
             on_event=self.on_event,

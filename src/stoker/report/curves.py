@@ -13,7 +13,7 @@ _MAX_MARKS_PER_KIND = 60
 _MAX_METRICS = 8
 _CURVES = {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm, before clipping"}
 _SPEEDS = {"tokens_per_second": "tokens per second", "rows_per_second": "rows per second"}
-_INCIDENTS = ("skip", "rollback", "resume", "stop", "out_of_memory", "warning", "error")
+_INCIDENTS = ("skip", "rollback", "fork", "resume", "stop", "out_of_memory", "warning", "error")
 
 
 @dataclass
@@ -73,6 +73,7 @@ class StageCurves:
             self.counts[kind] += 1
             if self.counts[kind] <= _MAX_MARKS_PER_KIND:
                 text = event.get("message") or event.get("reason") or event.get("checkpoint") or ""
+                text = text or "; ".join([event["parent"], *event["changes"]] if kind == "fork" else [])
                 self.incidents.append(Mark(step, kind.replace("_", " "), text))
 
     def _record(self, quantity: str, line: str, step: int, value: float | None) -> None:

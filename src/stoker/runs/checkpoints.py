@@ -53,7 +53,9 @@ class CheckpointStore:
 
     def names(self) -> list[str]:
         """Newest first. The order is that of writing, as steps go backwards in a rollback."""
-        return sorted((path.name for path in self._folders() if _own_files(path)), key=_serial, reverse=True)
+        return sorted(
+            (path.name for path in self._folders() if _own_files(path)), key=serial_of, reverse=True
+        )
 
     def _folders(self) -> list[Path]:
         found = self.path.iterdir() if self.path.is_dir() else ()
@@ -61,7 +63,7 @@ class CheckpointStore:
 
     def next_serial(self) -> int:
         found = self.path.iterdir() if self.path.is_dir() else ()
-        return 1 + max((_serial(path.name) for path in found if _NAME.match(path.name)), default=0)
+        return 1 + max((serial_of(path.name) for path in found if _NAME.match(path.name)), default=0)
 
     @staticmethod
     def name(serial: int, stage: int, step: int) -> str:
@@ -152,7 +154,7 @@ def _frozen_beside(checkpoints: Path) -> frozen.FrozenStore:
     return frozen.FrozenStore(checkpoints.absolute().parent / frozen.FOLDER)
 
 
-def _serial(name: str) -> int:
+def serial_of(name: str) -> int:
     return int(name.partition("-")[0])
 
 

@@ -47,6 +47,11 @@ class RunFolder:
         self.trained_rows = self._root / "trained_rows.safetensors"
         self.pictures = self._root / ".pictures.json"
         self.report = self._root / "report.html"
+        self.samples = self._root / "samples"
+        self.inherited = self._root / ".init"
+        """Where a recipe may keep what it needs of --init at every start."""
+        self.forking = self._root / ".fork.partial"
+        """The scratch run of a fork that has yet to reach its step."""
         self._lock = self._root / ".lock"
 
     def read_record(self) -> dict[str, Any] | None:
@@ -77,7 +82,7 @@ class RunFolder:
 
     def sample(self, name: str) -> Path:
         """An image that a stage's `watch` gave. A log cannot name a file outside that folder."""
-        return self._root / "samples" / Path(name).name
+        return self.samples / Path(name).name
 
     def owns(self, path: Path) -> bool:
         """Whether the run writes, or may write, to `path`."""
@@ -87,7 +92,7 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         finished = (self.read_summary() or {}).get("status") == "finished"
-        return finished or any(self.checkpoints.glob("[0-9]*"))
+        return finished or any(self.checkpoints.glob("[0-9]*")) or self.forking.exists()
 
     def saved_steps(self) -> int:
         """The steps, over all stages, that the newest checkpoint holds."""

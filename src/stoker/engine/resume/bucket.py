@@ -61,6 +61,8 @@ _OPEN: ContextVar[Storage | None] = ContextVar("storage", default=None)
 
 def storage_of(folder: RunFolder, ranks: Ranks) -> Storage:
     found = _OPEN.get()
+    if found and folder.path == RunFolder(found.nodes.root).forking:
+        return Storage(found.nodes)
     return found if found and found.nodes.root == folder.path else Storage(Nodes(ranks))
 
 
@@ -133,12 +135,13 @@ def _nodes(ranks: Ranks, bucket: Bucket, stack: contextlib.ExitStack) -> Nodes:
                 nodes.root.mkdir()
 
     ranks.on_each(make_folder)
-    nodes.spread(_read_by_all(nodes.root) if ranks.first else [])
+    nodes.spread(read_by_all(nodes.root) if ranks.first else [])
     return nodes
 
 
-def _read_by_all(root: Path) -> list[Path]:
+def read_by_all(root: Path) -> list[Path]:
     """What a recipe may look at before `fit`. Checkpoints' weights follow when they are opened."""
     files = [*root.glob("checkpoints/*/state.json"), *(root / "model").rglob("*")]
+    files += RunFolder(root).forking.rglob("*.json")
     files += [root / name for name in loose_files(root) if not name.startswith("samples/")]
     return [file for file in files if file.is_file()]

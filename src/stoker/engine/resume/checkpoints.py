@@ -50,6 +50,10 @@ class Checkpoints:
         self._due_at = time.monotonic() + _MIN_INTERVAL_SECONDS
         self._note_saved()
 
+    def look_again(self) -> None:
+        """After a fork has put checkpoints into the folder."""
+        self._serial = self._ranks.on_first(self.store.next_serial)
+
     def reserve_name(self) -> str:
         """What the next checkpoint will be called, for the state to refer to. That makes it due."""
         self._reserved = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stoker.engine.state import TrainState
 from stoker.errors import StokerError
-from stoker.runs.checkpoints import CheckpointStore
+from stoker.runs.checkpoints import CheckpointStore, serial_of
 from stoker.runs.events import read_events
 from stoker.runs.files import Damaged
 from stoker.runs.folder import RunFolder
@@ -31,6 +31,8 @@ def choose_checkpoint(folder: RunFolder) -> Choice:
     """
     store = CheckpointStore(folder.checkpoints)
     names, damaged = store.names(), dict[str, str]()
+    if first := (folder.read_record() or {}).get("fork", {}).get("checkpoint"):
+        names = [name for name in names if serial_of(name) >= serial_of(first)]  # the others are the parent's
 
     @functools.cache
     def damage(name: str) -> str | None:

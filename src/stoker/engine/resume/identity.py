@@ -230,6 +230,9 @@ def refuse_changes(folder: Path, was: Plan, now: Plan, state: TrainState, allowe
             lines.append(f"To lengthen it on purpose, pass {'--extend' if by_command else 'extend=True'}.")
         if mended:
             lines.append(MENDED_ADVICE)
+    if all(own.key[-1] in ("lr", "schedule", "warmup") for own in found):
+        fork = f"stoker fork {folder} --step N --out NEW" if by_command else f'fork=("{folder}", STEP)'
+        lines.append(f"To go on from one of its steps with that change, in a new folder: {fork}.")
     init = f"--init {folder}" if by_command else f'init="{folder}"'
     lines.append(f"Undo the change to resume, or start from its weights in a new folder with {init}.")
     raise InputError("\n".join(lines))

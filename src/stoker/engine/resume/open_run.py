@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import platform
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ from stoker.engine.resume.write_model import finished_stages, kept_module
 from stoker.engine.run import Run
 from stoker.engine.state import TrainState
 from stoker.errors import InputError, StokerError, listing
-from stoker.runs.files import FORMAT, to_json, write_json
+from stoker.runs.files import FORMAT, digest_of, to_json, write_json
 from stoker.runs.model_folder import open_model, read_weights
 from stoker.version import __version__
 
@@ -80,10 +82,10 @@ def _inspect_folder(run: Run) -> Opening:
         state.resume(store.open(choice.name, check=False))
     failed = (folder.read_summary() or {}).get("status") == "failed"
     has_trained = state.stage_index or state.position.updates or state.rollbacks.count
-    if failed and not has_trained and not choice.damaged:
+    if failed and not has_trained and not choice.damaged and not state.history.forked_at:
         choice = Choice(None, {})  # nothing was learnt, so the fix may change the plan
     earlier = before if before and (finished or choice.name) else None
-    record = _record(run, earlier["plan"] if earlier else {})
+    record = new_record(run, earlier or {})
     if earlier is not None:
         allowed = dataclasses.replace(run.call.allowed, longer=run.call.allowed.longer and not finished)
         refuse_changes(folder.path, earlier, record, state, allowed)
@@ -96,9 +98,11 @@ def _inspect_folder(run: Run) -> Opening:
     return Opening(record, before or {}, choice, failed, bool(finished))
 
 
-def _record(run: Run, earlier_plan: dict[str, Any]) -> dict[str, Any]:
-    call, recipe = run.call, run.call.recipe
-    record = {
+def new_record(run: Run, earlier: dict[str, Any]) -> dict[str, Any]:
+    """run.json. `earlier` is that of the start before, or of a fork's parent, or empty."""
+    call, recipe, earlier_plan = run.call, run.call.recipe, earlier.get("plan", {})
+    init = str(call.init) if isinstance(call.init, str | os.PathLike) else None
+    record: dict[str, Any] = {
         "format": FORMAT,
         "began_in_format": run.folder.began_in_format(),
         "recipe": recipe and recipe.name,
@@ -113,8 +117,21 @@ def _record(run: Run, earlier_plan: dict[str, Any]) -> dict[str, Any]:
             "numpy": np.__version__,
         },
         "hardware": {"system": platform.platform(), **run.layout},
+        "architecture": {name: _described(module) for name, module in run.model.named_modules()},
+        "init": earlier.get("init") if earlier else init,
+        **{key: earlier[key] for key in ("first_weights", "fork") if key in earlier},
     }
     return dict(json.loads(to_json(record)))
+
+
+def _described(module: torch.nn.Module) -> str:
+    return re.sub(r" at 0x\w+", "", f"{type(module).__name__}({module.extra_repr()})")
+
+
+def first_weights(run: Run) -> str:
+    """A digest of the model as it is now, which tells two runs' starts apart."""
+    names = [name for name, value in run.model.state_dict().items() if isinstance(value, torch.Tensor)]
+    return digest_of(run.checkpoints.frozen.digests(names))
 
 
 def _restore(run: Run, name: str) -> None:
@@ -168,15 +185,15 @@ def begin_or_resume(run: Run, opening: Opening) -> None:
         # A recipe resumes without the weights that it began with, so it has no base.
         given = {} if run.call.recipe else run.ranks.on_first(run.checkpoints.frozen.possible_base)
         initialize(run)
-        run.ranks.on_first(lambda: _record_base(run, opening.record, given))
+        run.ranks.on_first(lambda: _record_first_weights(run, opening.record, given))
 
 
-def _record_base(run: Run, record: dict[str, Any], given: dict[str, str]) -> None:
+def _record_first_weights(run: Run, record: dict[str, Any], given: dict[str, str]) -> None:
     """The base is what the script has to give at each start, so it has nothing that `init` set."""
     frozen = run.checkpoints.frozen
     frozen.base = given if run.call.init is None else frozen.unchanged(given)
-    if frozen.base:
-        write_json(run.folder.record, record | {"base": frozen.base})
+    base = {"base": frozen.base} if frozen.base else {}
+    write_json(run.folder.record, record | base | {"first_weights": first_weights(run)})
 
 
 def initialize(run: Run) -> None:

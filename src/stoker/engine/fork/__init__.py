@@ -1,0 +1,1 @@
+"""A new run that goes on from a step of another."""
