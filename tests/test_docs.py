@@ -25,7 +25,18 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 # A page may use the runs of those before it in its group.
 GROUPS = [
     ["README", "own-model", "transformers", "training", "learning-rate", "shards", "moving"],
-    ["decide", "decide-tasks", "tag", "distill", "watching", "debugging", "shipping", "serve", "jev"],
+    [
+        "decide",
+        "decide-tasks",
+        "tag",
+        "links",
+        "distill",
+        "watching",
+        "debugging",
+        "shipping",
+        "serve",
+        "jev",
+    ],
     ["forecast", "backtest"],
     ["music"],
 ]

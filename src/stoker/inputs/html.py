@@ -7,19 +7,19 @@ from collections.abc import Callable
 from html.parser import HTMLParser
 
 from stoker.inputs.prose import Prose, ProseBuilder
-from stoker.inputs.templates import CALL, without_front_matter_and_code
+from stoker.inputs.templates import CALL, front_matter, without_front_matter_and_code
 
 _TEXT = re.compile(rf"(?P<call>{CALL})|&#?\w+;?|[^&\n{{]+|[&\n{{]")
 
 
 def read_html(source: str) -> Prose:
     """Of a page with a <main> element, only what is in it."""
-    source = without_front_matter_and_code(source)
+    fields, source = front_matter(source), without_front_matter_and_code(source)
 
     def read(only_main: bool) -> Prose:
         builder = ProseBuilder(only_main)
         feed_html(builder, source, lambda at: at)
-        return builder.finish()
+        return builder.finish(fields)
 
     has_main = re.search(r"""<main[\s>]|role=["']?main""", source, re.IGNORECASE)
     return prose if has_main and (prose := read(True)).text else read(False)

@@ -13,7 +13,7 @@ from stoker.errors import InputError
 from stoker.inputs.html import feed_html
 from stoker.inputs.literals import DEEPEST
 from stoker.inputs.prose import Prose, ProseBuilder
-from stoker.inputs.templates import CALL, as_plain_markdown
+from stoker.inputs.templates import CALL, as_plain_markdown, front_matter
 
 _LINE_END = re.compile(r"\r\n?|\n")
 # Template calls, footnote marks, alerts, and attribute lists such as {:target="_blank"} after a link.
@@ -28,6 +28,7 @@ def _parser() -> MarkdownIt:
     parser.inline.ruler.before("text", "position", _note_position)
     parser.core.ruler.disable("text_join")
     parser.validateLink = lambda url: True  # type: ignore[method-assign]  # nothing is rendered or followed
+    parser.normalizeLink = lambda url: url  # type: ignore[method-assign]
     return parser
 
 
@@ -42,7 +43,7 @@ def _note_position(state: StateInline, silent: bool) -> bool:
 
 
 def read_markdown(source: str) -> Prose:
-    source = as_plain_markdown(source)
+    fields, source = front_matter(source), as_plain_markdown(source)
     line_starts = [0, *(end.end() for end in _LINE_END.finditer(source)), len(source)]
     builder = ProseBuilder()
     for token in _parser().parse(source):
@@ -60,7 +61,7 @@ def read_markdown(source: str) -> Prose:
             builder.open(token.tag, {}, at)
         else:
             builder.close(token.tag if token.nesting else "pre", at)
-    return builder.finish()
+    return builder.finish(fields)
 
 
 def _source_mapper(token: Token, source: str, line_starts: list[int]) -> Callable[[int], int]:
@@ -95,7 +96,9 @@ def _feed_inline(builder: ProseBuilder, inline: Token, to_source: Callable[[int]
                 builder, token.content, functools.partial(lambda by, offset: to_source(by + offset), at)
             )
         elif token.nesting == 1:
-            builder.open(token.tag, dict.fromkeys(token.attrs), to_source(at))
+            builder.open(
+                token.tag, dict.fromkeys(token.attrs), to_source(at), str(token.attrs.get("href", ""))
+            )
             at += len(token.markup) * (token.tag != "a")
         elif token.nesting == -1:
             at += len(token.markup) * (token.tag != "a")

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stoker.inputs.templates import is_computed
+
 BREAK = "\n\n"
 
 _VOID = set("area base br col embed hr img input link meta param source track wbr".split())
@@ -32,6 +34,9 @@ _UNREAD_NAMES = {
 }
 _HEADINGS = {f"h{level}" for level in range(1, 7)}
 _CELLS = {"td", "th"}
+_CODE = ("code", "kbd", "samp", "tt")
+_MARKS = dict.fromkeys(_CODE, "code") | dict.fromkeys(("b", "em", "i", "strong"), "emphasis") | {"li": "item"}
+_ADDRESS_FIELDS = ("canonical_url", "canonical", "url", "permalink", "path")
 
 
 class _Inline(NamedTuple):
@@ -48,6 +53,19 @@ class Prose:
     text: str
     """With a blank line between paragraphs, and single spaces within them."""
     links: list[tuple[int, int]]
+    addresses: list[str]
+    """Of each link. Empty where a template computes it."""
+    marks: dict[str, list[tuple[int, int]]]
+    """The ranges of inline "code", of "emphasis" and of each list "item"."""
+    title: str
+    address: str
+    """The article's own, if it states one."""
+    slug: str
+    """What its front matter puts in its address, in place of the file's name."""
+    date: str
+    """As its front matter or its <meta> has it."""
+    misplaced_links: int
+    """How many lie inside code or inside another <a>."""
     _pieces: list[tuple[int, int, int, int]]
     """Runs of text without a space: start, end, and the same in the source."""
     _edges: list[tuple[int, _Inline]]
@@ -83,6 +101,8 @@ class _Open:
     link: int | None
     """Tells this link from the next."""
     has_header: bool = False
+    title: list[str] | None = None
+    """Where its text goes, if that may be the article's title."""
 
 
 @dataclass
@@ -101,8 +121,23 @@ class ProseBuilder:
     _last_link: int | None = None
     _pieces: list[tuple[int, int, int, int]] = field(default_factory=list)
     _edges: list[tuple[int, _Inline]] = field(default_factory=list)
+    _hrefs: dict[int, str] = field(default_factory=dict)
+    _addresses: list[str] = field(default_factory=list)
+    _marks: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    _titles: dict[str, list[str]] = field(default_factory=dict)
+    _canonical: str = ""
+    _published: str = ""
+    _misplaced_links: int = 0
 
-    def open(self, tag: str, attributes: Mapping[str, str | None], at: int) -> None:
+    def open(self, tag: str, attributes: Mapping[str, str | None], at: int, href: str = "") -> None:
+        href = (href or attributes.get("href") or "").strip()
+        if tag == "a":
+            self._hrefs[at] = "" if is_computed(href) else href
+            self._misplaced_links += any(self._open_tags[outer] for outer in ("a", *_CODE))
+        elif tag == "link" and attributes.get("rel") == "canonical":
+            self._canonical = href
+        elif tag == "meta" and attributes.get("property") == "article:published_time":
+            self._published = attributes.get("content") or ""
         if tag == "p" or tag in _HEADINGS:
             self._close_heading(at)
         top = self._stack[-1].tag
@@ -124,7 +159,10 @@ class ProseBuilder:
             skipped=parent.skipped or is_data or _is_not_prose(tag, attributes),
             in_main=parent.in_main or tag == "main" or attributes.get("role") == "main",
             link=at if tag == "a" and "href" in attributes else parent.link,
+            title=parent.title,
         )
+        if tag in ("title", "h1") and tag not in self._titles and not self._open_tags["svg"]:
+            element.title = self._titles[tag] = []
         self._stack.append(element)
         self._open_tags[tag] += 1
         if tag == "table":
@@ -151,9 +189,12 @@ class ProseBuilder:
             self._open_tags[element.tag] -= 1
             if element.tag == "table":
                 self._tables.pop()
+            if element.tag in _MARKS and element.first_piece < len(self._pieces):
+                marked = self._pieces[element.first_piece][0], self._length
+                self._marks.setdefault(_MARKS[element.tag], []).append(marked)
             if element.tag == tag:
                 first, source = element.first_piece, (element.source_start, end)
-                if tag == "code":  # no link may stand inside it, so each of its pieces stands for all of it
+                if tag in _CODE:  # no link may stand inside it, so each of its pieces stands for all of it
                     self._pieces[first:] = [(*piece[:2], *source) for piece in self._pieces[first:]]
                 elif tag not in _BLOCKS and first < len(self._pieces):
                     inline = _Inline(self._pieces[first][0], self._length, *source)
@@ -162,6 +203,8 @@ class ProseBuilder:
 
     def add(self, text: str, at: int, end: int | None = None) -> None:
         """Text that stands in the source from `at`: as it is, or with `end`, in another spelling."""
+        if (title := self._stack[-1].title) is not None:
+            title.append(text)
         if self._stack[-1].skipped or (self.only_main and not self._stack[-1].in_main):
             return
         for run in re.finditer(r"(\s+)|\S+", text):
@@ -182,10 +225,25 @@ class ProseBuilder:
         if element.link is not None:
             goes_on = element.link == self._last_link and gap != BREAK
             self._links.append((self._links.pop()[0] if goes_on else start, self._length))
+            self._addresses += [self._hrefs[element.link]] * (not goes_on)
         self._gap, self._last_link = "", element.link
 
-    def finish(self) -> Prose:
-        return Prose("".join(self._parts), self._links, self._pieces, sorted(self._edges))
+    def finish(self, front_matter: Mapping[str, str]) -> Prose:
+        titles = (front_matter.get("title", ""), *("".join(self._titles.get(t, ())) for t in ("title", "h1")))
+        addresses = (*(front_matter.get(name, "") for name in _ADDRESS_FIELDS), self._canonical)
+        return Prose(
+            "".join(self._parts),
+            self._links,
+            self._addresses,
+            self._marks,
+            " ".join(next(filter(str.strip, titles), "").split()),
+            next((own for own in addresses if own and not is_computed(own) and "/:" not in own), ""),
+            front_matter.get("slug", ""),
+            front_matter.get("date", self._published),
+            self._misplaced_links,
+            self._pieces,
+            sorted(self._edges),
+        )
 
 
 def _is_not_prose(tag: str, attributes: Mapping[str, str | None]) -> bool:

@@ -60,6 +60,8 @@ def test_a_child_goes_on_tagging_characters_with_its_parents_heads(run, tmp_path
     command("train", "tag", write_jsonl(tmp_path / "a.jsonl", whole), *flags)
     texts = [row["text"] for row in rows(10, 1)]
     ours, theirs = (stoker.load(model).predict(texts, threshold=0.5) for model in (tmp_path / "run", run))
+    for span in (span for line in ours + theirs for span in line["spans"]):
+        del span["score"]  # each is calibrated on its own validation texts
     assert ours == theirs
 
 

@@ -1,13 +1,17 @@
+import importlib.metadata
 import json
 import random
 import re
 import shutil
 import signal
+import subprocess
 from html.parser import HTMLParser
+from unittest import mock
 
 import pandas
 import pytest
 import torch
+import transformers
 from sklearn.metrics import precision_recall_fscore_support
 from support.commands import as_program, command, replayed, write_jsonl
 from support.encoders import tiny_bert, tiny_deberta
@@ -19,6 +23,7 @@ from tokenizers import Tokenizer
 import stoker
 from stoker.recipes.tag import demo
 from stoker.recipes.tag.config import Config
+from stoker.recipes.tag.data import portable
 from stoker.recipes.tag.train import class_weights, log_tags
 
 PLAIN = ["we", "like", "to", "read", "about", "things", "every", "day", "서울", "😀"]
@@ -29,7 +34,8 @@ WORDS = [*PLAIN[:-2], *" ".join(LINKED).split()]
 def article(chance, paragraphs=4):
     def paragraph():
         parts = chance.choices(PLAIN, k=chance.randint(9, 40))
-        parts.insert(chance.randrange(len(parts)), f"[{chance.choice(LINKED)}](http://x)")
+        phrase = chance.choice(LINKED)
+        parts.insert(chance.randrange(len(parts)), f"[{phrase}](/{phrase.split()[0]})")
         return " ".join(parts)
 
     return "\n\n".join(paragraph() for _ in range(paragraphs))
@@ -139,6 +145,51 @@ def test_suggestions_have_their_place_in_the_source_and_leave_links_alone(traine
     assert command("predict", trained("bert"), draft, "--threshold", 0.999).lines[0]["spans"] == []
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16-be", "gb18030"])
+def test_links_go_into_a_draft_and_every_other_byte_stays(trained, draft, tmp_path, monkeypatch, encoding):
+    def spelt(text):
+        return ("\ufeff" * encoding.endswith("be") + text + "\r\n\r\n```\ncargo 我们读书\r```").encode(
+            encoding
+        )
+
+    draft.write_bytes(spelt(DRAFT))
+    linked = DRAFT.replace("*rust* book", "[*rust* book](/rust)").replace(
+        "go blog post", "[go blog post](/go)"
+    )
+    monkeypatch.chdir(tmp_path)
+    flags = ["--encoding", "gb18030", "--out", out := tmp_path / "out.txt"]
+    assert "added: 2" in command("predict", trained("bert"), "draft.md", "--apply", *flags).err
+    assert out.read_bytes() == spelt(linked)
+    command("predict", trained("bert"), draft, "--diff", *flags)
+    subprocess.run(["patch", "-p0", "--batch", "-i", out], check=True)
+    assert draft.read_bytes() == spelt(linked)
+
+
+def test_apply_takes_a_page_and_further_targets_and_refuses_what_it_cannot_write(trained, files, tmp_path):
+    assert summary(trained("bert"))["tables"]["first target"]["model"]["right_if_known"] == 1
+    model, page = stoker.load(trained("bert")), '<p title="cargo">we read cargo every day'
+    (tmp_path / "pages.csv").write_text("url,title\n/cargo/,Cargo")
+    model.add_pages(tmp_path / "pages.csv")
+    assert model.apply(page, markup="html") == page.replace("d cargo", 'd <a href="/cargo/">cargo</a>')
+    assert "pass --diff" in command("predict", trained("bert"), files / "test", "--apply", code=2).err
+    assert ".md or .html" in command("predict", trained("bert"), tmp_path / "pages.csv", "--diff", code=2).err
+
+
+def test_an_export_finds_the_spans_of_the_second_stage(trained, tmp_path):
+    command("export", trained("bert"), "--to", "hf", "--out", tmp_path / "hf")
+    network = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "hf").requires_grad_(
+        False
+    )
+    tagger = portable.Tagger(
+        lambda feed: network(torch.tensor(feed["input_ids"])).logits.softmax(2), tmp_path / "hf"
+    )
+    texts = ["", "we read cargo every day we like rust book and cargo"]
+    for text, line in zip(texts, stoker.load(trained("bert")).predict(texts), strict=True):
+        own = [{key: value for key, value in span.items() if key != "targets"} for span in line["spans"]]
+        assert tagger(text) == [pytest.approx(span, abs=1e-4) for span in own]
+    assert own
+
+
 def test_the_users_text_stays_text_in_both_views(trained, tmp_path):
     text = "<script>alert(1)</script> \x1b[2J we read cargo every day"
     (tmp_path / "a.jsonl").write_text(json.dumps({"id": "<img src=x>", "text": text}))
@@ -153,9 +204,7 @@ def test_the_users_text_stays_text_in_both_views(trained, tmp_path):
 
 @pytest.mark.parametrize("kind", ["bert", "fresh"])
 def test_predictions_train_another_model_which_can_start_from_the_first(files, trained, tmp_path, kind):
-    texts = [
-        path.read_text().replace("[", "").replace("](http://x)", "") for path in (files / "train").iterdir()
-    ]
+    texts = [re.sub(r"\[|\]\(/\w+\)", "", path.read_text()) for path in (files / "train").iterdir()]
     (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
     command("predict", trained(kind), tmp_path / "texts.jsonl", "--out", tmp_path / "silver.jsonl")
     parent = shutil.copytree(trained(kind), tmp_path / "parent")
@@ -276,7 +325,11 @@ def test_bad_input_exits_2_before_a_run_folder_is_made(files, tmp_path, content,
 
 
 def test_the_demo_learns_from_installed_readmes(tmp_path, monkeypatch):
-    monkeypatch.setitem(demo.SETTINGS, "steps", 40)
+    monkeypatch.setitem(demo.SETTINGS, "steps", 20)
+    some = [
+        *map(importlib.metadata.distribution, "torch rich pillow tyro safetensors markdown-it-py".split())
+    ]
+    monkeypatch.setattr(demo, "importlib", mock.Mock(**{"metadata.distributions.return_value": some}))
     done = command("demo", "tag", "--out", tmp_path)
     assert "dictionary" in done.out
     assert summary(tmp_path)["metrics"]["token_recall"] > 0

@@ -11,6 +11,7 @@ from stoker.kit.config import Reading, TrainConfig, named_numbers
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
+MIN_TARGET_SCORE = 0.5
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Config(TrainConfig):
     """Class weights, such as link=5; or auto: the square root of O's count / a label's."""
     label_smoothing: float = 0.0
     """The fraction of each target's probability that is spread evenly over all tags."""
+    pages: Path | None = None
+    """A table of further pages to link to, with the columns url and title."""
     teacher: Path | None = None
     """A tag run or model to distil: its probabilities become soft labels."""
     teacher_weight: float = 0.5
@@ -84,15 +87,26 @@ class Config(TrainConfig):
 @dataclass(frozen=True)
 class Predicting(Reading):
     threshold: float | None = None
-    """The probability above which a word counts as inside a span. By default as tuned on validation."""
+    """From 0 to 1: a higher one gives fewer and surer spans. By default as tuned on validation."""
     max_spans: int | None = None
     """The most spans for one article or text. Those with the highest scores are kept."""
     view: Literal["json", "terminal", "html"] | None = None
     """By default json, or html if --out ends in .html."""
+    apply: bool = False
+    """Write the Markdown or HTML file with the links in."""
+    diff: bool = False
+    """Write a patch that puts the links in, for patch -p0. The input may be a folder."""
+    min_target_score: float = MIN_TARGET_SCORE
+    """--apply and --diff link a span only if its first target has this score."""
+    pages: Path | None = None
+    """A table of further pages to link to, with the columns url and title."""
 
     def __post_init__(self) -> None:
         require_within("threshold", 0.5 if self.threshold is None else self.threshold, 0.001, 0.999)
         require_count("max_spans", self.max_spans)
+        require_within("min_target_score", self.min_target_score, 0, 1)
+        if self.apply + self.diff + (self.view is not None) > 1:
+            raise InputError("Give only one of --apply, --diff and --view.")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from stoker.nn.encoders import ONLY_OWN_CODE, config_of, quietly
 from stoker.nn.unpadded import padded_states
 from stoker.recipes.tag.data import portable
 from stoker.recipes.tag.data.documents import Document
-from stoker.recipes.tag.data.portable import cutting, decoding, units
+from stoker.recipes.tag.data.portable import cutting, decoding, features, scoring, units
 from stoker.recipes.tag.model.network import Tagger
 from stoker.recipes.tag.predict import load_model, log_probabilities
 from stoker.runs.files import write_json
@@ -73,7 +73,9 @@ class _Export:
         write_json(
             out / "tags.json", {"tags": self.model.tags, "max_tokens": self.model.encoder.max_tokens, **facts}
         )
-        copy_inputs_package(out, portable, cutting, decoding, units)
+        if scorer := scoring.Scorer.load(folder.path):
+            scorer.save(out)
+        copy_inputs_package(out, portable, cutting, decoding, features, scoring, units)
 
     def checked(self, program: str, run: Callable[[dict[str, units.Ints]], Any]) -> Exported:
         """Compare the log-probabilities. Both sides decode them into spans with the same code."""

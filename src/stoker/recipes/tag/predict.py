@@ -1,6 +1,8 @@
 """A trained `tag` model in use."""
 
 import bisect
+import dataclasses
+import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,9 +16,8 @@ import torch
 from stoker.engine.public import Device
 from stoker.errors import InputError, Say, StokerError
 from stoker.inputs.chunks import in_chunks
-from stoker.inputs.html import read_html
-from stoker.inputs.markdown import read_markdown
 from stoker.inputs.records import records_of
+from stoker.inputs.unpacking import files_in
 from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.outputs import written
 from stoker.kit.stored import predicting_on, read_setup, rebuilt, write_setup
@@ -24,17 +25,22 @@ from stoker.kit.summary import Summary
 from stoker.nn.encoders import rebuild_pretrained
 from stoker.nn.inference import prepack_weights
 from stoker.nn.packing import in_passes
-from stoker.recipes.tag.config import Config, Evaluating, Predicting
+from stoker.recipes.tag.config import MIN_TARGET_SCORE, Config, Evaluating, Predicting
 from stoker.recipes.tag.data import annotations
-from stoker.recipes.tag.data.documents import Document, from_record
-from stoker.recipes.tag.data.portable.cutting import overlapping
-from stoker.recipes.tag.data.portable.decoding import Floats, decode, described, in_characters
+from stoker.recipes.tag.data.documents import Document, Page, from_record
+from stoker.recipes.tag.data.portable.decoding import Floats
+from stoker.recipes.tag.data.portable.scoring import Scorer, described, find
 from stoker.recipes.tag.data.portable.units import Form, Units
 from stoker.recipes.tag.data.prepare import encode_split, read_for_evaluation
-from stoker.recipes.tag.data.reading import Article, Reader, as_document
+from stoker.recipes.tag.data.reading import HTML, MARKDOWN, Article, Reader, as_document
 from stoker.recipes.tag.data.windows import Encoded
 from stoker.recipes.tag.evaluation import metrics, views
+from stoker.recipes.tag.links import insertion
+from stoker.recipes.tag.links.learning import score_targets
+from stoker.recipes.tag.links.pages import read_pages
+from stoker.recipes.tag.links.targets import FACTS, Draft, Targets, mentions_in
 from stoker.recipes.tag.model.network import Tagger, Windows, collate
+from stoker.recipes.tag.model.scorer import find_all, tagged_texts
 from stoker.runs.model_folder import ModelFolder
 
 ENCODER_FOLDER = "encoder"
@@ -47,6 +53,7 @@ class Setup:
     labels: list[str]
     label_names: list[str]
     threshold: float
+    """That of the encoder alone."""
     # Format 1 has none of the rest.
     form: Form = "NFC"
     units: Units = "words"
@@ -72,11 +79,21 @@ class Predictor:
 
     def __init__(self, model: Tagger, setup: Setup, device: Device, folder: Path) -> None:
         self._model, self._setup, self._device, self._windower = model, setup, device, model.windower()
-        self._folder = folder.absolute()
+        self._folder, self._scorer = folder.absolute(), Scorer.load(folder)
+        self._threshold = (self._scorer or setup).threshold
+        self._targets = Targets.load(folder) if (folder / FACTS).exists() else None
 
     @property
     def labels(self) -> list[str]:
         return list(self._setup.labels)
+
+    def add_pages(self, table: str | os.PathLike[str]) -> None:
+        """Also suggest the pages of a table with the columns url and title, as --pages does."""
+        self._add_pages(Path(table), Predicting(), lambda note: None)
+
+    def _add_pages(self, table: Path, options: Predicting, say: Say) -> None:
+        pages = read_pages(table, options.encoding, options.sheet, say)
+        self._targets = (self._targets or Targets()).with_pages(pages)
 
     def predict(
         self,
@@ -92,7 +109,7 @@ class Predictor:
             texts: strings, mappings shaped as the lines of a JSON Lines file, or a data frame.
             markup: "markdown" or "html", if the strings are such. Spans then have a "source", and
                 keep clear of the links that are there.
-            threshold: the probability above which a word is inside a span. By default as tuned.
+            threshold: from 0 to 1: a higher one gives fewer and surer spans. By default as tuned.
             max_spans: the most spans for one text. Those with the highest scores are kept.
         """
         if isinstance(texts, str | Mapping) or markup not in (None, "markdown", "html"):
@@ -103,14 +120,43 @@ class Predictor:
             document = from_record(record, number, f"row {number}", self._setup.label_names, labelled=False)
             if markup is None:
                 return document, None
-            article = Article(
-                document.text, (read_html if markup == "html" else read_markdown)(document.text)
-            )
-            return as_document(document.id, article), article
+            article = Article.of(document.text, markup == "markdown")
+            return as_document(document.id, article.prose, ""), article
 
         options = Predicting(threshold=threshold, max_spans=max_spans)
         rows = enumerate(records_of(texts), 1)
         return list(self._answers((read(number, row) for number, row in rows), options))
+
+    def apply(
+        self,
+        draft: str,
+        *,
+        markup: str = "markdown",
+        threshold: float | None = None,
+        max_spans: int | None = None,
+        min_target_score: float = MIN_TARGET_SCORE,
+    ) -> str:
+        """The Markdown or HTML of `draft` with links to each span's first target, each target once."""
+        if not isinstance(draft, str) or markup not in ("markdown", "html"):
+            raise InputError('apply takes one text, and markup="markdown" or "html".')
+        options = Predicting(threshold=threshold, max_spans=max_spans, min_target_score=min_target_score)
+        article = Article.of(draft.removeprefix("\ufeff"), markup == "markdown")
+        linked, _ = self._linked(as_document(1, article.prose, ""), article, options, "utf-8")
+        return draft.removesuffix(article.source) + linked
+
+    def _linked(
+        self, document: Document, article: Article, options: Predicting, encoding: str
+    ) -> tuple[str, str]:
+        """The source with its new links, and a note on them."""
+        if self._targets is None:
+            raise InputError(
+                "This model knows no addresses to link to. Train one on Markdown or HTML, or pass --pages."
+            )
+        [answer] = self._answers([(document, article)], dataclasses.replace(options, max_spans=None))
+        spans, least = answer["spans"], options.min_target_score
+        linked, count = insertion.with_links(article, spans, least, options.max_spans, encoding)
+        unsure = sum(not span["targets"] or span["targets"][0]["score"] < least for span in spans)
+        return linked, f"Links added: {count:,}; other spans, with no sure target: {unsure:,}"
 
     def _answers(
         self,
@@ -128,21 +174,25 @@ class Predictor:
         for chunk in in_chunks(documents(), characters=Document.size):
             data, texts = self._windower.encode(chunk)
             log_probs = log_probabilities(self._model, data, self._device)
-            linked = overlapping(data.words, data.spans) >= 0
-            log_probs[linked], log_probs[linked, 0] = -np.inf, 0
-            in_words = decode(log_probs, data.firsts, options.threshold or self._setup.threshold)
-            edges = np.append(np.searchsorted(data.words[in_words[:, 0], 0], data.starts), len(in_words))
-            for number, (document, text) in enumerate(zip(chunk, texts, strict=True)):
-                spans, start = in_words[edges[number] : edges[number + 1]], int(data.starts[number])
-                own = described(spans, data.words, log_probs, text, self._setup.labels, start)
-                best = sorted(own, key=lambda span: -span["score"])[: options.max_spans]
-                answer = {
-                    **_origin(document, source),
-                    "id": document.id,
-                    "text": text,
-                    "spans": sorted(best, key=lambda span: span["start"]),
-                }
+            each = tagged_texts(chunk, texts, data, log_probs, hide_links=False)
+            for document, tagged in zip(chunk, each, strict=True):
+                spans, scores = find(tagged, self._scorer, options.threshold or self._threshold)
+                best = np.sort(np.argsort(-scores, kind="stable")[: options.max_spans])
+                own = described(tagged, spans[best], scores[best], self._setup.labels)
+                if own and self._targets is not None:
+                    _add_targets(own, tagged.text, document, self._targets)
+                answer = {**_origin(document, source), "id": document.id, "text": tagged.text, "spans": own}
                 yield answer if (article := articles.popleft()) is None else _with_sources(answer, article)
+
+
+def _add_targets(spans: list[dict[str, Any]], text: str, document: Document, targets: Targets) -> None:
+    page = document.page or Page()
+    name = document.id if isinstance(document.id, str) else "(untitled)"  # a row's number is no file's name
+    page = page._replace(file=targets.place_of(Path(name).resolve() if page.file else Path(name)))
+    ranges = [(span["start"], span["end"]) for span in spans]
+    mentions = mentions_in(text, Draft.of(text, page), ranges)
+    for span, own in zip(spans, targets.suggest(mentions), strict=True):
+        span["targets"] = own
 
 
 def _origin(document: Document, source: Path | None) -> dict[str, Any]:
@@ -186,9 +236,13 @@ def predict_file(
 ) -> Iterator[str | bytes]:
     """The lines of the output, in the input's order and in bounded memory."""
     reader = Reader(False, options.encoding, predictor._setup.label_names, options.sheet)
+    if options.pages is not None:
+        predictor._add_pages(options.pages, options, say)
     answers = predictor._answers(reader.read(path), options, path)
     view = options.view or ("html" if out is not None and out.suffix.lower() in (".html", ".htm") else "json")
-    if view == "json":
+    if options.apply or options.diff:
+        yield from _with_links(predictor, reader, path, options, say)
+    elif view == "json":
         yield from written(answers, out)
     else:
         yield from (
@@ -196,6 +250,27 @@ def predict_file(
         )
     for note in reader.notes(path):
         say(note)
+
+
+def _with_links(
+    predictor: Predictor, reader: Reader, path: Path, options: Predicting, say: Say
+) -> Iterator[bytes]:
+    """The file with its new links, or a patch for each file."""
+    if options.apply and path.is_dir():
+        raise InputError(f"{path} is a folder, and --apply writes one file. Name a file, or pass --diff.")
+    found = False
+    for file in files_in(path, MARKDOWN | HTML, say, readmes=True):
+        found = True
+        if file.suffix not in MARKDOWN | HTML or not file.path.is_relative_to(path):
+            raise InputError(f"{file.name}: links go only into a plain file whose name ends in .md or .html.")
+        document, article = reader.article(file, path)
+        mark, encoding = insertion.spelling_of(file, article.source, options.encoding)
+        linked, note = predictor._linked(document, article, options, encoding)
+        old, new = ((mark + source).encode(encoding) for source in (article.source, linked))
+        yield insertion.as_patch(file.path, old, new) if options.diff else new
+        say(f"{file.name}: {note}")
+    if not found:
+        raise InputError(f"{path} holds no Markdown or HTML file.")
 
 
 def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> Summary:
@@ -206,5 +281,7 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
     split = read_for_evaluation(path, config, setup.labels, lineage, say)
     data, _ = encode_split(split, predictor._windower)
     log_probs = log_probabilities(predictor._model, data, predictor._device)
-    found = in_characters(decode(log_probs, data.firsts, setup.threshold), data.words)
-    return metrics.report(found, data, setup.labels, str(path))
+    texts = tagged_texts(split, map(predictor._windower.text_of, split), data, log_probs, hide_links=True)
+    found, _ = find_all(texts, data, predictor._scorer, predictor._threshold)
+    tables = {} if predictor._targets is None else score_targets(predictor._targets, split)
+    return dataclasses.replace(metrics.report(found, data, setup.labels, str(path)), tables=tables)

@@ -13,7 +13,7 @@ class Options:
     markup: Literal["markdown", "html"] | None = None
     """The texts' markup, if they have any. Spans then keep clear of the links that are there."""
     threshold: float | None = None
-    """The probability above which a word counts as inside a span. By default as tuned on validation."""
+    """From 0 to 1: a higher one gives fewer and surer spans. By default as tuned on validation."""
     max_spans: int | None = None
     """The most spans for one text. Those with the highest scores are kept."""
 

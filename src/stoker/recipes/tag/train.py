@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.engine.public import Device, Mean, Optim, Result, Select, Stage, Step, Task
+from stoker.engine.public import Mean, Optim, Result, Select, Stage, Step, Task
 from stoker.errors import InputError, Say, suggest
 from stoker.inputs.names import folded
 from stoker.kit.launch import Launch
@@ -22,22 +21,24 @@ from stoker.nn.encoders import load_pretrained
 from stoker.nn.fresh_encoder import FRESH, fresh_encoder
 from stoker.nn.transfers import to_device
 from stoker.recipes.tag.config import MAX_TOKENS, Config
-from stoker.recipes.tag.data.portable.decoding import Floats, decode, in_characters
-from stoker.recipes.tag.data.portable.units import Form, Ints, Normal, Units
+from stoker.recipes.tag.data.portable.units import Form, Normal, Units
 from stoker.recipes.tag.data.prepare import Corpus, encode_split, place_of, read_corpus
 from stoker.recipes.tag.data.windows import Encoded, as_tagged
-from stoker.recipes.tag.evaluation import baselines, metrics, pictures
+from stoker.recipes.tag.evaluation import metrics
+from stoker.recipes.tag.evaluation.finish import THRESHOLDS, decoded, finish
+from stoker.recipes.tag.links.learning import learn_targets
+from stoker.recipes.tag.links.pages import read_pages
 from stoker.recipes.tag.model.network import Batch, Tagger, Windows, collate, length
 from stoker.recipes.tag.model.parent import Inherited, find_inherited, keep_copy, with_defaults
 from stoker.recipes.tag.model.teacher import Teacher
-from stoker.recipes.tag.predict import Setup, log_probabilities, save_setup
-from stoker.report.pictures import Pictures
+from stoker.recipes.tag.predict import Setup
+from stoker.runs.files import digest_of
 from stoker.runs.folder import RunFolder
 
-_THRESHOLDS = (0.02, 0.05, 0.075, *(n / 20 for n in range(2, 20)), 0.98)
 _TOKENS_PER_STEP = 1536
 _MIN_STEPS = 100
 _EPOCHS = 3
+_WORDS_A_SECOND = 50_000  # in learning the phrases and the targets
 # Up to this fraction of spans may begin or end inside a word before characters are tagged instead of words.
 _MAX_FRACTION_INSIDE_WORDS = 0.02
 
@@ -46,6 +47,7 @@ def train(config: Config, launch: Launch) -> Result:
     device, in_format = launch.scoring_device(), launch.began_in_format
     inherited = find_inherited(config, launch)
     config = with_defaults(config, inherited if in_format > 1 else None)
+    pages = read_pages(config.pages, config.encoding, config.sheet, launch.say) if config.pages else []
     teacher = Teacher(config.teacher, device) if config.teacher else None
     if teacher is not None:
         config = dataclasses.replace(
@@ -57,7 +59,8 @@ def train(config: Config, launch: Launch) -> Result:
     ancestors, teachers = launch.ancestors(config), teacher.lineage if teacher else None
     corpus = read_corpus(launch.data, config, ancestors, launch.say, known, in_format, teachers)
     if teacher is not None:
-        corpus = dataclasses.replace(corpus, labels=teacher.labels_for(corpus.labels))
+        labels = teacher.labels_for(corpus.labels)
+        corpus = dataclasses.replace(corpus, labels=labels, has_links=corpus.has_links and len(labels) == 1)
     for label in config.given_weights() or ():
         if folded(label) not in map(folded, [*corpus.labels, "O"]):
             raise InputError(f'--class-weights: there is no label "{label}". {suggest(label, corpus.labels)}')
@@ -83,16 +86,25 @@ def train(config: Config, launch: Launch) -> Result:
         fingerprints |= {"unlabelled": corpus.unlabelled.fingerprint} if corpus.unlabelled else {}
         windows, taught = teacher.teach(corpus, model, config.teacher_weight)
         rows = dataclasses.replace(rows, data=windows, taught=taught)
-    finish = functools.partial(_finish, corpus=corpus, data=data, config=config, device=device)
+    fingerprints |= {"pages": digest_of(pages)} if pages else {}
+
+    def finish_run(model: Tagger, folder: Path) -> Summary:
+        fresh, targets = config.encoder == FRESH, None
+        setup = Setup(model.labels, list(config.label_names), 0.5, model.form, model.units, fresh)
+        if corpus.has_links or pages:
+            targets = learn_targets(corpus.splits["train"], pages, launch.data.resolve().name, launch.say)
+        return finish(model, folder, corpus, data, setup, targets, device)
+
     favours_spans = _favours_spans(config, launch)
     return launch.fit(
         model,
         [_stage(model, corpus, rows, data["val"], weights, config, favours_spans)],
         config,
-        finish,
+        finish_run,
         fingerprints,
         corpus.trained,
         closing_rows=sum(len(data[name].windows) for name in data.keys() - {"train"}),
+        closing_seconds=len(data["train"].words) / _WORDS_A_SECOND * corpus.has_links,
         settings={"favours_spans": True} if favours_spans else None,
         init=(lambda _: keep_copy(inherited, launch.out)) if config.init else None,
     )
@@ -195,8 +207,8 @@ def _stage(
         }
 
     def summarize(outputs: dict[str, Tensor]) -> dict[str, float]:
-        find = functools.partial(_find, outputs["log_probs"][outputs["words"].argsort()].numpy(), val)
-        found = find(metrics.best_threshold(find, val, _THRESHOLDS))
+        find = functools.partial(decoded, outputs["log_probs"][outputs["words"].argsort()].numpy(), val)
+        found = find(metrics.best_threshold(find, val, THRESHOLDS))
         token, span = metrics.f1(metrics.total(found, val)).tolist()
         return {"token_f1": token, "span_f1": span, "mean_f1": (token + span) / 2}
 
@@ -239,39 +251,3 @@ def _stage(
     )
     select = Select("mean_f1", patience=config.patience)
     return Stage("main", task, steps, batch_size, optim, select=select)
-
-
-def _find(log_probs: Floats, data: Encoded, threshold: float) -> Ints:
-    return in_characters(decode(log_probs, data.firsts, threshold), data.words)
-
-
-def _finish(
-    model: Tagger, folder: Path, corpus: Corpus, data: Mapping[str, Encoded], config: Config, device: Device
-) -> Summary:
-    """Tune and score with the prediction code, so that the scores are those of the saved model."""
-    final = "test" if "test" in data else "val"
-    log_probs = {name: log_probabilities(model, data[name], device) for name in {"val", final}}
-    find = functools.partial(_find, log_probs["val"], data["val"])
-    threshold = metrics.best_threshold(find, data["val"], _THRESHOLDS)
-    names, fresh = list(config.label_names), config.encoder == FRESH
-    save_setup(folder, model, Setup(model.labels, names, threshold, model.form, model.units, fresh))
-    dictionary = baselines.Dictionary(data["train"])
-    dictionary_threshold = metrics.best_threshold(
-        functools.partial(dictionary.find, data["val"]), data["val"], baselines.THRESHOLDS
-    )
-    found, untuned = (_find(log_probs[final], data[final], value) for value in (threshold, 0.5))
-    looked_up = dictionary.find(data[final], dictionary_threshold)
-    texts = map(model.windower().text_of, corpus.splits[final])
-    drawn = Pictures(
-        [pictures.threshold_curves(find, data["val"], _THRESHOLDS, threshold)],
-        passages=[pictures.passages(texts, found, data[final], model.labels)],
-    )
-    summary = metrics.report(found, data[final], model.labels, final)
-    return dataclasses.replace(
-        summary,
-        baselines={"dictionary": metrics.scores(metrics.total(looked_up, data[final]))},
-        verdict=metrics.compare(found, looked_up, data[final]),
-        variants={"untuned threshold": metrics.scores(metrics.total(untuned, data[final]))},
-        pictures=drawn,
-        details={**summary.details, "threshold": threshold},
-    )

@@ -29,6 +29,20 @@ class Span(NamedTuple):
     label: str
 
 
+class Page(NamedTuple):
+    """What an article has beside its prose, as in `Prose`."""
+
+    file: str = ""
+    """Its path within the folder or the archive that was read."""
+    title: str = ""
+    address: str = ""
+    slug: str = ""
+    date: str = ""
+    addresses: Sequence[str] = ()
+    """Of each span."""
+    marks: Mapping[str, list[tuple[int, int]]] = {}
+
+
 @dataclass(frozen=True)
 class Document:
     id: Any
@@ -47,6 +61,7 @@ class Document:
     """No span crosses from one of its paragraphs to the next."""
     row: tuple[str, int] | None = None
     """For predictions: its file, and its number among that file's rows or sentences."""
+    page: Page | None = None
 
     def size(self) -> int:
         """Its approximate size in characters, plus a fixed overhead, for chunking."""

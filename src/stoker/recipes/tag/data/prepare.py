@@ -21,7 +21,7 @@ from stoker.kit.holdout import Mask
 from stoker.kit.lineage import Generation, Lineage, Trained
 from stoker.recipes.tag.config import Config
 from stoker.recipes.tag.data import format1
-from stoker.recipes.tag.data.documents import Document, Span, spans_inside_words
+from stoker.recipes.tag.data.documents import LINK, Document, Page, Span, spans_inside_words
 from stoker.recipes.tag.data.keys import TextKeys, paragraphs_of
 from stoker.recipes.tag.data.portable.units import Ints
 from stoker.recipes.tag.data.reading import SUFFIXES, Reader
@@ -45,7 +45,8 @@ class Split:
 
     def __getitem__(self, number: int) -> Document:
         fields = json.loads(self.stored.text(self.chosen[number]))
-        return Document(**fields | {"spans": [Span(*span) for span in fields["spans"]]})
+        page = fields["page"] and Page(*fields["page"])
+        return Document(**fields | {"spans": [Span(*span) for span in fields["spans"]], "page": page})
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Corpus:
     trained: Generation
     inside_words: float
     """The fraction of the training file's spans that begin or end inside a word."""
+    has_links: bool
+    """Whether the training file's spans are the links of Markdown or HTML articles, and no others."""
     unlabelled: Split | None = None
 
     @property
@@ -96,8 +99,9 @@ def read_corpus(
     say(f"Texts: {counts}; labels: {listing(labels, 12)}")
     fraction = train.facts["inside_words"] / sum(spellings.values())
     trained = [keys["train"].generation(chosen["train"]), *(teachers.generations if teachers else ())]
+    has_links = list(spellings) == [LINK] and train.facts["pages"] > 0
     if config.unlabelled is None:
-        return Corpus(splits, labels, _as_one(trained), fraction)
+        return Corpus(splits, labels, _as_one(trained), fraction, has_links)
     entry = _unlabelled(
         config.unlabelled, config, [splits[name] for name in sorted(splits.keys() - {"train"})]
     )
@@ -105,7 +109,7 @@ def read_corpus(
     for note in (*entry.facts["notes"], f"Texts for the teacher to label: {len(every):,}"):
         say(note)
     trained.append(TextKeys.of(entry.arrays).generation(every))
-    return Corpus(splits, labels, _as_one(trained), fraction, _split(entry, every))
+    return Corpus(splits, labels, _as_one(trained), fraction, has_links, _split(entry, every))
 
 
 def _as_one(generations: Sequence[Generation]) -> Generation:
@@ -167,11 +171,12 @@ def _parsed(path: Path, config: Config, in_format: int = 2) -> Entry:
     def write(writer: Writer) -> dict[str, Any]:
         kind = format1.Reader if in_format == 1 else Reader
         reader = kind(True, config.encoding, config.label_names, config.sheet)
-        labels, inside_words = Counter[str](), 0
+        labels, inside_words, pages = Counter[str](), 0, 0
         for chunk in in_chunks((document for document, _ in reader.read(path)), characters=Document.size):
             _write_documents(writer, chunk)
             labels.update(span.label for d in chunk for span in d.spans)
             inside_words += sum(map(spans_inside_words, chunk))
+            pages += sum(d.page is not None for d in chunk)
             if len(labels) > MOST_LABELS and len(set(map(folded, labels))) > MOST_LABELS:
                 raise InputError(
                     f"{path} has more labels than the limit of {MOST_LABELS:,}: {listing(labels)}."
@@ -183,7 +188,7 @@ def _parsed(path: Path, config: Config, in_format: int = 2) -> Entry:
             )
         if in_format > 1:
             _refuse_suffixes(labels, path)
-        return {"labels": labels, "inside_words": inside_words, "notes": reader.notes(path)}
+        return {"labels": labels, "inside_words": inside_words, "pages": pages, "notes": reader.notes(path)}
 
     settings = [config.encoding, config.label_names, config.sheet, in_format]
     return streamed("documents", [content_key(path, SUFFIXES), *settings], write)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from stoker.inputs.tables import read_rows, read_table
 from stoker.inputs.text import read_text
 from stoker.inputs.unpacking import PlainFile, files_in
 from stoker.recipes.tag.data import annotations, conll, tables
-from stoker.recipes.tag.data.documents import LINK, Document, Span, from_record, is_outside
+from stoker.recipes.tag.data.documents import LINK, Document, Page, Span, from_record, is_outside
 
 MARKDOWN = {".md", ".markdown", ".mdown", ".mkd", ".mdx", ".qmd", ".rmd"}
 HTML = {".html", ".htm", ".xhtml"}
@@ -44,11 +44,17 @@ class Article:
 
     source: str
     prose: Prose
+    is_markdown: bool
+
+    @classmethod
+    def of(cls, source: str, is_markdown: bool) -> "Article":
+        return cls(source, (read_markdown if is_markdown else read_html)(source), is_markdown)
 
 
-def as_document(id_: object, article: Article) -> Document:
-    links = [Span(start, end, LINK) for start, end in article.prose.links]
-    return Document(id_, str(id_), article.prose.text, links, is_article=True)
+def as_document(id_: object, prose: Prose, file: str) -> Document:
+    links = [Span(start, end, LINK) for start, end in prose.links]
+    page = Page(file, prose.title, prose.address, prose.slug, prose.date, prose.addresses, prose.marks)
+    return Document(id_, str(id_), prose.text, links, is_article=True, page=page)
 
 
 @dataclass
@@ -69,7 +75,7 @@ class Reader:
         for file in files_in(path, suffixes, self.told.append, readmes=True):
             found = True
             if file.suffix in MARKDOWN | HTML:
-                yield from self._article(file)
+                yield from self._article(file, path)
             else:
                 rows = self._rows(sniff(file, self.encoding, self.sheet))
                 yield from ((document, None) for document in rows)
@@ -85,22 +91,27 @@ class Reader:
         if encoding:
             self.oddities[f"files are not UTF-8, and were read as {encoding} (--encoding overrides)"] += 1
 
-    def _article(self, file: PlainFile) -> Iterator[tuple[Document, Article | None]]:
-        source = self._text(file)
+    def article(self, file: PlainFile, within: Path) -> tuple[Document, Article]:
+        source, name = self._text(file), Path(file.name)
         try:
-            prose = (read_markdown if file.suffix in MARKDOWN else read_html)(source)
+            article = Article.of(source, file.suffix in MARKDOWN)
         except InputError as error:
             raise InputError(f"{file.name}, {error}") from None
+        relative = name.relative_to(within).as_posix() if within in name.parents else name.name
+        return as_document(file.name, article.prose, relative), article
+
+    def _article(self, file: PlainFile, within: Path) -> Iterator[tuple[Document, Article | None]]:
+        document, article = self.article(file, within)
         if not self.labelled:
-            yield as_document(file.name, article := Article(source, prose)), article
+            yield document, article
             return
-        text, links, left_out = _without_link_lists(prose)
+        document, left_out = _without_link_lists(document)
         self.oddities[
             f"paragraphs have under {_LEAST_PLAIN_WORDS} words outside links, and were left out"
         ] += left_out
-        self.oddities["files have no prose, and were left out"] += not text
-        if text:
-            yield Document(file.name, file.name, text, links, is_article=True), None
+        self.oddities["files have no prose, and were left out"] += not document.text
+        if document.text:
+            yield document, None
 
     def _rows(self, found: Sniffed) -> Iterator[Document]:
         file, layout = found.file, self._layout(found)
@@ -196,20 +207,39 @@ def _conll_layout(found: Sniffed) -> conll.Layout | None:
     return layout if 2 * sum(map(bool, tags)) > len(tags) > 1 and ("O" in tags or layout.has_header) else None
 
 
-def _without_link_lists(prose: Prose) -> tuple[str, list[Span], int]:
-    """The paragraphs that are sentences, their links, and how many others there were."""
-    paragraphs = prose.text.split(BREAK) if prose.text else []
+def _without_link_lists(article: Document) -> tuple[Document, int]:
+    """With only the paragraphs that are sentences, and how many others there were."""
+    assert article.page is not None
+    paragraphs = article.text.split(BREAK) if article.text else []
+    starts = [*itertools.accumulate((len(own) + len(BREAK) for own in paragraphs), initial=0)]
     kept: list[str] = []
-    spans: list[Span] = []
-    start = length = 0
-    for paragraph in paragraphs:
-        first, last = (bisect.bisect_left(prose.links, (at,)) for at in (start, start + len(paragraph)))
-        links = [(begin - start, end - start) for begin, end in prose.links[first:last]]
-        edges = [0, *itertools.chain(*links), len(paragraph)]
+    numbers: list[int] = []
+    shifts, length = dict[int, int](), 0
+    for number, (paragraph, start) in enumerate(zip(paragraphs, starts, strict=False)):
+        first, last = (bisect.bisect_left(article.spans, (at,)) for at in (start, start + len(paragraph)))
+        edges = [0, *(at - start for link in article.spans[first:last] for at in link[:2]), len(paragraph)]
         plain = " ".join(paragraph[begin:end] for begin, end in zip(edges[::2], edges[1::2], strict=True))
         if len(_WORD.findall(plain)) >= _LEAST_PLAIN_WORDS:
             kept.append(paragraph)
-            spans += [Span(length + begin, length + end, LINK) for begin, end in links]
-            length += len(paragraph) + len(BREAK)
-        start += len(paragraph) + len(BREAK)
-    return BREAK.join(kept), spans, len(paragraphs) - len(kept)
+            numbers += range(first, last)
+            shifts[number], length = length - start, length + len(paragraph) + len(BREAK)
+
+    def moved(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+        """One of several paragraphs keeps those up to the first that is left out."""
+        found = []
+        for start, end in ranges:
+            first = after = bisect.bisect_right(starts, start) - 1
+            while after in shifts and starts[after] < end:
+                after += 1
+            if after > first:
+                found.append((start + shifts[first], min(end, starts[after] - len(BREAK)) + shifts[first]))
+        return found
+
+    page = article.page._replace(
+        addresses=[article.page.addresses[number] for number in numbers],
+        marks={kind: moved(ranges) for kind, ranges in article.page.marks.items()},
+    )
+    links = [Span(start, end, LINK) for start, end in moved(link[:2] for link in article.spans)]
+    return dataclasses.replace(article, text=BREAK.join(kept), spans=links, page=page), len(paragraphs) - len(
+        kept
+    )

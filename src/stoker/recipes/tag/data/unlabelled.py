@@ -65,7 +65,7 @@ def read_unlabelled(reader: Reader, path: Path, held_out: HeldOut) -> Iterator[D
             document.row is None and not document.is_article and not PARAGRAPH_BREAK.search(text.strip())
         )
         if not left_out and not is_list:
-            yield from [dataclasses.replace(document, spans=[])] * bool(text.strip())
+            yield from [dataclasses.replace(document, spans=[], page=None)] * bool(text.strip())
             continue
         for own in filter(None, map(str.strip, kept if is_list else ["".join(kept)])):
             yield Document(document.id, document.place, own, [], is_article=document.is_article)

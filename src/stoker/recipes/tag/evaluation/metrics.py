@@ -67,6 +67,12 @@ def scores(counts: Ints) -> dict[str, float]:
     }
 
 
+def calibration_error(scores: NDArray[np.float64], right: NDArray[np.bool_]) -> float:
+    """How far the spans' scores are from the fraction that is right, in ten bins of equal width."""
+    gaps = np.bincount((scores * 10).astype(int).clip(max=9), scores - right)
+    return float(np.abs(gaps).sum() / max(1, len(scores)))
+
+
 def best_threshold(find: Callable[[float], Ints], data: Encoded, thresholds: Iterable[float]) -> float:
     """The one with the best mean of token F1 and span F1. A tie goes to the nearest to 0.5."""
     return max(thresholds, key=lambda value: (f1(total(find(value), data)).mean(), -abs(value - 0.5)))

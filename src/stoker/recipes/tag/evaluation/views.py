@@ -38,6 +38,11 @@ def _printable(text: object) -> str:
     return _CONTROL.sub("\ufffd", str(text).replace("\r\n", "\n").encode(errors="replace").decode())
 
 
+def _note(span: Answer) -> str:
+    first = (f" → {target['url']} {target['score']:.2f}" for target in span.get("targets", ())[:1])
+    return f"{span['label']} {span['score']:.2f}{''.join(first)}"
+
+
 def for_terminal(answers: Iterable[Answer], to_file: bool) -> Iterator[str]:
     coloured = sys.stdout.isatty() and not to_file and not os.environ.get("NO_COLOR")
 
@@ -47,7 +52,7 @@ def for_terminal(answers: Iterable[Answer], to_file: bool) -> Iterator[str]:
     def shown(text: str, marked: Answer | None) -> str:
         if marked is None or "label" not in marked:
             return text if marked is None else styled("4", text)
-        note = f"{{{_printable(marked['label'])} {marked['score']:.2f}}}"
+        note = f"{{{_printable(_note(marked))}}}"
         return (styled("30;43", text) if coloured else f"[{text}]") + styled("2", note)
 
     for answer in answers:
@@ -62,7 +67,7 @@ def as_html(answers: Iterable[Answer]) -> Iterator[str]:
     def shown(text: str, marked: Answer | None) -> str:
         if marked is None or "label" not in marked:
             return text if marked is None else f"<u>{text}</u>"
-        return f'<mark title="{safe(marked["label"])} {marked["score"]:.2f}">{text}</mark>'
+        return f'<mark title="{safe(_note(marked))}">{text}</mark>'
 
     yield _HEAD
     for answer in answers:

@@ -12,7 +12,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from .cutting import HEADS, Cutter, heads_of
-from .decoding import Floats, decode, described, outside_bias
+from .decoding import Floats, outside_bias
+from .features import Tagged
+from .scoring import Scorer, described, find
 from .units import Ints, Normal, pairs
 
 
@@ -25,11 +27,13 @@ class Tagger:
         """`run` takes input_ids and attention_mask, and gives the network's probabilities."""
         self._run, self._setup = run, json.loads((folder / "tags.json").read_text(encoding="utf-8"))
         self._cutter = Cutter(Tokenizer.from_file(str(folder / "tokenizer.json")), self._setup["max_tokens"])
+        self._scorer = Scorer.load(folder)
 
     def __call__(self, text: str) -> list[dict[str, Any]]:
         units, log_probs = self.log_probabilities(text)
-        found = decode(log_probs, np.arange(len(units)) == 0, self._setup["threshold"])
-        return described(found, units, log_probs, text, self._setup["labels"])
+        tagged = Tagged(text, units, np.arange(len(units)) == 0, log_probs)
+        threshold = self._scorer.threshold if self._scorer else self._setup["threshold"]
+        return described(tagged, *find(tagged, self._scorer, threshold), self._setup["labels"])
 
     def log_probabilities(self, text: str) -> tuple[Ints, Floats]:
         """[unit, (start, end)], and their log-probabilities, [unit, tag]."""

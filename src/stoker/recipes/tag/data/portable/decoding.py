@@ -1,8 +1,6 @@
 """Viterbi decoding: from each word's log-probabilities to the likeliest valid BIO sequence, as spans."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,18 +58,3 @@ def outside_bias(threshold: float) -> float:
 
 def in_characters(spans: Ints, words: Ints) -> Ints:
     return np.stack([words[spans[:, 0], 0], words[spans[:, 1] - 1, 1], spans[:, 2]], axis=1)
-
-
-def described(
-    spans: Ints, words: Ints, log_probabilities: Floats, text: str, labels: Sequence[str], offset: int = 0
-) -> list[dict[str, Any]]:
-    """As `predict` gives them. `text` begins at `offset`. A score is the label's mean probability."""
-    found = []
-    for first, after, label in spans.tolist():
-        start, end = int(words[first, 0]) - offset, int(words[after - 1, 1]) - offset
-        own = np.exp(log_probabilities[first:after, 1 + 2 * label : 3 + 2 * label]).sum(axis=1)
-        score = min(1.0, float(own.mean()))
-        found.append(
-            {"start": start, "end": end, "label": labels[label], "score": score, "text": text[start:end]}
-        )
-    return found

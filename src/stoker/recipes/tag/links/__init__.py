@@ -1,0 +1,1 @@
+"""Where a link should go, and putting it into a draft."""
