@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Step,
         Task,
     )
+    from stoker.explain.auditing import audit
     from stoker.explain.replaying import replay
     from stoker.hf.task import hf_task
     from stoker.kit.registry import load
@@ -52,6 +53,7 @@ __all__ = [
     "Task",
     "Tokens",
     "__version__",
+    "audit",
     "fit",
     "hf_task",
     "load",
@@ -64,6 +66,7 @@ _HOMES = {
     "Progress": "cli.progress",
     "Tokens": "nn.packing",
     "token_states": "nn.unpadded",
+    "audit": "explain.auditing",
     "fit": "report.fitting",
     "hf_task": "hf.task",
     "load": "kit.registry",

@@ -1,6 +1,9 @@
 import io
 import json
+import re
+from pathlib import Path
 
+import openpyxl
 import pandas
 import pytest
 
@@ -32,9 +35,9 @@ def test_parquet_keeps_texts_and_types(tmp_path):
     assert (frame["probabilities_-1"].tolist(), frame.abstain.dtype, frame.id[0]) == ([0.25, 1], bool, "1")
 
 
-def test_no_workbook_is_faked(tmp_path):
-    with pytest.raises(InputError, match="no workbooks"):
-        list(written(LINES, tmp_path / "a.xlsx"))
+def test_no_other_kind_of_workbook_is_faked(tmp_path):
+    with pytest.raises(InputError, match="for a workbook"):
+        list(written(LINES, tmp_path / "a.xls"))
 
 
 def test_rows_own_choices_stay_in_one_cell_and_a_huge_id_is_kept(tmp_path):
@@ -43,3 +46,22 @@ def test_rows_own_choices_stay_in_one_cell_and_a_huge_id_is_kept(tmp_path):
     assert [
         {name: json.loads(cell) for name, cell in row.items()} for row in frame.to_dict("records")
     ] == lines
+
+
+def test_a_workbook_holds_text_as_text_and_refuses_what_a_cell_cannot_hold(tmp_path):
+    texts = ["=1+1", "#N/A", "007", "2024-01-02", "é\x0b_x0041_\r\n ", "-3"]
+    lines = [{"=text": text, "id": 10**17 + 1, "score": 0.25, "ok": True, "none": None} for text in texts]
+    (path := tmp_path / "a.xlsx").write_bytes(b"".join(written(lines, path)))
+    header, *rows = openpyxl.load_workbook(path).active.rows
+    assert {cell.data_type for cell in (*header, *(row[0] for row in rows))} == {"s"}
+    decoded = [re.sub("_x(....)_", lambda found: chr(int(found[1], 16)), row[0].value) for row in rows]
+    assert decoded == texts
+    assert [cell.value for cell in rows[0][1:]] == [str(10**17 + 1), 0.25, True, None]
+    with pytest.raises(InputError, match='Row 2 has 40,000 characters in "text"'):
+        list(written([{"text": ""}, {"text": "a" * 40_000}], path))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_table_has_a_byte_order_mark_for_excel_unless_it_is_ascii(name):
+    assert list(written([{"a": "x"}, {"a": "é"}], Path(name))) == ["\ufeffa", "x", "é"]
+    assert list(written([{"a": "x"}], Path(name))) == ["a", "x"]

@@ -55,16 +55,16 @@ class _Check:
     """Print one JSON line for each check."""
 
 
-def _ours_and_theirs(arguments: list[str]) -> tuple[list[str], list[str]]:
+def ours_and_theirs(arguments: list[str]) -> tuple[list[str], list[str]]:
     at = arguments.index("--") if "--" in arguments else len(arguments)
     return arguments[:at], arguments[at + 1 :]
 
 
 def replay(arguments: list[str]) -> None:
-    ours, theirs = _ours_and_theirs(arguments)
+    ours, theirs = ours_and_theirs(arguments)
     parsed, output = tyro.cli(_Replay, args=ours, prog="stoker replay"), sys.stdout
     require_count("--rows", parsed.rows)
-    from stoker.explain.replaying import Replayer
+    from stoker.explain.replaying import Replayer, is_another_run
 
     replayer = Replayer(fetched_run(parsed.run, "all"), parsed.step, parsed.stage, parsed.device, say)
 
@@ -75,10 +75,15 @@ def replay(arguments: list[str]) -> None:
     if parsed.script is None:
         show(replayer.of_recipe())
     else:
-        _inside(parsed.script, theirs, lambda call: show(replayer(call)), replayer.is_another_run)
+        inside_script(
+            parsed.script,
+            theirs,
+            lambda call: show(replayer(call)),
+            lambda call: is_another_run(replayer.folder, call),
+        )
 
 
-def _inside(
+def inside_script(
     script: Path, arguments: list[str], work: Callable[["Call"], None], passes: Callable[["Call"], bool]
 ) -> None:
     """Do the `work` in place of the script's fit. There, sys.stdout is standard error."""
@@ -137,7 +142,7 @@ def format_finding(finding: "Finding", output: TextIO, place: str = "") -> str:
 
 
 def check(arguments: list[str]) -> None:
-    ours, theirs = _ours_and_theirs(arguments)
+    ours, theirs = ours_and_theirs(arguments)
     parsed, output, started_in = tyro.cli(_Check, args=ours, prog="stoker check"), sys.stdout, Path.cwd()
     from stoker.explain import checking
 
@@ -157,4 +162,4 @@ def check(arguments: list[str]) -> None:
         if failed:
             raise StokerError(f"{parsed.script} fails {failed} of the checks.")
 
-    _inside(parsed.script, theirs, show, lambda call: False)
+    inside_script(parsed.script, theirs, show, lambda call: False)

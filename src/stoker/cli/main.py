@@ -20,6 +20,7 @@ _COMMANDS = {
     "fork": ("fork", "RUN --step N --out NEW", "go on from a step with another learning rate or length"),
     "predict": ("use", "RUN INPUT", "write one JSON line for each row of INPUT"),
     "evaluate": ("use", "RUN DATA", "score a model on labelled data"),
+    "audit": ("audit", "RUN [--out FILE]", "list the training rows whose label is most likely wrong"),
     "backtest": (
         "backtest",
         "RUN DATA --since DATE",
@@ -28,7 +29,7 @@ _COMMANDS = {
     "generate": ("use", "RUN --out FILE.mid", "write a new song with a music model"),
     "serve": ("serve", "RUN [--port 8000]", "answer HTTP requests, or stand in for a hosted Jev API"),
     "status": ("status", "RUN...", "show runs' status and metrics, and how they differ"),
-    "report": ("status", "RUN", "write the run's report.html"),
+    "report": ("status", "RUN... [--out FILE.html]", "write a run's report, or compare several"),
     "replay": ("explain", "RUN --step N", "take one step again, and list its rows by loss"),
     "check": ("explain", "SCRIPT.py", "try your own fit call for the usual silent faults"),
     "doctor": ("doctor", "[--device D]", "try this machine: training, exact resume, speed and disk"),

@@ -6,11 +6,12 @@ from typing import Any
 
 import tyro
 
+from stoker.cli.progress import say
 from stoker.errors import InputError, printable
-from stoker.report.run_status import environment, format_value, read_status, settings
+from stoker.report.run_status import differing, format_value, read_status, sameness, scored_split
 from stoker.report.scores import format_metric, format_table
+from stoker.runs.buckets import refuse_url
 from stoker.runs.files import to_json
-from stoker.runs.folder import RunFolder
 from stoker.runs.mirror.reader import fetched_run, glance
 from stoker.units import format_seconds
 
@@ -29,10 +30,12 @@ class _Status:
 
 @dataclass(frozen=True)
 class _Report:
-    """Write a run's report.html, also while it is unfinished."""
+    """Write a run's report, also while it is unfinished, or one page that compares several runs."""
 
-    run: tyro.conf.Positional[Path]
-    """The run folder. For a URL, the page is written on this machine."""
+    runs: tyro.conf.Positional[tuple[Path, ...]]
+    """Run folders or URLs. Each is compared with the first."""
+    out: Path | None = None
+    """The page. By default the run's report.html, on this machine, or comparison.html for several."""
 
 
 def status(arguments: list[str]) -> None:
@@ -40,14 +43,17 @@ def status(arguments: list[str]) -> None:
     if not parsed.runs:
         raise InputError("Name at least one run folder.")
     folders = [glance(path) for path in parsed.runs]
+    records = [folder.require_record() for folder in folders]
     runs: list[dict[str, Any]] = [
         read_status(folder) | {"differs": own}
-        for folder, own in zip(folders, _differing(folders), strict=True)
+        for folder, own in zip(folders, differing(records), strict=True)
     ]
     if parsed.json:
         print("\n".join(map(to_json, runs)))
         return
-    by_split = {split: [run for run in runs if _split_of(run) == split] for split in map(_split_of, runs)}
+    by_split = {
+        split: [run for run in runs if scored_split(run) == split] for split in map(scored_split, runs)
+    }
     print("\n\n".join(_table(split, own) for split, own in by_split.items()))
     for run in runs:
         if remark := run.get("reason") or run.get("verdict"):
@@ -61,14 +67,7 @@ def status(arguments: list[str]) -> None:
         rows = [[name, *(_truncated(run["differs"][name]) for run in runs)] for name in runs[0]["differs"]]
         header = ["setting", *(run["run"] for run in runs)]
         print()
-        print(format_table([header, *rows], len(header)) if rows else "Their recorded settings are the same.")
-
-
-def _split_of(run: dict[str, Any]) -> str:
-    """The dataset split that its metrics were computed on."""
-    scored = run.get("tasks", {"": run}).values()
-    splits = {part.get("scored_on", {}).get("split", "val") for part in scored}
-    return " and ".join(sorted(split.replace("val", "validation") for split in splits))
+        print(format_table([header, *rows], len(header)) if rows else sameness(records))
 
 
 def _table(split: str, runs: list[dict[str, Any]]) -> str:
@@ -82,23 +81,27 @@ def _table(split: str, runs: list[dict[str, Any]]) -> str:
     return format_table(table, left_aligned=3)
 
 
-def _differing(folders: list[RunFolder]) -> list[dict[str, Any]]:
-    """Each run's value of every setting that is not the same in all."""
-    records = [folder.require_record() for folder in folders]
-    own = [settings(record) | environment(record) for record in records]
-    if len({record["recipe"] for record in records}) > 1:  # all else would differ for that reason
-        return [{"recipe": record["recipe"]} for record in records]
-    names = dict.fromkeys(name for values in own for name in values)
-    differing = [name for name in names if any(values.get(name) != own[0].get(name) for values in own)]
-    return [{name: values.get(name) for name in differing} for values in own]
-
-
 def _truncated(value: object) -> str:
     text = format_value(value)
     return text if len(text) <= _LONGEST_VALUE else "..." + text[3 - _LONGEST_VALUE :]
 
 
 def report(arguments: list[str]) -> None:
-    from stoker.report.page import write_report
+    from stoker.report.page import write_page, write_report
 
-    print(write_report(fetched_run(tyro.cli(_Report, args=arguments, prog="stoker report").run, "report")))
+    parsed = tyro.cli(_Report, args=arguments, prog="stoker report")
+    if not parsed.runs:
+        raise InputError("Name at least one run folder.")
+    folders = [fetched_run(place, "report") for place in parsed.runs]
+    if len(folders) == 1:
+        refuse_url(parsed.out or "")
+        print(write_report(folders[0], parsed.out))
+        return
+    from stoker.explain.comparing import compared
+
+    refuse_url(out := parsed.out or Path("comparison.html"))
+    page, sentences = compared(folders)
+    write_page(out, page)
+    for sentence in sentences:
+        say(sentence)
+    print(out)

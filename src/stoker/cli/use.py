@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -14,6 +14,7 @@ from stoker.cli.overwriting import refuse_overwriting
 from stoker.cli.progress import say
 from stoker.errors import InputError
 from stoker.kit.config import Reading
+from stoker.kit.outputs import written
 from stoker.kit.registry import find_recipe, load
 from stoker.report.scores import format_scores
 from stoker.runs.buckets import is_url, refuse_url
@@ -45,7 +46,7 @@ class _Predict(_Use):
     """Write one JSON line for each row of the input, in order. After RUN, --help lists its own flags too."""
 
     out: Path | None = None
-    """A file to write, in place of standard output. One that ends in .csv, .tsv or .parquet gets a table."""
+    """A file to write, in place of standard output. A .csv, .tsv, .xlsx or .parquet gets a table."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class _Evaluate(_Use):
 
     json: bool = False
     """Print the scores as JSON."""
+    out: Path | None = None
+    """Also write each row with its answer, prediction and loss: a table as for predict, or JSON Lines."""
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,13 @@ def predict(arguments: list[str]) -> None:
     parsed, run = _parse(_Predict, arguments)
     _spare_inputs(parsed, {"the input": parsed.input})
     predictor = parsed.load()
-    with _output(parsed.out) as output:
-        for line in run(predictor, parsed.input, parsed.out, parsed.options, say):
+    write_out(parsed.out, lambda: run(predictor, parsed.input, parsed.out, parsed.options, say))
+
+
+def write_out(path: Path | None, work: Callable[[], Iterable[str | bytes]]) -> None:
+    """The `work` begins once the file is known to be writable."""
+    with _output(path) as output:
+        for line in work():
             if isinstance(line, bytes):  # a piece of a file that is not text
                 output.buffer.write(line)
             else:
@@ -154,9 +162,13 @@ def _output(path: Path | None) -> Iterator[TextIO]:
 
 def evaluate(arguments: list[str]) -> None:
     parsed, run = _parse(_Evaluate, arguments)
-    predictor = parsed.load("records")
-    scores = run(predictor, parsed.input, parsed.options, say).as_json()
-    print(to_json(scores, indent=2) if parsed.json else format_scores(scores))
+    _spare_inputs(parsed, {"the input": parsed.input})
+    summary = run(parsed.load("records"), parsed.input, parsed.options, say)
+    print(to_json(summary.as_json(), indent=2) if parsed.json else format_scores(summary.as_json()))
+    if parsed.out is not None:
+        if summary.rows is None:
+            raise InputError("This recipe's scores are not by row, so there is nothing for --out. Drop it.")
+        write_out(parsed.out, lambda: written((row.line for row in summary.rows()), parsed.out))
 
 
 def generate(arguments: list[str]) -> None:

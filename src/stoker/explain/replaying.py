@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,11 +107,6 @@ class Replayer:
         if "fork" in self._record and self._target.offset < max(forks, default=0):
             raise InputError(f"That step was taken by {self._record['fork']['run']}. Replay it there.")
 
-    def is_another_run(self, call: Call) -> bool:
-        """Whether a script's call is for some other run that has finished, and so will train nothing."""
-        ours, theirs = (next(read_events(folder.log), None) for folder in (self.folder, call.folder))
-        return ours != theirs and (call.folder.read_summary() or {}).get("status") == "finished"
-
     def of_recipe(self) -> Replay:
         recipe = self._record["recipe"]
         if "settings" not in self._record["command"]:
@@ -127,33 +122,56 @@ class Replayer:
         return instead_of_fit(functools.partial(find_recipe(recipe).train, settings, launch), recipe, self)
 
     def __call__(self, call: Call) -> Replay:
-        target, plan = self._target, self._record["plan"]
-        _refuse_another_run(call, plan, self.folder)
-        route = route_to(self.folder, target)
+        route = route_to(self.folder, self._target)
         start = (
             f"checkpoint {route.checkpoint}"
             if route.checkpoint
             else "the start, as no earlier checkpoint is left"
         )
-        self._say(f"Taking {route.steps:,} steps from {start}")
-        # The lengths that the run had then, which a budget would work out anew.
-        stages = [
-            dataclasses.replace(own, steps=target.planned_steps.get(own.name, 1), epochs=None, watch=None)
-            for own in call.stages
-        ]
-        with contextlib.ExitStack() as stack:
-            scratch = RunFolder(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-")))
-            _borrow_checkpoints(self.folder, scratch, route)
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(target.layout["threads"])
-            # The run gave its warnings when it took these steps.
-            stack.enter_context(warnings.catch_warnings(action="ignore", category=StokerWarning))
-            runtime = _runtime(target, self._device)
-            run = stack.enter_context(
-                locked_run(Call(call.model, stages, scratch, plan["seed"], runtime, init=call.init))
-            )
-            run.checkpoints.frozen.adopt(self._record)
-            return _go_to(run, target, route)
+        with scratch_run(self.folder, call, self._target, route.checkpoint, self._device) as run:
+            self._say(f"Taking {route.steps:,} steps from {start}")
+            return _go_to(run, self._target, route)
+
+
+def is_another_run(folder: RunFolder, call: Call) -> bool:
+    """Whether a script's call is for some other run that has finished, and so will train nothing."""
+    ours, theirs = (next(read_events(own.log), None) for own in (folder, call.folder))
+    is_same = ours == theirs and _fork_of(folder) == _fork_of(
+        call.folder
+    )  # a fork's log begins as its parent's
+    return not is_same and (call.folder.read_summary() or {}).get("status") == "finished"
+
+
+def _fork_of(folder: RunFolder) -> Event | None:
+    forks = (event for event in read_events(folder.log) if event["event"] == "fork")
+    return max(forks, key=lambda event: event["time"], default=None)
+
+
+@contextlib.contextmanager
+def scratch_run(
+    folder: RunFolder, call: Call, target: Target, checkpoint: str | None, device: str
+) -> Iterator[Run]:
+    """The run as it was set up at the `target`, in a folder that has that checkpoint and those before it."""
+    record = folder.require_record()
+    _refuse_another_run(call, record["plan"], folder)
+    # The lengths that the run had then, which a budget would work out anew.
+    stages = [
+        dataclasses.replace(own, steps=target.planned_steps.get(own.name, 1), epochs=None, watch=None)
+        for own in call.stages
+    ]
+    with contextlib.ExitStack() as stack:
+        scratch = RunFolder(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-")))
+        _borrow_checkpoints(folder, scratch, checkpoint)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(target.layout["threads"])
+        # The run gave its warnings when it took these steps.
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=StokerWarning))
+        seed, runtime = record["plan"]["seed"], _runtime(target, device)
+        run = stack.enter_context(
+            locked_run(Call(call.model, stages, scratch, seed, runtime, init=call.init))
+        )
+        run.checkpoints.frozen.adopt(record)
+        yield run
 
 
 def _runtime(target: Target, device: str) -> Runtime:
@@ -170,16 +188,14 @@ def _refuse_another_run(call: Call, plan: Mapping[str, Any], folder: RunFolder) 
     ]
     if changed:
         lines = [f"{folder.path} holds a run that was started differently:", *changed[:_MOST_DIFFERENCES]]
-        raise InputError(
-            "\n".join([*lines, "Replay it with the model, the stages and the data that it had."])
-        )
+        raise InputError("\n".join([*lines, "Give it the model, the stages and the data that it had."]))
 
 
-def _borrow_checkpoints(folder: RunFolder, scratch: RunFolder, route: Route) -> None:
+def _borrow_checkpoints(folder: RunFolder, scratch: RunFolder, newest: str | None) -> None:
     """As links where the system allows it. Pruning never follows a link."""
     names = CheckpointStore(folder.checkpoints).names()
     scratch.checkpoints.mkdir()
-    for name in names[names.index(route.checkpoint) :] if route.checkpoint in names else ():
+    for name in names[names.index(newest) :] if newest in names else ():
         try:
             (scratch.checkpoints / name).symlink_to(folder.checkpoints / name, target_is_directory=True)
         except OSError:

@@ -45,6 +45,14 @@ def find_step(folder: RunFolder, step: int, stage: str | None) -> Target:
     raise InputError(f"{folder.path} has no step {step:,}. Its steps are {taken}.")
 
 
+def last_step(folder: RunFolder, stage: str | None) -> Target:
+    """Of that stage, or else of the run."""
+    taken = {e["stage"]: e["step"] for _, e in located_events(folder.log) if e["event"] == "train"}
+    if stage is None and taken:
+        stage = list(taken)[-1]
+    return find_step(folder, taken.get(stage, 1), stage)
+
+
 @dataclass(frozen=True)
 class Route:
     checkpoint: str | None

@@ -25,7 +25,7 @@ KINDS = {
     # decide
     "examples": Kind(3, "inputs"),
     "scored": Kind(2, "examples"),
-    "decide": Kind(1, "scored"),
+    "decide": Kind(2, "scored"),
     "tokens": Kind(1, "decide", "tokenizers"),
     "vectors": Kind(1, "tokens", "torch transformers"),
     "trees": Kind(1, "decide", "scikit-learn"),

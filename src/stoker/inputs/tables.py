@@ -37,6 +37,8 @@ ERROR_CELLS |= {
 class Row:
     line: int
     cells: list[str]
+    values: Mapping[str, Any] | None = field(default=None, compare=False)
+    """If the row was a record, as in JSON: its filled cells as they were given, by column."""
 
 
 @dataclass
@@ -211,9 +213,15 @@ def from_records(
 
     def rows() -> Iterator[Row]:
         for line, record in read():
-            cells = {columns[column]: text for column, value in flat(record) if (text := cell_text(value))}
+            filled = [
+                (columns[name], value, text) for name, value in flat(record) if (text := cell_text(value))
+            ]
+            cells, values = (
+                {name: text for name, _, text in filled},
+                {name: value for name, value, _ in filled},
+            )
             table.oddities["are empty, and were left out"] += not (cells or keep_blank)
             if cells or keep_blank:
-                yield Row(line, [cells.get(column, "") for column in names.values()])
+                yield Row(line, [cells.get(column, "") for column in names.values()], values)
 
     return (table := Table(name, list(names.values()), rows(), unit=unit))

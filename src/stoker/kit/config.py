@@ -129,6 +129,12 @@ class Reading:
     """The sheet to read, of a workbook that has several tables."""
 
 
+@dataclass(frozen=True)
+class Keeping(Reading):
+    keep: tuple[str, ...] = ()
+    """Columns of the input to carry along into the output, such as an id."""
+
+
 def named_numbers(flag: str, given: Sequence[str], form: str, above: float = -math.inf) -> dict[str, float]:
     """NAME=NUMBER pairs, as separate arguments or joined by commas. `form` shows one, for errors."""
     numbers: dict[str, float] = {}

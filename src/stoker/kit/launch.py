@@ -16,6 +16,7 @@ from stoker.kit.summary import Summary
 from stoker.runs.events import Event
 from stoker.runs.files import to_json
 from stoker.runs.folder import RunFolder
+from stoker.runs.scored import write_scored
 
 if TYPE_CHECKING:
     from stoker.engine.public import Device, Result, Stage
@@ -140,6 +141,8 @@ class Launch:
                 lineage.write_for_model(folder)
             summary = finish(model, folder)
             save_pictures(run, summary.pictures)
+            if summary.rows is not None:
+                write_scored(run.scored, summary.rows())
             return summary.as_json()
 
         settings = {**_defining(config, record), **(settings or {})}

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from stoker.errors import InputError
 from stoker.inputs.chunks import in_chunks
+from stoker.kit.workbooks import workbook
 from stoker.runs.files import writing
 
 Line = dict[str, Any]
@@ -28,19 +29,31 @@ _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")
 def written(lines: Iterable[Line], out: Path | None) -> Iterator[str | bytes]:
     """Lines of text, or pieces of a file that is not text."""
     suffix = out.suffix.lower() if out else ""
-    if suffix in (".xlsx", ".xls"):
-        raise InputError(f"--out {out}: Stoker writes no workbooks. End the name in .csv, which Excel opens.")
-    if suffix not in (*_DELIMITERS, ".parquet"):
+    if suffix in (".xls", ".xlsm", ".xlsb", ".ods"):
+        raise InputError(f"--out {out}: end the name in .xlsx for a workbook.")
+    if not is_table(out):
         yield from map(_json, lines)
         return
     # The rows wait on disk, as the last may bring a new column.
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile("w+") as spool:
         columns = _columns(_spooled(lines, spool))
         spool.seek(0)
+        is_ascii = not any("\\u" in line for line in spool)
+        spool.seek(0)
         rows = (_flat(line, whole=columns) for line in map(json.loads, spool))
-        yield from (
-            _parquet(rows, columns) if suffix == ".parquet" else _csv(rows, columns, _DELIMITERS[suffix])
-        )
+        if suffix == ".parquet":
+            yield from _parquet(rows, columns)
+        elif suffix == ".xlsx":
+            yield from workbook([*columns], ([*map(_as_cell, map(row.get, columns))] for row in rows))
+        else:
+            texts = _csv(rows, columns, _DELIMITERS[suffix])
+            # Without the byte order mark, Excel reads a file in the system's own encoding.
+            yield "\ufeff" * (not is_ascii) + next(texts)
+            yield from texts
+
+
+def is_table(out: Path | None) -> bool:
+    return out is not None and out.suffix.lower() in (*_DELIMITERS, ".parquet", ".xlsx")
 
 
 def _json(line: Line) -> str:
@@ -87,6 +100,10 @@ def _as_text(value: object) -> str | None:
         return None
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode()
+
+
+def _as_cell(value: object) -> str | float | None:
+    return value if isinstance(value, int | float) else _as_text(value)
 
 
 def _csv(rows: Iterable[Line], columns: Columns, delimiter: str) -> Iterator[str]:

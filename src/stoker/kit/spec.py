@@ -1,7 +1,7 @@
 """`RecipeSpec`: all that the commands know of a recipe."""
 
 import importlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -91,6 +91,8 @@ class RecipeSpec(Generic[Config, Model]):
     """From a verified model folder and a device's name to what `stoker.load` returns."""
     predict: Predict[Model, Any]
     evaluate: Evaluate[Model, Any] | None = None
+    audit: Callable[[Config, Launch, Sequence[str], Callable[[], Model]], list[dict[str, Any]]] | None = None
+    """`audit(settings, launch, keep, load)` gives the lines of `stoker audit`, the worst first."""
     generate: Generate[Model, Any] | None = None
     serve: Callable[[Model], Service] | None = None
     backtest: Backtest[Config, Any] | None = None

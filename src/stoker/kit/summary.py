@@ -1,10 +1,11 @@
 """A model's scores, as a recipe gives them for summary.json, the report and `stoker evaluate`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.report.pictures import Pictures
+from stoker.runs.scored import ScoredRow
 
 Metrics = Mapping[str, float | None]
 Interval = tuple[float, float]
@@ -62,9 +63,11 @@ class Summary:
     tasks: Mapping[str, "Summary"] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)
     """Further JSON keys of the recipe's own."""
+    rows: Callable[[], Iterable[ScoredRow]] | None = None
+    """Gives each row that was scored, for `evaluate --out` and for comparing runs."""
 
     def as_json(self) -> dict[str, Any]:
-        """All but the pictures, which may show the user's rows and have a file of their own."""
+        """All but the pictures and the rows, which may show the user's data and have files of their own."""
         on, verdict = self.scored_on, self.verdict
         optional = {
             "scored_on": on and {"split": on.split, "rows": on.rows, "unit": on.unit, **on.details},

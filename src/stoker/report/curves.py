@@ -1,8 +1,9 @@
 """From the event log to each stage's charts, in memory that does not grow with the log."""
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stoker.report.pictures import Chart, Mark, Series
@@ -118,6 +119,27 @@ class StageCurves:
         values = [y for one in series for y in one.y if y is not None]
         log = quantity not in ("lr", *_SPEEDS) and max(values) > 30 * min(values) > 0
         return Chart(title, "step", _SPEEDS.get(quantity, ""), series, marks, log_y=log)
+
+
+def together(runs: Mapping[str, Sequence[StageCurves]]) -> dict[str, list[Chart]]:
+    """By stage: each chart with the lines of all runs that have it, and no bands, which would hide them."""
+    stages: dict[str, dict[str, Chart]] = defaultdict(dict)
+    for run, stage in ((run, stage) for run, own in runs.items() for stage in own):
+        for chart in stage.charts():
+            lines = [one for one in chart.series if one.style != "area"]
+            is_alone = len({one.name for one in lines}) == 1
+            series = [
+                dataclasses.replace(one, name=run if is_alone else f"{run}: {one.name}") for one in lines
+            ]
+            marks = [dataclasses.replace(m, text=f"{run}: {m.text}") for m in chart.marks if m.kind == "fork"]
+            known = stages[stage.name].get(chart.title, dataclasses.replace(chart, series=[], marks=[]))
+            stages[stage.name][chart.title] = dataclasses.replace(
+                known,
+                series=known.series + series,
+                marks=known.marks + marks,
+                log_y=known.log_y or chart.log_y,
+            )
+    return {name: list(charts.values()) for name, charts in stages.items()}
 
 
 def curves(events: Iterable[Event]) -> list[StageCurves]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from stoker.report.pictures import Pictures
 from stoker.report.samples import shown_samples
 from stoker.report.scores import sections
 from stoker.runs.events import read_events
-from stoker.runs.files import Damaged, read_json, write_json, write_text
+from stoker.runs.files import Damaged, read_json, write_json, write_text, writing
 from stoker.runs.folder import RunFolder
 from stoker.units import format_seconds
 
@@ -25,11 +24,16 @@ _SIGNATURE = '<meta name="generator" content="Stoker">'
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("stoker", "report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
-    return environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    environment.globals["drawing"] = drawing
+    return environment.get_template(name)
 
 
 def save_pictures(folder: RunFolder, pictures: Pictures) -> None:
@@ -62,7 +66,7 @@ def render(folder: RunFolder) -> str:
     stages = curves(read_events(folder.log))
     results = {stage["name"]: stage for stage in found.get("stages", ())}
     kept = {name: result["selected_step"] for name, result in results.items()}
-    return _template().render(
+    return template("page.html").render(
         name=folder.path.resolve().name,
         facts={name: value for name, value in _overview(found).items() if value},
         reason=found.get("reason"),
@@ -76,20 +80,29 @@ def render(folder: RunFolder) -> str:
             "Hardware and versions": run_status.environment(record),
         },
         format_value=run_status.format_value,
-        drawing=drawing,
     )
 
 
-def write_report(folder: RunFolder) -> Path:
+def write_report(folder: RunFolder, out: Path | None = None) -> Path:
     try:
         page = render(folder)
     except jinja2.UndefinedError as error:
         raise Damaged(f"{folder.summary} lacks a key ({error}). Delete it, and resume the run.") from error
-    if folder.report.exists() and _SIGNATURE.encode() not in folder.report.read_bytes()[:1000]:
-        raise InputError(
-            f"{folder.report} was not written by Stoker, so it is not overwritten. Move it to get the report."
-        )
-    write_text(folder.report, page)
+    write_page(out or folder.report, page)
     for partial in folder.report.parent.glob(f".{folder.report.name}.*.partial"):  # left by a kill
         partial.unlink(missing_ok=True)
-    return folder.path / folder.report.name
+    return out or folder.path / folder.report.name
+
+
+def write_page(path: Path, page: str) -> None:
+    """Only a page of Stoker's own is overwritten."""
+    with writing(path):
+        if path.exists():
+            with path.open("rb") as file:
+                if _SIGNATURE.encode() not in file.read(1000):
+                    raise InputError(
+                        f"{path} was not written by Stoker, so it is not overwritten. "
+                        "Move it to get the report."
+                    )
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, page.encode(errors="replace").decode())

@@ -63,6 +63,17 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """A table of names and numbers."""
+
+    title: str
+    header: list[str]
+    rows: list[list[Any]]
+    bars: int | None = None
+    """The column whose numbers are also drawn as bars."""
+
+
+@dataclass(frozen=True)
 class Stretch:
     """A part of a passage: plain text, or a span with its outcome."""
 
@@ -82,8 +93,7 @@ class Pictures:
     charts: list[Chart] = field(default_factory=list)
     counts: list[Counts] = field(default_factory=list)
     passages: list[Passages] = field(default_factory=list)
+    listings: list[Listing] = field(default_factory=list)
 
     def __add__(self, other: "Pictures") -> "Pictures":
-        return Pictures(
-            self.charts + other.charts, self.counts + other.counts, self.passages + other.passages
-        )
+        return Pictures(**{name: own + vars(other)[name] for name, own in vars(self).items()})

@@ -46,6 +46,7 @@ class RunFolder:
         self.summary = self._root / "summary.json"
         self.trained_rows = self._root / "trained_rows.safetensors"
         self.pictures = self._root / ".pictures.json"
+        self.scored = self._root / "scored.jsonl"
         self.report = self._root / "report.html"
         self.samples = self._root / "samples"
         self.inherited = self._root / ".init"
@@ -87,7 +88,8 @@ class RunFolder:
     def owns(self, path: Path) -> bool:
         """Whether the run writes, or may write, to `path`."""
         files = (self.record, self.log, self.summary, self.pictures, self.report, self.trained_rows)
-        own = (*files, self._lock, locks.lease_of(self._lock), self.checkpoints, self.frozen, self.model)
+        folders = (self.checkpoints, self.frozen, self.model, self.forking)
+        own = (*files, self.scored, self._lock, locks.lease_of(self._lock), *folders)
         return any(path.resolve().is_relative_to(other.resolve()) for other in own)
 
     def has_begun(self) -> bool:
@@ -113,7 +115,7 @@ class RunFolder:
     def refuse_foreign_files(self) -> None:
         """Before a first start: nothing that Stoker would overwrite may be here."""
         in_model = sorted(self.model.iterdir()) if self.model.is_dir() else [self.model]
-        for path in (self.log, self.summary, self.trained_rows, *in_model):
+        for path in (self.log, self.summary, self.trained_rows, self.scored, *in_model):
             if path.exists():
                 raise InputError(
                     f"{self.path} holds {path.relative_to(self._root)} but no run.json, and a new run could "

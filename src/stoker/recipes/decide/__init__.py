@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from stoker.recipes.decide import predict as _predict
     from stoker.recipes.decide import serving as _serving
     from stoker.recipes.decide import train as _train
+    from stoker.recipes.decide.audit import ranking as _audit
     from stoker.recipes.decide.evaluation import evaluate as _evaluate
 else:
     _demo, _export, _predict, _serving, _train = (
         LazyModule("decide", name) for name in ("demo", "export", "predict", "serving", "train")
     )
     _evaluate = LazyModule("decide", "evaluation.evaluate")
+    _audit = LazyModule("decide", "audit.ranking")
 
 SPEC = RecipeSpec(
     about="calibrated probabilities over choices, from a table of texts or records",
@@ -25,6 +27,7 @@ SPEC = RecipeSpec(
     load=_predict.load,
     predict=Predict(Predicting, _predict.predict_file),
     evaluate=Evaluate(Evaluating, _evaluate.evaluate_file),
+    audit=_audit.audit,
     serve=_serving.service,
     demo=Demo(
         "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their "

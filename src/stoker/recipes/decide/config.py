@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
-from stoker.kit.config import Reading, TrainConfig
+from stoker.kit.config import Keeping, TrainConfig
 
 QuestionKind = Literal["one", "yes-no", "score", "several"]
 Repeats = Literal["copies", "real"]
@@ -136,7 +136,7 @@ class Config(TaskConfig, TrainConfig):
 
 
 @dataclass(frozen=True)
-class Predicting(Reading):
+class Predicting(Keeping):
     task: str | None = None
     """In a multi-task model: the task of rows that name none."""
     max_error: float | None = None

@@ -15,7 +15,8 @@ from stoker.inputs.chunks import in_chunks
 from stoker.inputs.grids import column_key
 from stoker.inputs.records import records_of
 from stoker.inputs.tables import Row, Table, cell_text, from_records, open_table
-from stoker.kit.outputs import written
+from stoker.kit.kept import beside, keeper
+from stoker.kit.outputs import Line, is_table, written
 from stoker.kit.stored import predicting_on
 from stoker.recipes.decide.config import Predicting
 from stoker.recipes.decide.data.examples import (
@@ -92,7 +93,7 @@ class Predictor:
             return []
         wanted = self._wanted(options.task, labelled=False)
         table = from_records("rows", lambda: enumerate(records, 1), "row", wanted)
-        answers = list(self._answers(table, options))
+        answers = [line for _, line, _ in self._answers(table, options)]
         self._report_notes(table, warn)
         return answers
 
@@ -216,16 +217,18 @@ class Predictor:
             reader.require_filled()
         yield from held_back
 
-    def _answers(self, table: Table, options: Predicting) -> Iterator[dict[str, Any]]:
+    def _answers(self, table: Table, options: Predicting) -> Iterator[tuple[Row, Line, float | None]]:
+        """Each row with its line, and the confidence by which the model abstains."""
         read = self._examples(table, *with_first(table.rows), options, labelled=False)
         task_models = self._for_call(options)
-        for chunk in in_chunks(((task, example) for task, _, example in read), ROWS_AT_ONCE):
+        for chunk in in_chunks(read, ROWS_AT_ONCE):
             answers = {}
-            for task in dict(chunk):
-                examples = [example for name, example in chunk if name == task]
+            for task in dict.fromkeys(task for task, _, _ in chunk):
+                examples = [example for name, _, example in chunk if name == task]
                 answers[task] = _lines(task_models[task], examples)
-            for task, _ in chunk:
-                yield next(answers[task]) | ({"task": task} if len(self._task_models) > 1 else {})
+            for task, row, _ in chunk:
+                line, confidence = next(answers[task])
+                yield row, line | ({"task": task} if len(self._task_models) > 1 else {}), confidence
 
 
 def _warn_of_bounds(policy: Policy) -> None:
@@ -234,16 +237,16 @@ def _warn_of_bounds(policy: Policy) -> None:
             warn(cause)
 
 
-def _lines(task_model: TaskModel, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
+def _lines(task_model: TaskModel, examples: Sequence[Example]) -> Iterator[tuple[Line, float | None]]:
     """The output lines. If the task has no choices of its own, a blank row gets an empty answer."""
     asked = [example for example in examples if example.offered or task_model.schema.choices]
     decided, rows = task_model.decide(asked) if asked else None, iter(range(len(asked)))
     for example in examples:
         if decided and (example.offered or task_model.schema.choices):
-            yield _line(task_model, example, decided, next(rows))
+            yield _line(task_model, example, decided, row := next(rows)), float(decided.confidence[row])
         else:
             sets: dict[str, Any] = {"prediction_set": []} if task_model.policy.coverage else {}
-            yield {"choice": None, "probabilities": {}, "abstain": True, **sets}
+            yield {"choice": None, "probabilities": {}, "abstain": True, **sets}, None
 
 
 def _line(task_model: TaskModel, example: Example, decided: Decisions, row: int) -> dict[str, Any]:
@@ -279,6 +282,23 @@ def predict_file(
     lone_text = next((s.text[0] for s in schemas if s.text and len(s.columns) == 1), None)
     wanted = predictor._wanted(options.task, labelled=False)
     with open_table(path, wanted, options.encoding, lone_text, sheet=options.sheet, keep_blank=True) as table:
-        lines = enumerate(predictor._answers(table, options), 1)
-        yield from written(({"row": number} | line for number, line in lines), out)
+        kept, answers = keeper(table, options.keep), enumerate(predictor._answers(table, options), 1)
+        lines = (
+            beside(kept(row), _for_a_table(line, sure, number) if is_table(out) else {"row": number} | line)
+            for number, (row, line, sure) in answers
+        )
+        yield from written(lines, out)
     predictor._report_notes(table, say)
+
+
+def _for_a_table(line: Line, confidence: float | None, number: int) -> Line:
+    """What a reader looks for comes first, and the many probabilities last."""
+    rest = {key: value for key, value in line.items() if key != "probabilities"}
+    probabilities = dict(sorted(line["probabilities"].items()))
+    return {
+        "choice": line["choice"],
+        "confidence": confidence,
+        **rest,
+        "row": number,
+        "probabilities": probabilities,
+    }

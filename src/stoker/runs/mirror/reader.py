@@ -176,7 +176,9 @@ def _paths(contents: Contents, part: Part) -> list[str]:
         "model": model,
         "weights": ["run.json", *model, *frozen],
         "report": [
-            p for p in contents.files if p in (*_RECORDS[:2], ".pictures.json") or p.startswith("samples/")
+            p
+            for p in contents.files
+            if p in (*_RECORDS[:2], ".pictures.json", "scored.jsonl") or p.startswith("samples/")
         ],
         "all": list(contents.files),
     }[part]

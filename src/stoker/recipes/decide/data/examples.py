@@ -28,6 +28,12 @@ def wanted_columns(schema: Schema, labelled: bool) -> list[str]:
     return [*schema.columns, CHOICES_COLUMN, *(schema.answers.names if labelled else ())]
 
 
+def shown_columns(schema: Schema, table: Table) -> list[str]:
+    """Those that a person needs to see, to judge a row's answer."""
+    asked = [QUESTION_COLUMN] if schema.rows_ask and table.find(QUESTION_COLUMN) is not None else []
+    return [*schema.columns, *asked]
+
+
 def is_heading(example: Example, answers: Container[str]) -> bool:
     """Such as "Section 2,,": a row of nothing but an answer, which is not among those of the real rows."""
     return example.is_blank and example.offered is None and any(a not in answers for a in example.answers)

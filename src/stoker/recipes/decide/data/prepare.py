@@ -19,8 +19,9 @@ from stoker.kit.lineage import Lineage
 from stoker.recipes.decide.data.batches import Rows
 from stoker.recipes.decide.data.features import featurize, fit_schema
 from stoker.recipes.decide.data.lexicon import Lexicon, impersonal
-from stoker.recipes.decide.data.reading import read_held_out, read_training
+from stoker.recipes.decide.data.reading import Source, read_held_out, read_training
 from stoker.recipes.decide.data.schema import Example, Schema, store, stored_examples
+from stoker.recipes.decide.data.splits.identity import keys_of
 from stoker.recipes.decide.data.splits.origin import Origin
 from stoker.recipes.decide.data.splits.split import Part, Split
 from stoker.recipes.decide.data.tasks import TaskSpec
@@ -128,10 +129,9 @@ def _write(
         weight = spec.teacher_weight if name == "train" else 0
         splits.add(name, stored_examples(part.source.arrays, part.rows), weight)
         writer.add(f"{name}-records", split.records(name))
+        splits.add_places(name, part.source, part.rows)
         if taught := int((~part.source.arrays["answered"][part.rows]).sum()):
             notes.append(f"{taught:,} {name} rows have only the teacher's answer")
-    for chunk in in_chunks(train.rows):
-        writer.add_ragged("train-places", Ragged.named(train.source.arrays, "places").take(np.array(chunk)))
     sizes = (f"{len(parts[name].rows):,} {name}" for name in ("train", "val", "test") if name in parts)
     choices = f"{len(schema.choices):,} choices" if schema.choices else "each with its own choices"
     notes.append(f"Rows: {', '.join(sizes)}; {choices}")
@@ -173,6 +173,12 @@ class _SplitWriter:
             self.writer.add_all({f"{name}-{key}": array for key, array in arrays.items()})
         self.digests[name] = f"{self.writer.length(f'{name}-any_of')} rows, {digest.hexdigest()}"
 
+    def add_places(self, name: str, source: Source, rows: Ints) -> None:
+        """With a key of all cells, by which runs that read other columns know the same row."""
+        for chunk in map(np.array, in_chunks(rows)):
+            self.writer.add_ragged(f"{name}-places", Ragged.named(source.arrays, "places").take(chunk))
+            self.writer.add(f"{name}-cells", keys_of(source.cells.keys[chunk]))
+
     def add_file(self, name: str, part: Part, records: Keys) -> list[str]:
         """Returns notes on the file."""
         schema, file, unknown, known = self.schema, part.source, list[Example](), list[int]()
@@ -188,6 +194,7 @@ class _SplitWriter:
             choices = listing(schema.choices)
             raise InputError(f"{file.name} has no row with an answer seen in training ({choices}).")
         self.writer.add(f"{name}-records", records[known])
+        self.add_places(name, file, part.rows[known])
         if not unknown:
             return []
         self.writer.add_ragged(f"{name}-unknown", store(unknown))

@@ -18,6 +18,7 @@ from stoker.recipes.decide.model.conformal import covers, rows_needed_to_cover
 from stoker.recipes.decide.model.policy import Decisions, Policy
 from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.report.pictures import Pictures
+from stoker.runs.scored import ScoredRow
 
 _CONFIDENT = 0.9
 _MOST_ASKED_AGAIN = 2500
@@ -264,4 +265,8 @@ def combined(tasks: Mapping[str, Summary], weights: Mapping[str, float]) -> Summ
     values = np.array([[task.metrics[name] for task in tasks.values()] for name in shared], float)
     means = np.average(values, axis=1, weights=[weights[name] for name in tasks])
     pictures = sum((task.pictures for task in tasks.values()), Pictures())
-    return Summary(dict(zip(shared, means.tolist(), strict=True)), pictures=pictures, tasks=tasks)
+
+    def rows() -> Iterator[ScoredRow]:
+        return (row for task in tasks.values() if task.rows for row in task.rows())
+
+    return Summary(dict(zip(shared, means.tolist(), strict=True)), pictures=pictures, tasks=tasks, rows=rows)

@@ -48,6 +48,13 @@ def baseline_logits(data: Prepared) -> dict[str, dict[str, Floats]]:
     }
 
 
+def quick_classifiers(data: Prepared) -> list[tuple[Callable[[Ints], Any], Inputs]]:
+    """Those that an audit can afford to fit many times."""
+    has_columns = data.schema.has_record or data.schema.grid
+    boosts = has_columns and len(data.schema.label_ids) <= _MOST_CHOICES["boosting"]
+    return [_centroids(data), *([_boosting(data)] if boosts else [])]
+
+
 def _fit(data: Prepared, make: Maker) -> Entry:
     from sklearn.exceptions import ConvergenceWarning
 
@@ -158,11 +165,12 @@ def _boosting(data: Prepared) -> tuple[Callable[[Ints], Any], Inputs]:
 class _NearestMean:
     """Rocchio's classifier, with the interface of scikit-learn's, whose own makes sparse rows dense."""
 
-    def fit(self, features: Any, labels: Ints, sample_weight: Floats) -> None:
+    def fit(self, features: Any, labels: Ints, sample_weight: Floats | None = None) -> None:
         from scipy.sparse import csr_matrix
         from sklearn.preprocessing import normalize
 
-        members = csr_matrix((sample_weight, (np.unique(labels, return_inverse=True)[1], range(len(labels)))))
+        weights = np.ones(len(labels)) if sample_weight is None else sample_weight
+        members = csr_matrix((weights, (np.unique(labels, return_inverse=True)[1], range(len(labels)))))
         self._means = normalize(members @ features)
 
     def predict_proba(self, features: Any) -> Floats:

@@ -1,7 +1,7 @@
 """After the last stage: fit each task's policy, score the test rows once, and save the model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,10 @@ from stoker.recipes.decide.evaluation.assessment import (
     sets_with_missed,
     with_missed,
 )
+from stoker.recipes.decide.evaluation.importance import column_importance
 from stoker.recipes.decide.evaluation.metrics import Answers, Floats
 from stoker.recipes.decide.evaluation.pictures import pictures
+from stoker.recipes.decide.evaluation.rows import missed, outcomes, scored_row, where_wrong
 from stoker.recipes.decide.model.calibration import Logits, isotonic
 from stoker.recipes.decide.model.network import Decider
 from stoker.recipes.decide.model.policy import LEAST_ROWS, Decisions, Policy, fit_policy, with_evidence
@@ -36,6 +38,7 @@ from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.recipes.decide.model.trees import Trees
 from stoker.recipes.decide.model.unseen.encodings import Encodings, Pretrained
 from stoker.recipes.decide.model.unseen.fitting import fit_matcher, suits_a_matcher
+from stoker.runs.scored import ScoredRow
 
 BaselineLogits = Mapping[str, Mapping[str, Floats]]
 """By baseline, then by split."""
@@ -123,6 +126,17 @@ def _calibrate_and_score(
                 fit_policy(tuning, outputs["val"][1]).decide(alone), answers, data.schema, unknown
             )
     prefix = f"{task_model.task}: " if len(task_model.model.schemas) > 1 else ""
+    found = outcomes(task_model, examples[final], decided, answers)
+    wrong, by_class = where_wrong(prefix, found, data.schema)
+    columns, importance, leaning = column_importance(prefix, task_model, examples["val"])
+
+    def scored() -> Iterator[ScoredRow]:
+        rows, keys = data.rows(final), data.splits[final]["cells"].tolist()
+        for row, outcome in enumerate(found):
+            yield scored_row(outcome, data.schema, task_model.task, rows.place(row), keys[row])
+        for example in unknown:
+            yield scored_row(missed(example, data.schema), data.schema, task_model.task, final, None)
+
     return policy, dataclasses.replace(
         summary,
         baselines={
@@ -130,9 +144,14 @@ def _calibrate_and_score(
         },
         verdict=min(comparisons, key=lambda verdict: verdict.gain or 0),
         variants=variants,
-        remarks=[*summary.remarks, *["These scores are of agreement with the teacher."] * by_teacher],
-        pictures=pictures(prefix, policy, logits, answers, decided_by),
-        details={**summary.details, "calibration": dataclasses.asdict(calibration)},
+        remarks=[
+            *summary.remarks,
+            *["These scores are of agreement with the teacher."] * by_teacher,
+            *leaning,
+        ],
+        pictures=pictures(prefix, policy, logits, answers, decided_by) + columns + wrong,
+        details={**summary.details, "calibration": dataclasses.asdict(calibration), **by_class, **importance},
+        rows=scored,
     )
 
 

@@ -84,7 +84,7 @@ class TaskModel:
         chunks = in_chunks((examples[row] for row in rows.tolist()), ROWS_AT_ONCE)
         matched = [self.matcher.predict(schema, chunk, self.encodings) for chunk in chunks if self.matcher]
         if encoded is None:
-            batches = (self._rows(own).batch(range(len(own))) for own in in_chunks(examples, ROWS_AT_ONCE))
+            batches = (self.rows(own).batch(range(len(own))) for own in in_chunks(examples, ROWS_AT_ONCE))
         else:
             batches = (encoded.batch(own) for own in in_chunks(range(len(encoded)), ROWS_AT_ONCE))
         logits, answers = self._forward(batches)
@@ -94,7 +94,7 @@ class TaskModel:
             logits = logits.with_matched(rows, _stacked([*map(torch.from_numpy, matched)]))
         return logits, answers
 
-    def _rows(self, examples: Sequence[Example]) -> Rows:
+    def rows(self, examples: Sequence[Example]) -> Rows:
         schema, indices = self.schema, dict[str, int]()
         rows = Rows(featurize(schema, self.model.lexicons.get(self.task, _NO_LEXICON), examples), schema)
         if not schema.text:

@@ -1,0 +1,1 @@
+"""`stoker audit`: the training rows whose label is most likely wrong."""
