@@ -126,7 +126,8 @@ def test_a_recipes_runs_of_a_later_format_resume_open_and_predict_what_they_did(
     if name := input_of(recipe):
         expected = (later / f"{recipe}-predictions.json").read_text()
         close = json.loads(expected, parse_float=lambda number: pytest.approx(float(number), 1e-2, 1e-4))
-        assert command("predict", finished, later.with_name(FIRST.name) / name).lines[:3] == close
+        found = command("predict", finished, later.with_name(FIRST.name) / name).lines[:3]
+        assert [{key: line[key] for key in was} for line, was in zip(found, close, strict=True)] == close
 
 
 def test_a_stored_music_model_encodes_as_it_did_and_generates(stored):

@@ -9,13 +9,12 @@ import tyro
 
 from stoker.cli.train import launch
 from stoker.engine.settings import Runtime
-from stoker.errors import InputError
-from stoker.kit.registry import find_recipe
-from stoker.runs.buckets import is_url
+from stoker.errors import InputError, listing
+from stoker.kit.registry import BUILT_IN, find_recipe
+from stoker.runs.buckets import is_url, shown
 from stoker.runs.model_folder import open_model
 from stoker.shipping.hub import located
 
-_USUAL_RECIPE = "forecast"
 _Flat = tyro.conf.arg(name="")
 
 
@@ -32,10 +31,13 @@ class _Backtest:
 
 
 def backtest(arguments: list[str]) -> None:
-    named = arguments[0] if arguments and not arguments[0].startswith("-") else None
-    recipe = (named and open_model(located(named)).recipe) or _USUAL_RECIPE
+    # The flags are those of the model's recipe. Unless RUN comes first, they are a built-in recipe's.
+    first = next(iter(arguments), "-")
+    folder = None if first.startswith("-") else open_model(located(first))
+    able = [name for name in BUILT_IN if find_recipe(name).backtest]
+    recipe = (folder and folder.recipe) or able[0]
     if (action := find_recipe(recipe).backtest) is None:
-        raise InputError(f"That run holds a {recipe} model, and only a {_USUAL_RECIPE} model has a backtest.")
+        raise InputError(f"That run holds a {recipe} model, and only a {listing(able)} model has a backtest.")
     fields: list[Any] = [
         ("options", Annotated[action.options, _Flat]),
         ("runtime", Annotated[Runtime, _Flat], field(default=Runtime())),
@@ -44,8 +46,8 @@ def backtest(arguments: list[str]) -> None:
         "Backtest", fields, bases=(_Backtest,), frozen=True, kw_only=True
     )
     parsed = tyro.cli(command, args=arguments, prog="stoker backtest", description=_Backtest.__doc__)
-    if (folder := open_model(located(parsed.run))).recipe != recipe:
-        raise InputError(f"{parsed.run} holds no {recipe} model.")
-    name = parsed.run.name if is_url(parsed.run) else parsed.run.resolve().name
-    out = parsed.out or Path("runs", f"{name}-backtest")
+    if (folder := folder or open_model(located(parsed.run))).recipe != recipe:
+        raise InputError(f"{shown(parsed.run)} holds no {recipe} model.")
+    place = parsed.run if is_url(parsed.run) else parsed.run.resolve()
+    out = parsed.out or Path("runs", f"{place.parent.name if place.name == 'model' else place.name}-backtest")
     launch(recipe, action.settings(folder, parsed.options), parsed.data, out, parsed.runtime, extend=False)

@@ -1,5 +1,6 @@
 """Backtests, and what else a model with bars and a covariate can do."""
 
+import io
 import json
 import re
 import shutil
@@ -11,12 +12,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from support import standin
+from support.bucket_runs import key_of
 from support.commands import as_program, command
 from support.pages import Page
-from support.processes import Process
+from support.processes import Process, on_ranks
 from support.toy import assert_identical, checkpoints, summary
 
 import stoker
+from stoker.runs.buckets import Bucket
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*read close as the prices")
 STORED = Path(__file__).parents[2] / "stored"
@@ -53,7 +57,7 @@ TRAINING = [
     "--batch-size",
     128,
 ]
-WALK = ["--since", DATES[SINCE], "--refit-every", 100, "--refit-epochs", 3, "--weights", "A=2", "B=-1"]
+WALK = ["--since", DATES[SINCE], "--refit-every", 100, "--refit-epochs", 3, "--holdings", "A=200", "B=-100"]
 
 
 def written(frame, path):
@@ -100,9 +104,33 @@ def test_a_killed_backtest_resumes_without_its_model_to_the_same_result(data, ru
     )
 
 
+def short_backtest(run, data, out, *flags, code=0):
+    walk = ["--since", DATES[450], "--refit-every", 10, "--refit-epochs", 0.5, "--precision", "fp32"]
+    command("backtest", run, data, *walk, "--out", out, *flags, code=code)
+
+
+def sharded_on_stand_in(run, data, out):
+    standin.install()
+    short_backtest(run, data, out, "--device", standin.NAME, "--shard")
+
+
+def test_a_backtest_runs_on_two_ranks_of_another_device_and_in_a_bucket(data, run, tmp_path, s3, move_to):
+    codes, output = on_ranks(2, sharded_on_stand_in, run, data, tmp_path / "ranks")
+    assert codes == [0, 0], output
+    move_to("first")
+    short_backtest(run, data, url := f"{s3.url}/walk", "--stop-after", "5 steps", code=75)
+    move_to("second")
+    command("resume", url)
+    stored = pd.read_csv(io.BytesIO(Bucket(url).read(key_of(url, "forecasts.csv"))))
+    ratios = forecasts(tmp_path / "ranks").select_dtypes("number") / stored.select_dtypes("number")
+    assert np.median(np.abs(ratios - 1)) < 0.01  # ranks have their own dropout
+
+
 def test_later_rows_change_no_earlier_figure_of_a_backtest(run, backtest, tmp_path):
     changed = BARS[: 3 * 330].copy()
     changed.loc[3 * 300 :, ["close", "high", "fear"]] *= np.random.default_rng(0).uniform(1, 1.2, (90, 3))
+    changed.loc[3 * 301, "close"] = 1000 * changed.close[3 * 300]
+    changed.loc[3 * 302, "close"] = changed.close[3 * 300]
     command(
         "backtest",
         run,
@@ -117,6 +145,8 @@ def test_later_rows_change_no_earlier_figure_of_a_backtest(run, backtest, tmp_pa
     rows = 5 * (300 - SINCE + 1)  # up to the second refit's own origin, which is the last unchanged row
     np.testing.assert_allclose(found[:rows], usual[:rows], rtol=1e-4)
     assert not np.allclose(found[rows : rows + 5], usual[rows : rows + 5], rtol=1e-3)
+    # Only row 302 shows that row 301 has a wrong price.
+    assert forecasts(tmp_path / "a").origin[rows + 5] == str(DATES[302].date())
 
 
 def test_a_backtests_figures_are_those_that_its_last_fit_predicts_and_give_its_tables(backtest):
@@ -128,7 +158,7 @@ def test_a_backtests_figures_are_those_that_its_last_fit_predicts_and_give_its_t
     own = table[table.origin == str(DATES[420].date())]
     lines = (
         model.predict(BARS, samples=200, **asked)[::2]
-        + model.predict(BARS, weights={"A": 2, "B": -1}, **asked)[:1]
+        + model.predict(BARS, holdings={"A": 200, "B": -100}, **asked)[:1]
     )
     assert own.asset.tolist() == ["A", "B", "'=C", "portfolio", "random 1"]
     for key in ("var", "es"):
@@ -136,8 +166,9 @@ def test_a_backtests_figures_are_those_that_its_last_fit_predicts_and_give_its_t
         np.testing.assert_allclose(own[f"{key}_0.01"][:3], expected[:3], rtol=1e-4)
         assert own[f"{key}_0.01"].iloc[3] == pytest.approx(expected[3], rel=0.08)
     held, tables = table[table.asset == "portfolio"], summary(backtest)["tables"]
-    returns = 100 * np.log(BARS.pivot(index="date", columns="ticker", values="close")).diff()[SINCE:]
-    np.testing.assert_allclose(held["return"], 2 * returns.A - returns.B, atol=1e-5)
+    returns = BARS.pivot(index="date", columns="ticker", values="close").pct_change()[SINCE:]
+    np.testing.assert_allclose(held["return"], 200 * returns.A - 100 * returns.B, atol=1e-5)
+    assert (own.unit == "money").tolist() == [False, False, False, True, False]
     breaches = held["return"] < -held["var_0.01"]
     assert tables["portfolio"]["model"]["breach_1%_rate"] == breaches.mean()
     assert tables["Basel's traffic light"]["model"]["last_breaches"] == breaches[-250:].sum()
@@ -178,6 +209,7 @@ def test_a_bad_backtest_exits_2_before_a_folder_is_made(data, run, tmp_path, fla
 
 def test_a_stored_model_is_backtested_as_it_is_on_one_asset_and_may_start_a_skewed_one(tmp_path):
     prices = BARS[BARS.ticker == "A"].assign(date=DATES + pd.Timedelta(days=1400))[:190]
+    short = ["--weights", "A=-2"]
     stored, path = STORED / "format-2" / "forecast-finished", written(prices, tmp_path / "a.csv")
     command("backtest", stored, path, "--since", prices.date.iloc[150].date(), "--out", tmp_path / "a")
     assert [*summary(tmp_path / "a")["tables"]["asset"]] == [
@@ -187,6 +219,11 @@ def test_a_stored_model_is_backtested_as_it_is_on_one_asset_and_may_start_a_skew
         "GJR-GARCH-skew-t",
         "FHS",
     ]
+    command(
+        "backtest", "--since", prices.date.iloc[150].date(), stored, path, "--out", tmp_path / "c", *short
+    )
+    long, held = forecasts(tmp_path / "a"), forecasts(tmp_path / "c").query("asset == 'portfolio'")
+    np.testing.assert_allclose(held["return"], -2 * long["return"], rtol=1e-5)
     command("train", "forecast", path, *TRAINING[:6], "--steps", 2, "--init", stored, "--out", tmp_path / "b")
     assert ["skew" in stoker.load(tmp_path / name).predict(prices, samples=200)[0] for name in "ab"] == [
         False,
@@ -225,13 +262,16 @@ def test_levels_come_from_training_or_the_request_and_paths_follow_the_calibrate
     assert ([*line["quantiles"]], [*line["cumulative"]["es"]]) == (["0.005", "0.1", "0.9"], ["0.005", "0.1"])
     assert [*other["var"]] == ["0.02", "0.1"] and other["var"]["0.1"] == line["var"]["0.1"]
     assert model.predict(BARS, samples=200, quantiles=0.9)[0]["var"] == {}
-    raw = model.predict(BARS, samples=200, uncalibrated=True)[0]["quantiles"]["0.1"]
+    calibrated, raw = (
+        model.predict(BARS, samples=200, quantiles=0.05, uncalibrated=flag)[0]["quantiles"]["0.05"]
+        for flag in (False, True)
+    )
     draws, drawn_raw = (
         np.array([own["return"] for own in model.predict(BARS, paths=500, uncalibrated=flag)[::6]])
         for flag in (False, True)
     )
-    assert raw != pytest.approx(line["quantiles"]["0.1"], rel=0.01)
-    assert np.mean(draws < line["quantiles"]["0.1"]) == np.mean(drawn_raw < raw)
+    assert raw != pytest.approx(calibrated, rel=0.01)
+    assert np.mean(draws < calibrated) == np.mean(drawn_raw < raw)
     with pytest.raises(stoker.InputError, match=r"from 0\.001 to 0\.999, not 5"):
         model.predict(BARS, quantiles=[5])
 

@@ -60,6 +60,11 @@ def test_historical_simulation_takes_the_quantiles_of_the_fits_residuals(returns
     risk = portfolio_baselines.historical(garch, WEIGHTS)[50]
     np.testing.assert_allclose(risk.quantiles, np.quantile(scenarios, LEVELS, method="hazen"))
     assert risk.tail_means[2] == pytest.approx(np.sort(scenarios)[:30].mean())
+    prices = np.exp((garch.marginals.mu[50, :, 0] + garch.deviations[50, :, 0] * garch.fitted) / 100)
+    np.testing.assert_allclose(
+        portfolio_baselines.historical(garch, WEIGHTS, money=True)[50].quantiles,
+        np.quantile((prices - 1) @ [70, -40], LEVELS, method="hazen"),
+    )
 
 
 def test_dcc_follows_engles_recursion_and_recovers_its_parameters():

@@ -32,7 +32,8 @@ def test_a_forecast_that_is_wrong_on_each_side_gets_its_levels_back():
     stretch = conformal.stretches(normal_quantiles(MEMORY, 300), followed, np.array([MEMORY]))[0]
     found = conformal.stretched(normal_quantiles(300), stretch)
     rates = stats.norm.cdf(found / np.where(found < 0, 1.4, 0.8)).mean(axis=0)  # 4.8% and 0.2% before
-    np.testing.assert_allclose(np.minimum(rates, 1 - rates), np.minimum(LEVELS, LEVELS[::-1]), rtol=0.15)
+    misses = np.abs(np.minimum(rates, 1 - rates) / np.minimum(LEVELS, LEVELS[::-1]) - 1)
+    assert misses[[0, 1, 2, -3, -2, -1]].max() < 0.15 and misses.max() < 0.25
 
 
 def test_whatever_the_stretches_quantiles_do_not_cross_and_the_shortfall_lies_beyond_them():

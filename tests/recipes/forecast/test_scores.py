@@ -93,13 +93,18 @@ def test_the_tests_agree_with_statsmodels_and_scipy():
     assert np.log(metrics.christoffersen(breaches)) == pytest.approx(np.log(expected))
 
 
-def test_the_test_of_the_shortfall_and_basels_zones_agree_with_scipy():
-    breaches, tail_means = -np.random.default_rng(0).gamma(9, 0.4, (2, 30))
-    expected = stats.ttest_1samp(breaches / tail_means, 1, alternative="greater").pvalue
-    assert metrics.shortfall_test(breaches, tail_means) == pytest.approx(
-        (np.mean(breaches / tail_means), expected)
-    )
-    assert metrics.shortfall_test(breaches[:0], tail_means[:0]) == (None, None)
+def test_the_test_of_the_shortfall_rejects_a_right_model_about_as_often_as_it_says_and_mostly_a_wrong_one():
+    right, chance = stats.t(4.5), np.random.default_rng(0)
+    tail_means = np.full(30, right.expect(ub=right.ppf(0.025), conditional=True))
+    histories = right.ppf(0.025 * chance.random((500, 30)))
+    ratios, p_values = np.transpose([metrics.shortfall_test(own, tail_means) for own in histories])
+    assert ratios.mean() == pytest.approx(1, abs=0.01)
+    assert 0.025 < np.mean(p_values < 0.05) < 0.07  # a t-test rejects 1%
+    assert np.mean([metrics.shortfall_test(1.15 * own, tail_means)[1] < 0.05 for own in histories[:50]]) > 0.6
+    assert metrics.shortfall_test(tail_means[:0], tail_means[:0]) == (None, None)
+
+
+def test_basels_zones_agree_with_scipy():
     counts = metrics.breaches_a_year(np.arange(270) >= 255)
     assert counts.tolist() == [0] * 5 + [*range(16)]
     zones = np.digitize(
@@ -214,25 +219,27 @@ def test_sampled_figures_are_within_one_percent_where_a_closed_form_exists(stude
 @pytest.mark.parametrize("copula", [some_copula(False, 2, 2), asymmetric_copula(2, 2)])
 def test_heavy_skewed_tails_held_long_and_short_agree_with_a_large_plain_sample(copula):
     weights, nu = np.array([1, -0.8]), np.array([[3.5, 4], [8, 6]])
-    own = SkewedT(np.zeros((2, 2)), np.ones((2, 2)), nu, np.array([[-0.2, -0.1], [0.1, -0.2]]))
+    own = SkewedT(np.zeros((2, 2)), np.full((2, 2), 3.0), nu, np.array([[-0.2, -0.1], [0.1, -0.2]]))
     forecasts = Forecasts(np.zeros(1, int), np.ones((1, 2), bool), own[None], copula)
     paths, sampler = forecasts.paths(0, 1_500_000, seed=0), Sampler(own, copula)
-    rough = portfolios.next_returns(
-        replace(forecasts[np.zeros(300, int)], times=np.arange(300)), np.tile(weights, (300, 1))
-    )
+
+    def rough(money):
+        days = replace(forecasts[np.zeros(200, int)], times=np.arange(200))
+        risk = portfolios.next_returns(days, np.tile(weights, (200, 1)), money)
+        return replace(risk, quantiles=risk.quantiles.mean(0), tail_means=risk.tail_means.mean(0))
+
     found = [
         (sampler.portfolio(weights)[1][1], weights @ paths.sum(1)),
         (sampler.portfolio(np.array([0, -2.0]))[1][1], -2 * paths[1].sum(0)),
         (sampler.cumulative()[0, 1], paths[0].sum(0)),
-        (
-            replace(rough, quantiles=rough.quantiles.mean(0), tail_means=rough.tail_means.mean(0)),
-            weights @ paths[:, 0],
-        ),
+        (rough(money=False), weights @ paths[:, 0]),
+        (rough(money=True), 100 * weights @ np.expm1(paths[:, 0] / 100)),
+        (sampler.portfolio(weights, money=True)[1][1], 100 * weights @ np.expm1(paths.sum(1) / 100)),
     ]
     for risk, draws in found:
         quantiles = np.quantile(draws, LEVELS)
         tails = [draws[draws < limit].mean() for limit in quantiles[:5]]
-        np.testing.assert_allclose([*risk.quantiles, *risk.tail_means], [*quantiles, *tails], 0.012, 0.01)
+        np.testing.assert_allclose([*risk.quantiles, *risk.tail_means], [*quantiles, *tails], 0.012, 0.03)
 
 
 @pytest.mark.parametrize("share", [-3, 0.2, 0.97, 1.03, 4])

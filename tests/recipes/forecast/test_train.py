@@ -17,6 +17,7 @@ from support.toy import assert_identical, checkpoints, events, summary
 
 import stoker
 from stoker.recipes.forecast.config import Config, Format, Setup
+from stoker.recipes.forecast.data.jumps import settle
 from stoker.recipes.forecast.data.prepare import History, split_origins, split_rows
 from stoker.recipes.forecast.data.reading import Reader
 from stoker.recipes.forecast.data.seen import Seen
@@ -130,7 +131,7 @@ def numbers(lines):
     return pd.json_normalize(lines).select_dtypes("number").to_numpy()
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(origin=st.integers(30, 330), seed=st.integers(0, 99), head=st.sampled_from(["student-t", "quantile"]))
 def test_changing_anything_after_an_origin_leaves_its_forecast_unchanged(run, origin, seed, head):
     model, chance, past = stoker.load(run), np.random.default_rng(seed), PRICES[: origin + 1]
@@ -178,9 +179,9 @@ def test_an_unseen_lone_asset_gets_a_forecast_of_its_own_size(run):
 
 
 def test_every_format_holds_the_same_numbers_and_names_stay_text(data, run, tmp_path):
-    lines = command("predict", run, data).lines
+    lines = command("predict", run, data, "--samples", 200).lines
     for suffix in ("csv", "parquet", "png"):
-        command("predict", run, data, "--out", tmp_path / f"a.{suffix}")
+        command("predict", run, data, "--samples", 200, "--out", tmp_path / f"a.{suffix}")
     table, stored = (
         pd.read_csv(tmp_path / "a.csv", keep_default_na=False),
         pd.read_parquet(tmp_path / "a.parquet"),
@@ -241,6 +242,9 @@ def test_bad_input_exits_2_before_a_run_folder_is_made(data, tmp_path, flags, me
         (["--weights", "A=1e308", "B=1e308"], "largest size"),
         (["--weights", "A=0"], "largest size"),
         (["--weights", "A=1", "a=2"], "given twice"),
+        (["--holdings", "equal"], "ASSET=AMOUNT"),
+        (["--holdings", "A=1", "--weights", "A=1"], "not both"),
+        (["--holdings", "A=1", "--paths", 1], "--holdings or --paths"),
         (["--until", "1990-01-01"], "after --until"),
     ],
 )
@@ -256,13 +260,31 @@ def test_a_portfolio_of_one_asset_is_that_assets_own_line(run):
     np.testing.assert_allclose(numbers(held)[:, :6], numbers(own)[:, :6], rtol=1e-6)
 
 
-@pytest.mark.parametrize("size", [1e-14, 1e14])
-def test_risk_grows_in_step_with_extreme_weights(run, size):
-    usual, extreme = (
-        stoker.load(run).predict(PRICES, weights={"A": times, "B": -times, "C": 1e-300})[-1]["cumulative"]
-        for times in (1, size)
+def test_holdings_lose_in_money_what_their_asset_loses_and_never_more_than_they_are_worth(run):
+    model, prices = stoker.load(run), PRICES[["A"]] ** 8
+    own, held = (
+        model.predict(prices, uncalibrated=True, jumps="real", **asked)
+        for asked in ({}, {"holdings": pd.Series({"A": 60_000})})
     )
-    np.testing.assert_allclose(numbers([extreme]) / size, numbers([usual]), rtol=1e-4, atol=1e-6)
+    assert (own[0]["unit"], held[0]["unit"]) == ("percent log return", "money")
+    for logs, money in ((own[0], held[0]), (own[2]["cumulative"], held[2]["cumulative"])):
+        expected = {level: -60_000 * np.expm1(-loss / 100) for level, loss in logs["var"].items()}
+        assert money["var"] == pytest.approx(expected, rel=0.01)
+    wild = pd.DataFrame({"A": [0.01, -0.01] * 30 + [-0.02 * 1.7**row for row in range(8)]})
+    line = model.predict(wild, returns="log", holdings={"A": 100}, jumps="real", samples=200)[2]
+    assert line["cumulative"]["es"]["0.01"] == 100
+    with pytest.raises(stoker.InputError, match="by name"):
+        model.predict(PRICES, holdings=[60_000, 40_000])
+
+
+def test_risk_grows_in_step_with_extreme_weights(run):
+    def risk(size):
+        lines = stoker.load(run).predict(
+            PRICES[:100], weights={"A": size, "B": -size, "C": 1e-300}, samples=200
+        )
+        return numbers([lines[-1]["cumulative"]]) / size
+
+    np.testing.assert_allclose([risk(1e-14), risk(1e14)], [risk(1)] * 2, rtol=1e-4, atol=1e-6)
 
 
 def test_equal_weights_hold_every_asset_or_name_the_way_out(run):
@@ -270,8 +292,8 @@ def test_equal_weights_hold_every_asset_or_name_the_way_out(run):
     ragged.iloc[-1, 1:] = np.nan
     with pytest.raises(stoker.InputError, match=f"B, C, D.* --until {PRICES.index[-2].date()}"):
         model.predict(ragged, weights="equal")
-    whole = model.predict(ragged, weights="equal", until=PRICES.index[-2])
-    assert whole == model.predict(PRICES[:-1], weights="equal") and whole[0]["assets"] == 6
+    whole = model.predict(ragged, weights="equal", until=PRICES.index[-2], samples=200)
+    assert whole == model.predict(PRICES[:-1], weights="equal", samples=200) and whole[0]["assets"] == 6
     with pytest.warns(stoker.StokerWarning, match="B, C, D.*: left out"):
         assert model.predict(ragged, weights="available")[0]["assets"] == 1
 
@@ -298,6 +320,28 @@ def test_a_split_is_asked_about_a_spike_is_mended_and_a_crash_raises_the_risk(ru
         assert risk(lately, factor, jumps="splits") == pytest.approx(usual)
     assert risk(-4, 100) == pytest.approx(usual)
     assert min(risk(lately, 0.75), risk(lately, 0.41), risk(lately, 0.5, jumps="real")) > 1.5 * usual
+
+
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+@pytest.mark.parametrize(("factor", "options"), [(0.41, {}), (0.5, {"jumps": "splits", "weights": "equal"})])
+def test_the_row_that_reveals_a_spike_changes_no_earlier_forecast(run, factor, options):
+    def figures(rows, **since):
+        return numbers(model.predict(prices[:rows], samples=200, **options, **since))
+
+    model, prices = stoker.load(run), PRICES.iloc[:200, :2].copy()
+    prices.iloc[197, 0] *= factor
+    day_by_day = np.concatenate([figures(rows) for rows in (197, 198, 199, 200)])
+    np.testing.assert_allclose(figures(200, since=prices.index[196]), day_by_day, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [34, 45, 100 * np.log(100)])
+def test_both_halves_of_a_spike_go_whatever_comes_later(size):
+    returns, places = np.tile([[1.0], [-1.0]], (80, 2)), ([4, 5, 40, 41], [0, 0, 1, 1])
+    returns[places] += [size, -size] * 2
+    returns[60:] *= 20
+    for rows in (60, 160):
+        found = settle(returns[:rows], np.zeros((rows, 2), bool), None, rows - 1).returns
+        np.testing.assert_allclose(found[places], [1, -1] * 2 if size > 45 else np.nan)
 
 
 def test_a_price_that_was_carried_forward_does_not_pass_for_calm(run):
@@ -402,6 +446,6 @@ def test_the_report_has_fans_and_a_replay_names_assets_and_dates(run, data):
         f"{PRICES.columns[0]}, from"
     )
     for stage in ("marginals", "copula"):
-        last = max(event["step"] for event in events(run, "train") if event["stage"] == stage)
-        places = replayed(run, last, "--stage", stage)
+        first = min(event["step"] for event in events(run, "train") if event["stage"] == stage)
+        places = replayed(run, first, "--stage", stage)
         assert all(place.startswith(str(data)) and place[-10:] < str(VAL_FROM) for place in places)

@@ -20,7 +20,7 @@ from stoker.kit.outputs import written
 from stoker.kit.stored import read_setup, write_setup
 from stoker.kit.summary import Summary
 from stoker.recipes.forecast import starting
-from stoker.recipes.forecast.config import Backtesting, Config, Setup, Walk, WalkOfModel
+from stoker.recipes.forecast.config import Backtesting, Config, Positions, Setup, Walk, WalkOfModel
 from stoker.recipes.forecast.data.panel import Panel, without_jumps, without_stale
 from stoker.recipes.forecast.data.prepare import History, Rows
 from stoker.recipes.forecast.data.reading import Reader
@@ -82,13 +82,7 @@ def train(config: Config, walk: Walk, launch: Launch) -> Result:
     inherited = Seen.inherited(config, launch, as_read)
     first = _first_row(as_read, walk, inherited)
     panel = without_jumps(without_stale(as_read, launch.say), config.jumps, first, launch.say, felt=False)
-    starts = range(first - 1, len(panel.times) - 1, walk.refit_every)
-    blocks = [np.arange(start, min(start + starts.step, starts.stop)) for start in starts]
-    if len(blocks) > _MOST_REFITS:
-        raise InputError(
-            f"That takes {len(blocks):,} refits, and the limit is {_MOST_REFITS}. "
-            "Give a larger --refit-every or a later --since."
-        )
+    starts, blocks = _refits(panel, first, walk)
     setup = starting.setup_of(config, launch, panel, starts[-1] + 1)
     history = History(panel, setup)
     known = [history.origins(max(start + 1 - RECENT_ROWS, 0), start + 1) for start in starts]
@@ -144,23 +138,38 @@ def _first_row(panel: Panel, walk: Walk, inherited: Seen) -> int:
     return first
 
 
+def _refits(panel: Panel, first: int, walk: Walk) -> tuple[list[int], list[Rows]]:
+    """The last row that each refit sees, and its origins. A spike's row is none: the next row mended it."""
+    origins = np.arange(max(first - 1, 0), len(panel.times) - 1)
+    if not len(origins := origins[~panel.in_hindsight(origins)]):
+        raise InputError(f"{panel.name} has no return to test from {walk.since} on. Give an earlier --since.")
+    starts, places = np.unique(origins - (origins - first + 1) % walk.refit_every, return_index=True)
+    if len(starts) > _MOST_REFITS:
+        raise InputError(
+            f"That takes {len(starts):,} refits, and the limit is {_MOST_REFITS}. "
+            "Give a larger --refit-every or a later --since."
+        )
+    return starts.clip(0).tolist(), np.split(origins, places[1:])
+
+
 def _portfolios(history: History, setup: Setup, walk: Walk, origins: Rows, seed: int) -> dict[str, Portfolio]:
-    """Empty for one asset, which is tested itself. A random one is half long and half short."""
-    own, assets = Portfolio.of(history, setup, walk.weights), len(history.panel.assets)
-    if np.isnan(own.history.portfolio(origins, own.weights)[1]).all():
+    """Empty for one asset with no position given, which is tested itself. A random one is half short."""
+    positions = Positions.of(walk.weights, walk.holdings)
+    own, assets = Portfolio.of(history, setup, positions), len(history.panel.assets)
+    if np.isnan(own.outcomes(origins)[1]).all():
         raise InputError(
             f"{history.panel.name} has no return of the portfolio from {walk.since} on. "
-            "Give an earlier --since, or --weights of assets that have prices then."
+            f"Give an earlier --since, or {positions.flag} of assets that have prices then."
         )
     ready, begun = history.ready[origins[0]], history.ready[: origins[0] + 1, own.columns].any(axis=0)
     if own.weights is not None and len(late := own.columns[(own.weights != 0) & ~begun]):
         raise InputError(
-            f"--weights: {listing(history.panel.assets[at] for at in late)} cannot be forecast by "
-            f"{walk.since}, for want of history. Give a later --since, or other weights, such as available."
+            f"{positions.flag}: {listing(history.panel.assets[at] for at in late)} cannot be forecast by "
+            f"{walk.since}, for want of history. Give a later --since, or another portfolio."
         )
     if walk.portfolios and ready.sum() < 2:
         raise InputError("--portfolios needs two assets or more that can be forecast at --since.")
-    found = {PORTFOLIO: own} if assets > 1 else {}
+    found = {PORTFOLIO: own} if assets > 1 or positions.sizes() else {}
     for number in range(1, walk.portfolios + 1):
         weights = np.zeros(assets)
         weights[ready] = np.random.default_rng([seed, number]).normal(size=ready.sum())

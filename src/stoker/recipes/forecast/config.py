@@ -86,16 +86,43 @@ class Setup:
     """The levels that it gives unless asked for others. Empty for the usual ones."""
 
 
-def given_weights(weights: tuple[str, ...]) -> dict[str, float] | None:
-    """None for equal ones."""
-    if weights in (("equal",), ("available",)):
-        return None
-    found = named_numbers("--weights", weights, "ASSET=WEIGHT, each asset once; or pass equal")
-    if found and not 1 / LARGEST_WEIGHT <= max(map(abs, found.values())) <= LARGEST_WEIGHT:
-        raise InputError(
-            f"--weights: the largest size must be from {1 / LARGEST_WEIGHT:g} to {LARGEST_WEIGHT:g}."
-        )
-    return found
+@dataclass(frozen=True)
+class Positions:
+    """A portfolio, as --weights or --holdings gives it."""
+
+    given: tuple[str, ...]
+    money: bool
+
+    @classmethod
+    def of(cls, weights: tuple[str, ...], holdings: tuple[str, ...]) -> "Positions":
+        if weights and holdings:
+            raise InputError("Give either --weights or --holdings, not both.")
+        (found := cls(holdings or weights, bool(holdings))).sizes()
+        return found
+
+    @property
+    def flag(self) -> str:
+        return "--holdings" if self.money else "--weights"
+
+    @property
+    def are_available(self) -> bool:
+        """Whether it has equal weights on the assets that have a forecast."""
+        return self.given in ((), ("available",))
+
+    def sizes(self) -> dict[str, float]:
+        """By asset. Empty for equal weights."""
+        if self.money:
+            form = "ASSET=AMOUNT, as in AAPL=60000, each asset once"
+        elif self.are_available or self.given == ("equal",):
+            return {}
+        else:
+            form = "ASSET=WEIGHT, each asset once; or pass equal"
+        found = named_numbers(self.flag, self.given, form)
+        if not 1 / LARGEST_WEIGHT <= max(map(abs, found.values())) <= LARGEST_WEIGHT:
+            raise InputError(
+                f"{self.flag}: the largest size must be from {1 / LARGEST_WEIGHT:g} to {LARGEST_WEIGHT:g}."
+            )
+        return found
 
 
 def _require_levels(levels: tuple[float, ...]) -> None:
@@ -113,8 +140,10 @@ class Walk:
     """The rows from one refit to the next. The first is just before --since."""
     refit_epochs: float | None = None
     """The passes of each refit over the recent rows. By default 2, or 2 every 250 rows if that is fewer."""
-    weights: tuple[str, ...] = ("available",)
-    """The portfolio to test: equal, available, or weights as in AAPL=0.6 MSFT=0.4."""
+    weights: tuple[str, ...] = ()
+    """The portfolio to test: weights as in AAPL=0.6 MSFT=0.4, equal, or available, which is the default."""
+    holdings: tuple[str, ...] = ()
+    """The portfolio to test, in money, as in AAPL=60000 MSFT=-40000. Its figures are then in money too."""
     portfolios: int = 0
     """Also test this many random long-short portfolios."""
 
@@ -122,7 +151,7 @@ class Walk:
         require_count("refit_every", self.refit_every)
         require_within("refit_epochs", 1 if self.refit_epochs is None else self.refit_epochs, 1e-3, 100)
         require_count("portfolios", self.portfolios, least=0, most=MOST_PORTFOLIOS)
-        given_weights(self.weights)
+        Positions.of(self.weights, self.holdings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,6 +236,8 @@ class Predicting(Using):
     """Give the model's own figures, without the correction from its past breaches."""
     weights: tuple[str, ...] = ()
     """Forecast a portfolio instead of its assets: equal, available, or weights as in AAPL=0.6 MSFT=0.4."""
+    holdings: tuple[str, ...] = ()
+    """Forecast the profit or loss of these amounts of money, as in AAPL=60000 MSFT=-40000."""
     paths: int | None = None
     """Write this many joint sample paths instead of the distributions."""
     samples: int | None = None
@@ -219,12 +250,9 @@ class Predicting(Using):
         for name, value, least in (("paths", self.paths, 1), ("samples", self.samples, 200)):
             require_count(name, value, least)
             require_within(name, value or least, least, MOST_SAMPLES)
-        if self.head != "student-t" and (self.weights or self.paths):
+        positions = Positions.of(self.weights, self.holdings)
+        if self.head != "student-t" and (positions.given or self.paths):
             raise InputError("Paths and portfolios come from the Student-t head. Leave out --head.")
-        if self.weights and self.paths:
-            raise InputError("Give either --weights or --paths, not both.")
+        if positions.given and self.paths:
+            raise InputError(f"Give either {positions.flag} or --paths, not both.")
         _require_levels(self.quantiles)
-        self.given_weights()
-
-    def given_weights(self) -> dict[str, float] | None:
-        return given_weights(self.weights)

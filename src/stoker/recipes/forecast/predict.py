@@ -4,7 +4,7 @@ import dataclasses
 import io
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from stoker.inputs.tables import cell_text
 from stoker.kit.outputs import Line, written
 from stoker.kit.stored import predicting_on, read_setup, rebuilt
 from stoker.kit.summary import Summary
-from stoker.recipes.forecast.config import Evaluating, Predicting, Setup, Using
+from stoker.recipes.forecast.config import Evaluating, Positions, Predicting, Setup, Using
 from stoker.recipes.forecast.data.conformal import LEVELS, MEMORY
 from stoker.recipes.forecast.data.features import LEAST_HISTORY, Floats
 from stoker.recipes.forecast.data.panel import Panel, without_jumps, without_stale
@@ -47,15 +47,12 @@ class Predictor:
         Args:
             prices: a file or a folder; or a data frame, or what pandas makes one of.
             options: the flags of `stoker predict`, such as since="2022-01-03", paths=100 or
-                weights={"AAPL": 0.6, "MSFT": 0.4}.
+                holdings={"AAPL": 60_000, "MSFT": 40_000}.
         """
         known = [field.name for field in dataclasses.fields(Predicting)]
         for name in options.keys() - set(known):
             raise InputError(f'predict has no option "{name}". {suggest(name, known)}')
-        if isinstance(weights := options.get("weights"), Mapping):
-            options["weights"] = tuple(f"{asset}={weight}" for asset, weight in weights.items())
-        elif isinstance(weights, str):
-            options["weights"] = (weights,)
+        options |= {name: as_flag(name, options.get(name)) for name in ("weights", "holdings")}
         if (levels := options.pop("quantiles", None)) is not None:
             options["quantiles"] = tuple(np.ravel(levels).tolist())
         options |= {
@@ -96,30 +93,38 @@ class Predictor:
         if first == len(panel.times):
             raise InputError(f"{panel.name} ends at {panel.label(-1)}, before --since {options.since}.")
         history = self._history(panel, options, first, say)
-        origins, weights = _origins(history, first, options, say), None
-        if options.weights:
-            history, _, weights = Portfolio.of(history, self._setup, options.weights)
-            _require_forecasts(history, origins, weights, options)
+        positions = Positions.of(options.weights, options.holdings)
+        origins, weights = _origins(history, first, positions, say), None
+        if positions.given:
+            history, _, weights, _ = Portfolio.of(history, self._setup, positions)
+            _require_forecasts(history, origins, weights, positions)
         if len(panel.assets) * history.horizon * (options.paths or 0) > _MOST_DRAWN:
             raise InputError(f"That is over {_MOST_DRAWN:,} values an origin. Ask for fewer paths.")
         options = dataclasses.replace(options, quantiles=options.quantiles or self._setup.quantiles)
-        for start in range(0, len(origins), MEMORY):  # in parts, to bound the memory of calibration
-            yield from self._lines_at(history, origins[start : start + MEMORY], weights, options)
+        # In parts, to bound the memory of calibration. The row of a spike is a part of its own.
+        spikes = np.flatnonzero(history.panel.in_hindsight(origins))
+        for part in np.split(origins, sorted({*range(0, len(origins), MEMORY), *spikes, *spikes + 1})):
+            if history.panel.in_hindsight(part).any():
+                known = History(history.panel.as_of(part[0]), self._setup)
+                yield from self._lines_at(known, part, weights, options)
+            elif len(part):
+                yield from self._lines_at(history, part, weights, options)
 
     def _lines_at(
         self, history: History, origins: Rows, weights: Floats | None, options: Predicting
     ) -> Iterator[Line]:
-        panel, stretches = history.panel, None
+        panel, stretches, money = history.panel, None, bool(options.holdings)
+        is_portfolio = money or bool(options.weights)
         if self._model.skewed and not options.uncalibrated:
             record = Record.of(self._model, history, origins)
-            stretches = record.of_portfolio(weights)[1] if options.weights else record.of_assets()
+            stretches = record.of_portfolio(weights, money)[1] if is_portfolio else record.of_assets()
         size = max(1, _WINDOWS_A_PASS // len(panel.assets))
         for start in range(0, len(origins), size):
             forecasts = forecasts_at(self._model, history, origins[start : start + size])
             for at, ready in enumerate(forecasts.ready):
                 own = Origin(forecasts, at, options, self._model.skewed)
                 stretch = None if stretches is None else stretches[start + at]
-                if options.weights:
+                if is_portfolio:
                     held = ready / ready.sum() if weights is None else weights
                     found = own.of_portfolio(held[ready], stretch)
                 else:
@@ -130,19 +135,29 @@ class Predictor:
                 yield from (origin | line for line in found)
 
 
-def _origins(history: History, first: int, options: Predicting, say: Say) -> Rows:
+def as_flag(name: str, positions: Any) -> tuple[str, ...]:
+    """From weights or holdings as a mapping or a pandas Series, or as the flag's words."""
+    if hasattr(positions, "items"):
+        positions = [f"{asset}={size}" for asset, size in positions.items()] or [""]
+    words = (positions,) if isinstance(positions, str) else () if positions is None else positions
+    if not isinstance(words, list | tuple) or not all(isinstance(word, str) and word for word in words):
+        raise InputError(f'{name} takes one asset or more by name, as in {{"AAPL": 60, "MSFT": 40}}.')
+    return tuple(words)
+
+
+def _origins(history: History, first: int, positions: Positions, say: Say) -> Rows:
     panel, origins = history.panel, first + np.flatnonzero(history.ready[first:].any(axis=1))
     need = f"a value at the origin and {LEAST_HISTORY} price moves up to it"
     if not len(origins):
         raise InputError(f"{panel.name}: no asset has {need}. Give a longer history.")
     skipped = [panel.assets[column] for column in np.flatnonzero(~history.ready[first:].all(axis=0))]
-    if skipped and options.weights in ((), ("available",)):
+    if skipped and positions.are_available:
         say(f"{listing(skipped)}: left out at some or all origins, as a forecast needs {need}")
     return origins
 
 
-def _require_forecasts(history: History, origins: Rows, weights: Floats | None, options: Predicting) -> None:
-    panel, given = history.panel, options.given_weights()
+def _require_forecasts(history: History, origins: Rows, weights: Floats | None, positions: Positions) -> None:
+    panel, given = history.panel, positions.sizes()
     if weights is not None and (lacking := ~history.ready[origins] & (weights != 0)).any():
         last = np.flatnonzero(lacking.any(axis=1))[-1]
         assets = listing(panel.assets[column] for column in np.flatnonzero(lacking[last]))
@@ -153,8 +168,8 @@ def _require_forecasts(history: History, origins: Rows, weights: Floats | None, 
                 "give a later --since" if whole[-1] > origins[last] else f"--until {panel.label(whole[-1])}"
             )
         raise InputError(
-            f"--weights: there is no forecast of {assets} at {panel.label(origins[last])}, for want of a "
-            f"price or of history. Fill in the prices, or {', or '.join(ways)}."
+            f"{positions.flag}: there is no forecast of {assets} at {panel.label(origins[last])}, for want "
+            f"of a price or of history. Fill in the prices, or {', or '.join(ways)}."
         )
 
 

@@ -9,7 +9,7 @@ from stoker.errors import InputError
 from stoker.kit.outputs import Line
 from stoker.kit.spec import Service
 from stoker.recipes.forecast.config import Head, Predicting, Prices
-from stoker.recipes.forecast.predict import Predictor
+from stoker.recipes.forecast.predict import Predictor, as_flag
 
 _MOST_ROWS = 100_000
 _MOST_CELLS = 2_000_000
@@ -33,6 +33,8 @@ class Options(Prices):
     """Give the model's own figures, without the correction from its past breaches."""
     weights: dict[str, float] | Literal["equal", "available"] | None = None
     """Forecast a portfolio instead of its assets."""
+    holdings: dict[str, float] | None = None
+    """Forecast the profit or loss of these amounts of money."""
     paths: int | None = None
     """Give this many joint sample paths instead of the distributions."""
     samples: int | None = None
@@ -46,11 +48,11 @@ class Options(Prices):
 
 
 def service(predictor: Predictor) -> Service:
-    def predict(rows: list[Any], weights: dict[str, float] | str | None = None, **options: Any) -> list[Line]:
+    def predict(rows: list[Any], **options: Any) -> list[Line]:
         if len(rows) * len({name for row in rows if isinstance(row, dict) for name in row}) > _MOST_CELLS:
             raise InputError(f"These rows make a table of over {_MOST_CELLS:,} cells. Send fewer columns.")
-        pairs = [f"{k}={v}" for k, v in weights.items()] if isinstance(weights, dict) else [weights]
-        asked = Predicting(weights=tuple(filter(None, pairs)), **options)
+        options |= {name: as_flag(name, options.get(name)) for name in ("weights", "holdings")}
+        asked = Predicting(**options)
         # Lazily, as a few more paths or origins multiply the lines. A list is never taken for a path.
         lines = list(itertools.islice(predictor._lines(rows, asked, lambda note: None), _MOST_LINES + 1))
         if len(lines) > _MOST_LINES:

@@ -16,8 +16,9 @@ LEVELS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975, 0.99)
 MEMORY = 1000
 _MEDIAN = len(LEVELS) // 2
 _TAILS = np.minimum(LEVELS, 1 - np.array(LEVELS)).astype(np.float32)
-# A 1% quantile moves out by 8% at a breach. Commoner ones learn from more breaches, so less from each.
-_RATES = 0.08 * (0.01 / _TAILS) ** 0.75
+# A 1% quantile moves out by 8% at a breach. Commoner ones learn from more breaches, so less from each. The
+# inner ones barely move: they are no value at risk, and their noise would cost the most pinball loss.
+_RATES = np.array([0.08, 0.04, 0.036, 0.007, 0.002, 0, 0.002, 0.007, 0.036, 0.04, 0.08], np.float32)
 
 
 def stretches(quantiles: Floats, followed: Floats, origins: Indices) -> Floats:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .features import Flags, Floats, before, smooth
+from .features import LEAST_HISTORY, Flags, Floats, before, smooth
 
 STALE_ROWS = 10
 _LEAST_JUMP = 33.0
@@ -25,6 +25,8 @@ class Jump(NamedTuple):
     """The move less its split ratio; NaN if none fits."""
     undone: bool
     """Whether it is half of a spike: one price that is far from both of its neighbours."""
+    alone: float | None = None
+    """For a spike's first half: the return as it would stand in a history that ends there."""
 
 
 class Settled(NamedTuple):
@@ -77,29 +79,40 @@ def _is_felt(jump: Jump, returns: Floats, first: int) -> bool:
 
 
 def _find(returns: Floats, cheap: Flags) -> list[Jump]:
-    """A split shows as its ratio, times an ordinary move. A crash seldom comes so close to a ratio."""
-    sizes, found = np.abs(returns), []
+    """By row. Only a spike is found with the help of a later row: the next."""
+    sizes, found = np.abs(returns), dict[tuple[int, int], Jump]()
     if not (sizes > _LEAST_JUMP).any():
         return []
-    ordinary = np.minimum(sizes, _LEAST_JUMP)
-    # A jump must not inflate its own baseline, and the first rows have no moves before them.
-    early, typical = np.cumsum(sizes >= 0, axis=0) <= 10, np.ma.median(np.ma.masked_invalid(sizes), axis=0)
-    usual = np.nan_to_num(np.where(early, 1.3 * np.ma.filled(typical, 0), before(smooth(ordinary, 30))))
-    padded = np.pad(returns, ((1, 1), (0, 0)), constant_values=np.nan)
+    # The first rows have no moves before them, so they go by those that precede the asset's first forecast.
+    counts = np.cumsum(sizes >= 0, axis=0)
+    typical = np.ma.median(np.ma.masked_invalid(np.where(counts <= LEAST_HISTORY, sizes, np.nan)), axis=0)
+    recent = before(smooth(np.minimum(sizes, _LEAST_JUMP), 30))  # a jump must not inflate its own baseline
+    usual = np.nan_to_num(np.where(counts <= 10, 1.3 * np.ma.filled(typical, 0), recent))
+    following = np.concatenate([returns[1:], np.full_like(returns[:1], np.nan)])
     for row, asset in np.argwhere(sizes > np.maximum(_LEAST_JUMP, 6 * usual)).tolist():
-        move, slack = returns[row, asset], float(np.clip(5 * usual[row, asset], 1, 15))
-        back = np.abs(padded[[row, row + 2], asset] + move) < slack
-        undone = bool(back.any() and abs(move) > 25 * usual[row, asset])
-        rests = move - np.sign(move) * (_UNITS if undone else _RATIOS)
-        rest = rests[np.abs(rests).argmin()]
-        if abs(rest) > slack:
-            # Falls by a third are common enough to be held to a closer fit.
-            fits = abs(move - _THREE_FOR_TWO) < min(0.6 * slack, 4) and abs(move) > 12 * usual[row, asset]
-            rest = move - _THREE_FOR_TWO if fits and not undone else np.nan
-        may_be_split = not np.isnan(rest) and not (move < 0 and cheap[row, asset])
-        others = np.delete(returns[row], asset)
-        others = others[~np.isnan(others)]
+        move, back = float(returns[row, asset]), float(following[row, asset])
+        slack, others = float(np.clip(5 * usual[row, asset], 1, 15)), np.delete(returns[row], asset)
+        others, is_absurd = others[~np.isnan(others)], abs(move) > _BEYOND_BELIEF
         with_market = len(others) > 1 and np.median(others / move) > 0.5
-        if abs(move) > _BEYOND_BELIEF or (not with_market and (undone or may_be_split)):
-            found.append(Jump(row, asset, float(move), float(rest), undone))
-    return found
+        if (row, asset) in found or (with_market and not is_absurd):
+            continue
+        rest = _less_ratio(move, _RATIOS, slack)
+        # Falls by a third are common enough to be held to a closer fit.
+        if abs(move - _THREE_FOR_TWO) < min(0.6 * slack, 4) and abs(move) > 12 * usual[row, asset]:
+            rest = move - _THREE_FOR_TWO
+        # A split shows as its ratio, times an ordinary move. A crash seldom comes so close to a ratio.
+        is_suspect = is_absurd or not (np.isnan(rest) or (move < 0 and cheap[row, asset]))
+        if abs(move + back) < slack and abs(move) > 25 * usual[row, asset]:
+            mended = _less_ratio(move, _UNITS, slack)
+            found[row, asset] = Jump(row, asset, move, mended, True, rest if is_suspect else move)
+            found[row + 1, asset] = Jump(row + 1, asset, back, back + move - mended, True)
+        elif is_suspect:
+            found[row, asset] = Jump(row, asset, move, rest, False)
+    return [found[place] for place in sorted(found)]
+
+
+def _less_ratio(move: float, ratios: Floats, slack: float) -> float:
+    """NaN if no ratio fits."""
+    rests = move - np.sign(move) * ratios
+    rest = float(rests[np.abs(rests).argmin()])
+    return rest if abs(rest) <= slack else np.nan

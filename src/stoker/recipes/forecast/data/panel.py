@@ -28,6 +28,8 @@ class Panel:
     extras: Floats | None = None
     """[row, asset, measure]: those of the bars, then each covariate. None if the file has neither."""
     extras_fingerprint: str = ""
+    spikes: tuple[tuple[int, str, float], ...] = ()
+    """The returns that were mended in view of the next row: each one's row, asset and value until then."""
 
     @property
     def dated(self) -> bool:
@@ -57,10 +59,25 @@ class Panel:
         times = self.times.astype("datetime64[D]") if self.dated and ":" not in when else self.times
         if not (rows := int((times <= moment).sum())):
             raise InputError(f"{self.name} begins at {self.label(0)}, after --until {when}.")
-        return replace(self._cut(slice(rows)), times=self.times[:rows])
+        return self.as_of(rows - 1)
+
+    def as_of(self, row: int) -> "Panel":
+        """As it was known at that row, where a spike still looked like any other jump."""
+        cut = self._cut(slice(row + 1))
+        returns = cut.returns.copy()
+        for _, asset, before in (spike for spike in self.spikes if spike[0] == row):
+            returns[row, self.assets.index(asset)] = before
+        spikes = tuple(spike for spike in self.spikes if spike[0] < row)
+        return replace(cut, times=self.times[: row + 1], returns=returns, spikes=spikes)
+
+    def in_hindsight(self, rows: Indices) -> Flags:
+        """Whether each row was mended in view of the next. A forecast from such a row needs `as_of`."""
+        return np.isin(rows, [row for row, _, _ in self.spikes])
 
     def of_assets(self, columns: Indices) -> "Panel":
-        return replace(self._cut((slice(None), columns)), assets=[self.assets[at] for at in columns])
+        assets = [self.assets[at] for at in columns]
+        spikes = tuple(spike for spike in self.spikes if spike[1] in assets)
+        return replace(self._cut((slice(None), columns)), assets=assets, spikes=spikes)
 
     def _cut(self, index: Any) -> "Panel":
         tables = {name: getattr(self, name) for name in ("returns", "quoted", "cheap", "extras")}
@@ -103,7 +120,10 @@ def without_jumps(panel: Panel, jumps: str | None, first: int, say: Say, felt: b
     told = {"took out splits or spikes": found.fixed, "masked old moves that may be splits": found.masked}
     for what in filter(told.get, told):
         say(f"{panel.name}: {what} (--jumps real keeps them): {named(told[what])}")
-    return replace(panel, returns=found.returns)
+    spikes = tuple(
+        (own.row, panel.assets[own.asset], own.alone) for own in found.fixed if own.alone is not None
+    )
+    return replace(panel, returns=found.returns, spikes=spikes)
 
 
 def without_stale(panel: Panel, say: Say) -> Panel:

@@ -103,13 +103,14 @@ class History:
         found = self._returns[rows, np.arange(len(self.panel.assets))[:, None]]
         return np.where(self.ready[origins, :, None], found, np.nan)
 
-    def portfolio(self, origins: Rows, weights: Floats | None) -> tuple[Floats, Floats]:
+    def portfolio(self, origins: Rows, weights: Floats | None, simple: bool = False) -> tuple[Floats, Floats]:
         """Its [origin, asset] weights and its [origin] next return; 0 and NaN where an asset lacks a target.
 
-        Without `weights`, it holds equal parts of the assets that have one.
+        Without `weights`, it holds equal parts of the assets that have one. With `simple`, the
+        weights apply to simple returns in percent, and not to log returns.
         """
         targets = self.all_targets(origins, steps=1)[..., 0]
-        known = ~np.isnan(targets)
+        known, targets = ~np.isnan(targets), 100 * np.expm1(targets / 100) if simple else targets
         if weights is None:
             held = known / np.maximum(known.sum(axis=1, keepdims=True), 1)
         else:
@@ -124,7 +125,7 @@ class History:
     def origins(self, start: int, stop: int) -> Rows:
         """The origins whose targets all lie in rows `start` to `stop` (exclusive). The rest are purged."""
         rows = np.arange(max(start - 1, 0), max(stop - self.horizon, 0))
-        return rows[self.scorable(rows).any(axis=1)]
+        return rows[self.scorable(rows).any(axis=1) & ~self.panel.in_hindsight(rows)]
 
 
 def _side_by_side(tables: Sequence[NDArray[Any]]) -> NDArray[Any]:

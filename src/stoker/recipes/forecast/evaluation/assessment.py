@@ -55,6 +55,8 @@ def report(model: Forecaster, history: History, every_origin: Rows, split: str) 
         scores.setdefault(name, {})["energy"] = energy
         portfolio[name] = outlooks.of_series(followed, risk.stretched(of_portfolio)) | horizon
         portfolio |= {UNCALIBRATED: outlooks.of_series(followed, risk)} if calibrated else {}
+    for row in portfolio.values() if len(origins) < len(every_origin) else ():
+        row.pop("christoffersen_p", None)  # it is a test of consecutive rows
     counts, overlap = known.sum(axis=(1, 2)), math.ceil(history.horizon * len(origins) / len(every_origin))
     gains = {
         f"{key} against {name}": outlooks.gain(
@@ -84,6 +86,7 @@ def report(model: Forecaster, history: History, every_origin: Rows, split: str) 
         remarks=[
             span + sampled * (len(origins) < len(every_origin)) + ".",
             "The model forecasts the size of returns. It has no skill in their direction.",
+            outlooks.UNITS,
         ],
         details={"calibration": calibration},
     )

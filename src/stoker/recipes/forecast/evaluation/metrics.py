@@ -9,6 +9,7 @@ from stoker.recipes.forecast.data.features import Flags, Floats, Indices
 
 BASEL_ROWS = 250
 ZONES, ZONE_STARTS = ("green", "yellow", "red"), (5, 10)
+_RESAMPLES = 1999
 
 
 def pinball(values: Floats, quantiles: Floats, levels: tuple[float, ...]) -> Floats:
@@ -49,7 +50,7 @@ def kupiec(breaches: Flags, level: float) -> float:
 
 
 def christoffersen(breaches: Flags) -> float:
-    """The p-value for a breach being no likelier on the day after another."""
+    """The p-value for a breach being as likely on the day after another as on any day."""
     after, later = breaches[:-1], breaches[1:]
     apart = _best_log_likelihood(later[after]) + _best_log_likelihood(later[~after])
     return float(stats.chi2.sf(2 * (apart - _best_log_likelihood(later)), 1))
@@ -58,13 +59,15 @@ def christoffersen(breaches: Flags) -> float:
 def shortfall_test(breaches: Floats, tail_means: Floats) -> tuple[float | None, float | None]:
     """McNeil and Frey's test on the returns that breached, with the tail means that were forecast for them.
 
-    It gives the mean ratio of the two, and the one-sided p-value for that being no more than 1.
+    It gives the mean ratio of the two, and the one-sided p-value for that being no more than 1. The ratios
+    are so skewed that a t-test would miss many wrong models, so the t statistic is bootstrapped.
     """
     ratios = breaches / tail_means
-    if len(ratios) < 2 or not ratios.std():
+    if len(ratios) < 3 or not ratios.std():
         return float(ratios.mean()) if len(ratios) else None, None
-    score = (ratios.mean() - 1) / (ratios.std(ddof=1) / math.sqrt(len(ratios)))
-    return float(ratios.mean()), float(special.stdtr(len(ratios) - 1, -score))
+    draws = np.random.default_rng(0).choice(ratios - ratios.mean(), (_RESAMPLES, len(ratios)))
+    as_large = draws.mean(axis=1) >= (ratios.mean() - 1) / ratios.std() * draws.std(axis=1)
+    return float(ratios.mean()), float((as_large.sum() + 1) / (_RESAMPLES + 1))
 
 
 def breaches_a_year(breaches: Flags) -> Indices:

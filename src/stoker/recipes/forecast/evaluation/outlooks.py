@@ -16,6 +16,7 @@ from stoker.recipes.forecast.model.risk import Risk
 from stoker.recipes.forecast.model.student_t import SkewedT
 
 MODEL, UNCALIBRATED = "model", "uncalibrated"
+UNITS = "NLL is in nats. The other losses are in percent log returns, 100 * log(P[t] / P[t-1])."
 Losses = dict[str, Floats]
 """By metric, each origin's sum over its targets."""
 Row = dict[str, float | None]

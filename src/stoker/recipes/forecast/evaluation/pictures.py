@@ -10,9 +10,11 @@ from stoker.recipes.forecast.data.features import Flags, Floats, Indices
 from stoker.recipes.forecast.data.panel import Panel
 from stoker.recipes.forecast.evaluation import metrics
 from stoker.recipes.forecast.model.risk import Risk
+from stoker.recipes.forecast.model.units import MONEY, RETURNS
 from stoker.report.pictures import Chart, Series
 
 MOST_FANS = 24
+_LABELS = {RETURNS: "log return, %", MONEY: "profit or loss, money"}
 _BLUE = "#2166ac"
 _BANDS = (("0.01", "0.99"), ("0.05", "0.95"), ("0.25", "0.75"))
 
@@ -34,7 +36,13 @@ def calibration(pit_counts: Sequence[int], coverage: Mapping[str, Sequence[float
 
 
 def backtest(
-    panel: Panel, rows: Indices, title: str, returns: Floats, risk: Risk, breaches: Mapping[str, Flags]
+    panel: Panel,
+    rows: Indices,
+    title: str,
+    unit: str,
+    returns: Floats,
+    risk: Risk,
+    breaches: Mapping[str, Flags],
 ) -> list[Chart]:
     """Of one asset's or portfolio's returns in these rows. `breaches` has each model's, Stoker's first."""
     times, label = rows + 1.0, "row"
@@ -54,7 +62,7 @@ def backtest(
     counts = [Series.of("", times, low, "area", high), Series.of("", ends, so_far[[0, -1]] / 100, "dashed")]
     counts += _first_on_top([Series.of(name, times, flags.cumsum()) for name, flags in breaches.items()])
     charts = [
-        (f"Returns of the {title}, and the model's value at risk", "log return, %", series),
+        (f"Returns of the {title}, and the model's value at risk", _LABELS[unit], series),
         ("1% breaches so far (a right model is within the grey 95% of the time)", "breaches", counts),
     ]
     if len(rows) >= metrics.BASEL_ROWS:
@@ -112,5 +120,5 @@ def fans(lines: Sequence[Mapping[str, Any]]) -> Any:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     figure.suptitle(f"From {lines[0]['origin']}: the median, and 50%, 90% and 98% intervals")
     figure.supxlabel("steps ahead")
-    figure.supylabel("cumulative log return, %")
+    figure.supylabel(f"cumulative {_LABELS[lines[0]['unit']]}")
     return figure

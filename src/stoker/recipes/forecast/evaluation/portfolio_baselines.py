@@ -18,13 +18,17 @@ _MOST_PAIRS = 50
 _RIDGE = 1e-3  # on the long-run covariance's diagonal, for an asset that had no return in the fit
 
 
-def historical(garch: Filtered, weights: Floats) -> Risk:
+def historical(garch: Filtered, weights: Floats, money: bool = False) -> Risk:
     """[origin], for [origin, asset] weights: the fit's rows of residuals, at the origin's volatilities."""
     rows = garch.fitted[~np.isnan(garch.fitted).all(axis=1)]
     # A missing residual counts as 0, so its asset's other ones are scaled up to keep their variance.
     rows = np.nan_to_num(rows) / np.sqrt((~np.isnan(rows)).mean(axis=0).clip(1e-9))
-    centres = (weights * garch.marginals.mu[..., 0]).sum(axis=1, keepdims=True)
-    sums = centres + (weights * garch.deviations[..., 0]) @ rows.T
+    means, deviations = garch.marginals.mu[..., 0], garch.deviations[..., 0]
+    if money:
+        origins = zip(means, deviations, weights, strict=True)
+        sums = np.array([100 * np.expm1((mean + size * rows) / 100) @ held for mean, size, held in origins])
+    else:
+        sums = (weights * means).sum(axis=1, keepdims=True) + (weights * deviations) @ rows.T
     return Risk.of_sample(sums, np.full(len(rows), 1 / len(rows)))
 
 
@@ -41,6 +45,8 @@ class Dcc:
     def fit(cls, garch: Filtered) -> "Dcc":
         """By the composite likelihood of neighbouring assets (Pakel, Shephard, Sheppard and Engle 2021)."""
         rows = garch.fitted[:, ~np.isnan(garch.fitted).all(axis=0)][:, : _MOST_PAIRS + 1]
+        if rows.shape[1] < 2:  # one asset has no correlation, and keeps its own tails
+            return cls(garch, 0.0, 0.0, float(garch.marginals.nu[0].mean()))
         known, rows = ~np.isnan(rows[:, 1:] + rows[:, :-1]), np.nan_to_num(rows)
         products = np.stack(
             [rows[:, 1:] ** 2 + _RIDGE, rows[:, :-1] ** 2 + _RIDGE, rows[:, 1:] * rows[:, :-1]]

@@ -20,6 +20,7 @@ from stoker.recipes.forecast.model.forecasts import marginals_at
 from stoker.recipes.forecast.model.network import Forecaster
 from stoker.recipes.forecast.model.portfolios import Portfolio
 from stoker.recipes.forecast.model.risk import Risk
+from stoker.recipes.forecast.model.units import MONEY, RETURNS
 from stoker.report.pictures import Pictures
 
 PORTFOLIO = "portfolio"
@@ -43,6 +44,7 @@ class Walked:
     """By the portfolio's name first. Each is [origin], of step 1."""
     followed: dict[str, Floats]
     """Each portfolio's [origin] next returns."""
+    units: dict[str, str]
 
     @classmethod
     def of(
@@ -61,19 +63,28 @@ class Walked:
                 title: {name: Risk.joined([own[title][name] for own in portfolios]) for name in names}
                 for title, names in portfolios[0].items()
             },
-            {title: own.history.portfolio(origins, own.weights)[1] for title, own in held.items()},
+            {title: own.outcomes(origins)[1] for title, own in held.items()},
+            {title: own.unit for title, own in held.items()},
         )
 
     def lines(self) -> Iterator[Line]:
         """The model's risk figures of each next return, beside that return."""
         panel, followed = self.history.panel, self.history.all_targets(self.origins, steps=1)[..., 0]
         series = [
-            (name, followed[:, at], self.assets[MODEL].first[:, at]) for at, name in enumerate(panel.assets)
+            (name, followed[:, at], self.assets[MODEL].first[:, at], RETURNS)
+            for at, name in enumerate(panel.assets)
         ]
-        series += [(name, self.followed[name], own[MODEL]) for name, own in self.portfolios.items()]
+        series += [
+            (name, self.followed[name], own[MODEL], self.units[name]) for name, own in self.portfolios.items()
+        ]
         for at, origin in enumerate(self.origins):
-            for name, returns, risk in (own for own in series if not np.isnan(own[1][at])):
-                line = {"origin": panel.label(origin), "asset": name, "return": _short(returns[at])}
+            for name, returns, risk, unit in (own for own in series if not np.isnan(own[1][at])):
+                line = {
+                    "origin": panel.label(origin),
+                    "asset": name,
+                    "unit": unit,
+                    "return": _short(returns[at]),
+                }
                 parts = {"var": risk.quantiles[at], "es": risk.tail_means[at]}
                 yield line | {
                     k: {str(p): _short(-v) for p, v in zip(_RISKS, own, strict=False)}
@@ -111,6 +122,7 @@ class Walked:
             gains |= _gains_of_portfolio(returns, risks)
         span = f"{panel.label(self.origins[0])} to {panel.label(self.origins[-1])}"
         rows, details = self.origins[known] + 1, {"origins": len(self.origins), "refits": refits}
+        unit = self.units.get(PORTFOLIO, RETURNS)
         pinballs = {name: gains[f"pinball against {name}"] for name in references}
         return Summary(
             scores[MODEL],
@@ -119,9 +131,13 @@ class Walked:
             baselines={name: scores[name] for name in references},
             tables=tables | {"gain (Diebold-Mariano)": gains},
             verdict=_verdict(title, tests[MODEL], breaches[MODEL], pinballs),
-            remarks=[f"The origins run from {span}. Refits of the model and of the baselines: {refits:,}."],
+            remarks=[
+                f"The origins run from {span}. Refits of the model and of the baselines: {refits:,}.",
+                outlooks.UNITS
+                + " The portfolio's pinball loss and its gains are in money." * (unit == MONEY),
+            ],
             pictures=Pictures(
-                pictures.backtest(panel, rows, title, returns[known], risks[MODEL][known], breaches)
+                pictures.backtest(panel, rows, title, unit, returns[known], risks[MODEL][known], breaches)
             ),
         )
 
@@ -166,16 +182,17 @@ def _block(
     assets |= {name: Outlook.of(own.marginals, targets) for name, own in filters.items()}
     assets[FHS] = _historical(garch, targets)
     portfolios, correlations = {}, {}
-    for title, (own, columns, weights) in held.items():
+    for title, portfolio in held.items():
+        own, columns, weights, money = portfolio
         if own not in correlations:
             records[own] = records.get(own) or Record.of(model, own, origins)
             correlations[own] = portfolio_baselines.Dcc.fit(garch.of_assets(columns))
-        (risk, stretch), dcc = records[own].of_portfolio(weights), correlations[own]
-        shares = own.portfolio(origins, weights)[0]
+        (risk, stretch), dcc = records[own].of_portfolio(weights, money), correlations[own]
+        shares = portfolio.outcomes(origins)[0]
         found = {MODEL: risk.stretched(stretch), UNCALIBRATED: risk} if model.skewed else {MODEL: risk}
         portfolios[title] = found | {
             DCC: dcc.next_returns(shares),
-            FHS: portfolio_baselines.historical(dcc.garch, shares),
+            FHS: portfolio_baselines.historical(dcc.garch, shares, money),
         }
     return assets, portfolios
 
@@ -214,6 +231,8 @@ def _verdict(title: str, tests: Row, breaches: Flags, gains: Mapping[str, Row]) 
     ]
     if len(counts := metrics.breaches_a_year(breaches)):
         sentences.append(f"Basel's traffic light ends on {metrics.ZONES[metrics.basel_zones(counts)[-1]]}.")
+    else:
+        sentences.append(f"On fewer than {metrics.BASEL_ROWS} rows, these tests miss all but gross errors.")
     by_outcome: dict[str, list[str]] = {}
     for name, row in gains.items():
         by_outcome.setdefault(outlooks.judged(row), []).append(name)

@@ -22,7 +22,7 @@ _SHOCK_VARIANCE, _ROOT_FRACTION = 0.72, 0.75
 
 def _shock(values: Tensor) -> Tensor:
     """Bounded, as the exponential of a Student-t has no mean."""
-    return 2 * (-0.5 * values).tanh_()
+    return 2 - 4 * values.sigmoid()  # -2 tanh(values / 2), at a third of its cost
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,16 @@ class Feedback:
         variance = _SHOCK_VARIANCE * self.leverage[..., None].square() * memory
         return 1 + 1 / (1 / (self.nu[..., None] - 1) + 2 * variance)
 
-    def __call__(self, values: Tensor) -> Tensor:
-        """Of [..., asset, step, path] values."""
+    def __call__(self, values: Tensor, mirrored: bool = False) -> Tensor:
+        """Of [..., asset, step, path] values. If `mirrored`, the results for their negatives follow."""
         steps = values.shape[-2]
         logs = (self.leverage[..., None, None] * _fading(steps, values)) @ _shock(values)
-        return logs.add_(self._centres(steps)[..., None]).exp_().mul_(values)
+        factors, values = logs.exp_(), values * self._centres(steps).exp()[..., None]
+        return (
+            torch.cat([values * factors, values.div_(factors).neg_()], -1)
+            if mirrored
+            else values.mul_(factors)
+        )
 
     def undo(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """From [..., asset, step] values to those before the feedback, and the logarithms of its factors."""

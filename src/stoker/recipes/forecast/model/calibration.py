@@ -42,8 +42,8 @@ class Record:
         followed = self.history.all_targets(self.rows, steps=1)[..., 0]
         return conformal.stretches(quantiles, followed, self.origins - self.rows[0])
 
-    def of_portfolio(self, weights: Floats | None) -> tuple[Risk, Floats]:
+    def of_portfolio(self, weights: Floats | None, money: bool = False) -> tuple[Risk, Floats]:
         """The [origin] figures of its next return before calibration, and their [origin, level] stretches."""
-        held, followed = self.history.portfolio(self.rows, weights)
-        risk, indices = portfolios.next_returns(self.forecasts, held), self.origins - self.rows[0]
+        held, followed = self.history.portfolio(self.rows, weights, money)
+        risk, indices = portfolios.next_returns(self.forecasts, held, money), self.origins - self.rows[0]
         return risk[indices], conformal.stretches(risk.quantiles[:, None], followed[:, None], indices)[:, 0]

@@ -12,6 +12,7 @@ from stoker.recipes.forecast.data.conformal import LEVELS
 from stoker.recipes.forecast.data.features import Floats
 from stoker.recipes.forecast.model.forecasts import Forecasts
 from stoker.recipes.forecast.model.risk import Risk, Sampler
+from stoker.recipes.forecast.model.units import MONEY, RETURNS
 
 
 def _rounded(values: Floats) -> list[Floats]:
@@ -44,16 +45,23 @@ class Origin:
             yield {
                 "asset": assets[asset],
                 "step": step + 1,
+                "unit": RETURNS,
                 **named,
                 **next(steps),
                 "cumulative": next(cumulative),
             }
 
     def of_portfolio(self, weights: Floats, stretch: Floats | None) -> Iterator[Line]:
-        sampler = self._sampler()
-        steps, cumulative = (self._figures(risk.stretched(stretch)) for risk in sampler.portfolio(weights))
+        sampler, money = self._sampler(), bool(self.options.holdings)
+        # Calibration must not make holdings lose more than they are worth.
+        floor = -100 * weights.sum() if money and weights.min() >= 0 else -np.inf
+        steps, cumulative = (
+            self._figures(risk.stretched(stretch).at_least(floor))
+            for risk in sampler.portfolio(weights, money)
+        )
         for step, mean in enumerate(_rounded(weights @ sampler.marginals.mu), 1):
-            line = {"asset": "portfolio", "step": step, "assets": int(np.count_nonzero(weights)), "mu": mean}
+            line = {"asset": "portfolio", "step": step, "unit": MONEY if money else RETURNS}
+            line |= {"assets": int(np.count_nonzero(weights))} | ({} if money else {"mu": mean})
             yield line | next(steps) | {"cumulative": next(cumulative)}
 
     def of_paths(self, assets: list[str], stretch: Floats | None) -> Iterator[Line]:
@@ -61,7 +69,7 @@ class Origin:
         for number, path in enumerate(paths.transpose(2, 0, 1), 1):
             for asset, returns in zip(assets, _rounded(path), strict=True):
                 for step, value in enumerate(returns, 1):
-                    yield {"path": number, "asset": asset, "step": step, "return": value}
+                    yield {"path": number, "asset": asset, "step": step, "unit": RETURNS, "return": value}
 
     def _sampler(self) -> Sampler:
         levels = tuple(sorted({*self.options.quantiles, *LEVELS}))  # so that each figure is calibrated alike

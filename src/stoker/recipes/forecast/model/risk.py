@@ -24,6 +24,7 @@ from stoker.recipes.forecast.model.copula import Copula
 from stoker.recipes.forecast.model.histograms import Histogram
 from stoker.recipes.forecast.model.sampling import BLOCK, Joint, Paths, Spherical, ToReturns
 from stoker.recipes.forecast.model.student_t import NORMAL_NU, SkewedT
+from stoker.recipes.forecast.model.units import simple_returns
 
 _FIRST_PATHS, _MOST_PATHS = 1 << 12, 1 << 22
 # The target relative standard error of a sum's worst figure. Batches of Sobol points overestimate it.
@@ -76,6 +77,9 @@ class Risk:
     def __setitem__(self, index: Any, other: "Risk") -> None:
         self.quantiles[index], self.tail_means[index] = other.quantiles, other.tail_means
 
+    def at_least(self, floor: float) -> "Risk":
+        return Risk(self.levels, self.quantiles.clip(floor), self.tail_means.clip(floor))
+
     def stretched(self, stretch: Floats | None) -> "Risk":
         """Calibrated by [..., level] factors. The tail means are those of the moved quantiles.
 
@@ -115,8 +119,13 @@ class Sampler:
 
         def draw(steps: range, group: Tensor, points: Paths) -> Paths:
             paths, sums = points.mirrored(), _sums(steps)
-            values = roots[group, : steps.stop, : steps.stop] @ paths.values
-            values = Feedback(feedback.leverage[0, group], feedback.nu[0])(values) if feedback else values
+            root = roots[group, : steps.stop, : steps.stop]
+            if feedback:
+                values = Feedback(feedback.leverage[0, group], feedback.nu[0])(
+                    root @ points.values, mirrored=True
+                )
+            else:
+                values = root @ paths.values
             control = F.normalize(sums) @ paths.values
             return paths._replace(
                 values=torch.cat([sums @ to_returns(values, group, steps.stop), control[None]])
@@ -130,10 +139,10 @@ class Sampler:
             found[:, steps] = self._risk(centres[:, steps, None] + figures)
         return found
 
-    def portfolio(self, weights: Floats) -> tuple[Risk, Risk]:
-        """[step]: the weighted sum of the returns at each step, and up to it."""
+    def portfolio(self, weights: Floats, money: bool = False) -> tuple[Risk, Risk]:
+        """[step]: the weighted sum of the returns at each step, and up to it; for `money`, of simple ones."""
         own, weights = self._holding(weights), weights[weights != 0]
-        if len(weights) == 1:
+        if len(weights) == 1 and not money:
             [size], [sign], leverage = np.abs(weights), np.sign(weights), own.copula.leverage
             copula = replace(own.copula, leverage=None if leverage is None else float(sign) * leverage)
             own = replace(own, marginals=own.marginals.times(sign), copula=copula)
@@ -144,10 +153,10 @@ class Sampler:
             return single, upto
         # The assets depend on each other alike at every step, so the latent values of one serve them all.
         horizon = own.marginals.mu.shape[1]
-        single = own._weighted(weights, 1, torch.eye(horizon))
+        single = own._weighted(weights, 1, torch.eye(horizon), money)
         upto = single[np.arange(horizon)]
         for steps in _halves(horizon):
-            upto[steps] = own._weighted(weights, steps.stop, _sums(steps))
+            upto[steps] = own._weighted(weights, steps.stop, _sums(steps), money)
         return single, upto
 
     def total(self, weights: Floats) -> Risk:
@@ -161,7 +170,7 @@ class Sampler:
             self, marginals=self.marginals[held], copula=self.copula.part([0], torch.from_numpy(held))
         )
 
-    def _weighted(self, weights: Floats, steps: int, sums: Tensor) -> Risk:
+    def _weighted(self, weights: Floats, steps: int, sums: Tensor, money: bool = False) -> Risk:
         """[sum]. `sums` is [sum, step], and the paths have so many latent `steps`."""
         size, marginals = np.abs(weights).max(), self.marginals[:, : sums.shape[1]]
         copula = self.copula.part(slice(None), steps=steps)
@@ -170,14 +179,21 @@ class Sampler:
         joint = Joint(copula, scaled[:, None] * torch.from_numpy(slopes / slopes.max()).float(), self.seed)
         added = sums if steps > 1 else torch.ones(len(sums), 1)
         standard = added / (added @ joint.root).norm(dim=1, keepdim=True)
+        medians = sums.double() @ torch.from_numpy(to_returns.medians)[..., None]  # [asset, sum, 1]
+        centres = simple_returns(medians) if money else medians
 
         def draw(_: Tensor, points: Paths) -> Paths:
             paths = joint(points).mirrored()
-            returns = torch.tensordot(scaled, to_returns(copula.shaped(paths.values)), 1)
-            return paths._replace(values=torch.stack([sums @ returns, standard @ joint.sums(paths.values)]))
+            returns = to_returns(copula.shaped(paths.values))
+            if money:
+                own = simple_returns((sums @ returns).add_(medians.float())).sub_(centres.float())
+                summed = torch.tensordot(scaled, own, 1)
+            else:
+                summed = sums @ torch.tensordot(scaled, returns, 1)
+            return paths._replace(values=torch.stack([summed, standard @ joint.sums(paths.values)]))
 
         figures = size * self._figures(draw, 1, steps, marginals.mu.size, _ERROR_OF_PORTFOLIOS)[0]
-        return self._risk((sums.double().numpy() @ (weights @ to_returns.medians))[:, None] + figures)
+        return self._risk(np.tensordot(weights, centres.numpy(), 1) + figures)
 
     def _risk(self, figures: Floats) -> Risk:
         return Risk(self.levels, *np.split(figures, [len(self.levels)], axis=-1))
