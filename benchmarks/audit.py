@@ -1,11 +1,11 @@
-"""`stoker audit` beside cleanlab, on Banking77 with 5% of its training labels swapped.
+"""`stoker audit` on data with 5% wrong labels: Banking77, beside cleanlab, and WNUT-17.
 
     pip install cleanlab
     python -m benchmarks.audit DATA
 
-Half of the swaps are at random, and half for the intent whose words are most alike. cleanlab gets five-fold
-probabilities of a logistic regression on the same encoder's embeddings, as its text tutorial does. Both are
-timed in CPU seconds, as whole programs. The labels that Banking77 itself has wrong count against both.
+Half of Banking77's swaps are at random, and half for the intent whose words are most alike. cleanlab gets
+five-fold probabilities of a logistic regression on the same encoder's embeddings. Both are timed in CPU
+seconds, as whole programs. The labels that a dataset itself has wrong count against all.
 """
 
 import argparse
@@ -75,7 +75,7 @@ def trained(folder: Path, texts: list[str], labels: list[str], test: Rows) -> st
     return f"{read_summary(folder / 'run')['metrics']['accuracy']:.2%}"
 
 
-def figures(data: Path, folder: Path) -> Iterator[list[object]]:
+def banking77(data: Path, folder: Path) -> Iterator[list[object]]:
     from sklearn.metrics import average_precision_score
 
     train, test = (read(find(data, f"banking77/{split}.csv*")) for split in ("train", "test"))
@@ -110,16 +110,54 @@ def figures(data: Path, folder: Path) -> Iterator[list[object]]:
     yield ["Test accuracy with the original labels", trained(folder / "original", texts, true, test)]
 
 
+def wnut17(data: Path, folder: Path) -> Iterator[list[object]]:
+    """Of the spans, 2.5% are dropped and 2.5% get another label. The audit may not list a dropped one."""
+    from sklearn.metrics import average_precision_score
+
+    from stoker.recipes.tag.data.reading import Reader
+
+    documents = [document for document, _ in Reader(True).read(find(data, "wnut17-train.conll"))]
+    rng, labels = random.Random(0), sorted({span.label for own in documents for span in own.spans})
+    wrong, rows = {}, []
+    for line, document in enumerate(documents, 1):
+        spans = []
+        for span in document.spans:
+            if (draw := rng.random()) < SWAPPED:
+                wrong |= dict.fromkeys(((line, at) for at in range(span.start, span.end)), (line, span.start))
+                span = span._replace(label=rng.choice([name for name in labels if name != span.label]))
+            spans += [span] * (draw >= SWAPPED / 2)
+        rows.append(json.dumps({"text": document.text, "spans": spans}) + "\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "train.jsonl").write_text("".join(rows))
+    run_stoker("train", "tag", folder / "train.jsonl", "--out", folder / "run", cache=folder / "cache")
+    run_stoker("audit", folder / "run", "--out", folder / "audit.jsonl", cache=folder / "cache")
+    left, hits, lines = set(wrong.values()), [], read(folder / "audit.jsonl")
+    count = len(left)
+    for own in lines:
+        hits.append((span := wrong.get((own["line"], own["start"]))) in left)
+        left.discard(span)
+    precision = average_precision_score(hits, [own["score"] for own in lines]) * sum(hits) / count
+    yield ["Average precision", f"{precision:.3f}"]
+    yield [f"Changed spans among the first {count} lines", sum(hits[:count])]
+    yield ["Changed spans that are listed at all", sum(hits)]
+
+
+JOBS = {"banking77": banking77, "wnut17": wnut17}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/audit"))
+    parser.add_argument("--only", choices=list(JOBS))
     parser.add_argument("--cleanlab", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.cleanlab:
         cleanlab_scores(arguments.data)
     else:
-        print_table(["Figure", "Value"], list(figures(arguments.data, arguments.out)))
+        names = [arguments.only] if arguments.only else JOBS
+        rows = [[name, *row] for name in names for row in JOBS[name](arguments.data, arguments.out / name)]
+        print_table(["Job", "Figure", "Value"], rows)
 
 
 if __name__ == "__main__":

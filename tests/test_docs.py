@@ -32,6 +32,8 @@ GROUPS = [
         "links",
         "distill",
         "watching",
+        "audit",
+        "forks",
         "debugging",
         "shipping",
         "serve",
@@ -39,6 +41,7 @@ GROUPS = [
     ],
     ["forecast", "backtest"],
     ["music"],
+    ["improving"],
 ]
 # In place of a budget, and of what would be downloaded.
 SMALL = {

@@ -182,7 +182,8 @@ def _changed(first: str, other: str, pairs: Pairs, main: str, sign: int) -> tupl
         total, weight = row.sums.get(main, (0, 0))
         return sign * total / weight if weight else 1.0  # nothing to find, and nothing found
 
-    gains = [(score(b) - score(a), a, b) for a, b in pairs if a.prediction != b.prediction]
+    gains = [(score(b) - score(a), a, b) for a, b in pairs]
+    gains = [(gain, a, b) for gain, a, b in gains if gain or a.prediction != b.prediction]  # which may be cut
     gains.sort(key=lambda own: (own[0] == 0, own[0] > 0, -abs(own[0])))
     kinds = {"worse": [g for g in gains if g[0] < 0], "better": [g for g in gains if g[0] > 0]}
     kinds["neither"] = [own for own in gains if own[0] == 0]

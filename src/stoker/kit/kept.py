@@ -1,9 +1,13 @@
 """`--keep`: columns of the input that go along into the output."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from stoker.errors import InputError, suggest
+from stoker.inputs.grids import column_key
 from stoker.inputs.tables import Row, Table
+from stoker.kit.outputs import Line
 
 
 def keeper(table: Table, names: Sequence[str]) -> Callable[[Row], dict[str, Any]]:
@@ -11,6 +15,31 @@ def keeper(table: Table, names: Sequence[str]) -> Callable[[Row], dict[str, Any]
     places = dict.fromkeys(table.require(name, "It was named by --keep.") for name in names)
     columns = [(table.columns[at], at) for at in places]
     return lambda row: {name: (row.values or {}).get(name, row.cells[at] or None) for name, at in columns}
+
+
+class KeptFields:
+    """For a reader that gives records: it calls `add` with each, some time before that row's answer comes."""
+
+    def __init__(self, names: Sequence[str], source: str) -> None:
+        self._names, self._source = names, source
+        self._waiting, self._seen = deque[dict[str, Any]](), dict[str, None]()
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        if self._names:
+            own = {column_key(str(name)): value for name, value in record.items()}
+            self._waiting.append({name: own.get(column_key(name)) for name in self._names})
+            self._seen |= dict.fromkeys(own)
+
+    def joined(self, answers: Iterable[Line], lines_of: Callable[[Line], Iterable[Line]]) -> Iterator[Line]:
+        """An answer's own id is the input's, and so is not kept twice."""
+        for answer in answers:
+            if self._names and not (self._waiting and "row" in answer):
+                raise InputError(f"--keep needs a table or JSON Lines, and {self._source} holds other texts.")
+            kept = self._waiting.popleft() if self._names else {}
+            kept = {name: value for name, value in kept.items() if name != "id" or "id" not in answer}
+            yield from (beside(kept, line) for line in lines_of(answer))
+        for name in (name for name in self._names if column_key(name) not in self._seen):
+            raise InputError(f'{self._source} has no column "{name}" to --keep. {suggest(name, self._seen)}')
 
 
 def beside(kept: Mapping[str, Any], line: Mapping[str, Any]) -> dict[str, Any]:

@@ -357,3 +357,52 @@ def test_by_default_only_windows_with_a_span_are_repeated_and_a_longer_run_keeps
     command(*flags, "--out", run, "--epochs", 2, "--extend", "--stop-after", "4 steps", code=75)
     command(*flags, "--out", plain := tmp_path / "plain", "--epochs", 3, "--stop-after", "1 step", code=75)
     assert events(plain, "stage")[0]["steps"] == 3 * 160 / 2
+
+
+@pytest.fixture
+def run(trained):
+    return trained("bert")
+
+
+def test_evaluate_writes_each_text_and_their_counts_give_its_scores(files, run, tmp_path):
+    scores = json.loads(command("evaluate", run, files / "test", "--json", "--out", tmp_path / "a.jsonl").out)
+    lines = [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
+    right = sum(span in line["answer"] for line in lines for span in line["prediction"])
+    both = sum(len(line["answer"]) + len(line["prediction"]) for line in lines)
+    assert len(lines) == 8 and scores["metrics"]["span_f1"] == pytest.approx(2 * right / both)
+    assert {span["text"] for line in lines for span in line["answer"]} == {*LINKED}
+    stored = [json.loads(line)["sums"]["span_f1"] for line in (run / "scored.jsonl").read_text().splitlines()]
+    assert [sum(part) for part in zip(*stored, strict=True)] == [2 * right, both]
+
+
+def test_a_table_has_a_row_for_each_span_with_the_kept_columns(run, tmp_path):
+    texts = ["we read cargo every day about rust book things", "we like to read", "to read cargo every day"]
+    data = write_jsonl(tmp_path / "a.jsonl", [{"Ticket": n, "text": text} for n, text in enumerate(texts)])
+    lines = command("predict", run, data, "--keep", "ticket").lines
+    command("predict", run, data, "--keep", "ticket", "--view", "spans", "--out", tmp_path / "a.xlsx")
+    rows = pandas.read_excel(tmp_path / "a.xlsx")[["ticket", "text", "start", "label"]].values.tolist()
+    assert rows == [[own["ticket"], s["text"], s["start"], "link"] for own in lines for s in own["spans"]]
+    assert [row[0] for row in rows] == [0, 0, 2]
+    assert (
+        'no column "nr"'
+        in command("predict", run, data, "--keep", "nr", "--out", tmp_path / "b.csv", code=2).err
+    )
+    assert not (tmp_path / "b.csv").exists()
+
+
+def test_an_audit_finds_a_missing_link_and_a_needless_one_on_their_lines(files, run, tmp_path):
+    shutil.copytree(run, tmp_path / "run")
+    shutil.copytree(files / "train", tmp_path / "train")
+    record = json.loads((run / "run.json").read_text())
+    record["command"]["data"] = str(tmp_path / "train")
+    (tmp_path / "run" / "run.json").write_text(json.dumps(record))
+    plain = "we like to read about things every day"
+    (tmp_path / "train" / "new.md").write_text(
+        f"# [cargo](/a)\n\n{plain}\n{plain} rust book {plain}\n\n{plain} [things](/b) {plain}\n"
+    )
+    first = command("audit", tmp_path / "run").lines[:2]
+    assert {own["file"] for own in first} == {str(tmp_path / "train" / "new.md")}
+    assert {(own["line"], own["span"], own["label"], own["suggested"]) for own in first} == {
+        (4, "rust book", "O", "link"),
+        (6, "things", "link", "O"),
+    }

@@ -6,14 +6,15 @@ from stoker.kit.spec import Demo, Evaluate, LazyModule, Predict, RecipeSpec
 from stoker.recipes.tag.config import PRESETS, Config, Evaluating, Predicting
 
 if TYPE_CHECKING:
+    from stoker.recipes.tag import audit as _audit
     from stoker.recipes.tag import demo as _demo
     from stoker.recipes.tag import export as _export
     from stoker.recipes.tag import predict as _predict
     from stoker.recipes.tag import serving as _serving
     from stoker.recipes.tag import train as _train
 else:
-    _demo, _export, _predict, _serving, _train = (
-        LazyModule("tag", name) for name in ("demo", "export", "predict", "serving", "train")
+    _audit, _demo, _export, _predict, _serving, _train = (
+        LazyModule("tag", name) for name in ("audit", "demo", "export", "predict", "serving", "train")
     )
 
 SPEC = RecipeSpec(
@@ -23,6 +24,7 @@ SPEC = RecipeSpec(
     load=_predict.load,
     predict=Predict(Predicting, _predict.predict_file),
     evaluate=Evaluate(Evaluating, _predict.evaluate_file),
+    audit=_audit.audit,
     serve=_serving.service,
     demo=Demo(
         "finding the links in the READMEs of the installed Python packages, with a small untrained encoder",

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from stoker.engine.settings import LearningRate, require_count, require_lr, require_within
 from stoker.errors import InputError
-from stoker.kit.config import Reading, TrainConfig, named_numbers
+from stoker.kit.config import Keeping, Reading, TrainConfig, named_numbers
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
@@ -85,13 +85,13 @@ class Config(TrainConfig):
 
 
 @dataclass(frozen=True)
-class Predicting(Reading):
+class Predicting(Keeping):
     threshold: float | None = None
     """From 0 to 1: a higher one gives fewer and surer spans. By default as tuned on validation."""
     max_spans: int | None = None
     """The most spans for one article or text. Those with the highest scores are kept."""
-    view: Literal["json", "terminal", "html"] | None = None
-    """By default json, or html if --out ends in .html."""
+    view: Literal["json", "spans", "terminal", "html"] | None = None
+    """By default json, or html if --out ends in .html. spans gives a line or a table's row for each span."""
     apply: bool = False
     """Write the Markdown or HTML file with the links in."""
     diff: bool = False
@@ -107,6 +107,8 @@ class Predicting(Reading):
         require_within("min_target_score", self.min_target_score, 0, 1)
         if self.apply + self.diff + (self.view is not None) > 1:
             raise InputError("Give only one of --apply, --diff and --view.")
+        if self.keep and (self.apply or self.diff or self.view in ("terminal", "html")):
+            raise InputError("--keep adds columns to JSON Lines or a table. Drop it, or the other flag.")
 
 
 @dataclass(frozen=True)

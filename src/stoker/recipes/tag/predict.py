@@ -18,6 +18,7 @@ from stoker.errors import InputError, Say, StokerError
 from stoker.inputs.chunks import in_chunks
 from stoker.inputs.records import records_of
 from stoker.inputs.unpacking import files_in
+from stoker.kit.kept import KeptFields
 from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.outputs import written
 from stoker.kit.stored import predicting_on, read_setup, rebuilt, write_setup
@@ -35,6 +36,7 @@ from stoker.recipes.tag.data.prepare import encode_split, read_for_evaluation
 from stoker.recipes.tag.data.reading import HTML, MARKDOWN, Article, Reader, as_document
 from stoker.recipes.tag.data.windows import Encoded
 from stoker.recipes.tag.evaluation import metrics, views
+from stoker.recipes.tag.evaluation.rows import confusions, scored_rows
 from stoker.recipes.tag.links import insertion
 from stoker.recipes.tag.links.learning import score_targets
 from stoker.recipes.tag.links.pages import read_pages
@@ -238,12 +240,15 @@ def predict_file(
     reader = Reader(False, options.encoding, predictor._setup.label_names, options.sheet)
     if options.pages is not None:
         predictor._add_pages(options.pages, options, say)
+    kept = KeptFields(options.keep, str(path))
+    reader.on_record = kept.add
     answers = predictor._answers(reader.read(path), options, path)
     view = options.view or ("html" if out is not None and out.suffix.lower() in (".html", ".htm") else "json")
     if options.apply or options.diff:
         yield from _with_links(predictor, reader, path, options, say)
-    elif view == "json":
-        yield from written(answers, out)
+    elif view in ("json", "spans"):
+        lines = kept.joined(answers, views.by_span if view == "spans" else lambda answer: [answer])
+        yield from written(lines, out)
     else:
         yield from (
             views.as_html(answers) if view == "html" else views.for_terminal(answers, to_file=out is not None)
@@ -284,4 +289,12 @@ def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Sa
     texts = tagged_texts(split, map(predictor._windower.text_of, split), data, log_probs, hide_links=True)
     found, _ = find_all(texts, data, predictor._scorer, predictor._threshold)
     tables = {} if predictor._targets is None else score_targets(predictor._targets, split)
-    return dataclasses.replace(metrics.report(found, data, setup.labels, str(path)), tables=tables)
+    summary = metrics.report(found, data, setup.labels, str(path))
+    return dataclasses.replace(
+        summary,
+        tables=tables,
+        details={**summary.details, "confusions": confusions(found, data, setup.labels)},
+        rows=lambda: scored_rows(
+            split, map(predictor._windower.text_of, split), found, data, log_probs, setup.labels
+        ),
+    )

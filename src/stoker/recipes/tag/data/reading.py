@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,6 +65,8 @@ class Reader:
     sheet: str | None = None
     oddities: Counter[str] = field(default_factory=Counter)
     told: list[str] = field(default_factory=list)
+    on_record: Callable[[annotations.Record], None] = lambda record: None
+    """For predictions: called with each row of JSON or of a table, before its document is given."""
 
     def notes(self, path: Path) -> list[str]:
         return [*self.told, *(f"{path}: {count:,} {what}" for what, count in self.oddities.items() if count)]
@@ -170,6 +172,7 @@ class Reader:
         is_minimal = any(annotations.is_minimal_export(record) for _, record in first)
         for number, (place, record) in enumerate(itertools.chain(first, records), 1):
             if not self.labelled:
+                self.on_record(record)
                 yield from_record(annotations.unwrapped(record), number, place, self.label_names, False)
             elif (kept := annotations.accepted(record, place, is_minimal)) is None:
                 self.oddities["rows were rejected, skipped or never annotated, and were left out"] += 1

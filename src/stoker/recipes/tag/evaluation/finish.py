@@ -13,7 +13,7 @@ from stoker.recipes.tag.data.portable.scoring import Scorer
 from stoker.recipes.tag.data.portable.units import Ints
 from stoker.recipes.tag.data.prepare import Corpus
 from stoker.recipes.tag.data.windows import Encoded
-from stoker.recipes.tag.evaluation import baselines, metrics, pictures
+from stoker.recipes.tag.evaluation import baselines, metrics, pictures, rows
 from stoker.recipes.tag.links.learning import score_targets
 from stoker.recipes.tag.links.targets import Targets
 from stoker.recipes.tag.model.network import Tagger
@@ -73,6 +73,7 @@ def finish(
     looked_up = dictionary.find(data[final], dictionary_threshold)
     variants = {"encoder alone": setup.threshold} if phrases else {}
     summary = metrics.report(found, data[final], model.labels, final)
+    confused = rows.confusions(found, data[final], model.labels)
     return dataclasses.replace(
         summary,
         baselines={"dictionary": metrics.scores(metrics.total(looked_up, data[final]))},
@@ -87,6 +88,10 @@ def finish(
         pictures=Pictures(
             [pictures.threshold_curves(find_on_val, data["val"], THRESHOLDS, scorer.threshold)],
             passages=[pictures.passages(texts(final), found, data[final], model.labels)],
+            listings=rows.as_listings(confused),
         ),
-        details={**summary.details, **details},
+        details={**summary.details, **details, "confusions": confused},
+        rows=lambda: rows.scored_rows(
+            corpus.splits[final], texts(final), found, data[final], log_probs[final], model.labels
+        ),
     )

@@ -1,4 +1,4 @@
-"""Spans highlighted in their text, for a terminal or a browser. The user's text stays text in both."""
+"""Spans in a list, or highlighted for a terminal or a browser. The user's text stays text in all."""
 
 import html
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 Answer = dict[str, Any]
 
+_CONTEXT = 60
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HEAD = """<!doctype html>
 <meta charset="utf-8">
@@ -22,6 +23,20 @@ _HEAD = """<!doctype html>
   mark { background: #ffe28a; color: black; border-radius: 3px; padding: 0 2px }
   mark::after { content: " " attr(title); font-size: 0.7em; color: #5c4a00 }
 </style>"""
+
+
+def by_span(answer: Answer) -> Iterator[Answer]:
+    """A line for each span, with its first target and some of the text around it."""
+    origin: Answer = {key: answer[key] for key in ("row", "file", "id") if key in answer}
+    text = answer["text"]
+    for span in answer["spans"]:
+        line = {**origin, **{key: span[key] for key in ("text", "label", "score", "start", "end")}}
+        if "source" in span:
+            line |= {key: span["source"][key] for key in ("line", "column")}
+        if "targets" in span:
+            [best, *_] = span["targets"] or [{"url": None, "score": None}]
+            line |= {"target": best["url"], "target_score": best["score"]}
+        yield line | {"context": text[max(0, span["start"] - _CONTEXT) : span["end"] + _CONTEXT]}
 
 
 def _stretches(answer: Answer) -> Iterator[tuple[str, Answer | None]]:
