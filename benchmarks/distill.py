@@ -1,32 +1,42 @@
-"""`distill` in English and in Korean, then each student on its tasks, beside the same student undistilled.
+"""`distill` in English and in Korean, then each student on its tasks; and a Banking77 model's student.
 
-DATA holds wikitext2-{valid,test}.txt.gz, korean-reviews.txt.gz, and {sst2,stsb,nsmc,kote}-{train,dev,test}
-as .tsv.gz. A task needs its language's run in the same --out.
+DATA/distill holds wikitext2-{valid,test}.txt.gz, korean-reviews.txt.gz, and
+{sst2,stsb,nsmc,kote}-{train,dev,test}.tsv.gz. DATA/decide/banking77 holds train.csv and test.csv. A task
+needs its language's run in the same --out. The benchmark needs the extras `onnx` and `peers`.
 """
 
+import csv
 import json
 import re
+import statistics
 import sys
+import time
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+import torch
+import transformers
+
+import stoker
 from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_stoker
+from stoker.recipes.distill.config import TEACHER, Evaluating
 from stoker.recipes.distill.data.reading import Reader
 from stoker.recipes.distill.data.sources import Source
+from stoker.recipes.distill.evaluation.probe import read_probe
 
 TASKS = {"english": ["stsb", "sst2"], "korean": ["nsmc", "kote"]}
 FLAGS = {
     "english": ["--vocabulary", 19_200],
     "korean": ["--teacher", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"],
 }
-BUDGETS = {"english": "18m", "korean": "18m"}
+STEPS = 1500
 FINE_TUNING = {
     "sst2": ["--label", "label"],
     "nsmc": ["--label", "label", "--ignore", "id"],
     "kote": ["--label", "labels", "--kind", "several", "--ignore", "id"],
 }
-STUDENTS = ("distilled", "undistilled")
 # Each source of a corpus, and its weight.
 WEIGHTS = {
     "english": {"wikitext2-valid": 1, "wikitext2-test": 1, "sst2-train": 3, "stsb-train": 2},
@@ -64,50 +74,106 @@ def write_corpus(language: str, data: Path, folder: Path) -> Path:
 
 
 def distil(language: str, data: Path, folder: Path) -> None:
-    command = ["train", "distill", write_corpus(language, data, folder), *FLAGS[language]]
-    timed = ["--probe", data / f"{TASKS[language][0]}-dev.tsv.gz", "--budget", BUDGETS[language]]
-    measured = run_stoker(*command, *timed, "--out", folder / "distilled", cache=folder / "cache")
+    command = ["train", "distill", write_corpus(language, data, folder), *FLAGS[language], "--steps", STEPS]
+    probe = data / f"{TASKS[language][0]}-dev.tsv.gz"
+    measured = run_stoker(*command, "--probe", probe, "--out", folder / "student", cache=folder / "cache")
     print(measured.output)
-    summary = read_summary(folder / "distilled")
-    row = [language, f"{summary['metrics']['parameters']:,}", f"{summary['steps']:,}", *measured.cost]
-    print_table(["Corpus", "Parameters", "Steps", "Time", "Peak memory"], [row])
-    # One step at a rate of 0 saves the student as it starts, with the SVD of the teacher's embeddings.
-    run_stoker(*command, "--steps", 1, "--lr", 0, "--out", folder / "undistilled", cache=folder / "cache")
+    print_table(["Corpus", "Time", "Peak memory"], [[language, *measured.cost]])
 
 
-def frozen(task: str, data: Path, students: Path) -> Iterator[list[str]]:
-    for student in STUDENTS:
-        command = ["evaluate", students / student, data / f"{task}-test.tsv.gz", "--json"]
-        scored = json.loads(run_stoker(*command, cache=students / "cache").output)
-        yield [task, student, f"{scored['metrics']['probe_spearman']:.3f}"]
+def frozen(task: str, data: Path, student: Path, folder: Path) -> Iterator[list[str]]:
+    from model2vec.distill import distill_from_model
+
+    test, cache = data / f"{task}-test.tsv.gz", folder / "cache"
+    scored = json.loads(run_stoker("evaluate", student, test, "--json", cache=cache).output)
+    yield [task, "student", f"{scored['metrics']['probe_spearman']:.3f}"]
     yield [task, "TF-IDF", f"{scored['baselines']['TF-IDF']['probe_spearman']:.3f}"]
+    run_stoker(
+        "export", student, "--to", "onnx", "--int8", "--test", test, "--out", folder / "int8", cache=cache
+    )
+    network, tokenizer = transformers.AutoModel, transformers.AutoTokenizer.from_pretrained(TEACHER)
+    width = read_summary(student)["metrics"]["parameters"] // len(tokenizer)
+    static = distill_from_model(network.from_pretrained(TEACHER), tokenizer, pca_dims=width)
+    # Its score on dev is for comparison with the static vectors in the run's own table.
+    for split in ("dev", "test"):
+        probe = read_probe(data / f"{task}-{split}.tsv.gz", Evaluating(), 10_000, print)
+        score = probe.score(probe.outcomes(np.asarray(static.encode(probe.texts))))
+        yield [task, f"model2vec with {static.embedding.size:,} parameters, on {split}", f"{score:.3f}"]
 
 
-def fine_tuned(task: str, data: Path, students: Path, folder: Path) -> Iterator[list[str]]:
+def fine_tuned(task: str, data: Path, student: Path, folder: Path) -> Iterator[list[str]]:
     train, val, test = (data / f"{task}-{split}.tsv.gz" for split in ("train", "dev", "test"))
     command = ["train", "decide", train, "--val", val, "--test", test, *FINE_TUNING[task]]
-    metric = "macro_f1" if task == "kote" else "accuracy"
-    for student in STUDENTS:
-        run, encoder = folder / student, students / student / "model"
-        done = run_stoker(*command, "--encoder", encoder, "--out", run, cache=folder / "cache")
-        print(done.output, file=sys.stderr)
-        found = read_summary(run)
-        yield [task, student, f"{found['metrics'][metric]:.3f}"]
-        yield [task, f"{student}, without n-grams", f"{found['variants']['without n-grams'][metric]:.3f}"]
-    for name, scores in read_summary(run)["baselines"].items():
-        yield [task, name, f"{scores[metric]:.3f}"]
+    done = run_stoker(
+        *command, "--encoder", student / "model", "--out", folder / "run", cache=folder / "cache"
+    )
+    print(done.output, file=sys.stderr)
+    found, metric = read_summary(folder / "run"), "macro_f1" if task == "kote" else "accuracy"
+    rows = {"student": found["metrics"], "without n-grams": found["variants"]["without n-grams"]}
+    return ([task, name, f"{scores[metric]:.3f}"] for name, scores in (rows | found["baselines"]).items())
+
+
+def banking77(data: Path, folder: Path) -> None:
+    train, test, cache = data / "train.csv", data / "test.csv", folder / "cache"
+    runs = {name: folder / name for name in ("teacher", "student")}
+    run_stoker(
+        "train", "decide", train, "--test", test, "--label", "category", "--out", runs["teacher"], cache=cache
+    )
+    flags = "--teacher", runs["teacher"], "--steps", STEPS, "--out", runs["student"]
+    print(run_stoker("train", "distill", train, *flags, cache=cache).output)
+    compare_runs(runs, test)
+    run_stoker(
+        "export",
+        runs["student"],
+        "--to",
+        "onnx",
+        "--int8",
+        "--test",
+        test,
+        "--out",
+        folder / "int8",
+        cache=cache,
+    )
+
+
+def compare_runs(runs: dict[str, Path], test: Path) -> None:
+    """From one raw text to its probabilities, on one thread. The models take turns of 20 texts."""
+    torch.set_num_threads(1)
+    with test.open(newline="", encoding="utf-8") as file:
+        texts = [row["text"] for row in csv.DictReader(file)][::10]
+    models, seconds = (
+        {name: stoker.load(run, "cpu") for name, run in runs.items()},
+        {name: [] for name in runs},
+    )
+    for start in range(0, len(texts), 20):
+        for name, model in models.items():
+            for text in texts[start : start + 20]:
+                started = time.process_time()
+                model.predict([text])
+                seconds[name].append(time.process_time() - started)
+    summaries = {name: read_summary(run) for name, run in runs.items()}
+    rows = (
+        [
+            name,
+            f"{own['parameters']['total']:,}",
+            f"{own['metrics']['accuracy']:.2%}",
+            f"{1000 * statistics.median(seconds[name]):.2f}",
+        ]
+        for name, own in summaries.items()
+    )
+    print_table(["Model", "Parameters", "Test accuracy", "CPU ms for a text"], rows, "cpu")
 
 
 def main() -> None:
     languages = {job: language for language, tasks in TASKS.items() for job in (language, *tasks)}
-    for job, data, folder in chosen_jobs(__doc__, list(languages)):
-        students = folder.parent / languages[job]
-        if job in TASKS:
-            distil(job, data, folder)
+    for job, data, folder in chosen_jobs(__doc__, [*languages, "banking77"]):
+        if job == "banking77":
+            banking77(data / "decide" / job, folder)
+        elif job in TASKS:
+            distil(job, data / "distill", folder)
         else:
-            rows = (
-                fine_tuned(job, data, students, folder) if job in FINE_TUNING else frozen(job, data, students)
-            )
+            student = folder.parent / languages[job] / "student"
+            rows = (fine_tuned if job in FINE_TUNING else frozen)(job, data / "distill", student, folder)
             print_table(["Task", "Model", "Test score"], list(rows))
 
 

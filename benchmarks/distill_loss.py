@@ -63,7 +63,7 @@ def step_seconds(function: Loss, config: Config) -> list[float]:
     student.axes.normal_()
     prepack_weights(teacher.network.to(device.where), bf16=device.precision == "bf16")
     ids = torch.from_numpy(vocabulary.teacher_ids).to(device.where)
-    objective, starts = losses.Objective(teacher, ids, config.relation_heads, config.hidden_weight), []
+    objective, starts = losses.Objective(teacher, ids, config.relation_heads, 1.0, config.hidden_weight), []
 
     def timed(student: Student, tokens: Tokens, step: stoker.Step) -> stoker.Mean:
         starts.append(time.perf_counter())
@@ -99,7 +99,11 @@ def megabytes(function: Loss, config: Config) -> tuple[float, float]:
 
 def main() -> None:
     table = []
-    for method, config in (("default", Config()), ("minilmv2", Config(**PRESETS["minilmv2"]))):
+    methods = {
+        "both": Config(layers=3, relation_weight=1),
+        "minilmv2": Config(layers=3, **PRESETS["minilmv2"]),
+    }
+    for method, config in methods.items():
         for name, function in (("plain", plain_loss), ("chunked", relation_loss), ("none", no_loss)):
             seconds = step_seconds(function, config)
             if function is plain_loss:

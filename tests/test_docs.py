@@ -91,7 +91,7 @@ def run(words):
         shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
         if "--budget" in words:
             del words[words.index("--budget") : words.index("--budget") + 2]
-        small = SMALL[words[1]].split()
+        small = SMALL[words[1]].replace(" --teacher bert" * ("--teacher" in words), "").split()
         words += small[:2] if {"--encoder", "offline"} & set(words) else small
     if "--script" in words:
         exec(Path(words[-1]).read_text().replace("epochs=30", "epochs=1"), {})

@@ -33,6 +33,7 @@ def few_notes(before, ticks, order, allowed=vae.allowed_positions):
 @mock.patch.object(assessment, "GENERATED_SONGS", 2)
 def train(recipe, out, *flags, code=0):
     words = [word.format(data=DATA) for word in RECIPES[recipe].split()]
+    words += ["--relation-weight", 1] * (recipe == "distill")  # so both of its losses
     command("train", *words, "--precision", "fp32", *flags, "--out", out, code=code)
 
 

@@ -145,6 +145,10 @@ def test_what_cannot_be_exported_is_explained(tmp_path):
     )
     assert "your own model" in command("export", STORED / "own-finished", "--to", "onnx", *out, code=2).err
     assert "Pass --to" in command("export", STORED / "tag-model", *out, code=2).err
+    assert (
+        "--int8 goes with"
+        in command("export", STORED / "tag-model", "--to", "hf", "--int8", *out, code=2).err
+    )
     write_csv(tmp_path / "mine.csv", ["a"], [])
     assert (
         "not an empty folder"

@@ -77,6 +77,8 @@ def tiny_teacher(folder, layout, tokenizer, width=48, spare_ids=5):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_SPECIAL).save_pretrained(folder)
     sizes = SIZES | {"hidden_size": width, "num_hidden_layers": 3}
     sizes |= {"distilbert": {"hidden_dim": 64}, "electra": {"embedding_size": 12}}.get(layout, {})
+    if layout == "modernbert":
+        sizes |= {"bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
     config = transformers.AutoConfig.for_model(
         layout,
         **sizes,

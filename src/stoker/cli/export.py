@@ -28,6 +28,10 @@ class _Export:
     """For onnxruntime, or for plain transformers."""
     out: Path | None = None
     """A new or an empty folder."""
+    int8: bool = False
+    """With --to onnx: quantise the graph, and compare its size, latency and outputs with those in fp32."""
+    test: Path | None = None
+    """With --int8: labelled rows, on which to score both."""
     push_to_hub: str | None = None
     """Upload the export, its card and the model itself to this Hugging Face repository."""
     public: bool = False
@@ -38,7 +42,10 @@ class _Export:
             raise InputError(
                 "Pass --to onnx or --to hf with --out DIR; or --push-to-hub OWNER/MODEL; or all three."
             )
-        refuse_url(self.out or "")
+        if (self.int8 and self.to != "onnx") or (self.test and not self.int8):
+            raise InputError("--int8 goes with --to onnx, and --test with --int8.")
+        for path in (self.out, self.test):
+            refuse_url(path or "")
         if self.push_to_hub is not None:
             hub.require_repo_name(self.push_to_hub)
         if self.out is not None and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
@@ -57,7 +64,8 @@ def export(arguments: list[str]) -> None:
             parsed.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-"))) / "export"
         )
         with _whole_or_not_at_all(out) as partial:
-            write_export(model, parsed.to, partial, repo or out.resolve().name, repo is not None, say)
+            name = repo or out.resolve().name
+            write_export(model, parsed.to, partial, name, repo is not None, say, parsed.int8, parsed.test)
         if parsed.out is not None:
             print(out)
         if repo is not None:

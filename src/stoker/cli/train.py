@@ -6,12 +6,14 @@ import dataclasses
 import json
 import os
 import shlex
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
+from stoker.cli import chain
 from stoker.cli.overwriting import refuse_training_into_inputs
 from stoker.cli.progress import Progress, say
 from stoker.decoding import decode_fields
@@ -120,11 +122,15 @@ def _defaults(spec: RecipeSpec[TrainConfig, Any], arguments: list[str]) -> tuple
         runtime |= decode_fields(Runtime, {k: given.pop(k) for k in runtime_names if k in given}, str(path))
         for key, value in decode_fields(spec.config, given, str(path)).items():
             values[key] = joined(path.parent, value) if isinstance(value, Path) else value
-            if key in ENCODERS and isinstance(value, str) and (path.parent / value / "config.json").exists():
+            if key in ENCODERS and isinstance(value, str) and _is_model(path.parent / value):
                 values[key] = str(path.parent / value)
     if early.steps or early.budget:  # either flag replaces the file's length, of whichever kind
         values.update(steps=None, budget=None)
     return spec.config(**values), Runtime(**runtime)
+
+
+def _is_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("config.json", "run.json", "stoker.json"))
 
 
 def resume(arguments: list[str]) -> None:
@@ -142,6 +148,11 @@ def resume(arguments: list[str]) -> None:
             settings = dataclasses.replace(settings, steps=parsed.steps, budget=parsed.budget)
         return record["recipe"], settings, data, parsed
 
+    if encoder_run := chain.paused_encoder(run):
+        recipe, settings, data, parsed = recorded(encoder_run)
+        settings = settings if parsed.budget else chain.as_commanded(settings)
+        launch(recipe, settings, data, run.expanduser(), parsed.runtime, parsed.extend)
+        return
     with _working_folder(run.expanduser(), recorded(glance(run))[-1].runtime) as folder:
         # Again, as this machine's copy may be newer than what the bucket has.
         recipe, settings, data, parsed = recorded(RunFolder(folder))
@@ -193,9 +204,25 @@ def launch(
             Bucket(path)
         else:
             refuse_url(path)
+    find_teacher = find_recipe(recipe).teacher_run
+    if find_teacher and fork is None and (teacher := find_teacher(settings)):
+        _launch_chain(chain.Link(recipe, settings, data, out), teacher, runtime, extend)
+        return
     with _working_folder(out, runtime) as folder:
         summary = _train_in(folder, recipe, settings, data, runtime, extend, fork)
     _show(summary, out, folder)
+
+
+def _launch_chain(asked: chain.Link, teacher_path: Path, runtime: Runtime, extend: bool) -> None:
+    from stoker.kit.teaching import TeacherRun
+
+    teacher, out, started = TeacherRun.at(teacher_path), asked.out, start_time()
+    links = chain.links(asked, teacher, extend)
+    for number, link in enumerate(links, 1):
+        _say(f"Run {number} of 2: {link.recipe}, in {link.out}")
+        summary = _train_in(link.out, link.recipe, link.settings, link.data, runtime, extend, None, started)
+        started = time.monotonic()
+    _show(chain.beside_teacher(summary, teacher), out, out)
 
 
 def _working_folder(out: Path, runtime: Runtime) -> contextlib.AbstractContextManager[Path]:
@@ -215,6 +242,7 @@ def _train_in(
     runtime: Runtime,
     extend: bool,
     fork: tuple[Path, int] | None,
+    started: float | None = None,
 ) -> dict[str, Any]:
     given = {f"--{name}": path for name, path in settings.paths().items()}
     refuse_training_into_inputs(folder, {"the training data": data, **given})
@@ -230,7 +258,8 @@ def _train_in(
         from stoker.engine.fork.for_recipes import borrow_early
 
         borrow_early(folder, fork, runtime, recorded)
-    start = Launch(recipe, data, folder, runtime, extend, recorded, Progress(), _say, start_time(), fork=fork)
+    started = started or start_time()
+    start = Launch(recipe, data, folder, runtime, extend, recorded, Progress(), _say, started, fork=fork)
     return find_recipe(recipe).train(settings, start).summary
 
 

@@ -71,6 +71,28 @@ class Backtest(Generic[Config, Options]):
 
 
 @dataclass(frozen=True)
+class SplitTexts:
+    """The texts that a run's encoder reads."""
+
+    train: Iterable[str]
+    val: Sequence[str]
+    test: Sequence[str]
+    fingerprints: Mapping[str, Any]
+    """Those of the data, among what the run gives to `Launch.fit`."""
+
+
+@dataclass(frozen=True)
+class Teaching(Generic[Config]):
+    """Lets a finished run teach one with a smaller encoder. The recipe's settings have `teacher`,
+    `unlabelled` and `encoder`, and its model a `PretrainedEncoder` as `encoder`."""
+
+    student: "Callable[[Config, Path, ModelFolder], Config]"
+    """`student(settings, data, model)`, from those of the teacher, gives settings for the same task."""
+    texts: Callable[[Config, Launch], SplitTexts]
+    """Reads and splits the data as `train` would."""
+
+
+@dataclass(frozen=True)
 class Demo:
     about: str
     write: Callable[[Path], tuple[Path, dict[str, Any], Path]]
@@ -97,6 +119,10 @@ class RecipeSpec(Generic[Config, Model]):
     serve: Callable[[Model], Service] | None = None
     backtest: Backtest[Config, Any] | None = None
     demo: Demo | None = None
+    teaching: Teaching[Config] | None = None
+    teacher_run: Callable[[Config], Path | None] | None = None
+    """For a recipe that makes an encoder: the run that the settings name as its teacher, if they do. The
+    command then goes on to train that run's recipe with the new encoder."""
     reads_urls: bool = False
     """Whether its data may lie in a bucket. `Path` folds a URL's two slashes, which `Bucket` accepts."""
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

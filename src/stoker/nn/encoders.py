@@ -121,10 +121,15 @@ def read_pretrained(name: str, config: Any, advice: str) -> Pretrained:
         raise InputError(
             f'"{name}" has {known:,} tokens for {embedded:,} embeddings. Its tokenizer is not its own.'
         )
-    # In RoBERTa and its like, positions start after the padding id.
+    return Pretrained(network, wrapper, positions_of(network))
+
+
+def positions_of(network: Any) -> int:
+    """The most tokens that it can read. In RoBERTa and its like, positions start after the padding id."""
     skipped = getattr(getattr(network, "embeddings", None), "padding_idx", None)
-    positions = getattr(config, "max_position_embeddings", 1 << 30) - (0 if skipped is None else skipped + 1)
-    return Pretrained(network, wrapper, positions)
+    return getattr(network.config, "max_position_embeddings", 1 << 30) - (
+        0 if skipped is None else skipped + 1
+    )
 
 
 def rebuild_encoder(folder: Path, max_tokens: int) -> TextEncoder:

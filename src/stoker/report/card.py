@@ -24,7 +24,7 @@ def model_card(
         return "\n\n".join([*parts, "The model was exported without its run, which holds its scores.\n"])
     for section in sections(summary):
         parts += [f"### {_escape(section.title)}"] * bool(section.title)
-        parts += map(_table, section.tables)
+        parts += map(markdown_table, section.tables)
         parts.append(_escape(" ".join(filter(None, [section.verdict, *section.sentences]))))
     versions, hardware = record["versions"], record["hardware"]
     training = (
@@ -38,6 +38,6 @@ def _escape(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|&$~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     header, *body = ("| " + " | ".join(map(_escape, row)) + " |" for row in rows)
     return "\n".join([header, "|---" + "|--:" * (len(rows[0]) - 1) + "|", *body])

@@ -48,7 +48,7 @@ def format_metric(name: str, value: float | None) -> str:
     )
 
 
-def _table(title: str, lines: Mapping[str, Mapping[str, float]]) -> Table:
+def metrics_table(title: str, lines: Mapping[str, Mapping[str, float]]) -> Table:
     names = list(dict.fromkeys(name for values in lines.values() for name in values))
     body = (
         [label, *(format_metric(name, values.get(name)) for name in names)] for label, values in lines.items()
@@ -60,13 +60,13 @@ def sections(summary: Mapping[str, Any]) -> list[Section]:
     if "tasks" in summary:
         parts = summary.get("parameters", {}).get("parts", {})
         sizes = ", ".join(f"{name} {count:,}" for name, count in parts.items() if count)
-        mean = _table("all tasks", {"weighted mean": summary["metrics"]})
+        mean = metrics_table("all tasks", {"weighted mean": summary["metrics"]})
         own = [_section(f"Task {name}", task) for name, task in summary["tasks"].items()]
         return [*own, Section("", [mean], None, [f"Parameters: {sizes}"] * bool(sizes))]
     if "scored_on" in summary:
         return [_section("", summary)]
     metrics = summary.get("metrics")
-    return [Section("", [_table("validation", {"model": metrics})], None, [])] if metrics else []
+    return [Section("", [metrics_table("validation", {"model": metrics})], None, [])] if metrics else []
 
 
 def _section(title: str, summary: Mapping[str, Any]) -> Section:
@@ -77,7 +77,7 @@ def _section(title: str, summary: Mapping[str, Any]) -> Section:
     tables = {f"{scored['rows']:,} {_SPLITS.get(scored['split'], '')}{scored['unit']}": lines}
     tables |= {"label": summary["by_label"]} if len(summary.get("by_label", ())) > 1 else {}
     tables |= summary.get("tables", {})
-    shown = [_table(name, table) for name, table in tables.items()]
+    shown = [metrics_table(name, table) for name, table in tables.items()]
     return Section(title, shown, summary.get("verdict"), list(_sentences(summary)))
 
 

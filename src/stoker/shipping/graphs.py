@@ -16,11 +16,22 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from stoker.errors import InputError, StokerError
+from stoker.errors import InputError, Say, StokerError
 from stoker.nn.inference import drop_prepacked
 
 Feed = Mapping[str, NDArray[Any]]
 _TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Quantizable:
+    """A graph that --int8 may quantise."""
+
+    graph: Path
+    typical: Feed
+    """One row, to time."""
+    scores: Callable[[Mapping[str, Any], Path | None, Say], dict[str, dict[str, float]]]
+    """`scores(sessions, test, say)` gives each session's, and raises if one strays too far from "fp32"."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Exported:
     """For the model card, in Markdown."""
     difference: float
     """The largest difference between the export's outputs and the model's own."""
+    quantizable: Sequence[Quantizable] = ()
 
 
 def require_onnx() -> None:
@@ -59,7 +71,7 @@ def write_graph(
     drop_prepacked(graph.modules())
     tensors = {name: torch.tensor(array) for name, array in example.items()}
     free = tuple({0: "row"} | ({1: axes[name]} if name in axes else {}) for name in tensors)
-    with torch.no_grad(), _quietly():
+    with torch.no_grad(), quiet_exporter():
         outputs = list(graph.eval()(**tensors))
         try:
             program = torch.onnx.export(
@@ -93,7 +105,7 @@ def write_graph(
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quiet_exporter() -> Iterator[None]:
     """Silence the exporter's logs about its internals. The result is checked anyway."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -38,7 +38,7 @@ def tokenizer_of(labelled):
 def teacher_of(tmp_path_factory, tokenizer_of):
     @functools.cache
     def folder(name):
-        layout, kind = LAYOUTS[name]
+        layout, kind = LAYOUTS.get(name, (name, "bpe"))
         return tiny_teacher(tmp_path_factory.mktemp("teachers") / name, layout, tokenizer_of(kind))
 
     return folder

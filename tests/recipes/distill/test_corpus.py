@@ -18,9 +18,10 @@ from stoker.inputs.cache import key_of
 from stoker.kit.lineage import Lineage
 from stoker.recipes.distill.config import Config
 from stoker.recipes.distill.data import format1, prepare, splits
-from stoker.recipes.distill.data.prepare import Noise, Rows
+from stoker.recipes.distill.data.prepare import Rows
 from stoker.recipes.distill.data.reading import Reader
 from stoker.recipes.distill.data.sources import Source, sources_of
+from stoker.recipes.distill.data.variants import Variants
 from stoker.recipes.distill.data.vocabulary import Vocabulary
 from stoker.recipes.distill.data.windows import Windower, passages
 
@@ -274,10 +275,21 @@ def test_a_conversation_is_held_out_whole_unless_it_is_all(tmp_path, labelled, t
 
 def test_noise_swaps_its_share_and_spares_the_special_tokens():
     np.random.seed(0)
-    noise, window = Noise(0.25, np.array([7, 8]), (1, 1)), np.array([0, 5, 5, 5, 5, 2], np.int32)
+    noise, window = Variants(0, 0.25, np.array([7, 8]), (1, 1)), np.array([0, 5, 5, 5, 5, 2], np.int32)
     noisy = np.array([noise(window) for _ in range(1000)])
     assert (noisy != window).mean(axis=0) == pytest.approx([0, 0.25, 0.25, 0.25, 0.25, 0], abs=0.04)
     assert set(noisy.ravel()) == {0, 2, 5, 7, 8}
+
+
+def test_a_crop_is_a_span_from_anywhere_in_its_window_between_the_special_tokens():
+    np.random.seed(0)
+    variants, window = Variants(0.25, 0, np.array([7]), (1, 1)), np.array([0, *range(10, 50), 2], np.int32)
+    drawn = [variants(window) for _ in range(2000)]
+    crops = [own for own in drawn if len(own) < len(window)]
+    assert len(crops) == pytest.approx(500, abs=60)
+    assert all((own[0], own[-1]) == (0, 2) and (np.diff(own[1:-1]) == 1).all() for own in crops)
+    assert set(np.concatenate(crops)) == set(window)
+    assert variants.mean_length(len(window)) == pytest.approx(np.mean([*map(len, drawn)]), rel=0.03)
 
 
 def test_a_few_books_lose_only_the_held_out_texts(tmp_path, labelled, tokenizer_of):

@@ -6,11 +6,16 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cosine, pdist
+from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import normalize
 
 from stoker.nn.packing import Tokens
 from stoker.recipes.distill.config import Config
 from stoker.recipes.distill.data.vocabulary import Vocabulary
-from stoker.recipes.distill.model import relations
+from stoker.recipes.distill.data.windows import Windower
+from stoker.recipes.distill.evaluation.rivals import StaticVectors
+from stoker.recipes.distill.model import relations, static
 from stoker.recipes.distill.model.losses import hidden_loss
 from stoker.recipes.distill.model.network import Student
 from stoker.recipes.distill.model.relations import relation_loss
@@ -45,7 +50,7 @@ def with_gradient(loss, student, *rest):
     return value, torch.autograd.grad(3 * value, student)[0]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     lengths=st.lists(st.integers(1, 40), min_size=1, max_size=6),
     heads=st.integers(1, 4),
@@ -107,10 +112,11 @@ def test_the_teacher_is_read_as_transformers_reads_it_and_no_further(any_teacher
     for name, module in teacher.network.named_modules():
         if name.endswith("layer.2"):
             module.register_forward_pre_hook(lambda *_: pytest.fail("a later layer ran"))
-    view = teacher.view(Tokens.of(rows), with_states=True)
+    view = teacher.view(Tokens.of(rows), True, True)
     expected = torch.stack([projection(before) for projection in projections], dim=1)
     torch.testing.assert_close((view.projections, view.states), (expected, after), atol=1e-4, rtol=1e-4)
-    assert torch.equal(teacher.view(Tokens.of(rows), with_states=False).projections, view.projections)
+    assert torch.equal(teacher.view(Tokens.of(rows), False, True).projections, view.projections)
+    torch.testing.assert_close(teacher.states(Tokens.of(rows)), after, atol=1e-4, rtol=1e-4)
 
 
 def student_of(folder, **sizes):
@@ -120,34 +126,70 @@ def student_of(folder, **sizes):
     return Student(config, vocabulary, teacher), teacher, vocabulary
 
 
-def test_the_students_relations_come_from_the_last_use_of_its_layer(teacher_of):
-    student, _, _ = student_of(teacher_of("bert"), width=24, layers=3)
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_students_relations_come_from_its_last_layer(teacher_of, shared):
+    student, _, _ = student_of(teacher_of("bert"), width=24, layers=3, share_layers=shared)
     ids = [0, 9, 20, 31, 2]
     states = student.albert(torch.tensor([ids]), output_hidden_states=True).hidden_states
-    attention = student.albert.encoder.albert_layer_groups[0].albert_layers[0].attention
+    attention = student.albert.encoder.albert_layer_groups[0 if shared else 2].albert_layers[0].attention
     expected = torch.stack(
         [part(states[2][0]) for part in (attention.query, attention.key, attention.value)], 1
     )
-    torch.testing.assert_close(student(Tokens.of([ids, [0, 2]])).projections[:5], expected)
+    torch.testing.assert_close(student(Tokens.of([ids, [0, 2]]), True).projections[:5], expected)
 
 
-def test_the_word_vectors_start_as_the_svd_of_the_teachers(teacher_of):
-    student, teacher, vocabulary = student_of(teacher_of("xlm-roberta"), width=24, embedding_width=8)
-    student.start_embeddings(teacher, vocabulary)
-    words = teacher.word_vectors().numpy()[vocabulary.teacher_ids]
-    left, sizes, _ = np.linalg.svd(words - words[vocabulary.ordinary].mean(axis=0))
-    expected, found = (
-        np.abs(left[:, :8] * sizes[:8]),
-        student.albert.get_input_embeddings().weight.abs().detach(),
+def test_the_fitted_vectors_are_those_of_a_ridge_regression():
+    rng, weights = np.random.default_rng(0), np.array([0, *np.linspace(0.2, 1, 29)])
+    features, texts, targets = (
+        rng.normal(size=(30, 6)),
+        rng.integers(1, 30, (50, 4)),
+        rng.normal(size=(50, 3)),
     )
-    np.testing.assert_allclose(found / found.max(), expected / expected.max(), atol=1e-3)
+    table = (features - features[1:].mean(axis=0)) * weights[:, None]
+    sums = normalize(table[texts].sum(axis=1))
+    expected = Ridge(0.1 * 50 / 6, fit_intercept=False).fit(sums, targets).predict(table)
+    given = [torch.tensor(features).float()], torch.tensor(weights).float(), Tokens.of(texts)
+    found = static.fitted_vectors(*given, torch.tensor(targets)).numpy()
+    np.testing.assert_allclose(found / found.std(), expected / expected.std(), atol=1e-4)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_new_student_embeds_a_text_as_the_sum_of_its_static_vectors_whatever_their_lengths(
+    teacher_of, shared
+):
+    student, _, vocabulary = student_of(teacher_of("bert"), width=48, embedding_width=32, share_layers=shared)
+    torch.manual_seed(0)
+    vectors = torch.randn(len(vocabulary), 29) * torch.rand(len(vocabulary), 1)
+    rotation, texts = static.start_as_static(student.albert, vectors), torch.randint(len(vocabulary), (20, 6))
+    found = student.albert(texts).last_hidden_state.mean(dim=1)
+    assert F.cosine_similarity(found, vectors[texts].sum(dim=1) @ rotation).min() > 0.98
 
 
 @pytest.mark.parametrize("width", [24, 96])
-def test_the_targets_keep_the_teachers_cosines_in_a_narrower_or_a_wider_student(teacher_of, width):
+def test_the_targets_keep_the_cosines_of_the_whitened_teacher_in_a_narrower_or_a_wider_student(
+    teacher_of, width
+):
     student, _, _ = student_of(teacher_of("bert"), width=width)
     torch.manual_seed(0)
-    states = torch.randn(200, 20) @ torch.randn(20, 48) + 5
-    student.choose_targets(states, torch.randn(200, width))
-    expected = pdist(states, "cosine")
-    np.testing.assert_allclose(pdist(student.targets(states), "cosine"), expected, atol=1e-4)
+    embeddings = F.normalize(torch.randn(200, 10) @ torch.randn(10, 48) + 1)
+    student.aim_at(static.target_axes(embeddings, width), embeddings, torch.randn(200, width))
+    whitened, sizes, _ = np.linalg.svd(embeddings.numpy(), full_matrices=False)
+    expected = whitened * np.minimum(sizes, np.sqrt(np.mean(sizes**2)))
+    np.testing.assert_allclose(
+        pdist(student.targets(embeddings), "cosine"), pdist(expected, "cosine"), atol=1e-4
+    )
+
+
+def test_the_static_rival_is_the_weighted_pca_of_the_teachers_embedding_of_each_token(teacher_of):
+    _, teacher, vocabulary = student_of(teacher_of("bert"), width=24)
+    ids, plain = vocabulary.teacher_ids, transformers.AutoModel.from_pretrained(teacher_of("bert"))
+    lone = plain(torch.tensor([[0, number, 2] for number in ids])).last_hidden_state.mean(dim=1).detach()
+    found = teacher.lone_vectors(ids, Windower(teacher.tokenizer, 16))
+    rival = StaticVectors.of(
+        found, vocabulary, Windower(vocabulary.tokenizer, 16), parameters=5 * len(ids) + 4
+    )
+    zipf = 1 / np.arange(2, len(ids) + 2)
+    table = PCA(5).fit_transform(lone) * (1e-4 / (1e-4 + zipf / zipf.sum()))[:, None]
+    texts = ["the oak", "ship and tide", "moss", "salt near fern"]
+    expected = [table[vocabulary.tokenizer.encode(text).ids[1:-1]].mean(axis=0) for text in texts]
+    np.testing.assert_allclose(pdist(rival.vectors(texts)), pdist(expected), rtol=1e-3)

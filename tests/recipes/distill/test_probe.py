@@ -29,7 +29,7 @@ def test_labels_are_scored_on_rows_that_the_linear_model_has_not_seen():
     probe, noise = Probe([""] * 200, labels), chance.normal(size=(200, 500))
     lucky, telling = probe.outcomes(noise), probe.outcomes(noise + 100 + labels[:, None])
     assert 0.35 < probe.score(lucky) < 0.65 and probe.score(telling) == 1
-    intervals, verdict = probe.compare(lucky, telling)
+    intervals, verdict = probe.compare(lucky, {"worse": -telling, "TF-IDF": telling})
     exact = stats.binomtest(int(lucky.sum()), 200).proportion_ci()
     assert intervals["probe_accuracy"] == pytest.approx([exact.low, exact.high], abs=0.015)
     assert "loses to TF-IDF" in verdict.text

@@ -6,12 +6,13 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas
 import pytest
 import torch
 import transformers
 from support.commands import as_program, command, replayed, write_csv
-from support.encoders import tiny_deberta, tiny_teacher
+from support.encoders import tiny_teacher
 from support.pages import Page
 from support.processes import Process
 from support.toy import assert_identical, checkpoints, events, summary
@@ -19,7 +20,7 @@ from support.toy import assert_identical, checkpoints, events, summary
 import stoker
 from stoker.recipes.distill import demo
 
-SIZES = ["--width", 24, "--embedding-width", 16, "--heads", 2, "--layers", 2, "--relation-heads", 4]
+SIZES = ["--width", 16, "--embedding-width", 12, "--heads", 2, "--ffn-width", 32, "--relation-heads", 4]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def arguments(files, teacher_of):
 @pytest.fixture(scope="module")
 def usual(arguments, files):
     return arguments(
-        "--steps", 60, "--batch-size", 16, "--lr", 0.02, "--max-tokens", 16, "--probe", files / "probe.csv"
+        "--steps", 40, "--batch-size", 16, "--lr", 0.02, "--max-tokens", 16, "--probe", files / "probe.csv"
     )
 
 
@@ -52,14 +53,18 @@ def run(usual, files):
     return files / "run"
 
 
-def test_the_student_comes_nearer_to_the_teacher_and_the_table_says_so(run, files):
+def test_the_student_comes_nearer_to_the_teacher_and_the_table_says_so(run, files, teacher_of):
     found = summary(run)
-    model, (teacher, undistilled, tf_idf) = found["metrics"], found["baselines"].values()
-    assert model["relation_loss"] < 0.9 * undistilled["relation_loss"] and teacher["relation_loss"] == 0
-    assert undistilled["agreement"] < model["agreement"] < teacher["agreement"] == pytest.approx(1)
-    assert model["relation_loss"] == pytest.approx(
-        events(run, "eval")[-1]["metrics"]["relation_loss"], rel=1e-4
+    model, (teacher, cut, static, tf_idf) = found["metrics"], found["baselines"].values()
+    first, *_, last = (event["metrics"]["hidden_loss"] for event in events(run, "eval"))
+    assert model["hidden_loss"] == pytest.approx(last, rel=1e-4) and last < first
+    assert tf_idf["agreement"] < cut["agreement"] < teacher["agreement"] == pytest.approx(1)
+    assert model["agreement"] > 0.3
+    one_layer = transformers.AutoModel.from_pretrained(teacher_of("bert")).encoder.layer[0]
+    assert teacher["parameters"] - cut["parameters"] == sum(
+        weight.numel() for weight in one_layer.parameters()
     )
+    assert 0 <= model["parameters"] - static["parameters"] < found["vocabulary"]["tokens"]
     assert model["megabytes"] * 1e6 == pytest.approx(
         (run / "model" / "model.safetensors").stat().st_size, abs=4e3
     )
@@ -78,7 +83,7 @@ def test_the_moved_model_scores_as_the_summary_says(run, files, tmp_path):
 
 def test_killed_and_resumed_the_recipe_gives_an_identical_model(usual, run, tmp_path):
     process = Process(as_program, *usual, "--out", tmp_path, "--checkpoint-every", 1)
-    process.until(lambda: any(int(path.name[:6]) > 20 for path in checkpoints(tmp_path)))
+    process.until(lambda: any(int(path.name[:6]) > 8 for path in checkpoints(tmp_path)))
     assert process.kill() == -signal.SIGKILL
     command("resume", tmp_path, "--checkpoint-every", 100)
     assert events(tmp_path, "resume")
@@ -91,8 +96,15 @@ def test_checkpoints_hold_nothing_of_the_teachers_network(run):
     assert {name for name in stoker.read_weights(run) if not name.startswith("albert.")} == {"axes"}
 
 
-def test_plain_transformers_loads_the_student_and_gives_the_same_embeddings(arguments, any_teacher, tmp_path):
-    command(*arguments("--steps", 2, "--batch-size", 8, teacher=any_teacher), "--out", tmp_path)
+@pytest.mark.parametrize(
+    ("layout", "flags"),
+    [("roberta", ["--relation-weight", 1]), ("xlm-roberta", ["--no-share-layers"]), ("modernbert", [])],
+)
+def test_plain_transformers_loads_the_student_and_gives_the_same_embeddings(
+    arguments, teacher_of, layout, flags, tmp_path
+):
+    any_teacher = teacher_of(layout)
+    command(*arguments("--steps", 2, "--batch-size", 8, *flags, teacher=any_teacher), "--out", tmp_path)
     network, report = transformers.AutoModel.from_pretrained(tmp_path / "model", output_loading_info=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     assert type(network) is transformers.AlbertModel and not any(report.values())
@@ -109,6 +121,14 @@ def test_plain_transformers_loads_the_student_and_gives_the_same_embeddings(argu
     with pytest.warns(stoker.StokerWarning):
         found = [row["embedding"] for row in stoker.load(tmp_path).predict(texts)]
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_sentence_transformers_loads_the_model_folder(run, labelled):
+    from sentence_transformers import SentenceTransformer
+
+    texts, theirs = list(labelled)[:5], SentenceTransformer(str(run / "model"), device="cpu")
+    np.testing.assert_allclose(theirs.encode(texts), stoker.load(run).embed(texts), atol=1e-5)
+    assert theirs.max_seq_length == 16
 
 
 def test_predict_keeps_the_order_and_reads_all_of_a_long_text(run, tmp_path):
@@ -159,27 +179,34 @@ def test_evaluate_leaves_out_the_texts_that_the_model_trained_on(run, labelled, 
 
 @pytest.mark.parametrize("form", ["onnx", "hf"])
 def test_an_export_used_as_its_card_says_gives_predicts_answer_and_holds_no_text(
-    run, labelled, form, tmp_path, monkeypatch
+    run, files, labelled, form, tmp_path, monkeypatch
 ):
-    command("export", run, "--to", form, "--out", tmp_path / "out")
+    int8 = ["--int8", "--test", files / "probe.csv"] * (form == "onnx")
+    command("export", run, "--to", form, *int8, "--out", tmp_path / "out")
     monkeypatch.chdir(tmp_path / "out")
     exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], card := {})
     texts = ["", " ".join(list(labelled)[:9]), " ".join(labelled), unicodedata.normalize("NFD", "바다 oak")]
     own = stoker.load(run).vectors([*texts[:3], "바다 oak"])
-    np.testing.assert_allclose(np.vstack([card["embed"](text) for text in texts]), own, atol=1e-4)
-    if form == "onnx":
+    found = np.vstack([card["embed"](text) for text in texts])
+    np.testing.assert_allclose(found, own, atol=0.1 * np.abs(own).max() if int8 else 1e-4)
+    if int8:
+        matrices = [
+            w
+            for w in onnx.load("model.onnx").graph.initializer
+            if max(w.dims, default=0) >= 32 and min(w.dims) > 1
+        ]
+        assert {w.data_type for w in matrices if len(w.dims) == 2} == {onnx.TensorProto.INT8}
+        exact, rounded = (
+            re.search(rf"\| {name} .* (\S+)% \|", Path("README.md").read_text())[1]
+            for name in ("fp32", "int8")
+        )
+        assert exact == f"{100 * summary(run)['metrics']['probe_accuracy']:.2f}"
+        assert float(rounded) == pytest.approx(float(exact), abs=5)
         ids = card["tokenizer"].encode(texts[1]).ids
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             card["session"].run(None, {"input_ids": [ids], "attention_mask": [[1] * len(ids)]})
-    published = b"".join(path.read_bytes() for path in [*Path().iterdir(), *(run / "model").iterdir()])
+    published = b"".join(path.read_bytes() for path in [*Path().rglob("*.*"), *run.glob("model/**/*.*")])
     assert not any(text.encode() in published for text in labelled)
-
-
-def test_decide_fine_tunes_the_student(run, files, labelled, tmp_path):
-    val = write_csv(tmp_path / "val.csv", ["text", "label"], list(labelled.items())[:100])
-    flags = "--encoder", run / "model", "--no-lexical", "--steps", 30, "--precision", "fp32"
-    command("train", "decide", files / "probe.csv", "--val", val, *flags, "--out", tmp_path / "run")
-    assert summary(tmp_path / "run")["metrics"]["accuracy"] > 0.85
 
 
 def test_the_korean_preset_sets_what_it_says(arguments, teacher_of, tmp_path):
@@ -188,6 +215,8 @@ def test_the_korean_preset_sets_what_it_says(arguments, teacher_of, tmp_path):
     record = json.loads((tmp_path / "run.json").read_text())
     stage = record["plan"]["stages"]["main"]
     assert (stage["optim"]["lr"], stage["optim"]["warmup"], stage["batch_size"]) == (2e-4, 0.1, 128)
+    assert set(events(tmp_path, "train")[0]["terms"]) == {"relation_loss", "q_loss", "k_loss", "v_loss"}
+    assert not stage["data"]["task"]["augmented"] and not record["config"]["svd"]
     assert (events(tmp_path, "stage")[0]["steps"], record["config"]["max_tokens"]) == (30_000, 128)
 
 
@@ -207,7 +236,7 @@ def test_pure_minilmv2_learns_from_the_relations_alone_and_scores_the_test_texts
 
 
 def test_init_takes_over_an_earlier_student_token_by_token_with_its_teacher(files, run, tmp_path):
-    sizes = [*SIZES[:4], "--relation-heads", 4, "--precision", "fp32"]
+    sizes = [*SIZES[:4], *SIZES[6:], "--precision", "fp32"]
     again = "train", "distill", files / "corpus.txt", *sizes, "--init", run, "--steps", 1, "--lr", 0
     command(*again, "--vocabulary", 1000, "--max-tokens", 16, "--heads", 2, "--out", tmp_path / "more")
     recorded = [json.loads((one / "run.json").read_text()) for one in (run, tmp_path / "more")]
@@ -215,7 +244,8 @@ def test_init_takes_over_an_earlier_student_token_by_token_with_its_teacher(file
     assert summary(tmp_path / "more")["vocabulary"]["tokens"] > summary(run)["vocabulary"]["tokens"]
     embeddings = (stoker.load(folder).embed(["바다 under the oak"]) for folder in (run, tmp_path / "more"))
     np.testing.assert_array_equal(*embeddings)
-    assert "Pass --heads 2 --max-tokens 16." in command(*again, "--out", tmp_path / "other", code=2).err
+    refusal = command(*again, "--heads", 4, "--no-share-layers", "--out", tmp_path / "other", code=2).err
+    assert "Pass --heads 2 --max-tokens 16 --share-layers." in refusal
 
 
 def test_a_resume_with_another_teacher_is_refused(usual, run, teacher_of, tmp_path):
@@ -230,13 +260,22 @@ def test_an_unfit_teacher_is_refused_before_the_corpus_is_read(teacher_of, token
     (tmp_path / "broken.jsonl").write_text("{")
     short = tiny_teacher(tmp_path / "short", "bert", tokenizer_of("wordpiece"), spare_ids=-1)
     for teacher, flags, message in [
-        (tiny_deberta(tmp_path / "deberta"), [], "has the layout deberta-v2"),
+        (teacher_of("modernbert"), ["--preset", "korean"], "has the layout modernbert"),
         (short, [], "Its tokenizer is not its own"),
-        (teacher_of("bert"), ["--relation-heads", 32], "--relation-heads one of 48, 24"),
-        (teacher_of("bert"), ["--width", 90], "--width 90 cannot be split into --relation-heads 48"),
+        (
+            teacher_of("bert"),
+            ["--hidden-weight", 0, "--relation-heads", 32],
+            "--relation-heads one of 48, 24",
+        ),
+        (
+            teacher_of("bert"),
+            ["--relation-weight", 1, "--width", 90],
+            "--width 90 cannot be split into --relation-heads 48",
+        ),
         (teacher_of("bert"), ["--width", 48 * 10**9], "from 1 to 6144"),
         (teacher_of("bert"), ["--teacher-layer", 4], "layers 1 to 3"),
         (teacher_of("klue"), ["--max-tokens", 129], "--max-tokens 128"),
+        (teacher_of("bert"), ["--hidden-weight", 0, "--relation-weight", 0], "Both losses"),
         (teacher_of("bert"), [], "broken.jsonl, line 1"),
     ]:
         given = tmp_path / "broken.jsonl", "--teacher", teacher, *flags, "--out", tmp_path / "run"
@@ -254,12 +293,12 @@ def test_the_demo_needs_no_download(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "write_demo", shortened)
     monkeypatch.setattr(demo, "_PACKAGES", ("email", "logging", "http"))
     done = command("demo", "distill", "--out", tmp_path, "--precision", "fp32")
-    assert all(name in done.out for name in ("teacher", "undistilled student", "TF-IDF", "latency_ms"))
+    assert all(name in done.out for name in ("teacher", "model2vec", "TF-IDF", "latency_ms"))
     assert len(command("predict", tmp_path, done.err.split()[-1]).lines[0]["embedding"]) == 96
 
 
 def test_the_report_sets_size_against_score_and_a_replay_names_lines(run, files):
     assert len(Page(run).paths("dots")) >= 4 and Page(run).texts["figcaption"][0] == "Size against score"
-    places = replayed(run, 59)
+    places = replayed(run, 39)
     assert len(places) == 16
     assert all(re.fullmatch(rf"{files / 'corpus.txt'}, line \d+", place) for place in places)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from stoker.kit.spec import Demo, Evaluate, LazyModule, Predict, RecipeSpec
+from stoker.kit.spec import Demo, Evaluate, LazyModule, Predict, RecipeSpec, Teaching
 from stoker.recipes.decide.config import PRESETS, Config, Evaluating, Predicting
 
 if TYPE_CHECKING:
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from stoker.recipes.decide import export as _export
     from stoker.recipes.decide import predict as _predict
     from stoker.recipes.decide import serving as _serving
+    from stoker.recipes.decide import teaching as _teaching
     from stoker.recipes.decide import train as _train
     from stoker.recipes.decide.audit import ranking as _audit
     from stoker.recipes.decide.evaluation import evaluate as _evaluate
@@ -19,6 +20,7 @@ else:
     )
     _evaluate = LazyModule("decide", "evaluation.evaluate")
     _audit = LazyModule("decide", "audit.ranking")
+    _teaching = LazyModule("decide", "teaching")
 
 SPEC = RecipeSpec(
     about="calibrated probabilities over choices, from a table of texts or records",
@@ -34,6 +36,7 @@ SPEC = RecipeSpec(
         "chemistry. The last two ship with scikit-learn",
         _demo.write_demo,
     ),
+    teaching=Teaching(_teaching.student, _teaching.texts),
     presets=PRESETS,
     exports={"onnx": _export.to_onnx},
     check_before_push=_export.refuse_cells,

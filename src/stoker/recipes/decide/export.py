@@ -1,6 +1,7 @@
 """Each task of a `decide` model as an ONNX graph, with its calibration and its abstention."""
 
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from stoker.nn.encoders import PretrainedEncoder
 from stoker.nn.unpadded import padded_means
 from stoker.recipes.decide.data import lexicon, portable, values
 from stoker.recipes.decide.data.schema import Schema
+from stoker.recipes.decide.evaluation import quantized
 from stoker.recipes.decide.model.calibration import FLOOR
 from stoker.recipes.decide.model.network import Words, key
 from stoker.recipes.decide.model.privacy import anonymised
@@ -27,7 +29,7 @@ from stoker.recipes.decide.model.task_model import TaskModel
 from stoker.recipes.decide.predict import Predictor, load
 from stoker.runs.files import write_json, write_text
 from stoker.runs.model_folder import ModelFolder
-from stoker.shipping.graphs import Exported, copy_inputs_package, difference, write_graph
+from stoker.shipping.graphs import Exported, Quantizable, copy_inputs_package, difference, write_graph
 from stoker.shipping.texts import TEXTS, TOKEN_AXES, save_tokenizer
 
 _AXES = TOKEN_AXES | {"terms": "term", "term_weights": "term"}
@@ -226,7 +228,7 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
     if isinstance(encoder := model.encoder, PretrainedEncoder):
         pad = encoder.network.config.pad_token_id
         save_tokenizer(encoder.tokenizer, pad, encoder.max_tokens, out / "tokenizer.json")
-    usages, differences = [], []
+    usages, differences, graphs = [], [], []
     for task, own in setup.tasks.items():
         name, rows = task if len(setup.tasks) > 1 else "model", _made_up_rows(checked[task])
         task_model = predictor._task_models[task]
@@ -245,4 +247,7 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
             difference(found[output], [[choice in picked for choice in build.choices] for picked in chosen])
         sets = ", prediction_set" * bool(own.policy.coverage)
         usages.append(_USAGE.format(name=name, row=_example(own.schema), sets=sets))
-    return Exported("\n\n".join([*usages, _LIMITS]), max(differences))
+        feeds, stored = [build([row]) for row in rows], portable.Builder(name, out)
+        scores = functools.partial(quantized.scores, predictor, task, stored, feeds)
+        graphs.append(Quantizable(out / f"{name}.onnx", feeds[0], scores))
+    return Exported("\n\n".join([*usages, _LIMITS]), max(differences), graphs)

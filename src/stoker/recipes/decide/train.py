@@ -45,23 +45,14 @@ def train(config: Config, launch: Launch) -> Result:
         raise InputError(
             "The bytes encoder is not pretrained, so it cannot be frozen. Name a pretrained one."
         )
-    specs, parent = read_tasks(launch.data, config), launch.parent(config)
+    parent = launch.parent(config)
     stored = parent.weights() if parent else None
-    teachers = {name: Teacher(s.teacher, name, device) if s.teacher else None for name, s in specs.items()}
-    before = origins(launch, config, specs)
-    tasks = prepare_all(specs, teachers, before)
-    for name, data in tasks.items():
-        for note in data.notes:
-            launch.say(f"{name}: {note}" if len(tasks) > 1 else note)
+    tasks, before = prepared_tasks(config, launch)
     model = _build(tasks, config)
     stages = [_words_stage(model, tasks, config)] if model.lexicons else []
     stages.append(_main_stage(model, tasks, config, launch.say))
     baselines = {name: baseline_logits(data) for name, data in tasks.items()}
     trees = {name: boosted_trees(data, config) for name, data in tasks.items()}
-    fingerprints = {name: data.fingerprints for name, data in tasks.items()}
-    for name, data in tasks.items():
-        if code := plugins.source_file(data.spec.state_encoder or ""):
-            fingerprints[name] = data.fingerprints | {"state_encoder": checksum(code)}
     return launch.fit(
         model,
         stages,
@@ -69,7 +60,7 @@ def train(config: Config, launch: Launch) -> Result:
         functools.partial(
             finish, tasks=tasks, trees=trees, baseline_logits=baselines, config=config, device=device
         ),
-        fingerprints,
+        fingerprints_of(tasks),
         _trained(tasks),
         closing_rows=sum(
             data.drawn("val") + data.drawn("test") + texts_to_read(data) for data in tasks.values()
@@ -77,6 +68,25 @@ def train(config: Config, launch: Launch) -> Result:
         settings=_settings(tasks, before),
         init=functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say),
     )
+
+
+def prepared_tasks(config: Config, launch: Launch) -> tuple[dict[str, Prepared], dict[str, Origin]]:
+    specs, device = read_tasks(launch.data, config), launch.scoring_device()
+    teachers = {name: Teacher(s.teacher, name, device) if s.teacher else None for name, s in specs.items()}
+    before = origins(launch, config, specs)
+    tasks = prepare_all(specs, teachers, before)
+    for name, data in tasks.items():
+        for note in data.notes:
+            launch.say(f"{name}: {note}" if len(tasks) > 1 else note)
+    return tasks, before
+
+
+def fingerprints_of(tasks: Mapping[str, Prepared]) -> dict[str, dict[str, str]]:
+    fingerprints = {name: data.fingerprints for name, data in tasks.items()}
+    for name, data in tasks.items():
+        if code := plugins.source_file(data.spec.state_encoder or ""):
+            fingerprints[name] = data.fingerprints | {"state_encoder": checksum(code)}
+    return fingerprints
 
 
 def _settings(tasks: Mapping[str, Prepared], before: Mapping[str, Origin]) -> dict[str, Any]:

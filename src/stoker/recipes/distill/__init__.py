@@ -29,6 +29,7 @@ SPEC = RecipeSpec(
         "distilling on Python's docstrings, from a stand-in teacher whose word vectors come from them too",
         _demo.write_demo,
     ),
+    teacher_run=Config.teacher_run,
     presets=PRESETS,
     exports={"onnx": _export.to_onnx, "hf": _export.to_hf},
     hf_pipeline="feature-extraction",

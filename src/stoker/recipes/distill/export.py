@@ -2,20 +2,26 @@
 
 import functools
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.preprocessing import normalize
 from torch import Tensor, nn
 
+from stoker.errors import Say, StokerError
 from stoker.inputs.tables import ERROR_CELLS, cell_text
 from stoker.nn.encoders import ONLY_OWN_CODE, quietly
 from stoker.nn.unpadded import padded_means
+from stoker.recipes.distill.config import Evaluating
 from stoker.recipes.distill.data.windows import PASSAGE
-from stoker.recipes.distill.predict import Embedder, load
+from stoker.recipes.distill.evaluation.probe import read_probe
+from stoker.recipes.distill.model.stored import write_pooling
+from stoker.recipes.distill.predict import MOST_ROWS_SCORED, Embedder, load
 from stoker.runs.files import read_manifest
 from stoker.runs.model_folder import MANIFEST, ModelFolder
-from stoker.shipping.graphs import Exported, difference, write_graph
+from stoker.shipping.graphs import Exported, Quantizable, difference, write_graph
 from stoker.shipping.texts import TEXTS, TOKEN_AXES, save_tokenizer, token_feed
 
 _WINDOWS = r'''def windows_of(text):
@@ -72,6 +78,11 @@ def embed(text):
 
 
 embedding = embed("Anna Berg lives in Oslo.")"""
+_SENTENCE_TRANSFORMERS = """
+
+`sentence_transformers.SentenceTransformer(folder)` gives the same embeddings of texts that fit one window,
+which is {tokens} tokens. It truncates longer ones."""
+_LEAST_COSINE = 0.98
 _LONG = " ".join(TEXTS) + "\r\n"
 _CHECKED = (*TEXTS, "", " \n", "#N/A", " cafe\u0301\xa0\u1112\u1161\u11ab ", _LONG * 8, _LONG * 70)
 
@@ -95,21 +106,56 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
     tokenizer.no_truncation()  # the graph refuses a text past its window, which would otherwise be cut unseen
     tokenizer.save(str(path))
     write_graph(_Graph(embedder.network), example, TOKEN_AXES, out / "model.onnx")
-    return _checked(_ONNX, "tokenizer.encode(passage, add_special_tokens=False).ids", embedder, out)
+    usage, found, card = _checked(
+        _ONNX, "tokenizer.encode(passage, add_special_tokens=False).ids", embedder, out
+    )
+    typical = {
+        name: ids[:, : windower.max_tokens] for name, ids in token_feed([tokenizer.encode(TEXTS[0])]).items()
+    }
+    return Exported(
+        usage, found, [Quantizable(out / "model.onnx", typical, functools.partial(_scores, card))]
+    )
+
+
+def _scores(
+    card: dict[str, Any], sessions: Mapping[str, Any], test: Path | None, say: Say
+) -> dict[str, dict[str, float]]:
+    """Through the card's own program, whose variables are `card`."""
+    probe = read_probe(test, Evaluating(), MOST_ROWS_SCORED, say) if test else None
+    table, vectors = {}, {}
+    for name, card["session"] in sessions.items():
+        vectors[name] = np.vstack([card["embed"](text) for text in (probe.texts if probe else _CHECKED)])
+    for name, own in vectors.items():
+        if (
+            not (cosine := float((normalize(own) * normalize(vectors["fp32"])).sum(axis=1).mean()))
+            >= _LEAST_COSINE
+        ):
+            raise StokerError(
+                f"In {name}, the embeddings have a cosine of only {cosine:.2f} with the model's own, so the "
+                "export was not written. Leave out --int8."
+            )
+        table[name] = {"cosine_to_fp32": cosine}
+        table[name] |= {probe.metric: probe.score(probe.outcomes(own))} if probe else {}
+    return table
 
 
 def to_hf(folder: ModelFolder, out: Path) -> Exported:
     embedder = load(folder, "cpu")
     for name in read_manifest(folder.path / MANIFEST)["files"]:
+        (out / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(folder.path / name, out / name)
+    write_pooling(out, embedder.network.config)  # which the folders of earlier versions lack
     embedder.network.config.to_json_file(out / "config.json")  # as it was loaded, which names no kernel
     tokenizing = "tokenizer.encode(passage, add_special_tokens=False, verbose=False)"
     with quietly():
-        return _checked(_HF, tokenizing, embedder, out)
+        usage, found, _ = _checked(_HF, tokenizing, embedder, out)
+    return Exported(usage + _SENTENCE_TRANSFORMERS.format(tokens=embedder.windower.max_tokens), found)
 
 
-def _checked(template: str, tokenizing: str, embedder: Embedder, out: Path) -> Exported:
-    """The card's program, once it has run on short, blank and long texts."""
+def _checked(
+    template: str, tokenizing: str, embedder: Embedder, out: Path
+) -> tuple[str, float, dict[str, Any]]:
+    """The card's program, its largest difference on short, blank and long texts, and its variables."""
     windower = embedder.windower
     windows = _WINDOWS.format(
         passage=PASSAGE.pattern,
@@ -125,4 +171,4 @@ def _checked(template: str, tokenizing: str, embedder: Embedder, out: Path) -> E
     exec(program(folder=str(out)), names := dict[str, Any]())
     found = np.vstack([names["embed"](text) for text in _CHECKED])
     usage = f"```python\n{program(folder='.')}\n```"
-    return Exported(usage, difference(found, embedder.vectors(map(cell_text, _CHECKED))))
+    return usage, difference(found, embedder.vectors(map(cell_text, _CHECKED))), names

@@ -30,7 +30,7 @@ from stoker.recipes.distill.data.sources import Source
 from stoker.recipes.distill.data.windows import Ids, Windower
 from stoker.runs.model_folder import ModelFolder
 
-_MOST_ROWS_SCORED = 20_000
+MOST_ROWS_SCORED = 20_000
 
 
 def batches_of(windows: Sequence[Ids], device: Device) -> Iterator[Tokens]:
@@ -127,10 +127,10 @@ def evaluate_file(embedder: Embedder, path: Path, options: Evaluating, say: Say)
     if not has_record(lineage):
         say(f"The model has no full record of its training texts. The score holds if none of {path} is one.")
     seen = functools.partial(rows_trained_on, lineage)
-    probe = read_probe(path, options, _MOST_ROWS_SCORED, say, seen, "Pass --all-rows to score them too.")
+    probe = read_probe(path, options, MOST_ROWS_SCORED, say, seen, "Pass --all-rows to score them too.")
     model = probe.outcomes(embedder.vectors(probe.texts))
     baseline = probe.outcomes(tf_idf(probe.texts).transform(probe.texts))
-    intervals, verdict = probe.compare(model, baseline)
+    intervals, verdict = probe.compare(model, {"TF-IDF": baseline})
     return Summary(
         {probe.metric: probe.score(model)},
         ScoredOn(str(path), len(probe.answers), "pairs" if probe.paired else "texts"),

@@ -169,24 +169,3 @@ class Rows:
         ids = self._vocabulary.translate(part.windows[window])
         del ids[self._max_tokens - self._closing : len(ids) - self._closing]  # split tokens may overfill it
         return np.array(ids, np.int32)
-
-    def drawn(self, tokens: int) -> Iterator[Ids]:
-        """About that many tokens' worth, from NumPy's global generator."""
-        return (self[row] for row in np.random.randint(len(self), size=1 + int(tokens / self.mean_length)))
-
-
-@dataclass(frozen=True)
-class Noise:
-    """Replaces tokens with random ones from the vocabulary, so that the student also sees rare ones."""
-
-    fraction: float
-    tokens: NDArray[np.int64]
-    frame: tuple[int, int]
-    """How many special tokens open and close a window."""
-
-    def __call__(self, window: Ids) -> Ids:
-        changed = window.copy()
-        inner = changed[self.frame[0] : len(changed) - self.frame[1]]
-        swapped = np.random.random(len(inner)) < self.fraction
-        inner[swapped] = np.random.choice(self.tokens, swapped.sum())
-        return changed

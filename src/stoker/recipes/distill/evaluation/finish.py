@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from sklearn.metrics.pairwise import cosine_similarity
-from tokenizers import Tokenizer
 from torch import nn
 
 from stoker.engine.public import Device
@@ -19,14 +18,18 @@ from stoker.kit.summary import ScoredOn, Summary
 from stoker.recipes.distill.data.vocabulary import Vocabulary
 from stoker.recipes.distill.data.windows import Ids, Windower
 from stoker.recipes.distill.evaluation.probe import Probe, centred, spearman, tf_idf
+from stoker.recipes.distill.evaluation.rivals import StaticVectors
 from stoker.recipes.distill.model.losses import Objective
 from stoker.recipes.distill.model.network import Student
-from stoker.recipes.distill.model.relations import relation_loss
+from stoker.recipes.distill.model.start import Start
+from stoker.recipes.distill.model.stored import save_setup
+from stoker.recipes.distill.model.teacher import first_layers
 from stoker.recipes.distill.predict import Embedder, batches_of
 from stoker.report.pictures import Chart, Pictures, Series
 
-_TIMINGS = 15
-_NOT_DISTILLED = "undistilled student"
+_TIMINGS = 9
+_STATIC = "static vectors (model2vec)"
+Encode = Callable[[list[str]], Any]
 
 
 @dataclass(frozen=True)
@@ -44,45 +47,55 @@ class HeldOut:
 @dataclass(frozen=True)
 class Comparison:
     objective: Objective
-    vocabulary: Vocabulary
+    start: Start
     windower: Windower
     """The student's."""
     held_out: HeldOut
     probe: Probe | None
-    undistilled: Callable[[], Student]
     device: Device
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.start.vocabulary
+
     def __call__(self, student: Student, folder: Path) -> Summary:
-        teacher, probe = self.objective.teacher, self.probe
-        save_setup(folder, student, self.windower, teacher.wrapper)
-        students = {"model": student, _NOT_DISTILLED: self.undistilled().to(self.device.where).eval()}
-        networks = {"teacher": teacher.network} | {name: one.albert for name, one in students.items()}
-        windowers = dict.fromkeys(students, self.windower)
-        windowers["teacher"] = Windower(teacher.tokenizer, self.windower.max_tokens)
-        encoders = {
-            n: Embedder(network, windowers[n], self.device).vectors for n, network in networks.items()
-        }
+        teacher, probe, layers = self.objective.teacher, self.probe, student.albert.config.num_hidden_layers
+        save_setup(folder, student.albert.config, self.windower, teacher.special_tokens)
+        losses = self._losses(student)
+        encoders: dict[str, Encode] = {"model": Embedder(student.albert, self.windower, self.device).vectors}
+        table: dict[str, dict[str, Any]] = {"model": _size(student.albert)}
+        depth = teacher.network.config.num_hidden_layers
+        cuts = {"teacher": depth} | (
+            {f"teacher cut to {layers} of {depth} layers": layers} if layers < depth else {}
+        )
+        for name, count in cuts.items():
+            network = first_layers(teacher.network, count)
+            encoders[name] = Embedder(network, self.start.teacher_windower, self.device).vectors
+            table[name] = _size(network)
+        static = StaticVectors.of(
+            self.start.lone_vectors, self.vocabulary, self.windower, table["model"]["parameters"]
+        )
+        encoders[_STATIC] = static.vectors
+        table[_STATIC] = {"parameters": static.table.size, "megabytes": static.table.nbytes / 1e6}
         # Truncated, as the teacher would take long over whole articles.
         texts = [text[: 4 * self.windower.max_tokens] for text in self.held_out.texts]
         terms = tf_idf(probe.texts if probe else texts)
-        encoders["TF-IDF"] = terms.transform
+        encoders["TF-IDF"], table["TF-IDF"] = terms.transform, _size_of_terms(terms)
 
-        table: dict[str, dict[str, Any]] = {name: {} for name in encoders}
-        for name, loss in self._relation_losses(students).items():
-            table[name]["relation_loss"] = loss
         pairs = np.triu_indices(len(texts), k=1)
         cosines = {
             name: cosine_similarity(centred(encode(texts)))[pairs] for name, encode in encoders.items()
         }
         outcomes = {name: probe.outcomes(encode(probe.texts)) for name, encode in encoders.items() if probe}
-        median_text = sorted(texts, key=len)[len(texts) // 2]
-        for name, row in table.items():
-            row["agreement"] = spearman(cosines[name], cosines["teacher"]) if len(texts) > 2 else None
-            row |= {probe.metric: probe.score(outcomes[name])} if probe else {}
-            row |= _size(networks[name]) if name in networks else _size_of_terms(terms)
-            row["latency_ms"] = _latency_ms(encoders[name], median_text)
+        latencies = _latencies_ms(encoders, sorted(texts, key=len)[len(texts) // 2])
+        for name, size in table.items():
+            scores = {"agreement": spearman(cosines[name], cosines["teacher"]) if len(texts) > 2 else None}
+            scores |= {probe.metric: probe.score(outcomes[name])} if probe else {}
+            table[name] = scores | size | {"latency_ms": latencies[name]}
+        table["model"] |= losses
         chart = _size_against_score(table, probe.metric if probe else "agreement")
-        intervals, verdict = probe.compare(outcomes["model"], outcomes["TF-IDF"]) if probe else ({}, None)
+        rivals = {name: own for name, own in outcomes.items() if name not in ("model", "teacher")}
+        intervals, verdict = probe.compare(outcomes["model"], rivals) if probe else ({}, None)
         vocabulary, remark = self._vocabulary_facts()
         return Summary(
             table.pop("model"),
@@ -100,13 +113,12 @@ class Comparison:
         return "texts" if self.held_out.split == "test" else "held-out texts"
 
     @torch.no_grad()
-    def _relation_losses(self, students: Mapping[str, Student]) -> dict[str, float]:
-        totals = dict.fromkeys(["teacher", *students], 0.0)
+    def _losses(self, student: Student) -> dict[str, float]:
+        totals = defaultdict[str, float](float)
         for tokens in batches_of(self.held_out.windows, self.device):
-            theirs = self.objective.teacher_view(tokens)
-            for name, view in ({"teacher": theirs} | {n: one(tokens) for n, one in students.items()}).items():
-                sides = view.projections, theirs.projections
-                totals[name] += relation_loss(*sides, tokens.lengths, self.objective.relation_heads)[0].item()
+            terms = self.objective.terms(student, tokens, self.objective.teacher_view(tokens))
+            for name in (name for name in ("hidden_loss", "relation_loss") if name in terms):
+                totals[name] += terms[name].item()
         return {name: total / sum(map(len, self.held_out.windows)) for name, total in totals.items()}
 
     def _vocabulary_facts(self) -> tuple[dict[str, Any], str]:
@@ -123,35 +135,27 @@ class Comparison:
         return unknown / max(1, sum(map(len, rows)))
 
 
-def save_setup(folder: Path, student: Student, windower: Windower, teachers: Any) -> None:
-    """Write all but the weights. `teachers` is the teacher's tokenizer, which names the special tokens."""
-    student.albert.config.to_json_file(folder / "config.json")
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(windower.tokenizer.to_str()),
-        model_max_length=windower.max_tokens,
-        **{role: token for role, token in teachers.special_tokens_map.items() if isinstance(token, str)},
-    ).save_pretrained(folder)
-
-
 def _size_against_score(table: Mapping[str, Mapping[str, Any]], metric: str) -> Chart:
     series = [Series.of(name, [row["megabytes"]], [row[metric]], "dots") for name, row in table.items()]
     return Chart("Size against score", "megabytes", metric.replace("_", " "), series, log_x=True)
 
 
-def _size(network: nn.Module) -> dict[str, float]:
+def _size(network: nn.Module) -> dict[str, Any]:
     weights = list(network.parameters())
     return {"parameters": sum(w.numel() for w in weights), "megabytes": sum(w.nbytes for w in weights) / 1e6}
 
 
-def _size_of_terms(terms: Any) -> dict[str, float]:
+def _size_of_terms(terms: Any) -> dict[str, Any]:
     spelling = sum(len(term.encode()) for term in terms.vocabulary_)
     return {"parameters": len(terms.idf_), "megabytes": (terms.idf_.nbytes + spelling) / 1e6}
 
 
-def _latency_ms(encode: Callable[[list[str]], object], text: str) -> float:
-    seconds = []
-    for _ in range(_TIMINGS):
+def _latencies_ms(encoders: Mapping[str, Encode], text: str) -> dict[str, float]:
+    """In turns, so that other programs slow all alike. A turn's first call fills the CPU's caches."""
+    seconds = defaultdict[str, list[float]](list)
+    for name, encode in [*encoders.items()] * _TIMINGS:
+        encode([text])
         started = time.perf_counter()
         encode([text])
-        seconds.append(time.perf_counter() - started)
-    return 1000 * statistics.median(seconds)
+        seconds[name].append(time.perf_counter() - started)
+    return {name: 1000 * statistics.median(own) for name, own in seconds.items()}

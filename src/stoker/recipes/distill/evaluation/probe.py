@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,15 +76,16 @@ class Probe:
             return spearman(outcomes[rows], self.answers[rows])
         return float(outcomes[rows].mean())
 
-    def compare(self, model: Floats, tf_idf: Floats) -> tuple[dict[str, Interval], Verdict]:
-        """The interval of the model's score by its metric, and the verdict against TF-IDF."""
+    def compare(self, model: Floats, rivals: Mapping[str, Floats]) -> tuple[dict[str, Interval], Verdict]:
+        """The interval of the model's score by its metric, and the verdict against the best rival."""
+        best = max(rivals, key=lambda name: self.score(rivals[name]))
 
         def score_and_gain(rows: Indices) -> tuple[float, float]:
             score = self.score(model, rows)
-            return score, score - self.score(tf_idf, rows)
+            return score, score - self.score(rivals[best], rows)
 
         interval, gain = bootstrap(score_and_gain, count := len(self.answers))
-        text = f"On the probe's {count:,} rows, the frozen model {relation(*gain)} TF-IDF."
+        text = f"On the probe's {count:,} rows, the frozen model {relation(*gain)} {best}."
         return {self.metric: interval}, Verdict(text)
 
 

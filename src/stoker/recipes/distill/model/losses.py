@@ -1,4 +1,4 @@
-"""The student's loss: MiniLMv2's relation loss, plus a cosine loss on the hidden states."""
+"""The student's loss: a cosine loss on the hidden states, and MiniLMv2's relation loss."""
 
 from dataclasses import dataclass, replace
 
@@ -19,26 +19,38 @@ class Objective:
     teacher_ids: Tensor
     """The teacher's id for each of the student's, on the teacher's device."""
     relation_heads: int
+    relation_weight: float
     hidden_weight: float
 
-    def teacher_view(self, tokens: Tokens) -> View:
+    def in_teachers_ids(self, tokens: Tokens) -> Tokens:
         """The teacher reads the same tokens as the student, so that their positions agree."""
-        return self.teacher.view(replace(tokens, ids=self.teacher_ids[tokens.ids]), self.hidden_weight > 0)
+        return replace(tokens, ids=self.teacher_ids[tokens.ids])
+
+    def teacher_view(self, tokens: Tokens) -> View:
+        return self.teacher.view(
+            self.in_teachers_ids(tokens), self.hidden_weight > 0, self.relation_weight > 0
+        )
 
     @uncompiled
-    def _relations(self, ours: View, theirs: View, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        return relation_loss(ours.projections, theirs.projections, tokens.lengths, self.relation_heads)
+    def _relations(self, ours: Tensor, theirs: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        return relation_loss(ours, theirs, tokens.lengths, self.relation_heads)
 
-    def loss(self, student: Student, tokens: Tokens, step: Step) -> Mean:
-        theirs, ours, count = self.teacher_view(tokens), student(tokens), len(tokens.ids)
-        total, (q, k, v) = self._relations(ours, theirs, tokens)
-        terms = {"relation_loss": total}
+    def terms(self, student: Student, tokens: Tokens, theirs: View) -> dict[str, Tensor]:
+        """Each summed over the tokens."""
+        ours, terms = student(tokens, self.relation_weight > 0), dict[str, Tensor]()
+        if ours.projections is not None and theirs.projections is not None:
+            total, (q, k, v) = self._relations(ours.projections, theirs.projections, tokens)
+            terms |= {"relation_loss": total, "q_loss": q, "k_loss": k, "v_loss": v}
         if theirs.states is not None and ours.states is not None:
             terms["hidden_loss"] = hidden_loss(ours.states, student.targets(theirs.states).float(), tokens)
-            total = total + self.hidden_weight * terms["hidden_loss"]
-        for name, term in {**terms, "q_loss": q, "k_loss": k, "v_loss": v}.items():
+        return terms
+
+    def loss(self, student: Student, tokens: Tokens, step: Step) -> Mean:
+        terms, count = self.terms(student, tokens, self.teacher_view(tokens)), len(tokens.ids)
+        for name, term in terms.items():
             step.log(name, Mean(term, count))
-        return Mean(total, count)
+        weights = {"relation_loss": self.relation_weight, "hidden_loss": self.hidden_weight}
+        return Mean(sum(weight * terms[name] for name, weight in weights.items() if weight), count)
 
 
 def hidden_loss(states: Tensor, targets: Tensor, tokens: Tokens) -> Tensor:
