@@ -26,7 +26,7 @@ _COMMANDS = {
         "RUN DATA --since DATE",
         "refit a forecast model as it walks forward, and test it",
     ),
-    "generate": ("use", "RUN --out FILE.mid", "write a new song with a music model"),
+    "generate": ("use", "RUN --out FILE.mid|FILE.wav", "write a new song with a music model"),
     "serve": ("serve", "RUN [--port 8000]", "answer HTTP requests, or stand in for a hosted Jev API"),
     "status": ("status", "RUN...", "show runs' status and metrics, and how they differ"),
     "report": ("status", "RUN... [--out FILE.html]", "write a run's report, or compare several"),

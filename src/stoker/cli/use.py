@@ -66,7 +66,7 @@ class _Generate:
     run: tyro.conf.Positional[Path]
     """A run or model folder, or a run's URL."""
     out: Path
-    """The MIDI file to write."""
+    """The file to write: MIDI, or sound if it ends in .wav."""
     picture: Path | None = None
     """Also draw the piano roll, as PNG, SVG or PDF."""
     device: str = "auto"
@@ -174,6 +174,6 @@ def evaluate(arguments: list[str]) -> None:
 def generate(arguments: list[str]) -> None:
     parsed, run = _parse(_Generate, arguments, usual_recipe="music")
     _spare_inputs(parsed, {})
-    song = run(load(_model_of(parsed.run), parsed.device), parsed.options, parsed.picture)
+    song = run(load(_model_of(parsed.run), parsed.device), parsed.options, parsed.out, parsed.picture)
     with _output(parsed.out) as output:
         output.buffer.write(song)

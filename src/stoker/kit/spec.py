@@ -40,8 +40,8 @@ class Evaluate(Generic[Model, Options]):
 @dataclass(frozen=True)
 class Generate(Generic[Model, Options]):
     options: type[Options]
-    run: Callable[[Model, Options, Path | None], bytes]
-    """`run(model, options, picture)` gives the file's content."""
+    run: Callable[[Model, Options, Path, Path | None], bytes]
+    """`run(model, options, out, picture)` gives the file's content."""
 
 
 @dataclass(frozen=True)

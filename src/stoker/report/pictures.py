@@ -51,6 +51,8 @@ class Chart:
     wide: bool = False
     plain_x: bool = False
     """Label x with all digits, as for years, and not as in 2k."""
+    sound: str = ""
+    """A WAV file in Base64, to play under the chart."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
+import base64
 import dataclasses
 import json
 import re
 import shutil
 import signal
+import wave
 from collections import Counter
 
 import numpy as np
@@ -327,3 +329,11 @@ def test_the_demo_learns_from_the_chorales_of_music21_and_its_hint_works(tmp_pat
     assert "random latents" in done.out
     command(*done.err.split("Try it: stoker ")[1].split())
     assert len(read(tmp_path / "longer.mid").meters) > 8
+
+
+def test_a_song_can_be_heard_as_a_file_and_in_the_report(run, tmp_path):
+    command("generate", run, "--bars", 2, "--tempo", 120, "--meter", "4/4", "--out", tmp_path / "a.wav")
+    with wave.open(str(tmp_path / "a.wav")) as sound:
+        assert 4 <= sound.getnframes() / sound.getframerate() < 13  # a last note may be held
+    sources = [base64.b64decode(own["src"].partition(",")[2]) for own in Page(run).attributes["audio"]]
+    assert len(set(sources)) == 3 and all(own.startswith(b"RIFF") and any(own[44:]) for own in sources)

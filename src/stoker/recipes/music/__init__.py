@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from stoker.kit.spec import Demo, Evaluate, Generate, LazyModule, Predict, RecipeSpec
-from stoker.recipes.music.config import PRESETS, Config, Evaluating, Generating, Predicting
+from stoker.recipes.music.config import PRESETS, Config, Evaluating, GeneratingFile, Predicting
 
 if TYPE_CHECKING:
     from stoker.recipes.music import demo as _demo
@@ -19,7 +19,7 @@ SPEC = RecipeSpec(
     load=_predict.load,
     predict=Predict(Predicting, _predict.predict_file),
     evaluate=Evaluate(Evaluating, _predict.evaluate_file),
-    generate=Generate(Generating, _predict.generate_file),
+    generate=Generate(GeneratingFile, _predict.generate_file),
     demo=Demo(
         "writing chorales after 120 of Bach's, which ship with music21",
         _demo.write_demo,

@@ -102,7 +102,18 @@ class Generating:
 
 
 @dataclass(frozen=True)
-class Predicting(Reading):
+class Sounding:
+    soundfont: Path | None = None
+    """For an --out that ends in .wav: the .sf2 or .sf3 file of its instruments. By default a plain tone."""
+
+
+@dataclass(frozen=True)
+class GeneratingFile(Sounding, Generating):
+    pass
+
+
+@dataclass(frozen=True)
+class Predicting(Sounding, Reading):
     interpolate: tuple[int, int] | None = None
     """Two bars of the input, counted from 1. The output goes from the one to the other."""
     bars: int = 8

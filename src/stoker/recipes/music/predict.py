@@ -19,14 +19,14 @@ from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.stored import predicting_on, read_setup, rebuilt
 from stoker.kit.summary import Summary
 from stoker.nn.inference import prepack_weights
-from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, Predicting
+from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, GeneratingFile, Predicting
 from stoker.recipes.music.data.keys import Key, parse_key
 from stoker.recipes.music.data.midi import read_song, reading_notes
 from stoker.recipes.music.data.phrases import filled, slots_of
 from stoker.recipes.music.data.prepare import Piece, read_songs
 from stoker.recipes.music.data.sequences import Template
 from stoker.recipes.music.data.song import LONGEST_BAR, Meter, Song, transposed
-from stoker.recipes.music.data.writing import midi_bytes
+from stoker.recipes.music.data.sound import file_bytes, require_output
 from stoker.recipes.music.evaluation.assessment import assess
 from stoker.recipes.music.evaluation.pictures import require_picture
 from stoker.recipes.music.model.generation import Request, compose
@@ -156,9 +156,11 @@ def load(folder: ModelFolder, device: str) -> Predictor:
     return Predictor(model, folder.path)
 
 
-def generate_file(predictor: Predictor, options: Generating, picture: Path | None) -> bytes:
+def generate_file(predictor: Predictor, options: GeneratingFile, out: Path, picture: Path | None) -> bytes:
     require_picture(picture)
-    return _output(predictor.generate(**vars(options)), picture)
+    require_output(out, options.soundfont)
+    asked = {name: value for name, value in vars(options).items() if name != "soundfont"}
+    return _output(predictor.generate(**asked), out, options.soundfont, picture)
 
 
 def predict_file(
@@ -166,17 +168,18 @@ def predict_file(
 ) -> Iterator[bytes]:
     """The reconstruction of one song, or an interpolation within it."""
     if out is None:
-        raise InputError("A music model writes a MIDI file. Name it with --out.")
+        raise InputError("A music model writes a MIDI or WAV file. Name it with --out.")
     require_picture(options.picture)
+    require_output(out, options.soundfont)
     song, bars = _song(path, say), options.interpolate
     made = predictor.predict([song])[0] if bars is None else predictor.interpolate(song, *bars, options.bars)
-    yield _output(made, options.picture)
+    yield _output(made, out, options.soundfont, options.picture)
 
 
-def _output(song: Song, picture: Path | None) -> bytes:
+def _output(song: Song, out: Path, soundfont: Path | None, picture: Path | None) -> bytes:
     if picture is not None:
         song.draw(picture)
-    return midi_bytes(song)
+    return file_bytes(song, out, soundfont)
 
 
 def evaluate_file(predictor: Predictor, path: Path, options: Evaluating, say: Say) -> Summary:

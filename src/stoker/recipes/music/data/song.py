@@ -96,11 +96,11 @@ class Song:
     def first_bars(self, count: int) -> "Song":
         return Song(self.tracks, self.meters[:count], self.tempos, self.notes[self.notes[:, BAR] < count])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As a MIDI file."""
-        from stoker.recipes.music.data.writing import midi_bytes
+    def save(self, path: str | os.PathLike[str], soundfont: str | os.PathLike[str] | None = None) -> None:
+        """As a MIDI file or, if the name ends in .wav, as sound."""
+        from stoker.recipes.music.data.sound import file_bytes
 
-        Path(path).write_bytes(midi_bytes(self))
+        Path(path).write_bytes(file_bytes(self, Path(path), None if soundfont is None else Path(soundfont)))
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Its piano roll, as PNG, SVG or PDF."""

@@ -96,7 +96,9 @@ def assess(model: Composer, held_out: Split, split: str, train: Split | None = N
         summary,
         verdict=_verdict(table["model"], table["random latents"]),
         tables={**summary.tables, f"{len(real)} songs": table, "controls": {"model": controls}},
-        pictures=Pictures([roll_for_report(title, song) for title, song in rolls.items()]),
+        pictures=Pictures(
+            [roll_for_report(title, song, plays=song is not real[0]) for title, song in rolls.items()]
+        ),
     )
 
 

@@ -1,5 +1,6 @@
 """Piano rolls."""
 
+import base64
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,14 @@ import numpy as np
 
 from stoker.errors import InputError
 from stoker.recipes.music.data.song import BAR, DURATION, PITCH, POSITION, TRACK, Song
+from stoker.recipes.music.data.sound import seconds_at, wav_bytes
 from stoker.report.pictures import Chart, Series
 from stoker.runs.buckets import refuse_url
 
 _BARS_PER_LINE = 16
 _MAX_LINES = 16
+# A sample is then 0.6 MB of the page at most.
+_PLAYED_BARS, _PLAYED_SECONDS, _PLAYED_RATE = 8, 20, 11_025
 
 
 def require_picture(path: Path | None) -> None:
@@ -26,8 +30,8 @@ def _in_bars(song: Song) -> tuple[Any, Any]:
     return np.interp(onsets, starts, bars), np.interp(onsets + notes[:, DURATION], starts, bars) - 0.012
 
 
-def roll_for_report(title: str, song: Song) -> Chart:
-    """A piano roll of the song's first bars."""
+def roll_for_report(title: str, song: Song, plays: bool) -> Chart:
+    """A piano roll of the song's first bars. If it `plays`, so do the first of those."""
     song = song.first_bars(_BARS_PER_LINE)
     (left, right), notes, series = _in_bars(song), song.notes, []
     for number, track in enumerate(song.tracks):
@@ -35,7 +39,9 @@ def roll_for_report(title: str, song: Song) -> Chart:
         series.append(
             Series.of(track.name or f"track {number + 1}", left[own], notes[own, PITCH], "notes", right[own])
         )
-    return Chart(title, "bar", "pitch", series, wide=True)
+    bars = min(_PLAYED_BARS, int((seconds_at(song, song.bar_starts[1:]) <= _PLAYED_SECONDS).sum()))
+    sound = wav_bytes(song.first_bars(bars), rate=_PLAYED_RATE) if plays and bars else b""
+    return Chart(title, "bar", "pitch", series, wide=True, sound=base64.b64encode(sound).decode())
 
 
 def piano_roll(song: Song) -> Any:
