@@ -188,7 +188,7 @@ def _changed(first: str, other: str, pairs: Pairs, main: str, sign: int) -> tupl
     kinds = {"worse": [g for g in gains if g[0] < 0], "better": [g for g in gains if g[0] > 0]}
     kinds["neither"] = [own for own in gains if own[0] == 0]
     rows = [
-        [kind, b.place, b.input, b.answer, a.prediction, b.prediction]
+        [kind, Path(b.place).name, b.input, b.answer, a.prediction, b.prediction]
         for kind, own in kinds.items()
         for _, a, b in own[:_MOST_CHANGED]
     ]

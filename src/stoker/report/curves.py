@@ -117,7 +117,8 @@ class StageCurves:
                 series += [Series.of(line, steps, lows, "area", highs)] * (lows != highs and quantity != "lr")
                 series.append(Series.of(line, steps, means, "line with dots" if validation else "line"))
         values = [y for one in series for y in one.y if y is not None]
-        log = quantity not in ("lr", *_SPEEDS) and max(values) > 30 * min(values) > 0
+        is_plain = quantity in ("lr", *_SPEEDS) or quantity.endswith(("accuracy", "f1"))
+        log = not is_plain and max(values) > 30 * min(values) > 0
         return Chart(title, "step", _SPEEDS.get(quantity, ""), series, marks, log_y=log)
 
 

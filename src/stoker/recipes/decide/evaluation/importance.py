@@ -39,13 +39,13 @@ def column_importance(
     unused = (
         [name for name, kind in (roles.inferred | roles.named).items() if kind == "ignore"] if roles else []
     )
-    found |= {name: {"kind": "not used"} for name in unused}
+    found |= {name: {"kind": "not used"} for name in unused if name not in schema.answers.names}
     header = ["column", "read as", "fall in accuracy when shuffled", "rise in NLL"]
     lines = [
         [name, own["kind"], own.get("accuracy_fall"), own.get("nll_rise")] for name, own in found.items()
     ]
     listing = Listing(f"{prefix}Columns, by how much they matter", header, lines, bars=3)
-    return Pictures(listings=[listing]), {"columns": found}, list(_remarks(found))
+    return Pictures(listings=[listing] * (len(found) > 1)), {"columns": found}, list(_remarks(found))
 
 
 def _kinds(schema: Schema) -> dict[str, str]:
