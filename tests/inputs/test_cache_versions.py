@@ -24,18 +24,18 @@ RECORDED = {
     "centroids": ("1.3.2.2.1", "fdd58b88317a71e4", -4.4763),
     "corpus": ("1.1", "77269c6870962794", 0.0),
     "decide": ("1.3.2.2", "74164d11d0dd5cb5", 0.0),
-    "documents": ("1.3", "faaa7d8e7f0d8472", 0.0),
+    "documents": ("1.4", "8a48c9d9cd840d69", 0.0),
     "examples": ("1.3", "8855da208ba2e4ca", 0.0),
     "latents": ("1.1.1", "1cc7bc9b8dc24d7e", -1.4473),
     "prior": ("1.3.2.2.1", "fbf65bef96663b56", 0.0),
     "scored": ("1.3.2", "61a955606b5eb1ad", 0.0),
     "songs": ("1.1", "c4a1ea6aa2183150", 0.0),
-    "taught": ("1.3.1.1", "cd7f5b9357db5b82", -0.0033),
+    "taught": ("1.4.1.1", "cd7f5b9357db5b82", -0.0033),
     "tfidf": ("1.3.2.2.1", "8f587b8908d99cb6", -2.1138),
     "tokens": ("1.3.2.2.1", "e23156ddbe7190e3", 0.0),
     "trees": ("1.3.2.2.1", "6d3ec44a20a99d43", 68.6155),
     "vectors": ("1.3.2.2.1.1", "831b23b72796ed97", -0.1899),
-    "windows": ("1.3.1", "e2f7cb774515295d", 0.0),
+    "windows": ("1.4.1", "e2f7cb774515295d", 0.0),
 }
 # Their last bits depend on the processor.
 MODEL_OUTPUTS = {"vectors", "latents", "boosting", "centroids", "prior", "taught", "tfidf", "trees"}

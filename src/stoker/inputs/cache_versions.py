@@ -34,7 +34,7 @@ KINDS = {
     "prior": Kind(1, "decide", "scikit-learn scipy"),
     "tfidf": Kind(1, "decide", "scikit-learn scipy"),
     # tag
-    "documents": Kind(3, "inputs", "regex"),
+    "documents": Kind(4, "inputs", "regex"),
     "windows": Kind(1, "documents", "tokenizers"),
     "taught": Kind(1, "windows", "torch transformers"),
     # distill

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -35,7 +35,7 @@ _UNREAD_NAMES = {
 _HEADINGS = {f"h{level}" for level in range(1, 7)}
 _CELLS = {"td", "th"}
 _CODE = ("code", "kbd", "samp", "tt")
-_MARKS = dict.fromkeys(_CODE, "code") | dict.fromkeys(("b", "em", "i", "strong"), "emphasis") | {"li": "item"}
+_MARKS = dict.fromkeys(_CODE, "code") | dict.fromkeys(("b", "em", "i", "strong"), "emphasis")
 _ADDRESS_FIELDS = ("canonical_url", "canonical", "url", "permalink", "path")
 
 
@@ -55,8 +55,8 @@ class Prose:
     links: list[tuple[int, int]]
     addresses: list[str]
     """Of each link. Empty where a template computes it."""
-    marks: dict[str, list[tuple[int, int]]]
-    """The ranges of inline "code", of "emphasis" and of each list "item"."""
+    code: list[tuple[int, int]]
+    emphasis: list[tuple[int, int]]
     title: str
     address: str
     """The article's own, if it states one."""
@@ -123,7 +123,7 @@ class ProseBuilder:
     _edges: list[tuple[int, _Inline]] = field(default_factory=list)
     _hrefs: dict[int, str] = field(default_factory=dict)
     _addresses: list[str] = field(default_factory=list)
-    _marks: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    _marks: dict[str, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
     _titles: dict[str, list[str]] = field(default_factory=dict)
     _canonical: str = ""
     _published: str = ""
@@ -191,7 +191,7 @@ class ProseBuilder:
                 self._tables.pop()
             if element.tag in _MARKS and element.first_piece < len(self._pieces):
                 marked = self._pieces[element.first_piece][0], self._length
-                self._marks.setdefault(_MARKS[element.tag], []).append(marked)
+                self._marks[_MARKS[element.tag]].append(marked)
             if element.tag == tag:
                 first, source = element.first_piece, (element.source_start, end)
                 if tag in _CODE:  # no link may stand inside it, so each of its pieces stands for all of it
@@ -235,7 +235,8 @@ class ProseBuilder:
             "".join(self._parts),
             self._links,
             self._addresses,
-            self._marks,
+            self._marks["code"],
+            self._marks["emphasis"],
             " ".join(next(filter(str.strip, titles), "").split()),
             next((own for own in addresses if own and not is_computed(own) and "/:" not in own), ""),
             front_matter.get("slug", ""),

@@ -43,14 +43,15 @@ def test_a_spans_probability_is_recovered_from_those_of_its_words():
     assert not len(find(dataclasses.replace(text, linked=[(2, 3)]), scorer, 0.05)[0])
 
 
-def test_code_known_phrases_and_earlier_links_show_in_the_features():
-    text = tagged("Use a.b or the Book, then the book again", marks={"code": [(4, 7)]}, linked=[(11, 19)])
+def test_code_known_phrases_and_repeats_are_proposed_with_their_features():
+    text = tagged("Use a.b or the Book, then the book again", code=[(4, 7)])
     phrases = Phrases({"the book": (3, 5), "again": (1, 90)})
     spans = candidates(text, phrases)
     columns = features(text, spans, phrases)
-    assert spans[:, :2].tolist() == [[1, 4], [9, 11]]
-    found = [columns[name].tolist() for name in ("is_code", "linked_fraction", "linked_earlier")]
-    assert found == [[1, 0], [0, 0.5], [0, 1]]
+    assert spans[:, :2].tolist() == [[1, 4], [5, 7], [9, 11]]
+    found = [columns[name].tolist() for name in ("is_code", "linked_fraction", "stood_earlier")]
+    assert found == [[1, 0, 0], [0, 0.5, 0.5], [0, 0, 1]]
+    assert candidates(dataclasses.replace(text, linked=[(11, 19)]), phrases).tolist() == [[1, 4, 0]]
 
 
 def test_a_phrase_counts_once_an_article():
@@ -93,7 +94,5 @@ def test_markup_and_addresses_keep_their_places_when_lists_of_links_are_left_out
         "[x](/x) `no`\n\n- one `two` three four five [six](/6)\n\n  [y](/y)\n\n*a* b c d e"
     )
     [(document, _)] = Reader(True).read(tmp_path)
-    marked = {
-        kind: [document.text[slice(*own)] for own in ranges] for kind, ranges in document.page.marks.items()
-    }
-    assert (marked["code"], marked["emphasis"], document.page.addresses) == (["two"], ["a"], ["/6"])
+    assert [document.text[slice(*own)] for own in document.page.code] == ["two"]
+    assert document.page.addresses == ["/6"]

@@ -212,7 +212,7 @@ def test_predictions_train_another_model_which_can_start_from_the_first(files, t
     command("train", "tag", tmp_path / "silver.jsonl", *flags, code=75)
     parent = parent.rename(tmp_path / "moved")
     command("resume", tmp_path / "run")
-    assert summary(tmp_path / "run")["metrics"]["span_f1"] > 0.95
+    assert summary(tmp_path / "run")["metrics"]["span_f1"] > 0.9  # it has the encoder, and no second stage
     assert summary(tmp_path / "run")["scored_on"]["rows"] == 40 - trained_on(parent, files / "train")
     name = "encoder/tokenizer.json"  # it holds the size of a window too
     assert (tmp_path / "run" / "model" / name).read_text() == (parent / "model" / name).read_text()

@@ -40,7 +40,7 @@ class Page(NamedTuple):
     date: str = ""
     addresses: Sequence[str] = ()
     """Of each span."""
-    marks: Mapping[str, list[tuple[int, int]]] = {}
+    code: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)

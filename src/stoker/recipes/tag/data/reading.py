@@ -53,7 +53,7 @@ class Article:
 
 def as_document(id_: object, prose: Prose, file: str) -> Document:
     links = [Span(start, end, LINK) for start, end in prose.links]
-    page = Page(file, prose.title, prose.address, prose.slug, prose.date, prose.addresses, prose.marks)
+    page = Page(file, prose.title, prose.address, prose.slug, prose.date, prose.addresses, prose.code)
     return Document(id_, str(id_), prose.text, links, is_article=True, page=page)
 
 
@@ -228,19 +228,16 @@ def _without_link_lists(article: Document) -> tuple[Document, int]:
             shifts[number], length = length - start, length + len(paragraph) + len(BREAK)
 
     def moved(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-        """One of several paragraphs keeps those up to the first that is left out."""
         found = []
         for start, end in ranges:
-            first = after = bisect.bisect_right(starts, start) - 1
-            while after in shifts and starts[after] < end:
-                after += 1
-            if after > first:
-                found.append((start + shifts[first], min(end, starts[after] - len(BREAK)) + shifts[first]))
+            if (number := bisect.bisect_right(starts, start) - 1) in shifts:
+                end = min(end, starts[number + 1] - len(BREAK))
+                found.append((start + shifts[number], end + shifts[number]))
         return found
 
     page = article.page._replace(
         addresses=[article.page.addresses[number] for number in numbers],
-        marks={kind: moved(ranges) for kind, ranges in article.page.marks.items()},
+        code=moved(article.page.code),
     )
     links = [Span(start, end, LINK) for start, end in moved(link[:2] for link in article.spans)]
     return dataclasses.replace(article, text=BREAK.join(kept), spans=links, page=page), len(paragraphs) - len(

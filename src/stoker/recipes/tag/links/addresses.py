@@ -148,8 +148,8 @@ class SelfLinks:
         name, stated = _name_of(page), _Parts.of(page.address)
 
         def is_it(parts: _Parts) -> bool:
-            if parts.is_relative:
-                return parts.page == _ENDING.sub("", page.file)
+            if parts.is_relative:  # in any folder, as a draft may not yet lie in its own
+                return True
             if page.address:
                 on_site = "" in (stated.site, parts.site) or stated.site == parts.site
                 return on_site and parts.page.strip("/") == name

@@ -91,7 +91,8 @@ def _reads_back(article: Article, links: Sequence[_Link], encoding: str) -> bool
     before, after = ({*zip(own.links, own.addresses, strict=True)} for own in (old, new))
     added = sorted(after - before)
     return (
-        (new.text, new.marks, new.misplaced_links) == (old.text, old.marks, old.misplaced_links)
+        (new.text, new.code, new.emphasis) == (old.text, old.code, old.emphasis)
+        and new.misplaced_links == old.misplaced_links
         and before <= after
         and len(added) == len(links)
         and all(

@@ -33,7 +33,7 @@ def read_pages(path: Path, encoding: str | None, sheet: str | None, say: Say) ->
             page = Listed(*("" if at is None else cell_text(row.cells[at]) for at in (url, title, file)))
             if not page.url:
                 table.oddities["have no address, and were left out"] += 1
-            elif not is_usable(page.url) or page.url.startswith("www."):
+            elif not is_usable(page.url) or page.url.startswith("www.") or not {*"/.:"} & {*page.url}:
                 raise InputError(
                     f"{table.place(row)}: {page.url[:80]!r} is no address of a page. "
                     "Begin it with https://, or with / for one of the same site."

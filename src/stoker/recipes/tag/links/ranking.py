@@ -19,6 +19,7 @@ DEFAULTS = {
     "contexts": 3.0,
     "name": 3.0,
     "last_part": 2.5,
+    "is_title": 2.0,
     "name_in_context": 8.0,
     "has_number": -2.0,
     "same_number": 3.0,

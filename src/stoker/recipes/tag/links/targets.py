@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -99,7 +99,7 @@ class Targets:
         facts = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "counts"}
         write_json(folder / FACTS, facts | {"ranker": vars(self.ranker)}, indent=None)
         arrays = {f"{name}.{part}": getattr(own, part) for name, own in self.counts.items() for part in _CSR}
-        safetensors.numpy.save_file(arrays, folder / _COUNTS)
+        (folder / _COUNTS).write_bytes(safetensors.numpy.save(arrays))
 
     @classmethod
     def load(cls, folder: Path) -> "Targets":
@@ -171,10 +171,11 @@ class Targets:
         """[mention, target], or [mention, 1]"""
         rows, like = rows_of(mentions), self._likeness
         numbers = terms.matrix_of(terms.numbers(mention.text) for mention in mentions)
-        history = np.zeros((len(mentions), len(self.urls)), np.float32)
-        for row, mention in zip(history, mentions, strict=True):
-            for number, count in self.phrases.get(mention.phrase, ()):
-                row[number] = count
+        history, is_title = np.zeros((2, len(mentions), len(self.urls)), np.float32)
+        for row, phrase in enumerate(mention.phrase for mention in mentions):
+            is_title[row, self._by_title.get(phrase, [])] = 1
+            for number, count in self.phrases.get(phrase, ()):
+                history[row, number] = count
         times = history.sum(axis=1, keepdims=True)
         return {
             "known_phrase": times > 0,
@@ -184,6 +185,7 @@ class Targets:
             "contexts": like["contexts"](rows["contexts"]),
             "name": like["names"](rows["anchors"]),
             "last_part": like["last_parts"](rows["anchors"]),
+            "is_title": is_title,
             "name_in_context": like["words"](rows["contexts"]),
             "has_number": np.diff(numbers.indptr)[:, None] > 0,
             "same_number": like["numbers"](numbers),
@@ -222,6 +224,13 @@ class Targets:
     @functools.cached_property
     def numbers(self) -> dict[str, int]:
         return {addresses.key_of_address(url): number for number, url in enumerate(self.urls)}
+
+    @functools.cached_property
+    def _by_title(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for number, title in enumerate(self.titles):
+            found[" ".join(terms.words_of(title or ""))].append(number)
+        return found
 
     @functools.cached_property
     def _citations(self) -> Ints:

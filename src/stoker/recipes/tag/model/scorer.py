@@ -35,9 +35,9 @@ def tagged_texts(
 ) -> Iterator[Tagged]:
     """With `hide_links`, as if the texts had none yet."""
     for document, text, start, own in zip(documents, texts, data.starts, _words_by_text(data), strict=True):
-        title, marks = (document.page.title, document.page.marks) if document.page else ("", {})
+        code = document.page.code if document.page else ()
         links = [] if hide_links else [span[:2] for span in document.spans]
-        yield Tagged(text, data.words[own] - start, data.firsts[own], log_probs[own], title, marks, links)
+        yield Tagged(text, data.words[own] - start, data.firsts[own], log_probs[own], code, links)
 
 
 def find_all(

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ _LEAST_PROBABILITY = 0.003
 _LEAST_LINKED = 0.1
 _MOST_WORDS = 200
 _ADDRESS = re.compile(r"https?://[^\s<>]*[^\s<>.,;:!?)\"']")
-_QUOTED = re.compile(r'["“]([^"“”\n]{1,150})["”]')
 
 
 def spelt(text: str, words: Ints) -> list[str]:
@@ -36,10 +35,9 @@ class Tagged:
     words: Ints
     firsts: NDArray[np.bool_]
     log_probs: Floats
-    title: str = ""
-    marks: Mapping[str, Ranges] = field(default_factory=dict)
+    code: Ranges = ()
     linked: Ranges = ()
-    """The links that it has already. These and the `marks` count characters."""
+    """The links that it has already. These and its inline `code` count characters."""
 
     @functools.cached_property
     def spelt(self) -> list[str]:
@@ -51,10 +49,11 @@ class Tagged:
 
     @functools.cached_property
     def elements(self) -> dict[str, Ints]:
-        found = {kind: self.marks.get(kind, ()) for kind in ("code", "emphasis")}
-        found["address"] = [address.span() for address in _ADDRESS.finditer(self.text)]
-        found["quoted"] = [quoted.span(1) for quoted in _QUOTED.finditer(self.text)]
-        return {kind: self._in_words(ranges) for kind, ranges in found.items()}
+        addresses = [address.span() for address in _ADDRESS.finditer(self.text)]
+        return {"code": self._in_words(self.code), "address": self._in_words(addresses)}
+
+    def phrases(self, spans: Ints) -> list[str]:
+        return [" ".join(self.spelt[first:after]) for first, after in spans[:, :2].tolist()]
 
     def _in_words(self, ranges: Ranges) -> Ints:
         starts, ends = pairs(ranges).T
@@ -113,7 +112,6 @@ class _Chain:
             "mean_inside": _logit(sums(self.inside) / lengths),
             "inside_before": self.before[firsts],
             "inside_after": self.after[lasts],
-            "begins_within": sums(self.begins) - self.begins[firsts],
             "length": np.log(lengths),
             "one_word": lengths == 1,
         }
@@ -135,7 +133,10 @@ def _covered(ranges: Ints, count: int) -> NDArray[np.bool_]:
 
 
 def candidates(tagged: Tagged, phrases: Phrases) -> Ints:
-    """[span, (first word, word after the last, label)]: the encoder's, marked-up text and known phrases."""
+    """[span, (first word, word after the last, label)]: the encoder's, code, addresses and known phrases.
+
+    None overlaps a link that the text has, or repeats its words.
+    """
     known = [
         (first, after)
         for first, after, phrase in phrases.matches(tagged.spelt, tagged.firsts)
@@ -145,7 +146,9 @@ def candidates(tagged: Tagged, phrases: Phrases) -> Ints:
     spans = np.unique(np.concatenate(parts), axis=0)
     in_one_paragraph = _sums(spans + np.array([1, 0]), tagged.firsts) == 0
     is_free = _sums(spans, _covered(tagged.links, len(tagged.words))) == 0
-    return np.pad(spans[in_one_paragraph & is_free], [(0, 0), (0, 1)])
+    linked = set(tagged.phrases(tagged.links))
+    is_new = np.array([phrase not in linked for phrase in tagged.phrases(spans)], bool)
+    return np.pad(spans[in_one_paragraph & is_free & is_new], [(0, 0), (0, 1)])
 
 
 def features(tagged: Tagged, spans: Ints, phrases: Phrases | None) -> Columns:
@@ -157,13 +160,17 @@ def features(tagged: Tagged, spans: Ints, phrases: Phrases | None) -> Columns:
             columns[name][rows] = values
     if phrases is None:
         return columns
-    spelt = [" ".join(tagged.spelt[first:after]) for first, after, _ in spans.tolist()]
+    groups = beyond_the_encoder(tagged, spans, phrases).values()
+    return {name: values for group in (columns, *groups) for name, values in group.items()}
+
+
+def beyond_the_encoder(tagged: Tagged, spans: Ints, phrases: Phrases) -> dict[str, Columns]:
+    spelt = tagged.phrases(spans)
     return {
-        **columns,
-        **_of_spelling(tagged, spans),
-        **_of_markup(tagged, spans),
-        **_of_repeats(tagged, spans, spelt, columns["chain"]),
-        **_of_history(spelt, phrases),
+        "dictionary": _of_history(spelt, phrases),
+        "spelling": _of_spelling(tagged, spans),
+        "code and addresses": _of_elements(tagged, spans),
+        "repeats": _of_repeats(tagged, spans, spelt),
     }
 
 
@@ -182,8 +189,6 @@ def _of_spelling(tagged: Tagged, spans: Ints) -> Columns:
     depths = [(word in "([“") - (word in ")]”") for word in words]
     return {
         "first_capital": named[firsts],
-        "last_capital": named[afters - 1],
-        "all_capitals": sums(letter & ~capital & ~digit) == 0,
         "capital_before": np.roll(named, 1)[firsts],
         "capital_after": np.roll(named, -1)[afters - 1],
         "cuts_name": 1.0 * in_name[firsts] + in_name[afters],
@@ -195,7 +200,7 @@ def _of_spelling(tagged: Tagged, spans: Ints) -> Columns:
     }
 
 
-def _of_markup(tagged: Tagged, spans: Ints) -> Columns:
+def _of_elements(tagged: Tagged, spans: Ints) -> Columns:
     columns, count = {}, len(tagged.words)
     for kind, ranges in tagged.elements.items():
         within = _covered(ranges + np.array([1, 0]), count + 1)
@@ -205,22 +210,15 @@ def _of_markup(tagged: Tagged, spans: Ints) -> Columns:
     return columns
 
 
-def _of_repeats(tagged: Tagged, spans: Ints, spelt: Sequence[str], logits: Any) -> Columns:
-    """Writers link a phrase once, where it first stands. A link that is there counts as certain."""
-    places = defaultdict[str, list[int]](list)
+def _of_repeats(tagged: Tagged, spans: Ints, spelt: Sequence[str]) -> Columns:
+    """Writers link a phrase where it first stands."""
+    places = dict[str, int]()
     for first, _, phrase in Phrases(dict.fromkeys(spelt, ())).matches(tagged.spelt, tagged.firsts):
-        places[phrase].append(first)
-    linked = {" ".join(tagged.spelt[first:after]) for first, after in tagged.links.tolist()}
-    best, earlier = defaultdict[str, float](float, dict.fromkeys(linked, 1)), []
-    for phrase, strength in zip(spelt, ((1 + np.exp(-logits)) ** -0.5).tolist(), strict=True):
-        earlier.append(best[phrase])
-        best[phrase] = max(best[phrase], strength)
+        places.setdefault(phrase, first)
     is_new = np.zeros(len(tagged.words), bool)
-    is_new[np.unique(tagged.spelt, return_index=True)[1]] = True
+    is_new[[*{word: at for at, word in reversed([*enumerate(tagged.spelt)])}.values()]] = True
     return {
-        "stood_earlier": np.array([places[own][0] for own in spelt]) < spans[:, 0],
-        "repeats": np.log([len(places[own]) for own in spelt]),
-        "linked_earlier": np.array(earlier),
+        "stood_earlier": np.array([places[own] for own in spelt]) < spans[:, 0],
         "new_words": _sums(spans, is_new) / (spans[:, 1] - spans[:, 0]),
     }
 
@@ -231,5 +229,4 @@ def _of_history(spelt: Sequence[str], phrases: Phrases) -> Columns:
         "known": linked > 0,
         "linked_fraction": linked / (seen + 1),
         "log_linked_fraction": (np.log((linked + 0.1) / (seen + 1)) + 2) * (linked > 0),
-        "times_linked": np.log1p(linked),
     }
