@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from support import standin
+from support.commands import command
 from support.processes import on_ranks, succeed
 from support.toy import Toy, assert_identical, checkpoints, events, flip_a_bit, history, summary
 from torch import nn
@@ -96,6 +97,7 @@ def test_a_fork_resumes_bit_for_bit_from_any_stop_and_needs_its_parent_no_more(t
         slower.but(stop_after="2 steps").fit(tmp_path / "paused", fork=(parent, 5))
     with pytest.raises(InputError, match="yet to reach step 5"):
         slower.fit(tmp_path / "paused")
+    assert "yet to reach step 5" in command("status", tmp_path / "paused").out
     shutil.rmtree(parent)
     paused, starts = slower.but(stop_after="2 steps").fit_through_stops(tmp_path / "paused", fork=(parent, 5))
     assert starts > 4
@@ -143,6 +145,27 @@ def test_a_fork_of_a_fork_and_of_a_lengthened_run_repeat_the_steps_as_they_were_
     assert stoker.replay(tmp_path / "b", 14, model=line(), stages=stage).exact
     with pytest.raises(InputError, match="Replay it there"):
         stoker.replay(tmp_path / "b", 9, model=line(), stages=stage)
+
+
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+def test_a_fork_keeps_the_best_weights_that_its_own_forks_will_end_a_stage_on(tmp_path):
+    optim = Optim(lr=0.9, schedule="constant", warmup=0)
+    toy = Toy(steps=(12, 4, 4), rows=24, optim=optim, select=Select(), eval_every=2, guard=None)
+    whole = toy.fit(tmp_path / "a")
+    assert summary(tmp_path / "a")["stages"][0]["selected_step"] < 11
+    toy.fit(tmp_path / "b", fork=(tmp_path / "a", 11))
+    for step in (11, 14):
+        assert_identical(toy.fit(tmp_path / str(step), fork=(tmp_path / "b", step)), whole)
+
+
+def test_a_fork_knows_its_parent_under_another_path_and_no_other_run_under_its_name(tmp_path):
+    fit(tmp_path / "x" / "run", Optim())
+    fit(tmp_path / "y" / "run", Optim(lr=0.5))
+    with pytest.warns(stoker.StokerWarning, match="trains no further"):
+        fit(tmp_path / "fork", Optim(lr=0.5), fork=(tmp_path / "x" / "run", 20))
+    fit(tmp_path / "fork", Optim(lr=0.5), fork=((tmp_path / "x" / "run").rename(tmp_path / "moved"), 20))
+    with pytest.raises(InputError, match="holds a fork of"):
+        fit(tmp_path / "fork", Optim(lr=0.5), fork=(tmp_path / "y" / "run", 20))
 
 
 def test_a_fork_keeps_the_lengths_that_a_time_budget_gave_its_parent(tmp_path, monkeypatch):
@@ -194,7 +217,7 @@ def test_what_a_fork_cannot_do_is_refused_with_the_cause(tmp_path):
     with pytest.raises(InputError, match=r"a fork of .* at step 7"):
         fit(tmp_path / "0", optim, fork=(parent, 8))
     with pytest.raises(InputError, match="a folder of its own"):
-        fit(parent, optim, fork=(parent, 8))
+        fit(parent / "inside", optim, fork=(parent, 8))
     with pytest.raises(InputError, match="a run of its own"):
         fit(parent, optim, fork=(tmp_path / "0", 8))
     with pytest.raises(InputError, match=r"fork=\("):

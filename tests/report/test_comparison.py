@@ -9,7 +9,7 @@ from torch import nn
 import stoker
 from stoker import Mean, Optim, Stage, Task
 from stoker.explain.comparing import _pair
-from stoker.runs.scored import ScoredRow
+from stoker.runs.scored import ScoredRow, read_scored, write_scored
 
 ROWS = torch.linspace(-1, 1, 16).reshape(8, 2)
 
@@ -65,8 +65,25 @@ def test_a_comparison_overwrites_only_a_page_of_stokers(first, tmp_path):
 
 def test_only_rows_that_both_runs_scored_are_paired():
     def rows(numbers, key=str):
-        return [ScoredRow(key(n), "", f"text {n}", "a", "a", {"accuracy": (1, 1)}) for n in numbers]
+        return [
+            ScoredRow(key(n), "", f"text {n}", "a", "a", {"accuracy": (1, 1)}, content=str(n))
+            for n in numbers
+        ]
 
     assert "cannot be paired" in _pair("a", "b", rows(range(50)), rows(range(45, 95))).remarks[0]
     found = _pair("a", "b", rows(range(50)), rows(range(20, 70), hex))
     assert "Only the 30 rows" in found.remarks[0] and "cannot be told apart from a: +0.00" in found.verdict
+
+
+def test_rows_that_only_begin_alike_are_not_paired_and_only_their_owner_reads_them(tmp_path):
+    for name in "ab":
+        rows = [
+            ScoredRow(f"{name}{n}", "", f"{'form ' * 99}{name}{n}", "x", "x", {"accuracy": (1, 1)})
+            for n in range(30)
+        ]
+        write_scored(tmp_path / name, rows)
+    assert (
+        "cannot be paired"
+        in _pair("a", "b", read_scored(tmp_path / "a"), read_scored(tmp_path / "b")).remarks[0]
+    )
+    assert (tmp_path / "a").stat().st_mode & 0o077 == 0

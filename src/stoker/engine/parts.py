@@ -83,8 +83,8 @@ class History(Part):
     """The `planned_from` of the last finished stage."""
     first_checkpoints: list[str] = field(default_factory=list)
     """The first checkpoint of each stage before the last, kept to check that its code is unchanged."""
-    forked_at: str | None = None
-    """A fork's first checkpoint, which stays, as no step before it can be repeated."""
+    forked_at: list[str] = field(default_factory=list)
+    """A fork's first checkpoint, and those of its stage that it reads. No step before it can be repeated."""
     lengths: dict[str, int] = field(default_factory=dict)
     """The planned steps that a fork takes from its parent, by the stage's name and `planned_from`."""
     seconds: float = 0.0

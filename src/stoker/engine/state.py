@@ -164,11 +164,10 @@ class TrainState:
         """The checkpoints that a run resumed from here may read, which must not be pruned."""
         best = self.selection.best
         earlier = [best.earlier] if best and best.earlier else []
-        first = [*self.history.first_checkpoints, *filter(None, [self.history.forked_at])]
-        return sorted({*self.relied_on(), *first, *earlier})
+        return sorted({*self.relied_on(), *self.history.first_checkpoints, *self.history.forked_at, *earlier})
 
     def forget_all_but(self, checkpoints: Collection[str]) -> None:
-        """For a fork. Its parent has deleted the best weights of that time if it found better ones later."""
+        """For a fork. Its parent may have deleted the best weights of that time once it found better ones."""
         history, best = self.history, self.selection.best
         history.first_checkpoints = [name for name in history.first_checkpoints if name in checkpoints]
         self.rollbacks.anchors = [own for own in self.rollbacks.anchors if own.checkpoint in checkpoints]

@@ -100,9 +100,7 @@ def _pair(first: str, other: str, before: list[ScoredRow], after: list[ScoredRow
         lacking = other if before else first
         return Pair(title, remarks=[f"{lacking} has no scores by row, so there is no paired comparison."])
     # By what the models read, too, as a file may have gained or lost a column in between.
-    pairs = max(
-        (_paired(before, after, key) for key in (lambda r: r.key, lambda r: (r.input, r.answer))), key=len
-    )
+    pairs = max((_paired(before, after, key) for key in (lambda r: r.key, lambda r: r.content)), key=len)
     whole = max(len(before), len(after))
     if len(pairs) < min(_LEAST_SHARED, whole):
         advice = "Train both with the same --test or --val."

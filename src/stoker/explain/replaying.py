@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stoker.engine.fork.point import identity_of
 from stoker.engine.resume.identity import describe, plan_differences
 from stoker.engine.resume.open_run import initialize
 from stoker.engine.run import Call, Init, Run, locked_run
@@ -32,7 +33,7 @@ from stoker.kit.launch import Launch
 from stoker.kit.recorded import recorded_command
 from stoker.kit.registry import find_recipe
 from stoker.runs.checkpoints import CheckpointStore
-from stoker.runs.events import Event, located_events, read_events
+from stoker.runs.events import Event, located_events
 from stoker.runs.folder import RunFolder
 from stoker.runs.mirror.reader import fetched_run
 
@@ -135,16 +136,8 @@ class Replayer:
 
 def is_another_run(folder: RunFolder, call: Call) -> bool:
     """Whether a script's call is for some other run that has finished, and so will train nothing."""
-    ours, theirs = (next(read_events(own.log), None) for own in (folder, call.folder))
-    is_same = ours == theirs and _fork_of(folder) == _fork_of(
-        call.folder
-    )  # a fork's log begins as its parent's
-    return not is_same and (call.folder.read_summary() or {}).get("status") == "finished"
-
-
-def _fork_of(folder: RunFolder) -> Event | None:
-    forks = (event for event in read_events(folder.log) if event["event"] == "fork")
-    return max(forks, key=lambda event: event["time"], default=None)
+    is_finished = (call.folder.read_summary() or {}).get("status") == "finished"
+    return is_finished and identity_of(folder) != identity_of(call.folder)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ class KeptFields:
 
     def add(self, record: Mapping[str, Any]) -> None:
         if self._names:
-            own = {column_key(str(name)): value for name, value in record.items()}
+            own = {column_key(name): value for name, value in _fields(record)}
             self._waiting.append({name: own.get(column_key(name)) for name in self._names})
             self._seen |= dict.fromkeys(own)
 
@@ -35,11 +35,20 @@ class KeptFields:
         for answer in answers:
             if self._names and not (self._waiting and "row" in answer):
                 raise InputError(f"--keep needs a table or JSON Lines, and {self._source} holds other texts.")
+            for name in (name for name in self._names if column_key(name) not in self._seen):
+                raise InputError(
+                    f'{self._source} has no column "{name}" to --keep. {suggest(name, self._seen)}'
+                )
             kept = self._waiting.popleft() if self._names else {}
             kept = {name: value for name, value in kept.items() if name != "id" or "id" not in answer}
             yield from (beside(kept, line) for line in lines_of(answer))
-        for name in (name for name in self._names if column_key(name) not in self._seen):
-            raise InputError(f'{self._source} has no column "{name}" to --keep. {suggest(name, self._seen)}')
+
+
+def _fields(record: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Also the inner ones, under names such as meta.author."""
+    for key, value in record.items():
+        yield f"{path}{key}", value
+        yield from _fields(value, f"{path}{key}.") if isinstance(value, Mapping) else ()
 
 
 def beside(kept: Mapping[str, Any], line: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,12 @@ def recorded_paths(folder: RunFolder) -> list[Path]:
     if folder.require_record()["recipe"] not in recipes():
         return []
     settings, data = _settings_and_data(folder)
-    return [data, *(path for name, path in settings.paths().items() if name != "init")]
+    within = find_recipe(folder.require_record()["recipe"]).files_named_by
+    return [
+        data,
+        *(within(data) if within else ()),
+        *(path for name, path in settings.paths().items() if name != "init"),
+    ]
 
 
 def _settings_and_data(folder: RunFolder) -> tuple[TrainConfig, Path]:

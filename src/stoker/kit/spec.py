@@ -123,6 +123,8 @@ class RecipeSpec(Generic[Config, Model]):
     teacher_run: Callable[[Config], Path | None] | None = None
     """For a recipe that makes an encoder: the run that the settings name as its teacher, if they do. The
     command then goes on to train that run's recipe with the new encoder."""
+    files_named_by: Callable[[Path], Iterable[Path]] | None = None
+    """If the training data may be a list of other files: those, which no output may overwrite either."""
     reads_urls: bool = False
     """Whether its data may lie in a bucket. `Path` folds a URL's two slashes, which `Bucket` accepts."""
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

@@ -26,6 +26,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         return found | summary
     if folder.in_use():
         return found | {"status": "running"}
+    if (fork := folder.require_record().get("fork")) and "checkpoint" not in fork:
+        return found | {"status": "stopped", "reason": f"a fork that has yet to reach step {fork['step']:,}"}
     if folder.summary.exists():
         return found | {"status": "unknown", "reason": "summary.json is damaged; a resume rewrites it"}
     return found | {

@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stoker.runs.files import Damaged, replacing, to_json
+from stoker.runs.files import Damaged, digest_of, replacing, to_json
 
 _MOST_ROWS, _MOST_CHARACTERS = 100_000, 300
 
@@ -24,6 +25,8 @@ class ScoredRow:
     """By metric, what the row adds to its numerator and to its denominator. The first metric is the main."""
     line: dict[str, Any] = field(default_factory=dict)
     """For `evaluate --out`. It is not stored."""
+    content: str = ""
+    """Once stored: a digest of the whole input and answer, which are cut short there."""
 
 
 def write_scored(path: Path, rows: Iterable[ScoredRow]) -> None:
@@ -31,14 +34,17 @@ def write_scored(path: Path, rows: Iterable[ScoredRow]) -> None:
         is_long = isinstance(value, str) and len(value) > _MOST_CHARACTERS
         return f"{str(value)[: _MOST_CHARACTERS - 1]}…" if is_long else value
 
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for row in itertools.islice(rows, _MOST_ROWS):
-            print(to_json({k: short(v) for k, v in vars(row).items() if k != "line"}), file=file)
+    with replacing(path) as partial:
+        partial.touch(0o600)  # the rows may be from a file that only its owner can read
+        with partial.open("w", encoding="utf-8") as file:
+            for row in itertools.islice(rows, _MOST_ROWS):
+                stored = {name: short(value) for name, value in vars(row).items() if name != "line"}
+                print(to_json(stored | {"content": digest_of([row.input, row.answer])}), file=file)
 
 
 def read_scored(path: Path) -> list[ScoredRow]:
-    """Empty if the run has none."""
-    if not path.exists():
+    """Empty if the run has none, or they are another user's."""
+    if not os.access(path, os.R_OK):
         return []
     try:
         with path.open(encoding="utf-8") as file:

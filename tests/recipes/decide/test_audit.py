@@ -101,6 +101,18 @@ def test_a_model_that_is_far_better_than_the_voters_judges_in_their_place(tmp_pa
     assert "the model judges them" in by_model.err and by_model.lines != by_voters
 
 
+def test_no_file_of_a_task_is_overwritten_and_the_test_file_may_be_gone(tmp_path):
+    rows = [[row % 7, row / 9, "ab"[row % 7 > 3]] for row in range(90)]
+    for name, part in (("a.csv", rows[:70]), ("b.csv", rows[70:])):
+        write_csv(tmp_path / name, ["x", "y", "label"], part)
+    (tasks := tmp_path / "tasks.toml").write_text("[tasks.one]\ndata = 'a.csv'\ntest = 'b.csv'")
+    assert len(audited(tmp_path, tasks)) == 70
+    for name in ("a.csv", "b.csv"):
+        assert "would overwrite" in command("audit", tmp_path / "run", "--out", tmp_path / name, code=2).err
+    (tmp_path / "b.csv").unlink()
+    assert len(command("audit", tmp_path / "run").lines) == 70
+
+
 def test_classes_that_people_mix_up_need_less_evidence():
     labels, true = np.repeat([0, 1, 2, 1], [100, 100, 100, 30]), np.repeat([0, 1, 2, 0], [100, 100, 100, 30])
     p = np.eye(3)[true] * 0.997 + 0.001

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stoker.engine.fork.point import Fork, Point, checkpoint_before, find_point
+from stoker.engine.fork.point import Fork, Point, checkpoint_before, find_point, identity_of
 from stoker.engine.state import TrainState
 from stoker.errors import InputError, StokerError
 from stoker.runs.checkpoints import MANIFEST, CheckpointStore
@@ -46,7 +46,7 @@ def is_unreached(folder: RunFolder, fork: Fork | None) -> bool:
 
 def refuse_place(out: Path, fork: Fork) -> None:
     parent = Path(fork.run)
-    if parent.is_dir() and (out.expanduser().resolve() == parent or RunFolder(parent).owns(out)):
+    if parent.is_dir() and out.expanduser().resolve().is_relative_to(parent):
         raise InputError(f"A fork leaves {parent} as it is, so it needs a folder of its own.")
 
 
@@ -56,7 +56,10 @@ def borrowed_point(folder: RunFolder, fork: Fork) -> Point | None:
         stored = read_json(folder.forking / POINT)
         store = CheckpointStore(RunFolder(folder.forking).checkpoints)
         for name in store.names()[:1]:
-            if store.open(name).values["history"].get("forked_at") == name and name != stored["copied"]:
+            if (
+                store.open(name).values["history"].get("forked_at", [])[:1] == [name]
+                and name != stored["copied"]
+            ):
                 return None  # it has left its parent, perhaps with other settings than are asked for now
         if stored["fork"] == dataclasses.asdict(fork):
             return Point(**stored["point"])
@@ -72,7 +75,8 @@ def borrow(folder: RunFolder, fork: Fork, command: Mapping[str, Any]) -> Point:
     point = find_point(parent, fork.step)
     name = checkpoint_before(parent, point)
     record = parent.require_record() | {"began_in_format": parent.began_in_format()}
-    write_json(folder.record, record | {"command": dict(command), "fork": dataclasses.asdict(fork)})
+    own = dataclasses.asdict(fork) | {"identity": identity_of(parent)}
+    write_json(folder.record, record | {"command": dict(command), "fork": own})
     with writing(folder.path):
         for path in (folder.forking, folder.inherited, *_moved(folder)):
             _remove(path)
@@ -117,8 +121,9 @@ def _copy_checkpoint(parent: RunFolder, name: str, scratch: RunFolder) -> None:
                 _copy(parent.sample(file), scratch.sample(file))
 
 
-def adopt(folder: RunFolder, record: Mapping[str, Any]) -> None:
+def adopt(folder: RunFolder, record: Mapping[str, Any], checkpoint: str | None) -> None:
     """Make the scratch run the folder's own."""
+    record = {**record, "fork": folder.require_record()["fork"] | {"checkpoint": checkpoint}}
     with writing(folder.path):
         (folder.forking / POINT).unlink()
         for source, target in zip(_moved(RunFolder(folder.forking)), _moved(folder), strict=True):

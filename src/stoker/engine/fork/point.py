@@ -10,8 +10,8 @@ from stoker.engine.state import TrainState
 from stoker.errors import InputError
 from stoker.runs.buckets import is_url, shown
 from stoker.runs.checkpoints import CheckpointStore, serial_of
-from stoker.runs.events import Event, located_events
-from stoker.runs.files import Damaged
+from stoker.runs.events import Event, located_events, read_events
+from stoker.runs.files import Damaged, digest_of
 from stoker.runs.folder import RunFolder
 
 STEPS = ("train", "skip")
@@ -36,9 +36,20 @@ class Fork:
         return cls(shown(run) if is_url(run) else str(Path(run).expanduser().resolve()), int(step))
 
     def is_recorded_in(self, record: dict[str, Any]) -> bool:
-        """By the parent's name alone, as both runs may have been moved since."""
-        own = record.get("fork")
-        return own is not None and (Path(own["run"]).name, own["step"]) == (Path(self.run).name, self.step)
+        """The parent may have been moved or deleted since."""
+        if (own := record.get("fork")) is None or own["step"] != self.step:
+            return False
+        if self.run == own["run"] or is_url(self.run):
+            return bool(self.run == own["run"])
+        if not Path(self.run).exists():
+            return Path(own["run"]).name == Path(self.run).name
+        return bool(own["identity"] == identity_of(RunFolder(self.run)))
+
+
+def identity_of(run: RunFolder) -> str:
+    """A digest that only a run and its copies share. A fork's log begins as its parent's does."""
+    events = read_events(run.log) if "fork" in (run.read_record() or {}) else ()
+    return digest_of([next(read_events(run.log), None), *(own for own in events if own["event"] == "fork")])
 
 
 @dataclass(frozen=True)
@@ -83,8 +94,11 @@ def find_point(parent: RunFolder, wanted: int) -> Point:
 def checkpoint_before(parent: RunFolder, point: Point) -> str | None:
     """The newest whole one from which the steps up to the point can be repeated. None is the run's start."""
     store, own = CheckpointStore(parent.checkpoints), parent.require_record().get("fork")
-    events = ((at, event) for at, event in located_events(parent.log) if at < point.log_bytes)
-    last_rollback = max((at for at, event in events if event["event"] == "rollback"), default=-1)
+    last_rollback, selected = -1, dict[str, int]()
+    for at, event in located_events(parent.log):
+        last_rollback = at if event["event"] == "rollback" and at < point.log_bytes else last_rollback
+        selected |= {event["stage"]: event["step"]} if event.get("best") else {}
+    stages = list(parent.require_record()["plan"]["stages"])
     for name in store.names():
         if own and serial_of(name) < serial_of(own["checkpoint"]):
             break  # the steps after it had other settings
@@ -92,8 +106,12 @@ def checkpoint_before(parent: RunFolder, point: Point) -> str | None:
             state = TrainState().resume(store.open(name, check=False))
             if state.history.log_bytes > point.log_bytes or state.stage_index > point.stage:
                 continue
-            reads_others = state.stage_index < point.stage or state.history.log_bytes <= last_rollback
-            for need in {name, *(state.relied_on() if reads_others else filter(None, [state.stage.entry]))}:
+            needs, best = {name, state.stage.entry}, state.selection.best
+            if best and best.step == selected.get(stages[state.stage_index]):  # no later step beat it
+                needs.add(best.checkpoint)
+            if state.history.log_bytes <= last_rollback:
+                needs |= {anchor.checkpoint for anchor in state.rollbacks.anchors}
+            for need in filter(None, needs):
                 store.open(need)
         except Damaged:
             continue

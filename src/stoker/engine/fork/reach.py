@@ -57,8 +57,7 @@ def reach_fork(run: Run) -> None:
     checkpoint, stretches = way.checkpoint, _stretches(way)
     for steps, lengths in stretches:
         checkpoint = _Repeat(run, way, steps, lengths, steps is stretches[-1][0]).take_from(checkpoint)
-    own = {**dataclasses.asdict(fork), "checkpoint": checkpoint}
-    run.ranks.on_first(lambda: files.adopt(run.folder, way.record | {"fork": own}))
+    run.ranks.on_first(lambda: files.adopt(run.folder, way.record, checkpoint))
     run.checkpoints.look_again()
 
 
@@ -213,8 +212,10 @@ class _Repeat:
             raise self._astray(f"they led to step {state.earlier_steps + state.position.step:,}")
         was, run.call = run.stage.selection, dataclasses.replace(call, folder=run.folder)
         state.history.lengths = {} if changes_a_length(way.changes) else self._parents_lengths()
-        is_counted = not (state.history.lengths or (call.budget and call.budget.time))
-        if is_counted and (steps := planned_steps(run, stepper)) < state.position.step:
+        steps = way.point.lengths[run.stage.name] if state.history.lengths else math.inf
+        if not (state.history.lengths or (call.budget and call.budget.time)):
+            steps = planned_steps(run, stepper)
+        if steps < state.position.step:
             raise InputError(
                 f'Stage "{run.stage.name}" would have {steps:,} steps, and has taken '
                 f"{state.position.step:,} by the step of the fork. Make it longer, or fork earlier."
@@ -232,7 +233,12 @@ class _Repeat:
         state.forget_all_but(run.ranks.on_first(run.checkpoints.store.names))
         changes = [str(change).strip() for change in way.changes]
         run.events.emit("fork", parent=self._parent, changes=changes, changed_code=True)
-        state.history.forked_at = run.checkpoints.reserve_name()
+        read = [state.stage.entry, state.selection.best.checkpoint if state.selection.best else None]
+        state.history.forked_at = [run.checkpoints.reserve_name(), *filter(None, read)]
+        if changes and run.in_last_stage and steps == state.position.step:
+            run.events.warn(
+                "The fork is at its last step, so it trains no further. Fork earlier, or make it longer."
+            )
 
     def _parents_lengths(self) -> dict[str, int]:
         """A time budget would give other lengths each time."""

@@ -13,13 +13,14 @@ if TYPE_CHECKING:
     from stoker.recipes.decide import teaching as _teaching
     from stoker.recipes.decide import train as _train
     from stoker.recipes.decide.audit import ranking as _audit
+    from stoker.recipes.decide.data import tasks as _tasks
     from stoker.recipes.decide.evaluation import evaluate as _evaluate
 else:
     _demo, _export, _predict, _serving, _train = (
         LazyModule("decide", name) for name in ("demo", "export", "predict", "serving", "train")
     )
     _evaluate = LazyModule("decide", "evaluation.evaluate")
-    _audit = LazyModule("decide", "audit.ranking")
+    _audit, _tasks = LazyModule("decide", "audit.ranking"), LazyModule("decide", "data.tasks")
     _teaching = LazyModule("decide", "teaching")
 
 SPEC = RecipeSpec(
@@ -30,6 +31,7 @@ SPEC = RecipeSpec(
     predict=Predict(Predicting, _predict.predict_file),
     evaluate=Evaluate(Evaluating, _evaluate.evaluate_file),
     audit=_audit.audit,
+    files_named_by=_tasks.files_named_by,
     serve=_serving.service,
     demo=Demo(
         "one model that plays tic-tac-toe, reads handwritten digits and tells wines apart by their "

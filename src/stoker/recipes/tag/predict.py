@@ -244,6 +244,8 @@ def predict_file(
     reader.on_record = kept.add
     answers = predictor._answers(reader.read(path), options, path)
     view = options.view or ("html" if out is not None and out.suffix.lower() in (".html", ".htm") else "json")
+    if options.keep and view not in ("json", "spans"):
+        raise InputError("--keep adds columns to JSON Lines or a table. Drop it, or choose another --out.")
     if options.apply or options.diff:
         yield from _with_links(predictor, reader, path, options, say)
     elif view in ("json", "spans"):

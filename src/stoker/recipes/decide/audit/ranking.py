@@ -11,6 +11,7 @@ import torch
 
 from stoker.errors import InputError
 from stoker.inputs.tables import open_table
+from stoker.kit.jev_log import is_log
 from stoker.kit.kept import beside, keeper
 from stoker.kit.launch import Launch
 from stoker.kit.outputs import Line
@@ -45,8 +46,18 @@ class _Doubt:
 
 def audit(config: Config, launch: Launch, keep: Sequence[str], model: Callable[[], Predictor]) -> list[Line]:
     """It reads the files as they are now, so that it can be repeated while their labels are being mended."""
+    if is_log(launch.data):
+        raise InputError(
+            f"The labels in {launch.data} are another model's probabilities, so there are none to mend."
+        )
     device, specs = launch.scoring_device(), read_tasks(launch.data, config)
-    specs = {name: dataclasses.replace(spec, teacher_weight=0) for name, spec in specs.items()}
+    # With the test file, the rows are split as in training, and a frozen encoder's embeddings are cached.
+    specs = {
+        name: dataclasses.replace(
+            own, teacher_weight=0, test=own.test if own.test and own.test.exists() else None
+        )
+        for name, own in specs.items()
+    }
     teachers = {name: Teacher(s.teacher, name, device) if s.teacher else None for name, s in specs.items()}
     tasks, lines = prepare_all(specs, teachers, origins(launch, config, specs)), list[Line]()
     cells = {name: _cells_by_line(data, keep) for name, data in tasks.items()}

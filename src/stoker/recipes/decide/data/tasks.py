@@ -98,6 +98,14 @@ def read_tasks(data: Path, config: Config) -> dict[str, TaskSpec]:
     return {name: _task(data, name, tables[name], shared) for name in sorted(tables)}
 
 
+def files_named_by(data: Path) -> list[Path]:
+    """Those of a TOML file's tasks. Unlike `read_tasks`, this runs no generator."""
+    tables = read_toml(data).get("tasks") if data.suffix.lower() == ".toml" and data.is_file() else None
+    tasks = [own for own in tables.values() if isinstance(own, dict)] if isinstance(tables, dict) else []
+    names = [task.get(key) for task in tasks for key in ("data", "val", "test", "choices", "unlabelled")]
+    return [data.parent / Path(name).expanduser() for name in names if isinstance(name, str)]
+
+
 def _from_log(log: Path, config: Config, shared: dict[str, Any]) -> dict[str, TaskSpec]:
     for name in (name for name in _SET_BY_A_LOG.split() if shared[name] != getattr(TaskConfig, name)):
         raise InputError(
