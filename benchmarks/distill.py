@@ -12,15 +12,17 @@ import statistics
 import sys
 import time
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
 import transformers
 
 import stoker
 from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_stoker
+from stoker.recipes.decide.data.portable import Builder
 from stoker.recipes.distill.config import TEACHER, Evaluating
 from stoker.recipes.distill.data.reading import Reader
 from stoker.recipes.distill.data.sources import Source
@@ -31,7 +33,7 @@ FLAGS = {
     "english": ["--vocabulary", 19_200],
     "korean": ["--teacher", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"],
 }
-STEPS = 1500
+STEPS = 900
 FINE_TUNING = {
     "sst2": ["--label", "label"],
     "nsmc": ["--label", "label", "--ignore", "id"],
@@ -74,7 +76,8 @@ def write_corpus(language: str, data: Path, folder: Path) -> Path:
 
 
 def distil(language: str, data: Path, folder: Path) -> None:
-    command = ["train", "distill", write_corpus(language, data, folder), *FLAGS[language], "--steps", STEPS]
+    command = ["train", "distill", write_corpus(language, data, folder), *FLAGS[language]]
+    command += ["--steps", STEPS]
     probe = data / f"{TASKS[language][0]}-dev.tsv.gz"
     measured = run_stoker(*command, "--probe", probe, "--out", folder / "student", cache=folder / "cache")
     print(measured.output)
@@ -121,47 +124,38 @@ def banking77(data: Path, folder: Path) -> None:
     )
     flags = "--teacher", runs["teacher"], "--steps", STEPS, "--out", runs["student"]
     print(run_stoker("train", "distill", train, *flags, cache=cache).output)
-    compare_runs(runs, test)
-    run_stoker(
-        "export",
-        runs["student"],
-        "--to",
-        "onnx",
-        "--int8",
-        "--test",
-        test,
-        "--out",
-        folder / "int8",
-        cache=cache,
-    )
+    compare_runs(runs, test, folder)
 
 
-def compare_runs(runs: dict[str, Path], test: Path) -> None:
-    """From one raw text to its probabilities, on one thread. The models take turns of 20 texts."""
+def compare_runs(runs: dict[str, Path], test: Path, folder: Path) -> None:
+    """CPU time from raw text to probabilities, on one thread. All take turns of 20 texts."""
     torch.set_num_threads(1)
     with test.open(newline="", encoding="utf-8") as file:
-        texts = [row["text"] for row in csv.DictReader(file)][::10]
-    models, seconds = (
-        {name: stoker.load(run, "cpu") for name, run in runs.items()},
-        {name: [] for name in runs},
-    )
+        texts = [row["text"] for row in csv.DictReader(file)][::15][:200]
+    ways = {}
+    for name, run in runs.items():
+        model = stoker.load(run, "cpu")
+        ways[name, "predict, one text"] = lambda turn, model=model: [model.predict([text]) for text in turn]
+        ways[name, "predict, 20 texts at once"] = model.predict
+        for flags in ([], ["--int8", "--test", test])[: 1 + (name == "student")]:
+            out = folder / f"{name}-onnx{len(flags)}"
+            run_stoker("export", run, "--to", "onnx", *flags, "--out", out, cache=folder / "cache")
+            ways[name, "ONNX, one text" + ", int8" * bool(flags)] = one_by_one(out)
+    seconds = {key: [] for key in ways}
     for start in range(0, len(texts), 20):
-        for name, model in models.items():
-            for text in texts[start : start + 20]:
-                started = time.process_time()
-                model.predict([text])
-                seconds[name].append(time.process_time() - started)
-    summaries = {name: read_summary(run) for name, run in runs.items()}
-    rows = (
-        [
-            name,
-            f"{own['parameters']['total']:,}",
-            f"{own['metrics']['accuracy']:.2%}",
-            f"{1000 * statistics.median(seconds[name]):.2f}",
-        ]
-        for name, own in summaries.items()
-    )
-    print_table(["Model", "Parameters", "Test accuracy", "CPU ms for a text"], rows, "cpu")
+        for key, answer in ways.items():
+            started = time.process_time()
+            answer(texts[start : start + 20])
+            seconds[key].append((time.process_time() - started) / 20)
+    rows = ([*key, f"{1000 * statistics.median(own):.2f}"] for key, own in seconds.items())
+    print_table(["Model", "Use", "CPU ms a text"], rows, "cpu")
+
+
+def one_by_one(export: Path) -> Callable[[list[str]], object]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    build, session = Builder("model", export), onnxruntime.InferenceSession(export / "model.onnx", options)
+    return lambda texts: [session.run(None, build([text])) for text in texts]
 
 
 def main() -> None:

@@ -43,7 +43,9 @@ def links(asked: Link, teacher: "TeacherRun", extend: bool) -> list[Link]:
             f"The task in {out} trains on the encoder as it is. For a longer run, use a new --out."
         )
     seconds = settings.budget and Budget(settings.budget).seconds
-    first, second = (f"{seconds * s:g}s" if seconds else None for s in (_ENCODER_SHARE, 1 - _ENCODER_SHARE))
+    first, second = (
+        f"{seconds * s:.12g}s" if seconds else None for s in (_ENCODER_SHARE, 1 - _ENCODER_SHARE)
+    )
     student = teacher.student(texts, encoder=str(encoder_run / "model"), seed=settings.seed, budget=second)
     return [
         Link(asked.recipe, dataclasses.replace(settings, budget=first), texts, encoder_run),
@@ -61,7 +63,7 @@ def paused_encoder(run: Path) -> RunFolder | None:
 def as_commanded(encoders: TrainConfig) -> TrainConfig:
     """From the settings of the encoder's run back to those of the command."""
     seconds = encoders.budget and Budget(encoders.budget).seconds
-    return dataclasses.replace(encoders, budget=f"{seconds / _ENCODER_SHARE:g}s" if seconds else None)
+    return dataclasses.replace(encoders, budget=f"{seconds / _ENCODER_SHARE:.12g}s" if seconds else None)
 
 
 def beside_teacher(summary: dict[str, Any], teacher: "TeacherRun") -> dict[str, Any]:

@@ -26,7 +26,7 @@ def prepack_weights(model: nn.Module, bf16: bool = False) -> list[nn.Linear]:
         for layer in model.modules()
         if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32
     ]
-    layers = [layer for layer in layers if "forward" not in vars(layer)]
+    layers = [layer for layer in layers if not is_prepacked(layer)]
     for layer in layers:
         weight = layer.weight.detach()
         laid_out = torch.ops.mkldnn._reorder_linear_weight(
@@ -40,6 +40,10 @@ def _linear(weight: Tensor, bias: Tensor | None, laid_out: Tensor, inputs: Tenso
     if torch.is_grad_enabled() or inputs.dtype not in (torch.float32, laid_out.dtype) or not inputs.numel():
         return F.linear(inputs, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(inputs.to(laid_out.dtype), laid_out, bias, "none", [], "")
+
+
+def is_prepacked(layer: nn.Linear) -> bool:
+    return "forward" in vars(layer)
 
 
 def drop_prepacked(layers: Iterable[nn.Module]) -> None:

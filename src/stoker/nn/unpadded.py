@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.nn import disentangled
+from stoker.nn import albert_row, disentangled
 from stoker.nn.dropout import use_fast_dropout
 from stoker.nn.packing import Packing, Tokens, TracedPacking, group_rows
 from stoker.nn.shared_start import SharedStart
@@ -103,6 +103,8 @@ def token_states(network: Any, tokens: Tokens) -> Tensor:
     config, device = network.config, tokens.ids.device
     pad = getattr(config, "pad_token_id", None) or 0
     if not torch.is_grad_enabled() and len(tokens.lengths) == 1:
+        if albert_row.suits(network, len(tokens.ids)):
+            return albert_row.row_states(network, tokens.ids)
         return network(input_ids=tokens.ids[None]).last_hidden_state.squeeze(0)
     if not is_packable(config) or (config.model_type == "deberta-v2" and torch.compiler.is_compiling()):
         return _in_padded_groups(network, tokens, pad)

@@ -49,8 +49,9 @@ def _quantize_embeddings(graph: Any) -> None:
     }
     tables = {name: own for name, own in tables.items() if own.dims[0] >= _LEAST_ROWS}
     for node in graph.node:
-        gathers_rows = node.op_type == "Gather" and not any(attribute.i for attribute in node.attribute)
-        for name in node.input[gathers_rows:]:
+        # By torch's name for it, as other tables, such as the thresholds of trees, have to stay exact.
+        embeds = node.op_type == "Gather" and node.name.startswith("node_embedding")
+        for name in node.input[embeds:]:
             tables.pop(name, None)
     for name, table in tables.items():
         values = numpy_helper.to_array(table)

@@ -37,6 +37,8 @@ def train(config: Config, launch: Launch) -> Result:
     device = Device.of(launch.runtime)
     teachers = TeacherRun.at(path) if (path := config.teacher_run()) else None
     config, launch = with_defaults(config, launch, teachers)
+    if config.teacher_run() and not teachers:
+        raise InputError(f"The model of --init learnt from a run. Name it again: --teacher {config.teacher}")
     config, recorded = as_begun(config, launch)
     sources = None if teachers else _sources(config, launch)  # a wrong path is told before any download
     teacher = load_teacher(config, teachers)
@@ -83,9 +85,11 @@ def train(config: Config, launch: Launch) -> Result:
         drop_prepacked(fixed)  # the teacher is scored in fp32, as the student is
         return compare(student, folder)
 
-    # The teacher embeds these, and its first layers and the students take about as long again.
-    scored_tokens = sum(map(len, windower.ids(probe.texts))) if probe else 0
-    closing_rows = 2 * len(final.texts) + int(1.5 * scored_tokens / np.mean(list(map(len, val.windows))))
+    # The teacher embeds the probe, and its first layers take about half as long again.
+    closing_tokens = 1.5 * sum(map(len, windower.ids(probe.texts))) if probe else 0
+    if config.init or not config.svd:  # else the start has already asked for what the static rival needs
+        closing_tokens += len(vocabulary) * (1 + sum(frame))
+    closing_rows = 2 * len(final.texts) + int(closing_tokens / np.mean(list(map(len, val.windows))))
     return launch.fit(
         student,
         [_stage(task, variants.mean_length(rows.mean_length), config)],
