@@ -58,8 +58,9 @@ def write_files():
     tiny_bert(Path("bert"), WORDS)
     shutil.copytree(ROOT / "examples", "examples")
     rows = pandas.read_csv(tickets(Path("labelled.tsv"), 60), dtype=str, keep_default_na=False)
-    for name, part in (("tickets.csv", rows[:45]), ("held_out.csv", rows[45:]), ("new_tickets.csv", rows)):
+    for name, part in (("tickets.csv", rows[:45]), ("held_out.csv", rows[45:])):
         write_csv(Path(name), ["text", "category"], part.values)
+    write_csv(Path("new_tickets.csv"), ["id", "text", "category"], rows.itertuples())
     for folder in ("corpus", "articles/train", "articles/valid", "articles/test", "drafts"):
         Path(folder).mkdir(parents=True)
         for number in range(3):
@@ -93,6 +94,8 @@ def run(words):
             del words[words.index("--budget") : words.index("--budget") + 2]
         small = SMALL[words[1]].replace(" --teacher bert" * ("--teacher" in words), "").split()
         words += small[:2] if {"--encoder", "offline"} & set(words) else small
+    if words[0] == "fork":
+        words[words.index("--step") + 1] = "2"
     if "--script" in words:
         exec(Path(words[-1]).read_text().replace("epochs=30", "epochs=1"), {})
     command(*words)
