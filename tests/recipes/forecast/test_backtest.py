@@ -105,7 +105,7 @@ def test_a_killed_backtest_resumes_without_its_model_to_the_same_result(data, ru
 
 
 def short_backtest(run, data, out, *flags, code=0):
-    walk = ["--since", DATES[450], "--refit-every", 10, "--refit-epochs", 0.5, "--precision", "fp32"]
+    walk = ["--since", DATES[SINCE], "--refit-every", 10, "--refit-epochs", 1, "--precision", "fp32"]
     command("backtest", run, data, *walk, "--out", out, *flags, code=code)
 
 
@@ -114,7 +114,8 @@ def sharded_on_stand_in(run, data, out):
     short_backtest(run, data, out, "--device", standin.NAME, "--shard")
 
 
-def test_a_backtest_runs_on_two_ranks_of_another_device_and_in_a_bucket(data, run, tmp_path, s3, move_to):
+def test_a_backtest_runs_on_two_ranks_of_another_device_and_in_a_bucket(run, tmp_path, s3, move_to):
+    data = written(BARS[: 3 * (SINCE + 20)], tmp_path / "short.csv")
     codes, output = on_ranks(2, sharded_on_stand_in, run, data, tmp_path / "ranks")
     assert codes == [0, 0], output
     move_to("first")
@@ -209,7 +210,7 @@ def test_a_bad_backtest_exits_2_before_a_folder_is_made(data, run, tmp_path, fla
 
 def test_a_stored_model_is_backtested_as_it_is_on_one_asset_and_may_start_a_skewed_one(tmp_path):
     prices = BARS[BARS.ticker == "A"].assign(date=DATES + pd.Timedelta(days=1400))[:190]
-    short = ["--weights", "A=-2"]
+    short = ["--weights", "A=-2", "--refit-epochs", 0.1]
     stored, path = STORED / "format-2" / "forecast-finished", written(prices, tmp_path / "a.csv")
     command("backtest", stored, path, "--since", prices.date.iloc[150].date(), "--out", tmp_path / "a")
     assert [*summary(tmp_path / "a")["tables"]["asset"]] == [

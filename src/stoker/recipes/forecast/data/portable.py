@@ -17,6 +17,7 @@ from .features import LEAST_HISTORY, OWN_FEATURES, SEASONS_AHEAD, WINDOW, Floats
 from .jumps import settle, stale, too_cheap_to_split
 
 _FOLDER = Path(__file__).parents[1]
+_WINDOWS_A_PASS = 2048
 
 
 def build(
@@ -45,13 +46,16 @@ def quantiles(
     found = _skewed_quantiles(session.run(None, history.inputs(last)), levels)
     if history.setup["skewed"]:
         rows = np.arange(max(last - MEMORY, 0), last)
-        past = [
-            _skewed_quantiles(session.run(None, history.inputs(int(row))), LEVELS, steps=1)[:, 0]
-            for row in rows
-        ]
+        past, assets = [], len(found)
+        for some in np.array_split(rows, min(-(-len(rows) * assets // _WINDOWS_A_PASS), len(rows))):
+            inputs = [history.inputs(row) for row in some.tolist()]
+            outputs = session.run(
+                None, {name: np.concatenate([own[name] for own in inputs]) for name in inputs[0]}
+            )
+            past.append(_skewed_quantiles(outputs, LEVELS, steps=1).reshape(len(some), assets, -1))
         followed = np.where(history.ready[rows], history.returns[rows + 1], np.nan)
         found = stretched(
-            found, stretches(np.array(past), followed, np.array([len(rows)]))[0, :, None], levels
+            found, stretches(np.concatenate(past), followed, np.array([len(rows)]))[0, :, None], levels
         )
     return found[..., [levels.index(level) for level in asked]]
 
