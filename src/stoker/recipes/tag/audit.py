@@ -76,7 +76,7 @@ def _doubts(p: Floats, data: Encoded) -> Iterator[tuple[int, int, int, int, floa
     by_label = np.column_stack([p[:, 0], p[:, 1::2] + p[:, 2::2], np.zeros(len(p))])
     logs = np.log(np.maximum(by_label, 1e-12))
     # An unsure model says "no span", as most words are in none. That tells little of marked words.
-    marked = np.log(max(1, np.count_nonzero(data.tags)) / len(data.tags))
+    marked = np.log(max(1, int(np.count_nonzero(data.tags))) / len(data.tags))
 
     def doubt(first: int, after: int, label: int) -> tuple[int, float]:
         """The likeliest other label for these words, and its share beside their own."""
