@@ -127,3 +127,9 @@ def test_an_article_has_its_title_address_markup_and_link_addresses(source, is_m
     prose = Article.of(source, is_markdown).prose
     assert (prose.title, prose.address, prose.addresses) == ("A: b", "/x", ["/u v&"])
     assert (prose.code, prose.emphasis) == ([(0, 1)], [(2, 3)])
+
+
+def test_articles_without_a_usable_address_give_no_targets(tmp_path):
+    found = documents(tmp_path, {"a.md": "Five plain words stand here, [up](#top)."})
+    learn_targets(found, [], "site", print).save(tmp_path)
+    assert first(Targets.load(tmp_path), "go up", "up") is None

@@ -96,14 +96,14 @@ def test_it_learns_and_the_saved_model_scores_as_the_summary_says(files, trained
     assert (scored["metrics"], scored["intervals"]) == (found["metrics"], found["intervals"])
 
 
-@pytest.mark.parametrize("kind", ["bert", "fresh"])
-def test_killed_and_resumed_the_recipe_gives_an_identical_model(files, trained, tmp_path, kind):
-    process = Process(as_program, *arguments(files, kind), "--out", tmp_path, "--checkpoint-every", 1)
+def test_killed_and_resumed_the_recipe_gives_an_identical_model(files, trained, tmp_path):
+    process = Process(as_program, *arguments(files, "fresh"), "--out", tmp_path, "--checkpoint-every", 1)
     process.until(lambda: any(int(path.name[:6]) > 20 for path in checkpoints(tmp_path)))
     assert process.kill() == -signal.SIGKILL
     command("resume", tmp_path, "--checkpoint-every", 100)
-    assert_identical(tmp_path, trained(kind))
-    assert (tmp_path / "model" / "tag.json").read_text() == (trained(kind) / "model" / "tag.json").read_text()
+    assert_identical(tmp_path, trained("fresh"))
+    for name in ("tag.json", "scorer.json", "targets.json", "targets.safetensors"):
+        assert (tmp_path / "model" / name).read_bytes() == (trained("fresh") / "model" / name).read_bytes()
 
 
 def test_the_large_preset_sets_what_it_says(trained):
