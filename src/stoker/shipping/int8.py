@@ -24,6 +24,7 @@ def quantize(export: Quantizable, test: Path | None, say: Say) -> dict[str, dict
     table = {"fp32": {"megabytes": _megabytes(path)}}
     model = onnx.load(path)
     del model.graph.value_info[:]  # the quantiser transposes weights, and would find their old shapes here
+    _fold_transposes(model.graph)
     _quantize_embeddings(model.graph)
     try:
         with quiet_exporter():
@@ -36,6 +37,25 @@ def quantize(export: Quantizable, test: Path | None, say: Say) -> dict[str, dict
     table["int8"] = {"megabytes": _megabytes(path)}
     latencies, scores = _latencies_ms(sessions, export.typical), export.scores(sessions, test, say)
     return {name: row | {"latency_ms": latencies[name]} | scores[name] for name, row in table.items()}
+
+
+def _fold_transposes(graph: Any) -> None:
+    """torch leaves those of a weight that several layers share, and the quantiser then passes over it."""
+    from onnx import numpy_helper
+
+    weights = {own.name: own for own in graph.initializer if len(own.dims) == 2}
+    for node in graph.node:
+        if node.op_type != "Transpose" or any(own.ints != [1, 0] for own in node.attribute):
+            for name in node.input:
+                weights.pop(name, None)
+    for name, weight in weights.items():
+        weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight).T, name))
+    folded = [node for node in graph.node if weights.keys() & set(node.input)]
+    renamed = {node.output[0]: node.input[0] for node in folded}
+    for node in folded:
+        graph.node.remove(node)
+    for node in graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
 
 
 def _quantize_embeddings(graph: Any) -> None:

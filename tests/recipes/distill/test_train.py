@@ -196,6 +196,8 @@ def test_an_export_used_as_its_card_says_gives_predicts_answer_and_holds_no_text
             if max(w.dims, default=0) >= 32 and min(w.dims) > 1
         ]
         assert {w.data_type for w in matrices if len(w.dims) == 2} == {onnx.TensorProto.INT8}
+        # Two layers of six matrices, and the embeddings' projection.
+        assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("MatMulInteger") == 13
         exact, rounded = (
             re.search(rf"\| {name} .* (\S+)% \|", Path("README.md").read_text())[1]
             for name in ("fp32", "int8")
