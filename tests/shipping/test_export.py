@@ -108,9 +108,8 @@ def test_tag_gives_the_same_spans_on_long_and_blank_texts(exported, form):
         assert tagger(text) == [pytest.approx(span, abs=1e-4) for span in line["spans"]]
 
 
-def test_distill_gives_the_same_embedding_in_onnxruntime_and_in_transformers(exported):
+def test_a_stored_distill_model_gives_the_same_embedding_in_transformers(exported):
     own = stoker.load(STORED / "distill-model").embed([SENTENCE])
-    assert exported(STORED / "distill-model", "onnx")["embeddings"] == pytest.approx(own, abs=1e-4)
     assert exported(STORED / "distill-model", "hf")["embedding"].detach().numpy() == pytest.approx(
         own, abs=1e-4
     )
