@@ -180,7 +180,7 @@ class Compared(Exception):
     pass
 
 
-@pytest.mark.parametrize(("recipe", "stage", "pieces"), [("tag", -1, 1), ("distill", -1, 4), ("music", 1, 1)])
+@pytest.mark.parametrize(("recipe", "stage", "pieces"), [("tag", -1, 1), ("distill", -1, 5), ("music", 1, 1)])
 def test_a_compiled_loss_is_the_same_and_serves_other_shapes(tmp_path, monkeypatch, recipe, stage, pieces):
     graphs = []
 
