@@ -9,7 +9,10 @@ from pathlib import Path
 
 from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_stoker
 
-FLAGS = {"links": ["--budget", "20m"], "wnut17": ["--budget", "40m", "--encoder", "FacebookAI/roberta-base"]}
+FLAGS = {
+    "links": ["--eval-every", "550"],
+    "wnut17": ["--budget", "40m", "--encoder", "FacebookAI/roberta-base"],
+}
 
 
 def splits(name: str, data: Path, folder: Path) -> list[Path]:
