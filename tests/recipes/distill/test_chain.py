@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.commands import command, write_csv
+from support.commands import command, write_csv, write_jsonl
 from support.encoders import tiny_bert
 from support.processes import on_ranks
 from support.tables import WORDS, tickets
@@ -96,6 +96,23 @@ def test_both_runs_train_on_two_ranks(files, student, tmp_path):
     codes, output = on_ranks(2, distil, files, tmp_path)
     assert codes == [0, 0], output
     assert summary(tmp_path)["metrics"]["nll"] == pytest.approx(summary(student)["metrics"]["nll"], rel=0.1)
+
+
+def test_a_tag_run_teaches_a_tag_run_and_its_held_out_texts_stay_so(files, tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.recipes.tag.train._MIN_STEPS", 4)
+    texts, new = (
+        [text for text in texts_in(files / name) if len(text) < 32] for name in ("train.csv", "new.csv")
+    )
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"text": t, "spans": [[0, t.index(" "), "first"]]} for t in texts]
+    )
+    (tmp_path / "inbox.txt").write_text("\n".join(text.upper() for text in texts + new))
+    command("train", "tag", data, "--encoder", files / "bert", "--steps", 2, "--out", tmp_path / "teacher")
+    distil(tmp_path, run := tmp_path / "student")
+    assert summary(run)["scored_on"] == summary(tmp_path / "teacher")["scored_on"]
+    assert "spans" in stoker.load(run).predict(new)[0]
+    trained = rows_trained_on(lineage_of(run / "encoder-run"), [(text,) for text in texts + new])
+    assert trained[len(texts) :].all() and (~trained).sum() == summary(run)["scored_on"]["rows"]
 
 
 def test_a_column_that_the_teacher_inherited_as_ignored_stays_so(files, tmp_path):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from stoker.kit.spec import Demo, Evaluate, LazyModule, Predict, RecipeSpec
+from stoker.kit.spec import Demo, Evaluate, LazyModule, Predict, RecipeSpec, Teaching
 from stoker.recipes.tag.config import PRESETS, Config, Evaluating, Predicting
 
 if TYPE_CHECKING:
@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from stoker.recipes.tag import export as _export
     from stoker.recipes.tag import predict as _predict
     from stoker.recipes.tag import serving as _serving
+    from stoker.recipes.tag import teaching as _teaching
     from stoker.recipes.tag import train as _train
 else:
     _audit, _demo, _export, _predict, _serving, _train = (
         LazyModule("tag", name) for name in ("audit", "demo", "export", "predict", "serving", "train")
     )
+    _teaching = LazyModule("tag", "teaching")
 
 SPEC = RecipeSpec(
     about="scored spans, from the links of articles or from span-labelled text",
@@ -30,6 +32,7 @@ SPEC = RecipeSpec(
         "finding the links in the READMEs of the installed Python packages, with a small untrained encoder",
         _demo.write_demo,
     ),
+    teaching=Teaching(_teaching.student, _teaching.texts),
     presets=PRESETS,
     exports={"onnx": _export.to_onnx, "hf": _export.to_hf},
     hf_pipeline="token-classification",
