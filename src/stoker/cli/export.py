@@ -6,16 +6,20 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import tyro
 
 from stoker.cli.progress import say
 from stoker.errors import InputError
+from stoker.kit.registry import find_recipe
 from stoker.runs.buckets import refuse_url
-from stoker.runs.files import read_manifest, writing
+from stoker.runs.files import read_manifest, write_manifest, writing
 from stoker.runs.mirror.reader import fetched
 from stoker.shipping import hub
+
+if TYPE_CHECKING:
+    from stoker.runs.model_folder import ModelFolder
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class _Export:
 def export(arguments: list[str]) -> None:
     parsed = tyro.cli(_Export, args=arguments, prog="stoker export")
     from stoker.kit.exporting import export as write_export
-    from stoker.runs.model_folder import MANIFEST, open_model
+    from stoker.runs.model_folder import open_model
 
     model, repo = open_model(hub.located(parsed.run)), parsed.push_to_hub
     fetched(parsed.run, "records")  # for the card
@@ -70,15 +74,23 @@ def export(arguments: list[str]) -> None:
             print(out)
         if repo is not None:
             files = {file.relative_to(out).as_posix(): file for file in out.rglob("*") if file.is_file()}
-            own = [
-                MANIFEST,
-                *read_manifest(model.path / MANIFEST)["files"],
-            ]  # and nothing else that lies there
-            private = hub.push(
-                repo, files | {f"model/{name}": model.path / name for name in own}, parsed.public
-            )
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-")))
+            private = hub.push(repo, files | _files_to_push(model, scratch), parsed.public)
             stays = ". It was there before and stays private; change that in its settings on the hub."
             say(f"Pushed to {repo}" + stays * (private and parsed.public))
+
+
+def _files_to_push(model: "ModelFolder", scratch: Path) -> dict[str, Path]:
+    """Those of the model's own list that may be published, and nothing else that lies there."""
+    from stoker.runs.model_folder import MANIFEST
+
+    facts, manifest = read_manifest(model.path / MANIFEST), model.path / MANIFEST
+    listed = facts.pop("files")
+    if left_out := listed.keys() & (find_recipe(model.recipe).never_pushed if model.recipe else ()):
+        say(f"{' and '.join(sorted(left_out))} hold parts of your data, and are not pushed")
+        listed = {name: own for name, own in listed.items() if name not in left_out}
+        write_manifest(manifest := scratch / MANIFEST, facts, listed)
+    return {f"model/{MANIFEST}": manifest, **{f"model/{name}": model.path / name for name in listed}}
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 import tyro
 
+from stoker.cli.chain import paused_encoder
 from stoker.cli.progress import say
 from stoker.errors import InputError, printable
 from stoker.report.run_status import differing, format_value, read_status, sameness, scored_split
@@ -42,7 +43,7 @@ def status(arguments: list[str]) -> None:
     parsed = tyro.cli(_Status, args=arguments, prog="stoker status")
     if not parsed.runs:
         raise InputError("Name at least one run folder.")
-    folders = [glance(path) for path in parsed.runs]
+    folders = [paused_encoder(path) or glance(path) for path in parsed.runs]
     records = [folder.require_record() for folder in folders]
     runs: list[dict[str, Any]] = [
         read_status(folder) | {"differs": own}
@@ -92,7 +93,7 @@ def report(arguments: list[str]) -> None:
     parsed = tyro.cli(_Report, args=arguments, prog="stoker report")
     if not parsed.runs:
         raise InputError("Name at least one run folder.")
-    folders = [fetched_run(place, "report") for place in parsed.runs]
+    folders = [paused_encoder(place) or fetched_run(place, "report") for place in parsed.runs]
     if len(folders) == 1:
         refuse_url(parsed.out or "")
         print(write_report(folders[0], parsed.out))

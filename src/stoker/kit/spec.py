@@ -132,6 +132,8 @@ class RecipeSpec(Generic[Config, Model]):
     """By format: "onnx" or "hf"."""
     hf_pipeline: str | None = None
     """The task of its "hf" export, for the model card."""
+    never_pushed: Sequence[str] = ()
+    """Files of the model folder that hold the user's data, and that the model works without."""
     check_before_push: "Callable[[ModelFolder], None] | None" = None
     """Raises if the folder holds what must not be published."""
 

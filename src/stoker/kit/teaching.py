@@ -49,6 +49,10 @@ class TeacherRun:
                 f"--teacher {path} is a model without its run, which knows its data and the rows that are "
                 "held out. Name the run folder."
             )
+        if run.began_in_format() == 1:
+            raise InputError(
+                f"--teacher {path} began in format 1, whose held-out rows a new run cannot repeat. Train it again."
+            )
         try:
             settings, data, _ = recorded_command(run)
         except InputError as error:

@@ -131,3 +131,30 @@ def test_a_patch_applies(tmp_path, monkeypatch, encoding, line_end):
     (file := tmp_path / 'my "drafts"' / "é b.md").write_bytes(old)
     subprocess.run(["patch", "-p0", "--batch"], input=as_patch(file, old, new), check=True)
     assert file.read_bytes() == new
+
+
+@pytest.mark.parametrize(
+    "closed",
+    [
+        "Date: 2020\nTitle: A book\nTags: book, x",
+        "export const d = 'the\nbook'",
+        "{{< code >}}\n\nthe book\n\n{{< /code >}}",
+        "{% raw %}\n\nthe book\n\n{% endraw %}",
+        "\\begin{align*}\nthe book\n\\end{align*}",
+    ],
+)
+def test_no_link_goes_into_what_a_generator_does_not_read_as_prose(closed):
+    assert linked(f"{closed}\n\nNote: a book", [("book", "/b")]) == f"{closed}\n\nNote: a [book](/b)"
+
+
+def test_a_bare_address_stays_and_one_with_a_secret_is_no_target():
+    source = "see https://x.org/a_(b) or book"
+    assert linked(source, [(r"https\S+", "https://x.org/a_(b)")]) == source
+    for url in (
+        "https://bob:pw@x.org/",
+        "https://x.org/?a=1&access_token=2",
+        "/a?key=1",
+        "/a?X-Amz-Signature=1",
+    ):
+        assert linked(source, [("book", url)]) == source
+    assert linked(source, [("book", "/a?monkey=1")]) != source

@@ -406,3 +406,21 @@ def test_an_audit_finds_a_missing_link_and_a_needless_one_on_their_lines(files, 
         (4, "rust book", "O", "link"),
         (6, "things", "link", "O"),
     }
+
+
+def test_a_push_holds_no_address_or_phrase_and_gives_the_same_spans(files, run, tmp_path, monkeypatch):
+    def push(repo, pushed, public):
+        for name, path in pushed.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, tmp_path / name)
+
+    monkeypatch.setattr("stoker.shipping.hub.push", push)
+    command("export", run, "--push-to-hub", "me/links")
+    assert b"/rust" in (run / "model" / "targets.json").read_bytes()
+    assert not any(re.search(rb"/rust|rust book", path.read_bytes()) for path in tmp_path.rglob("*.*"))
+    ours, theirs = (command("predict", own, files / "test" / "0.md").lines for own in (run, tmp_path))
+    assert [span | {"targets": None} for span in theirs[0]["spans"]] == [
+        s | {"targets": None} for s in ours[0]["spans"]
+    ]
+    spans = stoker.load(tmp_path).predict(["we read rust book every day"])[0]["spans"]
+    assert [span["text"] for span in spans] == ["rust book"]

@@ -35,5 +35,6 @@ SPEC = RecipeSpec(
     teaching=Teaching(_teaching.student, _teaching.texts),
     presets=PRESETS,
     exports={"onnx": _export.to_onnx, "hf": _export.to_hf},
+    never_pushed=("targets.json", "targets.safetensors"),
     hf_pipeline="token-classification",
 )

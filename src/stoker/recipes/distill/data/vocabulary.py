@@ -64,7 +64,8 @@ def _choose(
     model, ids = setup["model"], {token: number for number, token in tokens.items()}
     used = [number for number in np.argsort(-counts, kind="stable").tolist() if counts[number]]
     kept = {token["id"] for token in setup["added_tokens"] if token["special"]}
-    kept |= {ids[model["unk_token"]]} if model.get("unk_token") in ids else set()
+    # A tokenizer need not declare these as special.
+    kept |= {ids[token] for token in (model.get("unk_token"), "[PAD]", "[CLS]", "[SEP]") if token in ids}
     kept |= {model["unk_id"]} if model.get("unk_id") is not None else set()
     kept |= set(_alphabet(setup, tokens, {letter for number in used for letter in tokens[number]}))
     if size is not None and size < len(kept):

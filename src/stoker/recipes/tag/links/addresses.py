@@ -15,6 +15,9 @@ from stoker.recipes.tag.data.documents import Page
 _PARTS = re.compile(r"(?:([A-Za-z][A-Za-z\d+.-]*):)?(?://([^/?#]*))?([^?#]*)(.*)", re.DOTALL)
 _SCHEMES = ("", "http", "https", "ftp", "mailto")
 _ENDING = re.compile(r"(?:(?:^|/)_?index)?\.(?:html?|mdx?|markdown)$|/+$")
+_SECRET = re.compile(
+    r"(?i)[?&#;][\w-]*(?:token|secret|passw(?:or)?d|signature|api[_-]?key|\b(?:sig|auth|key))="
+)
 _ABOVE = "/_" * 32  # so that an address may lead out of the training folder
 _LEAST_ARTICLES = 3
 """So many must be linked in one way before the others of their folder are taken to have such addresses."""
@@ -46,8 +49,10 @@ class _Parts(NamedTuple):
 
 
 def is_usable(address: str) -> bool:
-    """Not a script, and not a place within the page that has the link."""
+    """Not a script, not a place within the page that has the link, and with no password or token."""
     parts = _Parts.of(address)
+    if "@" in parts.host or _SECRET.search(parts.rest):
+        return False
     is_plain = not re.search(r"[\x00-\x1f\x7f]|^\s", address)  # a browser would skip these to find a scheme
     return is_plain and parts.scheme.lower() in _SCHEMES and bool(parts.host or parts.path)
 

@@ -25,7 +25,18 @@ _WHOLE = re.compile(
     r"\[\[[^\]]{0,500}\]\]|\[[^\[\]]{0,500}\]|\{[^{}]{0,500}\}|\$\$[^$]{0,2000}\$\$|\$[^\s$][^$\r\n]{0,200}(?<!\s)\$(?!\d)"
     r"|\b(?:\w{2,10}://|www\.)[^\s<>\"]*[^\s<>\".,;:!?)*_'`]|(?<![\w.+-])[\w.+-]*@\w(?:[\w.-]*\w)?"
 )
-_NOT_IN_A_LINK = re.compile(r"\[\^|\[\[|\]\(|\{[{%]|<a[\s>]|</a>", re.IGNORECASE)
+# What Markdown takes for prose, and a generator does not: Pelican's header, MDX's exports, the bodies of
+# shortcodes and of Liquid's raw blocks, and LaTeX's environments.
+_NO_PROSE = re.compile(
+    r"\A(?=(?:[\w-]+:[^\r\n]*\r?\n)*?(?i:title):)(?:[^\r\n]+(?:\r?\n|\Z))+"
+    r"|(?<![^\r\n])export (?:const|let|var|default|function|async)\b(?:[^\r\n]+(?:\r?\n|\Z))+"
+    r"|\{\{< *([\w-]+)(?:(?!\{\{< *\1\b).){0,50000}?\{\{< */\1 *>\}\}"
+    r"|\{%-? *(raw|codeblock)\b.{0,50000}?\{%-? *end\2"
+    r"|\\begin(\{\w+\*?\}).{0,50000}?\\end\3",
+    re.DOTALL,
+)
+# A bare address works as it is, and a generator may embed what it leads to.
+_NOT_IN_A_LINK = re.compile(r"://|\[\^|\[\[|\]\(|\{[{%]|<a[\s>]|</a>", re.IGNORECASE)
 
 
 class _Link(NamedTuple):
@@ -45,12 +56,14 @@ def with_links(
     source, encoding = article.source, "ascii" if article.source.isascii() else encoding
     taken = {key_of_address(from_top(url, "")) for url in article.prose.addresses if is_usable(url)}
     whole = [found.span() for found in _WHOLE.finditer(source)]
+    closed = [found.span() for found in _NO_PROSE.finditer(source)]
     waiting = []
     sure = (span for span in spans if span["targets"] and span["targets"][0]["score"] >= least_score)
     for span in sorted(sure, key=lambda span: -span["score"] * span["targets"][0]["score"]):
         start, end, url = span["source"]["start"], span["source"]["end"], span["targets"][0]["url"]
         around = (whole[at - 1] for edge in (start, end) if (at := bisect.bisect_left(whole, (edge,))))
         cuts = any(low < edge < high for low, high in around for edge in (start, end))
+        cuts = cuts or any(low < end and start < high for low, high in closed)
         if is_usable(url) and not cuts and _can_be_wrapped(source[start:end]):
             safe = _UNSAFE.sub(lambda found: quote(found[0]), url)
             link = _Link(start, end, (span["start"], span["end"]), safe, article.is_markdown)
@@ -69,7 +82,7 @@ def with_links(
 
 
 def _can_be_wrapped(source: str) -> bool:
-    """It holds no link, footnote or template call, and closes no element that it did not open."""
+    """It holds no link, address, footnote or template call, and closes no element that it did not open."""
     closed, opened = (Counter(re.findall(rf"{start}(\w+)", source.lower())) for start in ("</", "<"))
     return closed <= opened and not _NOT_IN_A_LINK.search(source)
 

@@ -24,7 +24,7 @@ from stoker.recipes.tag.links.ranking import DEFAULTS, Ranker
 from stoker.recipes.tag.links.terms import Matrix
 from stoker.runs.files import read_json, write_json
 
-FACTS, _COUNTS = "targets.json", "targets.safetensors"
+FACTS, COUNTS = "targets.json", "targets.safetensors"
 _CSR = ("data", "indices", "indptr")
 _SHORTLIST = 40
 _MOST_TARGETS = 5
@@ -99,11 +99,11 @@ class Targets:
         facts = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "counts"}
         write_json(folder / FACTS, facts | {"ranker": vars(self.ranker)}, indent=None)
         arrays = {f"{name}.{part}": getattr(own, part) for name, own in self.counts.items() for part in _CSR}
-        (folder / _COUNTS).write_bytes(safetensors.numpy.save(arrays))
+        (folder / COUNTS).write_bytes(safetensors.numpy.save(arrays))
 
     @classmethod
     def load(cls, folder: Path) -> "Targets":
-        facts, arrays, counts = read_json(folder / FACTS), safetensors.numpy.load_file(folder / _COUNTS), {}
+        facts, arrays, counts = read_json(folder / FACTS), safetensors.numpy.load_file(folder / COUNTS), {}
         for name in cls().counts:
             parts = tuple(arrays[f"{name}.{part}"] for part in _CSR)
             counts[name] = sparse.csr_array(parts, (len(parts[2]) - 1, terms.WIDTH))
@@ -139,8 +139,9 @@ class Targets:
                     at for at in np.argsort(-row, kind="stable")[:_MOST_TARGETS] if row[at] >= _LEAST_SCORE
                 ]
                 ranked = [(self._url(numbers[at], mention), row[at]) for at in best]
-                if _BARE_ADDRESS.fullmatch(mention.text) and addresses.is_usable(mention.text):
-                    ranked = [(mention.text, 1)]
+                if _BARE_ADDRESS.fullmatch(text := mention.text):
+                    is_whole = text.count("(") == text.count(")") and (text[-1].isalnum() or text[-1] in "/)")
+                    ranked = [(text, 1)] * (is_whole and addresses.is_usable(text))
                 found.append([{"url": url, "score": float(score)} for url, score in ranked])
         return found
 

@@ -1,6 +1,7 @@
 """The spans that may be right, and what the second stage knows of each."""
 
 import functools
+import hashlib
 import re
 import unicodedata
 from collections import defaultdict
@@ -64,20 +65,37 @@ class Tagged:
 
 
 class Phrases:
-    def __init__(self, counts: Mapping[str, Sequence[int]]) -> None:
-        """`counts` has for each phrase how many training articles link it, and how many have it."""
-        self.counts = counts
-        self._beginnings = {own[: gap.start()] for own in counts for gap in re.finditer(" |$", own)}
+    def __init__(self, counts: Mapping[str, Sequence[int]], beginnings: Sequence[str] | None = None) -> None:
+        """`counts` has for each phrase how many training articles link it, and how many have it.
+
+        With the `beginnings` of the phrases, both are hashes, as `stored` gives them.
+        """
+        self._counts, self._key = counts, str if beginnings is None else _hash
+        found = (own[: gap.start()] for own in counts for gap in re.finditer(" |$", own))
+        self._beginnings = set(found if beginnings is None else beginnings)
+
+    def stored(self) -> dict[str, Any]:
+        """The arguments for a copy that holds no text."""
+        hashed = _hash if self._key is str else str
+        counts = {hashed(phrase): own for phrase, own in self._counts.items()}
+        return {"counts": dict(sorted(counts.items())), "beginnings": sorted(map(hashed, self._beginnings))}
+
+    def counts(self, phrase: str) -> Sequence[int]:
+        return self._counts.get(self._key(phrase), (0, 0))
 
     def matches(self, words: Sequence[str], firsts: NDArray[np.bool_]) -> Iterator[tuple[int, int, str]]:
         for first, phrase in enumerate(words):
             after = first + 1
-            while phrase in self._beginnings:
-                if phrase in self.counts:
+            while (key := self._key(phrase)) in self._beginnings:
+                if key in self._counts:
                     yield first, after, phrase
                 if after == len(words) or firsts[after]:
                     break
                 phrase, after = f"{phrase} {words[after]}", after + 1
+
+
+def _hash(phrase: str) -> str:
+    return hashlib.blake2b(phrase.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 class _Chain:
@@ -140,7 +158,7 @@ def candidates(tagged: Tagged, phrases: Phrases) -> Ints:
     known = [
         (first, after)
         for first, after, phrase in phrases.matches(tagged.spelt, tagged.firsts)
-        if phrases.counts[phrase][0] > _LEAST_LINKED * (phrases.counts[phrase][1] + 1)
+        if phrases.counts(phrase)[0] > _LEAST_LINKED * (phrases.counts(phrase)[1] + 1)
     ]
     parts = [pairs(known), *tagged.elements.values(), *_Chain(tagged, 0).likely_spans()]
     spans = np.unique(np.concatenate(parts), axis=0)
@@ -224,7 +242,7 @@ def _of_repeats(tagged: Tagged, spans: Ints, spelt: Sequence[str]) -> Columns:
 
 
 def _of_history(spelt: Sequence[str], phrases: Phrases) -> Columns:
-    linked, seen = pairs([phrases.counts.get(own, (0, 0)) for own in spelt]).T
+    linked, seen = pairs([phrases.counts(own) for own in spelt]).T
     return {
         "known": linked > 0,
         "linked_fraction": linked / (seen + 1),

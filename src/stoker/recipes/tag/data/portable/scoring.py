@@ -23,7 +23,7 @@ class Scorer:
     """Only a model of links has them. It chooses spans by their scores, and others by Viterbi decoding."""
 
     def save(self, folder: Path) -> None:
-        stored = {**vars(self), "phrases": self.phrases and self.phrases.counts}
+        stored = {**vars(self), "phrases": self.phrases and self.phrases.stored()}
         (folder / FILE).write_text(json.dumps(stored), encoding="utf-8")
 
     @classmethod
@@ -32,7 +32,7 @@ class Scorer:
         if not (folder / FILE).exists():
             return None
         stored = json.loads((folder / FILE).read_text(encoding="utf-8"))
-        phrases = None if stored["phrases"] is None else Phrases(stored["phrases"])
+        phrases = None if stored["phrases"] is None else Phrases(**stored["phrases"])
         return cls(stored["weights"], stored["threshold"], phrases)
 
     def scores(self, columns: Mapping[str, Any]) -> Any:
