@@ -51,7 +51,8 @@ class TeacherRun:
             )
         if run.began_in_format() == 1:
             raise InputError(
-                f"--teacher {path} began in format 1, whose held-out rows a new run cannot repeat. Train it again."
+                f"--teacher {path} began in format 1, whose held-out rows a new run cannot repeat. "
+                "Train it again."
             )
         try:
             settings, data, _ = recorded_command(run)

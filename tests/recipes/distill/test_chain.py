@@ -107,7 +107,7 @@ def test_a_tag_run_teaches_a_tag_run_and_its_held_out_texts_stay_so(files, tmp_p
         tmp_path / "a.jsonl", [{"text": t, "spans": [[0, t.index(" "), "first"]]} for t in texts]
     )
     (tmp_path / "inbox.txt").write_text("\n".join(text.upper() for text in texts + new))
-    command("train", "tag", data, "--encoder", files / "bert", "--steps", 2, "--out", tmp_path / "teacher")
+    command("train", "tag", data, "--preset", "offline", "--steps", 2, "--out", tmp_path / "teacher")
     distil(tmp_path, run := tmp_path / "student")
     assert summary(run)["scored_on"] == summary(tmp_path / "teacher")["scored_on"]
     assert "spans" in stoker.load(run).predict(new)[0]

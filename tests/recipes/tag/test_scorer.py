@@ -55,9 +55,8 @@ def test_code_known_phrases_and_repeats_are_proposed_with_their_features():
 
 
 def test_a_phrase_counts_once_an_article():
-    assert count_phrases(["a", "A", "a", "b"], one_word_texts(np.array([1, 1, 0, 0]) > 0)).counts == {
-        "a": (2, 3)
-    }
+    phrases = count_phrases(["a", "A", "a", "b"], one_word_texts(np.array([1, 1, 0, 0]) > 0))
+    assert (phrases.counts("a"), phrases.counts("b")) == ((2, 3), (0, 0))
 
 
 def test_an_overconfident_encoder_is_calibrated_as_scikit_learn_would():

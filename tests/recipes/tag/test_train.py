@@ -413,6 +413,7 @@ def test_a_push_holds_no_address_or_phrase_and_gives_the_same_spans(files, run, 
         for name, path in pushed.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, tmp_path / name)
+        return True
 
     monkeypatch.setattr("stoker.shipping.hub.push", push)
     command("export", run, "--push-to-hub", "me/links")

@@ -277,9 +277,7 @@ def _with_links(
         yield insertion.as_patch(file.path, old, new) if options.diff else new
         say(f"{file.name}: {note}")
         if options.diff and (".." in file.path.parts or not file.path.absolute().is_relative_to(Path.cwd())):
-            say(
-                f"{file.name}: patch -p0 refuses a file outside its folder. Make the patch from above the file"
-            )
+            say(f"{file.name}: patch -p0 refuses a file outside its folder. Run this from above the file")
     if not found:
         raise InputError(f"{path} holds no Markdown or HTML file.")
 
