@@ -97,6 +97,7 @@ def run(words):
     if words[0] == "fork":
         words[words.index("--step") + 1] = "2"
     if "--script" in words:
+        shutil.rmtree("runs/mine", ignore_errors=True)
         exec(Path(words[-1]).read_text().replace("epochs=30", "epochs=1"), {})
     command(*words)
 

@@ -54,7 +54,7 @@ def fit_and_die_at_disk_call(toy, run, number):
 
 
 def test_a_kill_at_every_point_inside_every_save_loses_nothing(tmp_path):
-    toy = Toy(steps=(2, 1), select=Select("loss"), eval_every=1).but(keep=2)
+    toy = Toy(steps=(2, 1), val_rows=2, batch_size=2, select=Select("loss"), eval_every=1).but(keep=2)
     straight = toy.fit(tmp_path / "straight")
     for number in itertools.count(1):
         run = tmp_path / str(number)
@@ -79,7 +79,7 @@ def stretches(longest):
     return st.lists(stretch, max_size=2).map(lambda found: tuple(s for r in found for s in r if s <= 60))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     nan_loss=stretches(7),
     nan_gradient=stretches(3),

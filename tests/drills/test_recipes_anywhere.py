@@ -38,6 +38,12 @@ def train(recipe, out, *flags, code=0):
 
 
 @mock.patch.object(vae, "allowed_positions", few_notes)
+@mock.patch.object(assessment, "GENERATED_SONGS", 2)
+def fork(run, out, step, *flags, code=0):
+    return command("fork", run, "--step", step, *flags, "--out", out, code=code)
+
+
+@mock.patch.object(vae, "allowed_positions", few_notes)
 def predictions(recipe, run, device):
     data = DATA / INPUTS.get(recipe, f"{recipe}.jsonl")
     if recipe != "music":
@@ -51,7 +57,7 @@ def check_on_device(recipe, folder, device):
     """Returns how often each step waited for the stand-in."""
     with standin.counting_steps() as waits:
         train(recipe, folder / "straight", "--device", device)
-    train(recipe, folder / "paused", "--device", device, "--stop-after", "7 steps", code=75)
+    fork(folder / "straight", folder / "paused", 3, "--stop-after", "7 steps", code=75)
     train(recipe, folder / "paused", "--device", device)
     assert_identical(folder / "paused", folder / "straight")
     assert history(folder / "paused") == history(folder / "straight")
@@ -71,7 +77,7 @@ def on_stand_in(recipe, folder):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_trains_resumes_and_predicts_on_another_device_and_waits_once_a_step(tmp_path, recipe):
+def test_a_recipe_forks_resumes_and_predicts_on_another_device_and_waits_once_a_step(tmp_path, recipe):
     succeed(on_stand_in, recipe, tmp_path)
 
 
@@ -140,20 +146,6 @@ def test_a_recipe_takes_the_usual_flags(tmp_path, recipe):
     assert 0.004 in (main["optim"]["lr"], *main["optim"]["rates"].values())
     assert (main["batch_size"], main["eval_every"], main["select"]["patience"]) == (6, 2, 7)
     assert summary(tmp_path)["status"] == "finished"
-
-
-@mock.patch.object(vae, "allowed_positions", few_notes)
-@mock.patch.object(assessment, "GENERATED_SONGS", 2)
-def fork(run, out, step, *flags, code=0):
-    return command("fork", run, "--step", step, *flags, "--out", out, code=code)
-
-
-@pytest.mark.parametrize("recipe", FIVE)
-def test_a_recipes_fork_ends_on_its_parents_bits(tmp_path, recipe):
-    train(recipe, tmp_path / "parent")
-    fork(tmp_path / "parent", tmp_path / "same", 7)
-    assert_identical(tmp_path / "same", tmp_path / "parent")
-    assert history(tmp_path / "same") == history(tmp_path / "parent")
 
 
 def test_a_recipes_fork_takes_another_learning_rate_and_length_and_is_resumed_by_name(tmp_path):

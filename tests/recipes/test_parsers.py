@@ -17,7 +17,7 @@ from stoker.recipes.decide.data.columns.answers import items_of
 from stoker.recipes.decide.data.columns.grids import parse_grid
 from stoker.recipes.distill.data.reading import Reader as CorpusReader
 from stoker.recipes.distill.data.sources import Source
-from stoker.recipes.forecast.config import Format, Predicting
+from stoker.recipes.forecast.config import Format, Positions
 from stoker.recipes.forecast.data.reading import Reader as PriceReader
 from stoker.recipes.music.data.catalogue import Catalogue
 from stoker.recipes.music.data.keys import Key, parse_key
@@ -144,9 +144,7 @@ def test_any_record_gives_ordered_spans_or_is_refused_with_its_place(record, wit
 def test_weights_are_read_back_as_words_or_with_commas(weights, joined):
     pairs = tuple(f"{name}={weight}" for name, weight in weights.items())
     pairs = (",".join(pairs),) if joined else pairs
-    assert (
-        Predicting(weights=pairs).given_weights() == TagConfig(class_weights=pairs).given_weights() == weights
-    )
+    assert Positions.of(pairs, ()).sizes() == TagConfig(class_weights=pairs).given_weights() == weights
 
 
 @given(st.integers(0, 70), st.integers(0, 40), st.sampled_from(["/", " / "]))
