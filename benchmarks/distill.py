@@ -33,7 +33,7 @@ FLAGS = {
     "english": ["--vocabulary", 19_200],
     "korean": ["--teacher", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"],
 }
-STEPS = 900
+STEPS, TASK_STEPS = 2400, 900
 FINE_TUNING = {
     "sst2": ["--label", "label"],
     "nsmc": ["--label", "label", "--ignore", "id"],
@@ -122,7 +122,7 @@ def banking77(data: Path, folder: Path) -> None:
     run_stoker(
         "train", "decide", train, "--test", test, "--label", "category", "--out", runs["teacher"], cache=cache
     )
-    flags = "--teacher", runs["teacher"], "--steps", STEPS, "--out", runs["student"]
+    flags = "--teacher", runs["teacher"], "--steps", TASK_STEPS, "--out", runs["student"]
     print(run_stoker("train", "distill", train, *flags, cache=cache).output)
     compare_runs(runs, test, folder)
 
