@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +17,6 @@ from torch import nn
 from stoker.engine.data.batches import ValJob
 from stoker.engine.data.derived import tasks_of_stage
 from stoker.engine.data.micro_batches import Limits
-from stoker.engine.data.shards.source import Shards
 from stoker.engine.data.workers import NO_ROW
 from stoker.engine.evaluation import evaluation_mode, score_chunk
 from stoker.engine.resume.open_run import first_weights, initialize
@@ -30,8 +28,10 @@ from stoker.engine.step import Stepper
 from stoker.engine.task import Mean, Stage, Task
 from stoker.errors import InputError, Say
 from stoker.explain.replaying import scratch_run
+from stoker.explain.rows import place_of
 from stoker.explain.scripts import Done
 from stoker.explain.timeline import Target, last_step
+from stoker.inputs.tables import file_and_line
 from stoker.runs.checkpoints import CheckpointStore
 from stoker.runs.files import Damaged
 from stoker.runs.folder import RunFolder
@@ -41,7 +41,6 @@ _LOOKS = 5
 _LONGEST_REPEAT_SECONDS = 600
 _MOST_ROWS = 1_000_000
 _ROWS_A_JOB = 256
-_PLACE = re.compile(r"(.+), (?:line|row) (\d+)")
 
 Line = dict[str, Any]
 
@@ -146,12 +145,8 @@ class _Losses:
         return [self._line(*own) for own in sorted(found, key=lambda own: -own[0])]
 
     def _line(self, loss: float, name: str, index: int) -> Line:
-        task = self._tasks[name]
-        where = task.place or (task.rows.place if isinstance(task.rows, Shards) else None)
-        place = where(index) if where else None
-        file, line = (
-            (found[1], int(found[2])) if (found := _PLACE.fullmatch(place or "")) else (place, index + 1)
-        )
+        place = place_of(self._tasks[name], index)
+        file, line = file_and_line(place or "") or (place, index + 1)
         score = loss if math.isfinite(loss) else None
         own = {"file": file, "line": line, "label": None, "suggested": None, "score": score, "index": index}
         return own | ({"task": name} if name else {})

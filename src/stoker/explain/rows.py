@@ -14,7 +14,7 @@ from stoker.engine.data.seeds import derive, seed_all
 from stoker.engine.data.shards.source import Shards
 from stoker.engine.data.workers import NO_ROW
 from stoker.engine.step import Stepper
-from stoker.engine.task import Mean, as_float
+from stoker.engine.task import Mean, Task, as_float
 from stoker.errors import one_line
 from stoker.explain.tracing import Fault, first_fault, gradients
 
@@ -86,12 +86,16 @@ def row_losses(stepper: Stepper, step: int) -> list[RowLoss]:
         )
     except Exception:
         return []
-    place = task.place or (task.rows.place if isinstance(task.rows, Shards) else None)
     for micro in singles:
         index, facts = int(sample.rows[micro.members[0]]), _row_alone(stepper, step, micro)
         seed_all(row_seed(derive(assembler.seed, step), micro.members[0]))  # an index may stand for a draw
-        found.append(RowLoss(index, place(index) if place else None, *facts))
+        found.append(RowLoss(index, place_of(task, index), *facts))
     return [] if all(row.error for row in found) else sorted(found, key=_worst_first)
+
+
+def place_of(task: Task, index: int) -> str | None:
+    place = task.place or (task.rows.place if isinstance(task.rows, Shards) else None)
+    return place(index) if place else None
 
 
 def _row_alone(stepper: Stepper, step: int, micro: MicroBatch) -> tuple[float, float, float, str | None]:

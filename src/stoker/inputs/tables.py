@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -72,6 +73,12 @@ class Table:
     def notes(self) -> list[str]:
         """What the user should know about how the file was read."""
         return [*(f"{self.name}: {n:,} rows {why}" for why, n in self.oddities.items() if n), *self.remarks]
+
+
+def file_and_line(place: str) -> tuple[str, int] | None:
+    """Of a place as `Table.place` spells it; None for any other."""
+    found = re.fullmatch(r"(.+), (?:line|row) (\d+)", place)
+    return (found[1], int(found[2])) if found else None
 
 
 def cell_text(value: object) -> str:
@@ -216,10 +223,8 @@ def from_records(
             filled = [
                 (columns[name], value, text) for name, value in flat(record) if (text := cell_text(value))
             ]
-            cells, values = (
-                {name: text for name, _, text in filled},
-                {name: value for name, value, _ in filled},
-            )
+            cells = {name: text for name, _, text in filled}
+            values = {name: value for name, value, _ in filled}
             table.oddities["are empty, and were left out"] += not (cells or keep_blank)
             if cells or keep_blank:
                 yield Row(line, [cells.get(column, "") for column in names.values()], values)

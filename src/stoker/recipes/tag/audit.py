@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.errors import InputError
 from stoker.inputs.prose import BREAK
+from stoker.inputs.tables import file_and_line
 from stoker.kit.launch import Launch
 from stoker.kit.outputs import Line
 from stoker.recipes.tag.config import Config
@@ -18,7 +19,6 @@ from stoker.recipes.tag.data.reading import Article, Reader
 from stoker.recipes.tag.data.windows import Encoded
 from stoker.recipes.tag.predict import Predictor, log_probabilities
 
-_PLACE = re.compile(r"(.+), (?:line|row) (\d+)")
 _LEAST_SUGGESTED = 0.1
 # The model's probabilities count as this many other occurrences of a word.
 _MODELS_WEIGHT = 2.0
@@ -100,8 +100,8 @@ def _doubts(p: Floats, data: Encoded) -> Iterator[tuple[int, int, int, int, floa
 def _place(document: Document, article: Article | None, offset: int) -> Line:
     """Training leaves out some of an article's paragraphs, so each is looked for in the whole text."""
     if article is None:
-        found = _PLACE.fullmatch(document.place)
-        return {"file": found[1], "line": int(found[2])} if found else {"file": document.place, "line": 1}
+        file, line = file_and_line(document.place) or (document.place, 1)
+        return {"file": file, "line": line}
     *earlier, begun = document.text[:offset].split(BREAK)
     whole, at = BREAK + article.prose.text + BREAK, 0
     for paragraph in (*earlier, begun + document.text[offset:].partition(BREAK)[0]):

@@ -15,7 +15,6 @@ from stoker.runs.files import read_json, write_text, writing
 from stoker.runs.folder import RunFolder
 from stoker.runs.model_folder import ModelFolder
 
-_COPY = ".init"
 _FILES = ("tag.json", f"{ENCODER_FOLDER}/config.json", f"{ENCODER_FOLDER}/tokenizer.json")
 
 
@@ -39,7 +38,7 @@ class Inherited:
 
 def keep_copy(inherited: Inherited | None, run: Path) -> None:
     """Copy its files into the run, so that a resume does not need the folder of --init."""
-    folder = RunFolder(run).path / _COPY
+    folder = RunFolder(run).inherited
     with writing(folder):
         (folder / ENCODER_FOLDER).mkdir(parents=True, exist_ok=True)
     if inherited is not None:
@@ -52,8 +51,8 @@ def find_inherited(config: Config, launch: Launch) -> Inherited | None:
     if config.init is None:
         return None
     run = RunFolder(launch.out)
-    if run.has_begun() and (run.path / _COPY).exists():
-        model: ModelFolder | None = ModelFolder(run.path / _COPY, launch.recipe)
+    if run.has_begun() and run.inherited.exists():
+        model: ModelFolder | None = ModelFolder(run.inherited, launch.recipe)
     else:
         model = Parent(config.init, launch.recipe).model()
     if model is None or not all((model.path / name).exists() for name in _FILES):
