@@ -19,12 +19,12 @@ from stoker.recipes.distill.data.reading import Reader as CorpusReader
 from stoker.recipes.distill.data.sources import Source
 from stoker.recipes.forecast.config import Format, Positions
 from stoker.recipes.forecast.data.reading import Reader as PriceReader
+from stoker.recipes.music.composing import _parse_meter
 from stoker.recipes.music.data.catalogue import Catalogue
 from stoker.recipes.music.data.keys import Key, parse_key
-from stoker.recipes.music.data.midi import parse_song
-from stoker.recipes.music.data.midi_file import Malformed
+from stoker.recipes.music.data.midi.events import Malformed
+from stoker.recipes.music.data.midi.reading import parse_song
 from stoker.recipes.music.data.song import Meter
-from stoker.recipes.music.predict import _parse_meter
 from stoker.recipes.tag.config import Config as TagConfig
 from stoker.recipes.tag.data.documents import from_record
 from stoker.recipes.tag.data.reading import Reader as SpanReader

@@ -42,6 +42,7 @@ KINDS = {
     # music
     "songs": Kind(1, "inputs"),
     "latents": Kind(1, "songs", "torch"),
+    "sheets": Kind(1, "songs"),
 }
 
 

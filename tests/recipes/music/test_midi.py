@@ -11,11 +11,11 @@ from support.songs import write_midi, write_tune
 
 from stoker import InputError
 from stoker.recipes.music.data.keys import Key, find_key, parse_key
-from stoker.recipes.music.data.midi import read_song, reading_notes
+from stoker.recipes.music.data.midi.reading import read_song, reading_notes
+from stoker.recipes.music.data.midi.writing import midi_bytes
 from stoker.recipes.music.data.phrases import filled, slots_of
 from stoker.recipes.music.data.prepare import read_songs
 from stoker.recipes.music.data.song import QUARTER, Meter, transposed
-from stoker.recipes.music.data.writing import midi_bytes
 
 
 def read(path):

@@ -7,13 +7,13 @@ import torch
 
 from stoker.recipes.music.data.phrases import END, Phrase, collate
 from stoker.recipes.music.data.sequences import NEW, OVER, SILENT, kinds_of
-from stoker.recipes.music.data.song import MOST_NOTES, Meter, Song, Track
+from stoker.recipes.music.data.song import LATENT, MOST_NOTES, Meter, Song, Track
 from stoker.recipes.music.evaluation import metrics
 from stoker.recipes.music.model import scan
 from stoker.recipes.music.model.heads import Flow, Regression
 from stoker.recipes.music.model.losses import divergences, spans_to_mask
 from stoker.recipes.music.model.mamba import Mamba
-from stoker.recipes.music.model.vae import LATENT, Decoder, Encoder
+from stoker.recipes.music.model.vae import Decoder, Encoder
 
 
 def plain_scan(inputs, steps, rates, into, out_of):

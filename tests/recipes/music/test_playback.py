@@ -6,10 +6,10 @@ import symusic
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.recipes.music.data.midi_file import META, PORT, Event, MidiFile, format_midi, parse_midi
-from stoker.recipes.music.data.playback import play
+from stoker.recipes.music.data.midi.events import META, PORT, Event, MidiFile, format_midi, parse_midi
+from stoker.recipes.music.data.midi.playback import play
+from stoker.recipes.music.data.midi.writing import midi_bytes
 from stoker.recipes.music.data.song import Meter, Song, Track
-from stoker.recipes.music.data.writing import midi_bytes
 
 
 def note(start, stop, pitch, channel=0):

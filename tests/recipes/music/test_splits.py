@@ -12,8 +12,8 @@ from stoker import InputError
 from stoker.kit.lineage import Lineage, Trained
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.data import format1
-from stoker.recipes.music.data.midi import read_song
-from stoker.recipes.music.data.midi_file import Event, MidiFile, format_midi
+from stoker.recipes.music.data.midi.events import Event, MidiFile, format_midi
+from stoker.recipes.music.data.midi.reading import read_song
 from stoker.recipes.music.data.song import transposed
 from stoker.recipes.music.data.splits import prepare
 

@@ -24,16 +24,17 @@ from stoker.kit.lineage import Lineage
 from stoker.kit.parent import Parent
 from stoker.recipes.music.config import PRESETS, Config
 from stoker.recipes.music.data.keys import parse_key
-from stoker.recipes.music.data.midi import read_song
+from stoker.recipes.music.data.midi.reading import read_song
 from stoker.recipes.music.data.phrases import END, Phrase, collate
 from stoker.recipes.music.data.prepare import Piece
 from stoker.recipes.music.data.sequences import collate_slots
 from stoker.recipes.music.data.song import Meter, Track, transposed
 from stoker.recipes.music.data.splits import prepare
-from stoker.recipes.music.model.generation import Request, _Draft, compose
+from stoker.recipes.music.model.generation import _Draft, compose
 from stoker.recipes.music.model.latents import repertoire_of
 from stoker.recipes.music.model.losses import Reconstruction, prior_loss
 from stoker.recipes.music.model.network import Composer
+from stoker.recipes.music.model.request import Request
 from stoker.recipes.music.train import _take_over
 from stoker.runs.model_folder import open_model
 
@@ -67,19 +68,26 @@ def songs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(songs):
-    flags = ["--steps", 480, "--epochs", 1, 8, 1, 36, "--lr", 0.02, "--prior-lr", 0.02]
+    flags = ["--steps", 360, "--epochs", 1, 8, 1, 5, "--lr", 0.02, "--prior-lr", 0.02]
     command("train", "music", songs, *SMALL, *flags, "--out", songs.parent / "run")
     return songs.parent / "run"
 
 
-def test_four_stages_learn_to_reconstruct_and_beat_random_latents(run):
+@pytest.fixture(scope="module")
+def flow(run, songs):
+    flags = ["--init", run, "--freeze-vae", "--head", "flow", "--steps", 200, "--prior-lr", 0.02]
+    command("train", "music", songs, *SMALL, *flags, "--out", songs.parent / "flow")
+    return songs.parent / "flow"
+
+
+def test_four_stages_learn_to_reconstruct_and_beat_random_latents(run, flow):
     found = summary(run)
     assert [stage["name"] for stage in found["stages"]] == ["infilling", "autoencoder", "vae", "prior"]
-    assert len(events(run, "train")) == 480
+    assert len(events(run, "train")) == 360
     assert found["metrics"]["duration_f1"] > 0.9
     assert set(found["tables"]["track"]) == {"track 1", "track 2"}
-    songs = found["tables"]["3 songs"]
-    assert songs["model"]["frechet"] < songs["random latents"]["frechet"]
+    for songs in (summary(own)["tables"]["3 songs"] for own in (run, flow)):
+        assert songs["model"]["frechet"] < songs["random latents"]["frechet"]
 
 
 def test_killed_in_its_last_stage_and_resumed_the_recipe_gives_an_identical_model(songs, tmp_path):
@@ -94,7 +102,7 @@ def test_killed_in_its_last_stage_and_resumed_the_recipe_gives_an_identical_mode
         4,
         4,
         4,
-        40,
+        11,
         "--sigma-reparam",
         "--out",
     ]
@@ -122,20 +130,20 @@ def test_generate_follows_its_flags_and_its_seed(run, tmp_path):
     assert any(4 <= len(model.generate(seed=seed).meters) < 100 for seed in (1, 2, 3))  # it ends by itself
 
 
-def test_generation_shows_the_prior_what_training_does(run, songs, monkeypatch):
-    model, piece, seen = stoker.load(run)._model, Piece.of(read(songs / "quick" / "1.mid")), []
+def test_generation_shows_a_prior_over_latents_what_training_does(flow, songs, monkeypatch):
+    model, piece, seen = stoker.load(flow)._model, Piece.of(read(songs / "quick" / "1.mid")), []
     request = Request(model.setup.repertoire.template(piece), 1, piece.song)
     step = model.prior.step
     monkeypatch.setattr(model.prior, "step", lambda *given: seen.append(step(*given)) or seen[-1])
     compose(model, [request], 1, 0)
     with torch.no_grad():
-        whole = model.prior(collate_slots([_Draft(model, request).slots]))
+        whole = model.prior.states(collate_slots([_Draft(model, request).slots]))
     torch.testing.assert_close(torch.stack(seen)[:25], whole[:25], atol=1e-4, rtol=0)
 
 
 @torch.no_grad()
-def test_the_logged_terms_are_torchs_and_add_up_to_the_loss(run, songs):
-    model, piece, step = stoker.load(run)._model, Piece.of(read(songs / "quick" / "1.mid")), stoker.Step(0, 1)
+def test_the_logged_terms_are_torchs_and_add_up_to_the_loss(run, flow, songs):
+    model, piece, step = stoker.load(flow)._model, Piece.of(read(songs / "quick/1.mid")), stoker.Step(0, 1)
     ticks = torch.tensor([96, 96, 72])
     bars = model.decoder.decode(torch.eye(64)[:3], ticks, 0 * ticks)
     batch = collate([Phrase(notes, int(length), 0) for notes, length in zip(bars, ticks, strict=True)])
@@ -150,30 +158,30 @@ def test_the_logged_terms_are_torchs_and_add_up_to_the_loss(run, songs):
     expected = {
         "reconstruction": (first.sum() + (notes[0] + notes[1] + notes[2] / 4)[is_note].sum()) / (3 * 9),
         "kl": kl_divergence(Normal(mean, (log_variance / 2).exp()), Normal(0, 1)).mean(),
-        "kind_loss": F.cross_entropy(model.prior.kinds(model.prior(slots))[:, 0], slots.kinds[:, 0]),
+        "kind_loss": F.cross_entropy(model.prior.kinds(model.prior.states(slots))[:, 0], slots.kinds[:, 0]),
     }
     for name, value in expected.items():
         assert step.terms[name].value == pytest.approx(value.item(), rel=1e-4)
-    for stage, weights in (("vae", [1, 0.01]), ("prior", [1, 0.25])):
-        *_, last = (event for event in events(run, "train") if event["stage"] == stage)
+    for own, stage, weights in ((run, "vae", [1, 0.01]), (flow, "prior", [1, 0.25])):
+        *_, last = (event for event in events(own, "train") if event["stage"] == stage)
         assert last["loss"] == pytest.approx(np.dot(weights, [*last["terms"].values()]), rel=1e-5)
 
 
-def test_the_prior_is_told_the_meter_the_tempo_and_the_density(run):
-    model = stoker.load(run)._model
+def test_the_prior_is_told_the_meter_the_tempo_and_the_density(flow):
+    model = stoker.load(flow)._model
     usual = dataclasses.replace(model.setup.repertoire.templates[0], meter=Meter(3, 4))
     changes = [{}, {"meter": Meter(6, 8)}, {"tempo": 33}, {"density": 0.123}]
     drafts = [_Draft(model, Request(dataclasses.replace(usual, **change), 1)) for change in changes]
     with torch.no_grad():
-        first = model.prior(collate_slots([draft.slots for draft in drafts]))[0]
+        first = model.prior.states(collate_slots([draft.slots for draft in drafts]))[0]
     assert ((first[1:] - first[0]).abs().amax(dim=1) > 1e-3).all()
 
 
-def test_the_large_preset_has_about_33m_parameters(run):
+def test_the_large_preset_has_about_41m_parameters(run):
     setup = stoker.load(run)._model.setup
     sizes = {name: value for name, value in PRESETS["large"].items() if name in vars(setup)}
     model = Composer(dataclasses.replace(setup, **sizes))
-    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(33e6, rel=0.03)
+    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(41e6, rel=0.03)
 
 
 def test_a_prompt_stays_as_it_is_and_goes_on(run, songs, tmp_path):

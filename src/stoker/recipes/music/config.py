@@ -8,7 +8,7 @@ from stoker.engine.settings import LearningRate, require_count, require_lr, requ
 from stoker.errors import InputError
 from stoker.kit.config import Reading, TrainConfig
 
-Head = Literal["flow", "mse"]
+Head = Literal["notes", "flow", "mse"]
 MOST_BARS = 2000
 HEAD_WIDTH = 32
 _WIDEST, _MOST_LAYERS = 2048, 48
@@ -28,8 +28,8 @@ class Config(TrainConfig):
     """The width of the prior, a Mamba over the VAE's latents."""
     prior_layers: int = 3
     """The layers of the prior."""
-    head: Head = "flow"
-    """How the prior predicts the next latent: flow matching, which can sample, or plain regression."""
+    head: Head = "notes"
+    """How the prior writes a phrase: note by note, or as a latent, by flow matching or by regression."""
     sigma_reparam: bool = False
     """Use σReparam, a learned spectral norm, in the VAE's layers."""
     restarts: bool = False
@@ -87,6 +87,12 @@ class Generating:
     """Such as 3/4."""
     prompt: Path | None = None
     """A MIDI file to continue. Its tracks, key, tempo, meter and density go on."""
+    redo: str | None = None
+    """Bars of --prompt to write anew, so that they fit both sides, such as 9-16. The first bar is 1."""
+    accompany: Path | None = None
+    """A MIDI file, such as a melody, to add the other tracks to."""
+    chords: str | None = None
+    """A progression to follow and repeat: "Am F C G" has a chord a bar, and "Am | F G" two in its second."""
     temperature: float = 0.9
     """The sampling temperature: higher is more varied."""
     seed: int = 0
@@ -99,6 +105,16 @@ class Generating:
         require_within("tempo", 120 if self.tempo is None else self.tempo, 10, 1000)
         require_within("density", self.density or 0, 0, 1)
         require_within("temperature", self.temperature, 0, 2)
+        if self.accompany is not None and self.prompt is not None:
+            raise InputError("Give either --accompany or --prompt, not both.")
+        if self.redo is not None and self.prompt is None:
+            raise InputError("--redo needs --prompt, the song whose bars to write anew.")
+        for flag in ("accompany", "redo"):
+            for name in ("bars", "tempo", "meter"):
+                if getattr(self, flag) is not None and getattr(self, name) is not None:
+                    raise InputError(
+                        f"--{flag} keeps the bars, tempo and meter of the file. Leave out --{name}."
+                    )
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,19 @@ from stoker.runs.files import replacing
 _CHORALES = 120
 
 
-def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
-    """Write the demo's files, and return its training data, its settings and a file to try."""
+def write_chorales(folder: Path, most: int | None = None) -> list[Path]:
     found = sorted(path for path in map(Path, corpus.getComposer("bach")) if path.suffix == ".mxl")
-    sources = found[:_CHORALES]
-    for source in sources:
-        if not (target := folder / f"{source.stem}.mid").exists():
+    targets = [folder / f"{source.stem}.mid" for source in found[:most]]
+    for source, target in zip(found, targets, strict=False):
+        if not target.exists():
             score: Any = converter.parse(source, forceSource=True, storePickle=False)
             with replacing(target) as partial:
                 partial.write_bytes(midi.translate.streamToMidiFile(score).writestr())
+    return targets
+
+
+def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
+    """Write the demo's files, and return its training data, its settings and a file to try."""
+    first, *_ = write_chorales(folder, _CHORALES)
     sizes = {"width": 96, "prior_width": 96, "prior_layers": 2, "batch_size": 96}
-    return folder, sizes | {"steps": 1200, "epochs": (0.5, 12, 2, 24)}, folder / f"{sources[0].stem}.mid"
+    return folder, sizes | {"steps": 1200, "epochs": (0.5, 12, 2, 24)}, first

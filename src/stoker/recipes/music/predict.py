@@ -1,9 +1,6 @@
 """A trained `music` model in use."""
 
-import dataclasses
 import os
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,27 +11,25 @@ import torch
 from numpy.typing import NDArray
 
 from stoker.engine.settings import require_within
-from stoker.errors import InputError, Say, suggest, warn
+from stoker.errors import InputError, Say, warn
 from stoker.kit.lineage import Lineage, lineage_of
 from stoker.kit.stored import predicting_on, read_setup, rebuilt
 from stoker.kit.summary import Summary
 from stoker.nn.inference import prepack_weights
+from stoker.recipes.music.composing import generate
 from stoker.recipes.music.config import MOST_BARS, Evaluating, Generating, GeneratingFile, Predicting
-from stoker.recipes.music.data.keys import Key, parse_key
-from stoker.recipes.music.data.midi import read_song, reading_notes
+from stoker.recipes.music.data.keys import Key
+from stoker.recipes.music.data.midi.reading import Source, given_song
+from stoker.recipes.music.data.midi.sound import file_bytes, require_output
 from stoker.recipes.music.data.phrases import filled, slots_of
 from stoker.recipes.music.data.prepare import Piece, read_songs
-from stoker.recipes.music.data.sequences import Template
-from stoker.recipes.music.data.song import LONGEST_BAR, Meter, Song, transposed
-from stoker.recipes.music.data.sound import file_bytes, require_output
+from stoker.recipes.music.data.song import LATENT, Song, transposed
+from stoker.recipes.music.data.stored import is_stored, stored_bytes
 from stoker.recipes.music.evaluation.assessment import assess
 from stoker.recipes.music.evaluation.pictures import require_picture
-from stoker.recipes.music.model.generation import Request, compose
+from stoker.recipes.music.model.latents import encoder_digest, stored_songs
 from stoker.recipes.music.model.network import Composer, Setup
-from stoker.recipes.music.model.vae import LATENT
 from stoker.runs.model_folder import ModelFolder
-
-Source = Song | str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,38 +55,10 @@ class Predictor:
 
     def generate(self, **options: Any) -> Song:
         """A new song. The options are those of `stoker generate`."""
-        asked = Generating(**options)
-        prompt = None if asked.prompt is None else Piece.of(_song(asked.prompt))
-        template = self._template(asked, prompt)
-        if prompt is not None:
-            # A key that is asked for says how to read the prompt, whose notes stay as they are.
-            prompt = Piece(transposed(prompt.song, prompt.key.shift - template.key.shift), template.key)
-        request = Request(template, asked.bars, prompt.song if prompt else None)
-        return transposed(
-            compose(self._model, [request], asked.temperature, asked.seed)[0], template.key.shift
-        )
-
-    def _template(self, asked: Generating, prompt: Piece | None) -> Template:
-        style = asked.style and self._repertoire.known_style(asked.style)
-        if asked.style is not None and not style:
-            way_out = suggest(asked.style, self.styles) if self.styles else "It was trained without styles."
-            raise InputError(f'The model has no style "{asked.style}". {way_out}')
-        given: dict[str, Any] = {"tempo": asked.tempo, "density": asked.density, "style": style}
-        given |= {
-            "key": asked.key and parse_key(asked.key),
-            "meter": asked.meter and _parse_meter(asked.meter),
-        }
-        fitting = [t for t in self._repertoire.templates if style in (None, t.style)]
-        meter = given["meter"] or Counter(t.meter for t in fitting).most_common(1)[0][0]
-        fitting = [t for t in fitting if t.meter == meter] or fitting
-        drawn = fitting[np.random.default_rng(asked.seed).integers(len(fitting))]
-        template = drawn if prompt is None else self._repertoire.template(prompt)
-        return dataclasses.replace(
-            template, **{name: value for name, value in given.items() if value not in (None, "")}
-        )
+        return generate(self._model, Generating(**options))
 
     def encode(self, song: Source) -> Encoded:
-        piece = Piece.of(_song(song))
+        piece = Piece.of(given_song(song, warn))
         slots, shape = slots_of(piece.song), (len(piece.song.meters), len(piece.song.tracks))
         sounding = np.reshape([len(phrase.notes) > 0 for phrase in slots], shape)
         return Encoded(
@@ -134,22 +101,6 @@ class Predictor:
         )
 
 
-def _song(source: Source, say: Say = warn) -> Song:
-    if isinstance(source, Song):
-        return source
-    song = read_song(Path(source), counts := Counter[str]())
-    for note in reading_notes(counts):
-        say(f"{source}: {note.removeprefix('warning: ')}")
-    return song
-
-
-def _parse_meter(text: str) -> Meter:
-    found = re.fullmatch(r"\s*([1-9]\d?)\s*/\s*(1|2|4|8|16|32)\s*", text)
-    if found is None or (meter := Meter(int(found[1]), int(found[2]))).ticks > LONGEST_BAR:
-        raise InputError(f'"{text}" is no meter of at most 16 quarters. Write one such as 3/4 or 7/8.')
-    return meter
-
-
 def load(folder: ModelFolder, device: str) -> Predictor:
     model = rebuilt(folder, lambda: Composer(read_setup(folder, Setup)))
     prepack_weights(model.to(predicting_on(device).where).eval())
@@ -166,14 +117,27 @@ def generate_file(predictor: Predictor, options: GeneratingFile, out: Path, pict
 def predict_file(
     predictor: Predictor, path: Path, out: Path | None, options: Predicting, say: Say
 ) -> Iterator[bytes]:
-    """The reconstruction of one song, or an interpolation within it."""
+    """The reconstruction of one song, or an interpolation within it; or many songs with their latents."""
     if out is None:
         raise InputError("A music model writes a MIDI or WAV file. Name it with --out.")
+    if is_stored(out):
+        yield _stored(predictor._model, path, options, say)
+        return
     require_picture(options.picture)
     require_output(out, options.soundfont)
-    song, bars = _song(path, say), options.interpolate
+    song, bars = given_song(path, say), options.interpolate
     made = predictor.predict([song])[0] if bars is None else predictor.interpolate(song, *bars, options.bars)
     yield _output(made, out, options.soundfont, options.picture)
+
+
+def _stored(model: Composer, path: Path, options: Predicting, say: Say) -> bytes:
+    for name in ("interpolate", "picture", "soundfont"):
+        if getattr(options, name) is not None:
+            raise InputError(f"--{name} is for one song. End --out in .mid or .wav, or leave the flag out.")
+    songs, notes = read_songs(path)
+    for note in notes:
+        say(note)
+    return stored_bytes(stored_songs(model, songs), encoder_digest(model))
 
 
 def _output(song: Song, out: Path, soundfont: Path | None, picture: Path | None) -> bytes:

@@ -24,16 +24,31 @@ from stoker.recipes.music.data.prepare import Split
 from stoker.recipes.music.data.sequences import Slots, collate_slots, forget_labels
 from stoker.recipes.music.data.splits import prepare
 from stoker.recipes.music.evaluation.assessment import COMPARED_BARS, assess
-from stoker.recipes.music.model.latents import count_stretches, fit_scale, repertoire_of, stretches
-from stoker.recipes.music.model.losses import KL_WEIGHT, Reconstruction, infilling_loss, prior_loss
+from stoker.recipes.music.model.latents import (
+    count_stretches,
+    encoder_digest,
+    fit_scale,
+    repertoire_of,
+    stretches,
+)
+from stoker.recipes.music.model.losses import (
+    KL_WEIGHT,
+    Reconstruction,
+    infilling_loss,
+    note_prior_loss,
+    prior_loss,
+)
 from stoker.recipes.music.model.network import Composer, Setup
+from stoker.recipes.music.model.notes.lessons import Lessons
+from stoker.recipes.music.model.notes.questions import Lesson, collate_lessons
 
 _VALIDATION_PHRASES = 2000
 _SONGS_PER_STEP = 4
 _MIN_STEPS = 50
-_LABELS = "prior.labels.weight"
+_LABELS, _KINDS = "prior.labels.weight", "prior.kinds.weight"
 # What an epoch of each stage costs against one of the autoencoder. It divides a budget.
-_EPOCH_COSTS = (0.4, 1.0, 1.0, 0.25)
+_EPOCH_COSTS = (0.4, 1.0, 1.0, 1.0)
+_COST_OVER_LATENTS = 0.25
 
 
 def train(config: Config, launch: Launch) -> Result:
@@ -48,6 +63,8 @@ def train(config: Config, launch: Launch) -> Result:
     model = Composer(Setup(**sizes, repertoire=repertoire_of(splits["train"])))
     if parent := launch.parent(config):
         _take_over(model, parent, config, launch.say)
+        if config.freeze_vae and splits["train"].encoder not in ("", encoder_digest(model)):
+            launch.say(f"The latents in {launch.data} are of another VAE, so the songs are encoded again")
     final = "test" if "test" in splits else "val"
     fingerprints = {name: split.fingerprint for name, split in splits.items()}
     finish = functools.partial(_finish, splits=splits, final=final)
@@ -61,6 +78,8 @@ def train(config: Config, launch: Launch) -> Result:
 def _take_over(model: Composer, parent: Parent, config: Config, say: Say) -> None:
     """Load the parent's VAE, which has to fit, and unless --freeze-vae what fits of its prior."""
     own, stored = model.state_dict(), parent.weights()
+    if (_KINDS in stored) != (_KINDS in own):  # one prior writes notes and the other latents
+        stored = {name: tensor for name, tensor in stored.items() if not name.startswith("prior.")}
     if _LABELS in stored and stored[_LABELS].shape[1] == own[_LABELS].shape[1]:
         stored[_LABELS] = _with_own_styles(model, stored[_LABELS], parent)
     fitting = {
@@ -103,7 +122,8 @@ def _optim(config: Config, lr: LearningRate) -> Optim:
 def _length(config: Config, stage: int, steps_per_epoch: float) -> dict[str, Any]:
     epochs = config.epochs[stage]
     steps = config.stage_steps(epochs * steps_per_epoch, _MIN_STEPS, fills_budget=True)
-    return {"steps": steps, "share": epochs * _EPOCH_COSTS[stage]}
+    cost = _COST_OVER_LATENTS if stage == 3 and config.head != "notes" else _EPOCH_COSTS[stage]
+    return {"steps": steps, "share": epochs * cost}
 
 
 def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
@@ -144,15 +164,12 @@ def _prior_stage(splits: Mapping[str, Split], config: Config) -> Stage:
     def on_latents(model: Composer) -> Task:
         fit_scale(model, splits["train"])
         rows, val = (stretches(model, splits[name]) for name in ("train", "val"))
-        return Task(
-            rows,
-            prior_loss,
-            val,
-            collate=collate_slots,
-            length=Slots.length,
-            augment=forget_labels,
-            place=rows.place,
-        )
+        task = functools.partial(Task, augment=forget_labels, place=rows.place)
+        if config.head == "notes":
+            return task(
+                Lessons(rows), note_prior_loss, Lessons(val), collate=collate_lessons, length=Lesson.length
+            )
+        return task(rows, prior_loss, val, collate=collate_slots, length=Slots.length)
 
     return Stage(
         "prior",

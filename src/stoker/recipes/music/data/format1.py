@@ -10,8 +10,8 @@ import xxhash
 
 from stoker.inputs.cache import key_of
 from stoker.recipes.music.config import Config
-from stoker.recipes.music.data.midi_file import META, NAME, NOTE_OFF, NOTE_ON, PROGRAM, Event, MidiFile
-from stoker.recipes.music.data.playback import DRUM_CHANNEL, Performance, play
+from stoker.recipes.music.data.midi.events import META, NAME, NOTE_OFF, NOTE_ON, PROGRAM, Event, MidiFile
+from stoker.recipes.music.data.midi.playback import DRUM_CHANNEL, Performance, play
 from stoker.recipes.music.data.song import PITCH, VELOCITY, Song, Track
 from stoker.recipes.music.data.splits import MOST_HELD_OUT, Splits, given_splits
 

@@ -5,12 +5,14 @@ import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.errors import InputError
 from stoker.recipes.music.data.song import DURATION, PITCH, QUARTER, Song
 
 _NAMES = ("C", "Db", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
-_MAJOR_SCALE = np.array([0, 2, 4, 5, 7, 9, 11])
+MAJOR_SCALE = np.array([0, 2, 4, 5, 7, 9, 11])
+NOTE_NAME = r"([A-Ga-g])(?:[ -]?(#|♯|sharp|b|♭|flat))?"
 _RAISED_SEVENTH = 8
 # The probe-tone ratings of Krumhansl and Kessler (1982), from the tonic up.
 _MAJOR = (6.35, 2.23, 3.48, 2.33, 4.38, 4.09, 2.52, 5.19, 2.39, 3.66, 2.29, 2.88)
@@ -33,30 +35,38 @@ class Key:
     def fraction_in_scale(self, song: Song) -> float:
         """The fraction of the song's pitched notes in the scale, with the raised seventh in minor."""
         degrees = (song.notes[song.pitched, PITCH] - self.shift) % 12
-        inside = np.isin(degrees, _MAJOR_SCALE) | (self.minor & (degrees == _RAISED_SEVENTH))
+        inside = np.isin(degrees, MAJOR_SCALE) | (self.minor & (degrees == _RAISED_SEVENTH))
         return float(inside.mean()) if len(inside) else 1.0
 
 
 def parse_key(text: str) -> Key:
     plain = unicodedata.normalize("NFKC", text).strip()
-    found = re.fullmatch(r"([A-Ga-g])[ -]?(#|♯|sharp|b|♭|flat)?[ :]*((?i:major|minor|maj|min)|m)?", plain)
+    found = re.fullmatch(rf"{NOTE_NAME}-?[ :]*((?i:major|minor|maj|min)|m)?", plain)
     if found is None:
         raise InputError(f'"{text}" is no key. Write one such as "A minor" or "F# major".')
-    accidental = 0 if found[2] is None else 1 if found[2] in ("#", "♯", "sharp") else -1
-    minor = (found[3] or "").lower() in ("minor", "min", "m")
-    return Key((_NAMES.index(found[1].upper()) + accidental) % 12, minor)
+    return Key(pitch_class(found[1], found[2]), (found[3] or "").lower() in ("minor", "min", "m"))
+
+
+def pitch_class(letter: str, accidental: str | None) -> int:
+    """From the two groups of NOTE_NAME."""
+    semitones = 0 if accidental is None else 1 if accidental in ("#", "♯", "sharp") else -1
+    return (_NAMES.index(letter.upper()) + semitones) % 12
 
 
 def find_key(song: Song) -> Key:
-    """The scale that covers the most note duration, and of its two keys the one whose profile fits best."""
     notes = song.notes[song.pitched]
-    sound = np.bincount(notes[:, PITCH] % 12, np.minimum(notes[:, DURATION], 2 * QUARTER), minlength=12)
+    durations = np.minimum(notes[:, DURATION], 2 * QUARTER)
+    return key_of_sound(np.bincount(notes[:, PITCH] % 12, durations, minlength=12))
+
+
+def key_of_sound(sound: NDArray[np.number]) -> Key:
+    """The scale that covers most of the pitch classes' weight, and of its two keys the one that fits best."""
     if not sound.std():
         return Key()
 
     def fit(key: Key) -> float:
         profile = np.corrcoef(np.roll(sound, -key.tonic), _MINOR if key.minor else _MAJOR)[0, 1]
         # The profiles alone often take the dominant for the tonic.
-        return float(sound[(_MAJOR_SCALE + key.shift) % 12].sum() / sound.sum() + profile / 5)
+        return float(sound[(MAJOR_SCALE + key.shift) % 12].sum() / sound.sum() + profile / 5)
 
     return max((Key(tonic, minor) for minor in (False, True) for tonic in range(12)), key=fit)

@@ -1,4 +1,4 @@
-"""From MIDI files to cached songs."""
+"""From MIDI files, or stored songs, to cached songs."""
 
 import dataclasses
 import functools
@@ -20,11 +20,12 @@ from stoker.inputs.unpacking import content_key, files_in
 from stoker.kit.holdout import Keys, Mask
 from stoker.recipes.music.data.catalogue import folder_styles
 from stoker.recipes.music.data.keys import Key, find_key
-from stoker.recipes.music.data.midi import SUFFIXES, Player, parse_song, reading_notes
-from stoker.recipes.music.data.midi_file import Malformed
+from stoker.recipes.music.data.midi.events import Malformed
+from stoker.recipes.music.data.midi.playback import play
+from stoker.recipes.music.data.midi.reading import SUFFIXES, Player, parse_song, reading_notes
 from stoker.recipes.music.data.phrases import Phrase, slots_of
-from stoker.recipes.music.data.playback import play
 from stoker.recipes.music.data.song import BAR, PITCH, POSITION, Ints, Meter, Song, Track, transposed
+from stoker.recipes.music.data.stored import is_stored, read_stored
 from stoker.runs.files import digest_of
 
 _MOST_NAMED = 20
@@ -62,6 +63,8 @@ class Split:
     styles: list[str]
     names: list[str]
     """Of all the arrays' songs."""
+    encoder: str = ""
+    """If the songs came with latents, the digest of the encoder that gave those."""
 
     def __len__(self) -> int:
         return len(self.songs)
@@ -128,9 +131,25 @@ class Phrases:
 def read_songs(path: Path, player: Player = play) -> tuple[Split, list[str]]:
     """Every usable song in a file, a folder or an archive, and notes on how they were read."""
     key = [str(path), content_key(path, SUFFIXES), player.__name__]
-    entry = streamed("songs", key, lambda writer: _write(writer, path, player))
-    names = entry.facts["names"]
-    return Split(entry.arrays, np.arange(len(names)), folder_styles(names), names), entry.facts["notes"]
+    entry = streamed(
+        "songs",
+        key,
+        lambda writer: _write_stored(writer, path) if is_stored(path) else _write(writer, path, player),
+    )
+    names, encoder = entry.facts["names"], entry.facts.get("encoder", "")
+    return Split(entry.arrays, np.arange(len(names)), folder_styles(names), names, encoder), entry.facts[
+        "notes"
+    ]
+
+
+def _write_stored(writer: Writer, path: Path) -> dict[str, Any]:
+    (songs, encoder), names = read_stored(path), list[str]()
+    for own in songs:
+        _add(writer, Piece.of(own.song), len(names))
+        names.append(own.name)
+        if own.latents is not None:
+            writer.add_ragged("latents", Ragged(own.latents, np.array([0, len(own.latents)])))
+    return {"names": names, "notes": [], "encoder": encoder}
 
 
 def _write(writer: Writer, path: Path, player: Player) -> dict[str, Any]:

@@ -15,7 +15,20 @@ from stoker.inputs.names import folded
 from stoker.recipes.music.data.keys import Key
 from stoker.recipes.music.data.phrases import DRUMS, Phrase, instruments_of
 from stoker.recipes.music.data.prepare import Piece
-from stoker.recipes.music.data.song import BAR, LONGEST_BAR, MOST_TRACKS, QUARTER, Ints, Meter, Song, Track
+from stoker.recipes.music.data.song import (
+    BAR,
+    LONGEST_BAR,
+    MOST_TRACKS,
+    PITCH,
+    POSITION,
+    QUARTER,
+    TRACK,
+    Ints,
+    Meter,
+    Song,
+    Track,
+    transposed,
+)
 
 NEW, SILENT, OVER = range(3)
 """What a slot holds. OVER + n repeats the track's phrase of n bars before."""
@@ -38,6 +51,8 @@ class Template:
     key: Key
     density: float
     style: str
+    voices: list[list[float]] = dataclasses.field(default_factory=list)
+    """For each track, its mean pitch and its notes at an onset."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +69,8 @@ class Repertoire:
     def template(self, piece: Piece) -> Template:
         song = piece.song
         density = float(self.density(notes_per_quarter(song)))
-        return Template(
-            song.tracks, song.meter, song.tempo, piece.key, density, self.known_style(piece.style)
-        )
+        style, voices = self.known_style(piece.style), voices_of(transposed(song, piece.key.shift))
+        return Template(song.tracks, song.meter, song.tempo, piece.key, density, style, voices)
 
     def known_style(self, style: str) -> str:
         """As the model spells it, or empty if it has no such style."""
@@ -80,6 +94,17 @@ class Repertoire:
 
 def notes_per_quarter(song: Song) -> float:
     return float(len(song.notes) * QUARTER / song.bar_starts[-1])
+
+
+def voices_of(song: Song) -> list[list[float]]:
+    """As in a `Template`, rounded so that they identify no song."""
+    voices = []
+    for track in range(len(song.tracks)):
+        notes = song.notes[song.notes[:, TRACK] == track]
+        onsets = len(np.unique(notes[:, BAR] * LONGEST_BAR + notes[:, POSITION]))
+        pitch, stacked = notes[:, PITCH].sum() / max(1, len(notes)), len(notes) / max(1, onsets)
+        voices.append([3.0 * round(pitch / 3), round(2 * stacked) / 2])
+    return voices
 
 
 def conditions(
@@ -173,7 +198,7 @@ def collate_slots(rows: Sequence[Slots]) -> SlotBatch:
     return SlotBatch(**padded, new=(padded["kinds"].flatten() == NEW).nonzero()[:, 0])
 
 
-def forget_labels(slots: Slots) -> Slots:
+def forget_labels(slots: Any) -> Any:
     """Condition dropout, so that the model also works without a style, and can end a song by itself."""
     labels = slots.labels.clone()
     for column, probability in ((STYLE, 0.15), (LEFT, 0.5)):

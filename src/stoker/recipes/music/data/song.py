@@ -1,7 +1,7 @@
 """A song on the grid: tracks, bars and notes."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,8 @@ MOST_TRACKS = 16
 MOST_NOTES = 128
 """In one bar of one track."""
 USUAL_TEMPO = 120.0
+LATENT = 64
+"""The size of a phrase's latent."""
 
 # Every sixteenth up to eight quarters, then whole quarters; triplets; dotted sixteenths and their like.
 DURATIONS = np.array(
@@ -69,6 +71,12 @@ class Song:
     """(first tick, quarter notes per minute). The first starts at 0."""
     notes: Ints
     """[note, 6]: bar, track, position, pitch, duration and velocity, sorted so. Times are ticks."""
+    midi: bytes | None = field(default=None, init=False, repr=False)
+    """If it has a user's own notes, the file that holds them exactly. A changed copy has none."""
+
+    def saved_as(self, midi: bytes) -> "Song":
+        object.__setattr__(copy := replace(self), "midi", midi)
+        return copy
 
     @property
     def bar_starts(self) -> Ints:
@@ -98,7 +106,7 @@ class Song:
 
     def save(self, path: str | os.PathLike[str], soundfont: str | os.PathLike[str] | None = None) -> None:
         """As a MIDI file or, if the name ends in .wav, as sound."""
-        from stoker.recipes.music.data.sound import file_bytes
+        from stoker.recipes.music.data.midi.sound import file_bytes
 
         Path(path).write_bytes(file_bytes(self, Path(path), None if soundfont is None else Path(soundfont)))
 

@@ -12,8 +12,8 @@ from stoker.kit.lineage import Lineage
 from stoker.kit.splits import split_by_keys
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.data.catalogue import Catalogue, Listing
-from stoker.recipes.music.data.midi import UNALIGNED, Player
-from stoker.recipes.music.data.playback import play
+from stoker.recipes.music.data.midi.playback import play
+from stoker.recipes.music.data.midi.reading import UNALIGNED, Player
 from stoker.recipes.music.data.prepare import Split, read_songs
 
 Splits = dict[str, Split]

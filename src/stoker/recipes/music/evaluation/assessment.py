@@ -13,13 +13,15 @@ from stoker.recipes.music.config import Generating
 from stoker.recipes.music.data.keys import Key
 from stoker.recipes.music.data.phrases import slots_of
 from stoker.recipes.music.data.prepare import Piece, Split
-from stoker.recipes.music.data.sequences import notes_per_quarter
+from stoker.recipes.music.data.sequences import COUNTDOWN, notes_per_quarter
 from stoker.recipes.music.data.song import Song
 from stoker.recipes.music.evaluation import metrics
+from stoker.recipes.music.evaluation.classifier import classifier_auc
 from stoker.recipes.music.evaluation.pictures import roll_for_report
-from stoker.recipes.music.model.generation import Request, compose, from_random_latents
+from stoker.recipes.music.model.generation import compose, from_random_latents
 from stoker.recipes.music.model.losses import divergences
 from stoker.recipes.music.model.network import Composer
+from stoker.recipes.music.model.request import Request
 from stoker.report.pictures import Pictures
 
 GENERATED_SONGS = 50
@@ -27,6 +29,7 @@ COMPARED_BARS = 64
 _CONTROLLED_BARS = 16
 _ACTIVE_VARIANCE = 0.01
 _MAX_TRACK_NAMES = 16
+_WHOSE = {"model": "generated songs", "training songs": "training songs"}
 
 
 def reconstruction(model: Composer, songs: Split, split: str) -> Summary:
@@ -69,8 +72,11 @@ def assess(model: Composer, held_out: Split, split: str, train: Split | None = N
         np.random.default_rng(0),
         model.setup.repertoire,
     )
-    requests = [Request(repertoire.template(piece), len(piece.song.meters)) for piece in pieces]
+    # A song that is cut short has no ending, so neither has the one that is compared with it.
+    lengths = [min(len(held_out[n].song.meters), len(song.meters) + COUNTDOWN) for n, song in enumerate(real)]
+    requests = [Request(repertoire.template(p), bars) for p, bars in zip(pieces, lengths, strict=True)]
     written = compose(model, requests, Generating.temperature, seed=0)
+    written = [song.first_bars(len(other.meters)) for song, other in zip(written, real, strict=True)]
     groups = {"model": written, "random latents": [from_random_latents(model, song, rng) for song in real]}
     keys = {name: [piece.key for piece in pieces] for name in groups}
     if train is not None:  # how far real songs are from one another
@@ -86,6 +92,14 @@ def assess(model: Composer, held_out: Split, split: str, train: Split | None = N
         }
         for name, songs in groups.items()
     }
+    remarks = []
+    for name in [name for name in ("model", "training songs") if name in groups]:
+        if (found := classifier_auc(groups[name], real)) is not None:
+            table[name]["classifier_auc"], (low, high) = found
+            remarks.append(
+                f"A classifier tells the {_WHOSE[name]} from the held-out ones with an AUC of {found[0]:.2f} "
+                f"(95% interval {low:.2f} to {high:.2f}), where 0.5 is chance."
+            )
     controls = {"density_spearman": _density_control(model, requests)}
     if train is not None:
         known = metrics.passages(piece.song for piece in train)
@@ -96,6 +110,7 @@ def assess(model: Composer, held_out: Split, split: str, train: Split | None = N
         summary,
         verdict=_verdict(table["model"], table["random latents"]),
         tables={**summary.tables, f"{len(real)} songs": table, "controls": {"model": controls}},
+        remarks=remarks,
         pictures=Pictures(
             [roll_for_report(title, song, plays=song is not real[0]) for title, song in rolls.items()]
         ),

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import InputError
+from stoker.recipes.music.data.midi.sound import seconds_at, wav_bytes
 from stoker.recipes.music.data.song import BAR, DURATION, PITCH, POSITION, TRACK, Song
-from stoker.recipes.music.data.sound import seconds_at, wav_bytes
 from stoker.report.pictures import Chart, Series
 from stoker.runs.buckets import refuse_url
 

@@ -1,8 +1,6 @@
-"""Autoregressive generation of a batch of songs, slot by slot."""
+"""Generating a batch of songs. A prior over latents does so here, slot by slot."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,46 +13,22 @@ from stoker.recipes.music.data.sequences import (
     OVER,
     SILENT,
     Slots,
-    Template,
     collate_slots,
-    conditions,
     kinds_of,
 )
-from stoker.recipes.music.data.song import Ints, Song
-from stoker.recipes.music.model.network import Composer
-from stoker.recipes.music.model.vae import LATENT
-
-LONGEST_FREE_SONG = 256
-_SHORTEST_FREE_SONG = 4
-
-
-@dataclass(frozen=True)
-class Request:
-    """One song to write, in C major or A minor."""
-
-    template: Template
-    bars: int | None
-    prompt: Song | None = None
+from stoker.recipes.music.data.song import LATENT, Ints, Song
+from stoker.recipes.music.model.network import Composer, LatentPrior
+from stoker.recipes.music.model.notes.writing import write_songs
+from stoker.recipes.music.model.request import SHORTEST_FREE_SONG, Request
 
 
 class _Draft:
     def __init__(self, model: Composer, request: Request) -> None:
-        template, prompt = request.template, request.prompt
-        prompt = prompt or Song(template.tracks, [], [], np.empty((0, 6), np.int64))
-        meters = prompt.meters + [template.meter] * (request.bars or LONGEST_FREE_SONG)
-        start = int(prompt.bar_starts[-1])
-        tempos = [*((tick, tempo) for tick, tempo in prompt.tempos if tick < start), (start, template.tempo)]
-        self.frame = dataclasses.replace(prompt, meters=meters, tempos=tempos)
-        self.request, self.tracks, self.phrases = request, len(template.tracks), slots_of(self.frame)
-        self.given, self.end = len(prompt.meters) * self.tracks, len(self.phrases)
+        self.request, self.frame = request, request.frame
+        self.tracks, self.phrases = len(self.frame.tracks), slots_of(self.frame)
+        self.given, self.end = int((~request.wanted).sum()), len(self.phrases)
         sounding = [len(phrase.notes) > 0 for phrase in self.phrases]
-        labels, numbers = conditions(
-            self.frame,
-            template,
-            model.setup.repertoire,
-            np.full(len(meters), template.density),
-            bool(request.bars),
-        )
+        labels, numbers = request.conditions(model.setup.repertoire)
         self.kinds = kinds_of(self.phrases, self.tracks)
         self.latents = model.standard(model.encode(self.phrases)[0], sounding).numpy()
         self.slots = Slots.of(labels, numbers, self.kinds, self.latents, self.tracks)
@@ -74,7 +48,7 @@ class _Draft:
         allowed[NEW] = True
         allowed[SILENT] = track < self.tracks - 1 or (self.kinds[slot - track : slot] != SILENT).any()
         written = bar - self.given // self.tracks
-        allowed[OVER] = self.request.bars is None and track == 0 and written >= _SHORTEST_FREE_SONG
+        allowed[OVER] = self.request.bars is None and track == 0 and written >= SHORTEST_FREE_SONG
         for back in range(1, min(KINDS - OVER - 1, bar) + 1):
             at = slot - back * self.tracks
             allowed[OVER + back] = (
@@ -101,7 +75,9 @@ class _Draft:
 
 @torch.inference_mode()
 def compose(model: Composer, requests: Sequence[Request], temperature: float, seed: int) -> list[Song]:
-    drafts, prior, device = [_Draft(model, request) for request in requests], model.prior, model.centre.device
+    if not isinstance(prior := model.prior, LatentPrior):
+        return write_songs(model, requests, temperature, seed)
+    drafts, device = [_Draft(model, request) for request in requests], model.centre.device
     rng, memories = np.random.default_rng(seed), prior.blank_memories(len(drafts))
     given = collate_slots([draft.slots for draft in drafts])
 

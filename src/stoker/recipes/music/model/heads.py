@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stoker.recipes.music.model.vae import LATENT
+from stoker.recipes.music.data.song import LATENT
 
 _FLOW_STEPS = 12
 _DRAWS = 2

@@ -1,7 +1,7 @@
 """The prior's dataset: songs encoded by the frozen VAE, cached, and cut into stretches of slots."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from stoker.inputs.cache import Arrays, Writer, streamed
+from stoker.inputs.cache import Arrays, Ragged, Writer, streamed
 from stoker.recipes.music.data.phrases import slots_of
 from stoker.recipes.music.data.prepare import Split
 from stoker.recipes.music.data.sequences import (
@@ -21,7 +21,8 @@ from stoker.recipes.music.data.sequences import (
     kinds_of,
     notes_per_quarter,
 )
-from stoker.recipes.music.data.song import Ints
+from stoker.recipes.music.data.song import LATENT, Ints, transposed
+from stoker.recipes.music.data.stored import StoredSong
 from stoker.recipes.music.model.network import Composer
 
 LONGEST_STRETCH = 512
@@ -96,17 +97,36 @@ def count_stretches(songs: Split) -> int:
     return sum(_parts(len(piece.song.meters) * len(piece.song.tracks) + 1) for piece in songs)
 
 
+def encoder_digest(model: Composer) -> str:
+    digest = xxhash.xxh3_64()
+    for tensor in model.encoder.state_dict().values():
+        digest.update(tensor.detach().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def stored_songs(model: Composer, songs: Split) -> Iterator[StoredSong]:
+    """In their own keys, with their latents."""
+    for index, piece in zip(songs.songs, songs, strict=True):
+        latents = model.encode([phrase for phrase in slots_of(piece.song) if len(phrase.notes)])[0]
+        yield StoredSong(songs.names[index], transposed(piece.song, piece.key.shift), latents.numpy())
+
+
 def stretches(model: Composer, songs: Split) -> Stretches:
-    repertoire, weights = model.setup.repertoire, xxhash.xxh3_64()
-    for tensor in (*model.encoder.state_dict().values(), model.centre, model.spread):
-        weights.update(tensor.detach().cpu().numpy().tobytes())
+    repertoire, encoder = model.setup.repertoire, encoder_digest(model)
+    stored = Ragged.named(songs.arrays, "latents") if songs.encoder == encoder else None
 
     def write(writer: Writer) -> Mapping[str, Any]:
-        for piece in songs:
+        for index, piece in zip(songs.songs, songs, strict=True):
             song, slots = piece.song, slots_of(piece.song)
             densities = bar_densities(song, repertoire)
             labels, numbers = conditions(song, repertoire.template(piece), repertoire, densities, ends=True)
-            latents = model.standard(model.encode(slots)[0], [len(phrase.notes) > 0 for phrase in slots])
+            sounding = [len(phrase.notes) > 0 for phrase in slots]
+            if stored is None:
+                means = model.encode(slots)[0]
+            else:
+                means = torch.zeros(len(slots), LATENT)
+                means[sounding] = torch.tensor(stored[index])
+            latents = model.standard(means, sounding)
             writer.add("songs", np.array([[writer.length("kinds"), len(labels), len(song.tracks)]]))
             writer.add("labels", labels.astype(np.int32))
             writer.add("numbers", numbers)
@@ -114,7 +134,9 @@ def stretches(model: Composer, songs: Split) -> Stretches:
             writer.add("latents", latents.numpy())
         return {}
 
-    key = [songs.fingerprint, weights.hexdigest(), repertoire.styles, repertoire.densities]
+    source = encoder if stored is None else xxhash.xxh3_64_hexdigest(stored.values.data)
+    scale = [model.centre.tolist(), model.spread.item()]
+    key = [songs.fingerprint, source, scale, repertoire.styles, repertoire.densities]
     arrays = streamed("latents", key, write).arrays
     bounds = [
         (song, part[0], part[-1] + 1)

@@ -13,7 +13,9 @@ from stoker.nn.compiling import uncompiled
 from stoker.nn.transfers import to_device
 from stoker.recipes.music.data.phrases import END, FIELDS, Batch
 from stoker.recipes.music.data.sequences import SlotBatch
-from stoker.recipes.music.model.network import Composer
+from stoker.recipes.music.model.network import Composer, LatentPrior
+from stoker.recipes.music.model.notes.network import NotePrior
+from stoker.recipes.music.model.notes.questions import UNASKED, Lesson
 from stoker.recipes.music.model.vae import FORBIDDEN
 
 MASKED_FRACTION = 0.15
@@ -92,8 +94,22 @@ class Reconstruction:
         return Mean(reconstruction + self.kl_weight * divergence, phrases)
 
 
+def note_prior_loss(model: Composer, lesson: Lesson, step: Step) -> Mean:
+    """The cross-entropy per choice. The terms are each kind of choice's part of it."""
+    assert isinstance(model.prior, NotePrior)
+    echo, first, second, kind, *fields = (own.sum() for own in model.prior.losses(lesson))
+    count = sum(
+        (own.answers != UNASKED).sum() for own in (*lesson.plan, lesson.kinds, *lesson.phrases.fields)
+    )
+    terms = {"form_loss": echo + kind, "chord_loss": first + second, "note_loss": sum(fields[:3])}
+    for name, total in (terms | {"velocity_loss": fields[3]}).items():
+        step.log(name, Mean(total, count))
+    return Mean(sum(terms.values()) + _FIELD_WEIGHTS[3] * fields[3], count)
+
+
 def prior_loss(model: Composer, slots: SlotBatch, step: Step) -> Mean:
-    states, kinds = model.prior(slots).flatten(0, 1), slots.kinds.flatten()
+    assert isinstance(model.prior, LatentPrior)
+    states, kinds = model.prior.states(slots).flatten(0, 1), slots.kinds.flatten()
     of_kinds = F.cross_entropy(model.prior.kinds(states).float(), kinds, ignore_index=-1, reduction="sum")
     # Rounded up to few sizes, as the CPU's matrix library compiles a kernel for each.
     rows = F.pad(new := slots.new, (0, -len(new) % 64))

@@ -10,17 +10,16 @@ from torch import Tensor, nn
 
 from stoker.engine.public import Device
 from stoker.inputs.chunks import in_chunks
-from stoker.nn.dropout import Dropout
 from stoker.recipes.music.config import Head
 from stoker.recipes.music.data.phrases import CLASSES, Phrase, collate
 from stoker.recipes.music.data.sequences import KINDS, Repertoire, Slots
-from stoker.recipes.music.data.song import Ints
+from stoker.recipes.music.data.song import LATENT, Ints
+from stoker.recipes.music.model.backbone import Backbone
 from stoker.recipes.music.model.heads import Flow, Regression
-from stoker.recipes.music.model.mamba import Mamba, Memory
-from stoker.recipes.music.model.vae import LATENT, Decoder, Encoder
+from stoker.recipes.music.model.notes.network import NotePrior
+from stoker.recipes.music.model.vae import Decoder, Encoder
 
 _PHRASES_AT_ONCE = 512
-_INPUT_NOISE = 0.2
 
 
 @dataclass(frozen=True)
@@ -36,48 +35,17 @@ class Setup:
     repertoire: Repertoire
 
 
-class Prior(nn.Module):
-    """A Mamba over slots. At each it predicts the slot's kind, and the latent of a new phrase."""
-
-    offsets: Tensor
+class LatentPrior(Backbone):
+    """At each slot it predicts the slot's kind, and the latent of a new phrase."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__()
-        width, counts = setup.prior_width, [*setup.repertoire.label_counts(), KINDS, KINDS]
-        self.register_buffer("offsets", torch.tensor([0, *counts[:-1]]).cumsum(0), persistent=False)
-        self.labels = nn.Embedding(sum(counts), width)
-        nn.init.normal_(self.labels.weight, std=0.05)
-        self.numbers = nn.Linear(2, width, bias=False)
-        self.past = nn.Linear(2 * LATENT, width)
-        self.dropout = Dropout(0.1)
-        self.layers = nn.ModuleList(Mamba(width) for _ in range(setup.prior_layers))
-        self.norm = nn.RMSNorm(width)
+        width = setup.prior_width
+        super().__init__(width, setup.prior_layers, [*setup.repertoire.label_counts(), KINDS, KINDS])
         self.kinds = nn.Linear(width, KINDS)
         self.head = Flow(width) if setup.head == "flow" else Regression(width)
 
-    def _inputs(self, labels: Tensor, numbers: Tensor, past_kinds: Tensor, past_latents: Tensor) -> Tensor:
-        given = self.labels(torch.cat([labels, past_kinds], dim=-1) + self.offsets).sum(dim=-2)
-        if self.training:  # in generation it reads its own samples, which are noisier than real latents
-            past_latents = past_latents + _INPUT_NOISE * torch.randn_like(past_latents)
-        return given + self.numbers(numbers) + self.dropout(self.past(past_latents.flatten(-2)))
-
-    def forward(self, slots: Slots) -> Tensor:
-        """[slot, row, width]."""
-        states = self._inputs(slots.labels, slots.numbers, slots.past_kinds, slots.past_latents)
-        for layer in self.layers:
-            states = layer(states)
-        return self.dropout(self.norm(states))
-
-    def blank_memories(self, rows: int) -> list[Memory]:
-        return [layer.blank_memory(rows) for layer in self.layers if isinstance(layer, Mamba)]
-
-    def step(self, memories: list[Memory], *inputs: Tensor) -> Tensor:
-        """As `forward`, for one slot of each row. It updates `memories`."""
-        states = self._inputs(*inputs)
-        for number, layer in enumerate(self.layers):
-            assert isinstance(layer, Mamba)
-            states, memories[number] = layer.step(states, memories[number])
-        return self.norm(states)
+    def states(self, slots: Slots) -> Tensor:
+        return self(slots.labels, slots.numbers, slots.past_kinds, slots.past_latents)
 
 
 class Composer(nn.Module):
@@ -90,7 +58,11 @@ class Composer(nn.Module):
         self.encoder = Encoder(setup.width, setup.layers, setup.sigma_reparam)
         self.infilling = nn.ModuleList(nn.Linear(setup.width, classes) for classes in CLASSES)
         self.decoder = Decoder(setup.width, setup.layers, setup.sigma_reparam)
-        self.prior = Prior(setup)
+        self.prior = (
+            NotePrior(setup.prior_width, setup.prior_layers, setup.repertoire)
+            if setup.head == "notes"
+            else LatentPrior(setup)
+        )
         # The prior's latents are standardised, with one scale for all, so that unused dimensions stay small.
         self.register_buffer("centre", torch.zeros(LATENT))
         self.register_buffer("spread", torch.ones(()))

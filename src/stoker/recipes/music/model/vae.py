@@ -14,9 +14,8 @@ from stoker.nn.packing import Packing, TracedPacking
 from stoker.nn.transformer import Block
 from stoker.recipes.music.config import HEAD_WIDTH
 from stoker.recipes.music.data.phrases import CLASSES, DRUMS, END, Batch
-from stoker.recipes.music.data.song import DURATIONS, MOST_NOTES, Ints
+from stoker.recipes.music.data.song import DURATIONS, LATENT, MOST_NOTES, Ints
 
-LATENT = 64
 FORBIDDEN = -1e4
 """The logit of an event that the grammar rules out. fp16 holds it."""
 _QUERIES = 4
@@ -203,7 +202,7 @@ class Decoder(nn.Module):
             order, own = torch.full_like(going, len(found)), guides[going].chunk(len(self.blocks) + 3, dim=1)
             states = self._inputs(before, order, tables) + context[going]
             for block, guide, past in zip(self.blocks, own, pasts, strict=False):
-                states = block(states + guide, attention=functools.partial(_attend_to_past, past))
+                states = block(states + guide, attention=functools.partial(attend_to_past, past))
             events: list[Tensor] = []
             for field, head in enumerate(self.heads):
                 if field:
@@ -225,7 +224,7 @@ class Decoder(nn.Module):
         return np.split(notes, np.cumsum(np.bincount(phrases, minlength=len(latents)))[:-1])
 
 
-def _attend_to_past(past: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend_to_past(past: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """All are [row, head, width]. `past` is the KV cache, and is extended in place."""
     new = [key[:, :, None], value[:, :, None]]
     past[:] = [torch.cat(pair, dim=2) for pair in zip(past, new, strict=True)] if past else new

@@ -2,18 +2,20 @@
 
 import dataclasses
 import itertools
+import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import InputError
+from stoker.errors import InputError, Say
 from stoker.inputs.unpacking import PlainFile, files_in
 from stoker.recipes.music.config import MOST_BARS
-from stoker.recipes.music.data.midi_file import Malformed, MidiFile, parse_midi
-from stoker.recipes.music.data.playback import Performance, play
+from stoker.recipes.music.data.midi.events import Malformed, MidiFile, parse_midi
+from stoker.recipes.music.data.midi.playback import Performance, play
 from stoker.recipes.music.data.song import (
     BAR,
     DURATIONS,
@@ -42,10 +44,25 @@ UNALIGNED = "so the bar lines are probably not where the music has them"
 _GRIDS = ((6, 0.75), (8, 0.75), (4, 0.25), (3, 0.25))
 
 Player = Callable[[MidiFile], Performance]
+Source = Song | str | os.PathLike[str]
+
+
+def given_song(source: Source, say: Say) -> Song:
+    """A song that the user hands to a model, with its file if it has one."""
+    if isinstance(source, Song):
+        return source if source.midi is None else song_in(source.midi, Counter()).saved_as(source.midi)
+    song, midi = _read(Path(source), counts := Counter[str]())
+    for note in reading_notes(counts):
+        say(f"{source}: {note.removeprefix('warning: ')}")
+    return song.saved_as(midi)
 
 
 def read_song(path: Path, counts: Counter[str]) -> Song:
-    """The one song in `path`."""
+    return _read(path, counts)[0]
+
+
+def _read(path: Path, counts: Counter[str]) -> tuple[Song, bytes]:
+    """The one song in `path`, and its file."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name one MIDI file.")
     song = None
@@ -53,7 +70,7 @@ def read_song(path: Path, counts: Counter[str]) -> Song:
         if song is not None:
             raise InputError(f"{path} holds several MIDI files. Unpack it, and name one.")
         try:
-            song = parse_song(file, counts)
+            song = parse_song(file, counts), file.head(LARGEST_BYTES)
         except Malformed as error:
             raise InputError(f"{file.name} cannot be used, as {error}.") from None
     if song is None:
@@ -64,21 +81,43 @@ def read_song(path: Path, counts: Counter[str]) -> Song:
 def parse_song(file: PlainFile, counts: Counter[str], player: Player = play) -> Song:
     if len(data := file.head(LARGEST_BYTES + 1)) > LARGEST_BYTES:
         raise Malformed(f"it is larger than the limit of {LARGEST_BYTES >> 20} MiB")
-    played = player(parse_midi(data))
+    return song_in(data, counts, player)
+
+
+def song_in(midi: bytes, counts: Counter[str], player: Player = play) -> Song:
+    played = player(parse_midi(midi))
     if not len(played.notes):
         raise Malformed("it has no notes")
     return _quantize(played, counts)
 
 
-def _quantize(played: Performance, counts: Counter[str]) -> Song:
-    scale, raw = QUARTER / played.ticks_per_quarter, played.notes
-    kept = np.sort(np.argsort(-np.bincount(raw[:, 0]), kind="stable")[:MOST_TRACKS])
-    raw = raw[np.isin(raw[:, 0], kept)]
-    tracks, onsets, lengths = np.searchsorted(kept, raw[:, 0]), raw[:, 1] * scale, raw[:, 2] * scale
+class Placed(NamedTuple):
+    """Where the notes of a performance fall on the grid."""
+
+    tracks: Ints
+    """The indices of those that are kept."""
+    meters: list[Meter]
+    notes: Ints
+    """As they were played, but with indices into `tracks`. The rest is by note."""
+    bars: Ints
+    ticks: Ints
+    units: Ints
+
+
+def placed(played: Performance) -> Placed:
+    kept = np.sort(np.argsort(-np.bincount(played.notes[:, 0]), kind="stable")[:MOST_TRACKS])
+    notes, scale = played.notes[np.isin(played.notes[:, 0], kept)], QUARTER / played.ticks_per_quarter
+    notes[:, 0], onsets = np.searchsorted(kept, notes[:, 0]), notes[:, 1] * scale
     meters = _meters(played.meters, scale, onsets.max() + QUARTER)
     starts = np.cumsum([0, *(meter.ticks for meter in meters)])
-    ticks, units = _snap(onsets, tracks, starts)
-    bars = np.searchsorted(starts, ticks, "right") - 1
+    ticks, units = _snap(onsets, notes[:, 0], starts)
+    return Placed(kept, meters, notes, np.searchsorted(starts, ticks, "right") - 1, ticks, units)
+
+
+def _quantize(played: Performance, counts: Counter[str]) -> Song:
+    (kept, meters, raw, bars, ticks, units), scale = placed(played), QUARTER / played.ticks_per_quarter
+    tracks, onsets, lengths = raw[:, 0], raw[:, 1] * scale, raw[:, 2] * scale
+    starts = np.cumsum([0, *(meter.ticks for meter in meters)])
     durations = np.maximum(1, np.round(lengths / units)) * units
     velocities = VELOCITIES[nearest(VELOCITIES, raw[:, 4])]
     lengths = DURATIONS[nearest(DURATIONS, durations)]

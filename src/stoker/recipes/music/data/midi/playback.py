@@ -11,16 +11,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stoker.recipes.music.data.midi_file import (
+from stoker.recipes.music.data.midi.events import (
     CONTROL,
-    META,
     METER,
     NAME,
     NOTE_OFF,
     NOTE_ON,
     PORT,
     PROGRAM,
+    SYSTEM,
     TEMPO,
+    Event,
     MidiFile,
 )
 from stoker.recipes.music.data.song import Ints, Track
@@ -46,6 +47,8 @@ class Performance:
     """The tick, the numerator and the denominator."""
     tempos: list[tuple[int, int]]
     """The tick, and the microseconds a quarter."""
+    homes: list[tuple[int, int]]
+    """For each of the `tracks`, the file's track and the channel."""
 
 
 @dataclass
@@ -78,16 +81,27 @@ class _Channel:
             self.silences.append(moment)
 
 
+def in_parallel(file: MidiFile) -> Sequence[Sequence[Event]]:
+    """The tracks on one clock. In a file of type 2, each begins at the bar line after the last one's end."""
+    if not file.sequential:
+        return file.tracks
+    tracks, last, bar = [], 0, 4 * file.ticks_per_quarter
+    for events in file.tracks:
+        start = -(-last // bar) * bar
+        tracks.append([event._replace(tick=start + event.tick) for event in events])
+        last = max([last, *(event.tick for event in tracks[-1] if event.status < SYSTEM)])
+    return tracks
+
+
 def play(file: MidiFile) -> Performance:
     channels: dict[tuple[int, int], _Channel] = defaultdict(_Channel)
     names, meters, tempos = [""] * len(file.tracks), [], []
     index = last = 0
-    for track, events in enumerate(file.tracks):
-        bar = 4 * file.ticks_per_quarter
-        port, start = 0, -(-last // bar) * bar if file.sequential else 0
+    for track, events in enumerate(in_parallel(file)):
+        port = 0
         for tick, status, data in events:
-            tick, index = start + tick, index + 1
-            if status != META:
+            index += 1
+            if status < SYSTEM:
                 first, second = min(data[0], 127), min(data[-1], 127)
                 channels[port, status & 15].take((tick, index), track, status & 0xF0, first, second)
                 last = max(last, tick)
@@ -112,6 +126,7 @@ def play(file: MidiFile) -> Performance:
         np.array(notes, np.int64).reshape(-1, 5),
         sorted(meters, key=lambda meter: meter[0]),
         sorted(tempos, key=lambda tempo: tempo[0]),
+        [(track, number) for track, number, _ in order],
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.recipes.music.data.midi_file import (
+from stoker.recipes.music.data.midi.events import (
     META,
     METER,
     NAME,
@@ -17,8 +17,18 @@ from stoker.recipes.music.data.midi_file import (
     MidiFile,
     format_midi,
 )
-from stoker.recipes.music.data.playback import DRUM_CHANNEL
-from stoker.recipes.music.data.song import BAR, DURATION, PITCH, POSITION, QUARTER, TRACK, VELOCITY, Song
+from stoker.recipes.music.data.midi.playback import DRUM_CHANNEL
+from stoker.recipes.music.data.song import (
+    BAR,
+    DURATION,
+    PITCH,
+    POSITION,
+    QUARTER,
+    TRACK,
+    VELOCITY,
+    Song,
+    Track,
+)
 
 _SCALE = 20
 """The file's ticks to one of the song's."""
@@ -26,20 +36,31 @@ _SLOWEST_MICROSECONDS = (1 << 24) - 1
 
 
 def midi_bytes(song: Song) -> bytes:
+    if song.midi is not None:
+        return song.midi
     channels, tracks = _channels(song), [list(_conductor(song))]
     for number, (own, channel) in enumerate(zip(song.tracks, channels, strict=True)):
         programs = [t.program for t, other in zip(song.tracks, channels, strict=True) if other == channel]
         # Players that know ports get a channel for each program. For the others, each note sets its own.
         port, shared = list(dict.fromkeys(programs)).index(own.program), len(set(programs)) > 1
-        program = Event(0, PROGRAM | channel, bytes([own.program]))
-        events = [Event(0, META, bytes([NAME]) + own.name.encode())] * bool(own.name)
-        events += [Event(0, META, bytes([PORT, port]))] * bool(port) + [program]
-        for start, stop, pitch, velocity in _notes(song, number):
-            events += [program._replace(tick=start)] * shared
-            events += [Event(start, NOTE_ON | channel, bytes([pitch, velocity]))]
-            events += [Event(stop, NOTE_OFF | channel, bytes([pitch, 64]))]
+        *_, program = events = track_header(own, port, channel)
+        for note in timed_notes(song, number, _SCALE):
+            events += [*[program._replace(tick=note[0])] * shared, *note_events(note, channel)]
         tracks.append(events)
     return format_midi(MidiFile(QUARTER * _SCALE, tracks))
+
+
+def track_header(track: Track, port: int, channel: int) -> list[Event]:
+    """Its name, its port, and last its program."""
+    events = [Event(0, META, bytes([NAME]) + track.name.encode())] * bool(track.name)
+    events += [Event(0, META, bytes([PORT, port]))] * bool(port)
+    return [*events, Event(0, PROGRAM | channel, bytes([track.program]))]
+
+
+def note_events(note: list[int], channel: int) -> tuple[Event, Event]:
+    start, stop, pitch, velocity = note
+    on, off = bytes([pitch, velocity]), bytes([pitch, 64])
+    return Event(start, NOTE_ON | channel, on), Event(stop, NOTE_OFF | channel, off)
 
 
 def _conductor(song: Song) -> Iterator[Event]:
@@ -64,7 +85,7 @@ def _channels(song: Song) -> list[int]:
     return channels
 
 
-def _notes(song: Song, track: int) -> list[list[int]]:
+def timed_notes(song: Song, track: int, scale: float) -> list[list[int]]:
     """Start, stop, pitch and velocity, in order: a key is released before it is struck again."""
     notes = song.notes[song.notes[:, TRACK] == track]
     notes = notes[np.argsort(notes[:, PITCH], kind="stable")]
@@ -73,4 +94,5 @@ def _notes(song: Song, track: int) -> list[list[int]]:
     # MIDI cannot hold a key that is struck again while it is down.
     again = np.flatnonzero(np.diff(notes[:, PITCH]) == 0)
     stops[again] = np.minimum(stops[again], starts[again + 1])
-    return sorted(np.column_stack([starts * _SCALE, stops * _SCALE, notes[:, [PITCH, VELOCITY]]]).tolist())
+    times = np.round(np.c_[starts, stops] * scale).astype(np.int64)
+    return sorted(np.c_[times, notes[:, [PITCH, VELOCITY]]].tolist())

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import InputError
+from stoker.recipes.music.data.midi.writing import midi_bytes
 from stoker.recipes.music.data.song import (
     BAR,
     DURATION,
@@ -23,7 +24,6 @@ from stoker.recipes.music.data.song import (
     Ints,
     Song,
 )
-from stoker.recipes.music.data.writing import midi_bytes
 
 RATE = 44_100
 _LONGEST_MINUTES = 30

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-NOTE_OFF, NOTE_ON, CONTROL, PROGRAM, _PRESSURE, _SYSTEM = 0x80, 0x90, 0xB0, 0xC0, 0xD0, 0xF0
+NOTE_OFF, NOTE_ON, CONTROL, PROGRAM, _PRESSURE, SYSTEM = 0x80, 0x90, 0xB0, 0xC0, 0xD0, 0xF0
 META = 0xFF
 NAME, PORT, _END, TEMPO, METER = 0x03, 0x21, 0x2F, 0x51, 0x58
 """The kinds of meta event."""
@@ -23,7 +23,7 @@ class Event(NamedTuple):
     status: int
     """The kind of message and its channel, or META."""
     data: bytes
-    """In a meta event, the first byte is its kind."""
+    """In a meta event, the first byte is its kind. In another from SYSTEM on, it is the status again."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,12 @@ def _events(track: bytes) -> Iterator[Event]:
         wait, at = _number(track, at)
         tick += wait
         status, at = (track[at], at + 1) if track[at] & 0x80 else (running, at)
-        if status >= _SYSTEM:
+        if status >= SYSTEM:
             kind = track[at : at + (status == META)]
             size, at = _number(track, at + len(kind))
             if kind == bytes([_END]):
                 return
-            if kind:
-                yield Event(tick, META, kind + track[at : at + size])
+            yield Event(tick, status, (kind or bytes([status])) + track[at : at + size])
         elif status:
             running, size = status, 1 if PROGRAM <= status < _PRESSURE + 16 else 2
             yield Event(tick, status, track[at : at + size])
@@ -96,8 +95,9 @@ def format_midi(file: MidiFile) -> bytes:
 def _messages(events: Iterable[Event]) -> Iterator[bytes]:
     now = 0
     for tick, status, data in events:
-        body = data[:1] + _variable_length(len(data) - 1) + data[1:] if status == META else data
-        yield _variable_length(tick - now) + bytes([status]) + body
+        if status >= SYSTEM:
+            data = data[: status == META] + _variable_length(len(data) - 1) + data[1:]
+        yield _variable_length(tick - now) + bytes([status]) + data
         now = tick
     yield bytes([0, META, _END, 0])
 

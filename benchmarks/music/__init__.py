@@ -1,0 +1,1 @@
+"""`music` against a transformer over REMI tokens, and what its parts give."""

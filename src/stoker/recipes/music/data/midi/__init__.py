@@ -1,0 +1,1 @@
+"""MIDI files and sound, to and from songs on the grid."""

@@ -1,0 +1,1 @@
+"""The default prior, which writes a song note by note."""
