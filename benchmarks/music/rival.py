@@ -118,7 +118,7 @@ def train(songs: Iterable[Song], val: Iterable[Song], steps: int, out: Path) -> 
     model = Transformer()
     task = stoker.Task(Windows(songs, _WINDOW_STRIDE), loss, Windows(val, 8 * CONTEXT))
     optim = stoker.Optim(3e-3, "muon", schedule="linear", warmup=0.03, betas=(0.9, 0.98))
-    stage = stoker.Stage("main", task, steps, 4, optim, select="loss", eval_every=max(1, steps // 8))
+    stage = stoker.Stage("main", task, steps, 4, optim, select="loss", eval_every=450)
     stoker.fit(model, stage, out)
     return model.eval()
 

@@ -1,6 +1,7 @@
 """The prior that writes notes, with random weights."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from stoker.recipes.music.model.notes.writing import _Writer
 from stoker.recipes.music.model.request import Request
 
 PIANO, DRUMS = Track("", 0, False), Track("", 0, True)
+KINDS = 130
 ROW = np.zeros(1, int)
 
 
@@ -35,8 +37,6 @@ def model():
         for name, weight in model.prior.named_parameters():
             if name.endswith("outputs.weight"):  # so that every pointer counts
                 weight.normal_(std=0.1)
-        model.prior.kind.norm.bias[0] = 10
-        model.prior.kind.outputs.weight[NEW, 0] += 0.3
     return model
 
 
@@ -78,8 +78,12 @@ def test_each_choice_is_drawn_with_the_probability_that_training_gives_it(model,
     """Generation has no later notes, so this also shows that training is shown none."""
     request, drawn = Request(template(tracks, Meter(3, 8)), 8), []
     writer, draw = _Writer(model, [request], 1, 0), _Writer._draw
+    kinds = itertools.cycle([[NEW], range(66, KINDS), [NEW], range(2, 66), [SILENT]])
 
     def recorded(self, logits, allowed):
+        if logits.shape[1] == KINDS:  # each kind in turn, where it is allowed
+            wanted = allowed & np.isin(np.arange(KINDS), next(kinds))
+            allowed = wanted if wanted.any() else allowed
         chosen = draw(self, logits, allowed)
         drawn.append(-log_softmax(logits[0])[chosen[0]])
         return chosen

@@ -40,8 +40,8 @@ class Config(TrainConfig):
     """The optimiser of the weight matrices."""
     lr: LearningRate = 3e-3
     """The VAE's peak learning rate. Its last stage uses a tenth of it. With auto, short trials choose it."""
-    prior_lr: float = 2e-3
-    """The prior's peak learning rate."""
+    prior_lr: float | None = None
+    """The prior's peak learning rate. By default 5e-3, or 2e-3 with --head flow or mse."""
     weight_decay: float = 0.01
     """The weight decay of the weight matrices."""
     label_smoothing: float = 0.02
@@ -61,7 +61,7 @@ class Config(TrainConfig):
             raise InputError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
         require_lr("lr", self.lr)
         for name in ("prior_lr", "weight_decay"):
-            require_within(name, getattr(self, name), 0)
+            require_within(name, getattr(self, name) or 0, 0)
         require_within("label_smoothing", self.label_smoothing, 0, 0.5)
         for epochs in self.epochs:
             require_within("epochs", epochs, 0, 1e6)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,12 +43,19 @@ from stoker.recipes.music.model.notes.lessons import Lessons
 from stoker.recipes.music.model.notes.questions import Lesson, collate_lessons
 
 _VALIDATION_PHRASES = 2000
-_SONGS_PER_STEP = 4
 _MIN_STEPS = 50
 _LABELS, _KINDS = "prior.labels.weight", "prior.kinds.weight"
 # What an epoch of each stage costs against one of the autoencoder. It divides a budget.
-_EPOCH_COSTS = (0.4, 1.0, 1.0, 1.0)
-_COST_OVER_LATENTS = 0.25
+_EPOCH_COSTS = (0.4, 1.0, 1.0)
+
+
+class _PriorDefaults(NamedTuple):
+    songs_per_step: int
+    lr: float
+    epoch_cost: float
+
+
+_OF_NOTES, _OF_LATENTS = _PriorDefaults(2, 5e-3, 1.0), _PriorDefaults(4, 2e-3, 0.25)
 
 
 def train(config: Config, launch: Launch) -> Result:
@@ -119,11 +126,10 @@ def _optim(config: Config, lr: LearningRate) -> Optim:
     )
 
 
-def _length(config: Config, stage: int, steps_per_epoch: float) -> dict[str, Any]:
+def _length(config: Config, stage: int, steps_per_epoch: float, epoch_cost: float) -> dict[str, Any]:
     epochs = config.epochs[stage]
     steps = config.stage_steps(epochs * steps_per_epoch, _MIN_STEPS, fills_budget=True)
-    cost = _COST_OVER_LATENTS if stage == 3 and config.head != "notes" else _EPOCH_COSTS[stage]
-    return {"steps": steps, "share": epochs * cost}
+    return {"steps": steps, "share": epochs * epoch_cost}
 
 
 def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
@@ -153,7 +159,7 @@ def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
             batch_size=config.batch_size,
             optim=_optim(config, lr),
             trains=trains,
-            **_length(config, number, len(rows) / config.batch_size),
+            **_length(config, number, len(rows) / config.batch_size, _EPOCH_COSTS[number]),
         )
         for number, (name, own, lr, trains) in enumerate(stages)
         if config.epochs[number]
@@ -171,14 +177,15 @@ def _prior_stage(splits: Mapping[str, Split], config: Config) -> Stage:
             )
         return task(rows, prior_loss, val, collate=collate_slots, length=Slots.length)
 
+    usual = _OF_NOTES if config.head == "notes" else _OF_LATENTS
     return Stage(
         "prior",
         on_latents,
-        batch_size=_SONGS_PER_STEP,
-        optim=_optim(config, config.prior_lr),
+        batch_size=usual.songs_per_step,
+        optim=_optim(config, usual.lr if config.prior_lr is None else config.prior_lr),
         trains="prior",
         select="loss",
-        **_length(config, 3, count_stretches(splits["train"]) / _SONGS_PER_STEP),
+        **_length(config, 3, count_stretches(splits["train"]) / usual.songs_per_step, usual.epoch_cost),
     )
 
 

@@ -2,11 +2,12 @@
 
 A small model takes long to learn to look things up by attention. So what matters is looked up for it, and
 given as **inputs**, which are embedded, and as **pointers**: classes whose logits it may raise or lower.
+**Counts** are pointers too, each with the strength of its logarithm.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,14 @@ NOWHERE = -1000
 """A pointer at no class, even if an offset is added."""
 
 
+class Counts(NamedTuple):
+    """A sparse [row, class]."""
+
+    rows: Ints
+    classes: Ints
+    counts: Ints
+
+
 @dataclass(frozen=True)
 class Layout:
     """The sizes of a choice, which are the same for all its rows."""
@@ -27,6 +36,7 @@ class Layout:
     classes: int
     pointers: tuple[int, ...]
     """How many each group has."""
+    counts: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,10 @@ class Hints:
     """[row, pointer]: a class; then no class; then the 12 pitch classes."""
     allowed: Tensor
     """[row, class]."""
+    counted: Tensor
+    """[3, entry]: its row, its class, and which of the counts it is of."""
+    strengths: Tensor
+    """[entry]."""
     layout: Layout
 
     @classmethod
@@ -46,10 +60,11 @@ class Hints:
         allowed: NDArray[np.bool_],
         pointers: Sequence[NDArray[Any]] = (),
         pitch_classes: Sequence[NDArray[Any]] = (),
+        counts: Sequence[Counts] = (),
     ) -> "Hints":
         """An input has values, which are clipped, and their count. All arrays are [row] or [row, some]."""
         classes, columns, offset = allowed.shape[1], [], 0
-        for values, count in inputs:
+        for values, count in (*inputs, *(_evidence(own, len(allowed)) for own in counts)):
             own = np.clip(_columns(values), 0, count - 1)
             columns.append(own + (offset + count * np.arange(own.shape[1])))
             offset += count * own.shape[1]
@@ -57,18 +72,32 @@ class Hints:
         groups += [
             np.where(own > NOWHERE // 2, own % 12 + 1, 0) + classes for own in map(_columns, pitch_classes)
         ]
+        rows, counted, times = np.hstack([np.empty((3, 0), np.int64), *counts])
+        kinds = np.arange(len(counts)).repeat([len(own.rows) for own in counts])
         return cls(
             torch.from_numpy(np.hstack(columns, dtype=np.int32)),
             torch.from_numpy(np.hstack([np.empty((len(allowed), 0), int), *groups], dtype=np.int16)),
             torch.from_numpy(allowed),
-            Layout(offset, classes, tuple(group.shape[1] for group in groups)),
+            torch.from_numpy(np.stack([rows, counted, kinds])),
+            torch.from_numpy(np.log1p(times, dtype=np.float32)),
+            Layout(offset, classes, tuple(group.shape[1] for group in groups), len(counts)),
         )
 
     @classmethod
     def joined(cls, parts: Sequence["Hints"]) -> "Hints":
-        tensors = zip(*((own.inputs, own.pointers, own.allowed) for own in parts), strict=True)
-        inputs, pointers, allowed = map(torch.cat, tensors)
-        return cls(inputs, pointers, allowed, parts[0].layout)
+        tensors = zip(*((own.inputs, own.pointers, own.allowed, own.strengths) for own in parts), strict=True)
+        inputs, pointers, allowed, strengths = map(torch.cat, tensors)
+        firsts = np.cumsum([0, *(len(own.inputs) for own in parts)]).tolist()
+        counted = [
+            own.counted + torch.tensor([[first], [0], [0]]) for own, first in zip(parts, firsts, strict=False)
+        ]
+        return cls(inputs, pointers, allowed, torch.cat(counted, dim=1), strengths, parts[0].layout)
+
+
+def _evidence(own: Counts, rows: int) -> tuple[Ints, int]:
+    """An input that says how far to trust the counts: of how many classes they are, and how large."""
+    classes, total = (np.bincount(own.rows, weights, rows) for weights in (None, own.counts))
+    return np.minimum(classes, 4) * 6 + np.minimum(np.log2(total + 1), 5).astype(np.int64), 30
 
 
 def _columns(values: NDArray[Any]) -> Ints:

@@ -19,6 +19,8 @@ from stoker.recipes.music.model.notes.sheet import analysed
 from stoker.recipes.music.model.vae import FORBIDDEN, attend_to_past
 
 _PHRASE_LAYERS = 2
+_OTHER_TARGETS = 13
+"""Of pointers: no class, and the pitch classes."""
 
 
 class Inputs(nn.EmbeddingBag):
@@ -39,7 +41,7 @@ class Choice(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
         )
         self.norm = nn.LayerNorm(width)
-        self.sizes = layout.classes, sum(layout.pointers), len(layout.pointers)
+        self.sizes = layout.classes, layout.counts, sum(layout.pointers), len(layout.pointers)
         self.outputs = nn.Embedding(sum(self.sizes), width)
         nn.init.normal_(self.outputs.weight, std=0.005)
         groups = torch.from_numpy(np.repeat(np.arange(len(layout.pointers)), layout.pointers))
@@ -48,11 +50,13 @@ class Choice(nn.Module):
     def forward(self, states: Tensor, hints: Hints) -> tuple[Tensor, Tensor]:
         """The logits, and the states for the next choice. `states` already have the hints' inputs."""
         states = states + self.feed(states)
-        classes, own, shared = self.outputs.weight.split(self.sizes)
-        weight = torch.cat([classes, own + F.embedding(self.groups, shared)])
-        logits, pointed = F.linear(self.norm(states), weight).float().split(self.sizes[:2], dim=1)
-        count = logits.shape[1]
-        summed = F.pad(logits, (0, 13)).scatter_add(1, hints.pointers.long(), pointed)
+        classes, counts, own, shared = self.outputs.weight.split(self.sizes)
+        weight = torch.cat([classes, counts, own + F.embedding(self.groups, shared)])
+        logits, trust, pointed = F.linear(self.norm(states), weight).float().split(self.sizes[:3], dim=1)
+        count, (rows, counted, kinds) = logits.shape[1], hints.counted
+        summed = F.pad(logits, (0, _OTHER_TARGETS)).scatter_add(1, hints.pointers.long(), pointed)
+        votes = trust.flatten().index_select(0, rows * trust.shape[1] + kinds) * hints.strengths
+        summed = summed.flatten().index_add(0, rows * summed.shape[1] + counted, votes).view_as(summed)
         logits = summed[:, :count]
         if count == 128:  # pitches
             logits = logits + summed[:, -12:].repeat(1, 11)[:, :count]

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from stoker.recipes.music.data.chords import CHORDS, NO_CHORD, TONES
 from stoker.recipes.music.data.phrases import CLASSES, END
 from stoker.recipes.music.data.song import DURATIONS, LONGEST_BAR, MOST_NOTES, MOST_TRACKS, QUARTER, Ints
-from stoker.recipes.music.model.notes.hints import NOWHERE, Hints, anything, around, only
+from stoker.recipes.music.model.notes.habits import ENDING, Habits, Situation
+from stoker.recipes.music.model.notes.hints import NOWHERE, Counts, Hints, anything, around, only
 from stoker.recipes.music.model.notes.sheet import LAGS, OVER, Places
 
-_ENDING = np.array([[END, 0, 0, 0]])
 _NO_LAST_NOTE = np.array([0, 64, 0, 10])
 _SIXTEENTH = QUARTER // 4
 _USUAL_GAPS = np.array([3, 4, 6, 8, 12, 18, 24, 48])
@@ -59,12 +59,12 @@ class Surroundings:
         others["phrase"] *= (nearer <= at.track[:, None]) & (others["drums"] == 0)
         beside = others[rows, (others["phrase"] > 0).argmax(axis=1)]
         references = np.c_[at.bars_back(own["lag"][:, None]), earlier[rows, gap], beside]
-        self._own, self._references = own, references
+        self._own, self._references, self._habits = own, references, Habits(at)
         self._gap = np.where(references["phrase"][:, 1], np.minimum(gap, 2), 3)
         self.latents = pool.latents_of(references["phrase"][:, ::2])
         # All references in one sorted array, each with its end, so that one search serves every step.
         phrases = [pool.notes[phrase] for phrase in references["phrase"].ravel().tolist()]
-        self._notes = np.concatenate([_ENDING, *(part for own in phrases for part in (own, _ENDING))])
+        self._notes = np.concatenate([ENDING, *(part for own in phrases for part in (own, ENDING))])
         owners = np.repeat(np.arange(-1, len(phrases)), [1, *(len(own) + 1 for own in phrases)])
         self._keys = (owners << 16) + (self._notes[:, 0] << 7) + self._notes[:, 1]
         lasts = [own[-1] if len(own) else _NO_LAST_NOTE for own in phrases[1::3]]
@@ -87,7 +87,7 @@ class Surroundings:
     def through(self, phrases: Sequence[Ints]) -> tuple[Cursor, Ints]:
         """The cursor before each note and each end of these phrases, in their order; and those events."""
         lengths = np.array([len(own) + 1 for own in phrases], np.int64)
-        events = np.concatenate([_ENDING[:0], *(part for own in phrases for part in (own, _ENDING))])
+        events = np.concatenate([ENDING[:0], *(part for own in phrases for part in (own, ENDING))])
         firsts, cursors = np.cumsum(lengths) - lengths, [self.start()]
         while len((last := cursors[-1]).phrases):
             cursors.append(last.after(events[firsts[last.phrases] + last.order]))
@@ -99,6 +99,13 @@ class Surroundings:
         """For the next of a note's events, after those `chosen`, [step, field]."""
         fields = (self._position, self._pitch, self._duration, self._velocity)
         return fields[chosen.shape[1]](at, chosen)
+
+    def _counts(self, at: Cursor, chosen: Ints) -> list[Counts]:
+        own, field = self._own[at.phrases], chosen.shape[1]
+        before = np.where(at.order[:, None] > 0, at.before[:, :2], ENDING[:, :2])
+        is_late = chosen[:, 0] >= own["middle"] if field else False
+        chord = np.where(is_late, own["chords"][:, 1], own["chords"][:, 0]).astype(np.int64)
+        return self._habits.counts(at.phrases, Situation(before, at.stacked, chosen, chord), field)
 
     def _seek(self, at: Cursor, positions: Ints, pitches: Any = 0) -> Ints:
         """[step, reference]: the index of its first note from there on, or of its end."""
@@ -140,6 +147,7 @@ class Surroundings:
                 *self._notes[self._seek(at, following + 1), 0].T,
                 position[:, None] + _USUAL_GAPS,
             ],
+            counts=self._counts(at, chosen),
         )
 
     def _matches(self, at: Cursor, position: Ints) -> tuple[Ints, NDArray[np.bool_]]:
@@ -203,6 +211,7 @@ class Surroundings:
                 *(degrees + chord[:, None] % 12).T,
                 *theirs.T,
             ],
+            counts=self._counts(at, chosen),
         )
 
     def _same_notes(self, at: Cursor, chosen: Ints) -> tuple[Ints, Ints]:
@@ -228,6 +237,7 @@ class Surroundings:
             ],
             anything(len(position), CLASSES[2]),
             [at.before[:, 2], *theirs.T, *until.T],
+            counts=self._counts(at, chosen),
         )
 
     def _velocity(self, at: Cursor, chosen: Ints) -> Hints:
@@ -236,12 +246,13 @@ class Surroundings:
             [(chosen[:, 2], CLASSES[2]), (before, CLASSES[3]), (theirs + 1, CLASSES[3] + 1)],
             anything(len(before), CLASSES[3]),
             [around(before, 3, 3), around(theirs[:, 0], 1, 1), around(theirs[:, 1], 1, 1)],
+            counts=self._counts(at, chosen),
         )
 
 
 def _harmony(bars: Sequence[Sequence[Ints]]) -> Ints:
     """[bar, sixteenth]: a bit for each pitch class that sounds in the bar's phrases."""
-    notes = np.concatenate([_ENDING[:0], *(phrase for bar in bars for phrase in bar)])
+    notes = np.concatenate([ENDING[:0], *(phrase for bar in bars for phrase in bar)])
     owners = np.repeat(np.arange(len(bars)), [sum(map(len, bar)) for bar in bars])
     changes = np.zeros((len(bars), LONGEST_BAR // _SIXTEENTH + 1, 12), np.int16)
     stops = np.minimum(notes[:, 0] + DURATIONS[notes[:, 2]] + _SIXTEENTH - 1, LONGEST_BAR)
