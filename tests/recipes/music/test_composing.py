@@ -102,7 +102,7 @@ def test_tracks_take_their_places_by_name_then_by_register_and_order(tmp_path):
     voices = [[72, 1], [66, 1], [54, 2.5]]
     template = Template([Track(name, 0, False) for name in names], Meter(), 100, Key(), 0.5, "", voices)
     line, chords = [(0, 1, 65)], [(0, 1, pitch) for pitch in (48, 52, 55)]
-    for notes, name, role in ((line, "", 0), (line, "BRIDGE", 1), (chords, "", 2)):
+    for notes, name, role in ((line, "", 0), (line, "BRIDGE", 1), (line, "Piano", 0), (chords, "", 2)):
         song = read_song(write_midi(tmp_path / "a.mid", [(0, notes)]), Counter())
         assert cast(dataclasses.replace(song, tracks=[Track(name, 0, False)]), template)[0].tolist() == [role]
 

@@ -15,6 +15,7 @@ from stoker.recipes.music.data.sequences import Repertoire, Template
 from stoker.recipes.music.data.song import LATENT, Meter, Song, Track, in_order
 from stoker.recipes.music.model.losses import note_prior_loss
 from stoker.recipes.music.model.network import Composer, Setup
+from stoker.recipes.music.model.notes import drafts
 from stoker.recipes.music.model.notes.questions import Lesson, Phrases, collate_lessons
 from stoker.recipes.music.model.notes.sheet import NEW, OVER, REPEAT, SILENT, VARIATION, analysed
 from stoker.recipes.music.model.notes.writing import _Writer
@@ -91,9 +92,9 @@ def test_each_choice_is_drawn_with_the_probability_that_training_gives_it(model,
     monkeypatch.setattr(_Writer, "_draw", recorded)
     writer.songs()
     slots = np.arange(8 * len(tracks))
-    assert {NEW, REPEAT, VARIATION} <= {*writer._sheet.slots["kind"][0].tolist()}
-    labels, numbers = request.conditions(model.setup.repertoire)
-    lesson = collate_lessons([Lesson.at(writer._sheet.at(ROW, slots), labels[slots], numbers[slots])])
+    assert {NEW, REPEAT, VARIATION} <= {*writer._drafts.sheet.slots["kind"][0].tolist()}
+    labels, numbers = (getattr(writer._drafts.assignments[0], name) for name in ("labels", "numbers"))
+    lesson = collate_lessons([Lesson.at(writer._drafts.sheet.at(ROW, slots), labels[slots], numbers[slots])])
     losses = torch.cat(model.prior.losses(lesson)).numpy()
     np.testing.assert_allclose(np.sort(losses)[-len(drawn) :], np.sort(drawn), atol=1e-3)
     assert losses.sum() == pytest.approx(sum(drawn), rel=1e-5)
@@ -129,3 +130,20 @@ def test_any_weights_write_valid_bars_of_which_none_is_silent(model):
     for own in (model, broken):
         [song] = _Writer(own, [Request(template([PIANO, PIANO], Meter(1, 8)), 12)], 1, 0).songs()
         assert {*song.notes[:, 0].tolist()} == {*range(12)} and song.notes[:, 2].max() < 12
+
+
+@torch.no_grad()
+def test_a_prior_that_prefers_silence_still_writes_every_track_and_accompanies_every_bar(model, monkeypatch):
+    draw = _Writer._draw
+    monkeypatch.setattr(drafts, "DRAFTS", 2)
+    monkeypatch.setattr(
+        _Writer,
+        "_draw",
+        lambda self, logits, allowed: draw(self, logits + 99 * (np.arange(logits.shape[1]) == 0), allowed),
+    )
+    three = template([PIANO] * 3, Meter(1, 16))
+    [song] = _Writer(model, [Request(three, 8)], 1, 0).songs()
+    assert [song.notes[song.notes[:, 1] == track, 0].min() for track in range(3)] == [2, 4, 0]
+    melody = dataclasses.replace(song, notes=np.array([[bar, 0, 0, 60, 6, 84] for bar in range(8)]))
+    [song] = _Writer(model, [Request(three, 0, melody, np.tile([False, True, True], (8, 1)))], 1, 0).songs()
+    assert {*song.notes[song.notes[:, 1] > 0, 0].tolist()} == {*range(8)}

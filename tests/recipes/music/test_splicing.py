@@ -83,3 +83,9 @@ def test_the_pedal_holds_the_notes_on_both_sides_and_not_the_new_ones():
         [1, 0, 24, 67, 12, 84],
         before.notes[2].tolist(),
     ]
+
+
+def test_a_missing_note_off_in_the_new_bars_takes_none_from_a_later_note():
+    midi = format_midi(MidiFile(96, [[*note(0, 48, 60), note(384, 0, 60)[0], *note(768, 816, 60)]]))
+    made = with_bars(midi, with_notes(song_in(midi, Counter()), [[1, 0, 0, 62, 24, 84]]), range(1, 2))
+    assert heard(made) == [[(0, 0.5, 60), (4, 1, 62), (8, 0.5, 60)]]

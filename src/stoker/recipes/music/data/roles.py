@@ -3,10 +3,10 @@
 import numpy as np
 
 from stoker.recipes.music.data.sequences import Template, voices_of
-from stoker.recipes.music.data.song import Ints, Song
+from stoker.recipes.music.data.song import ROLES, Ints, Song
 
 # Costs, beside 1 for each octave between two tracks' mean pitches, and for each note of their chords.
-_SAME_PART, _OTHER_FAMILY, _NOT_IN_ORDER, _IMPOSSIBLE = -10.0, 0.5, 1.0, 1e3
+_SAME_ROLE, _SAME_INSTRUMENT, _OTHER_FAMILY, _NOT_IN_ORDER, _IMPOSSIBLE = -10.0, -0.5, 0.5, 1.0, 1e3
 _FAMILY = 8
 """General MIDI groups its programs so: pianos, organs, basses and so on."""
 
@@ -21,7 +21,8 @@ def cast(song: Song, template: Template) -> tuple[Ints, float]:
     costs += _NOT_IN_ORDER * (1 - np.eye(*costs.shape))
     for row, column in np.ndindex(costs.shape):
         own, other = song.tracks[row], template.tracks[column]
-        costs[row, column] += _SAME_PART * bool(own.part and own.part.casefold() == other.part.casefold())
+        if own.part and own.part.casefold() == other.part.casefold():
+            costs[row, column] += _SAME_ROLE if own.part.casefold() in ROLES else _SAME_INSTRUMENT
         costs[row, column] += _OTHER_FAMILY * (own.program // _FAMILY != other.program // _FAMILY)
         if own.drums != other.drums:
             costs[row, column] = _IMPOSSIBLE

@@ -28,10 +28,13 @@ VELOCITIES = np.arange(4, 128, 8)
 BAR, TRACK, POSITION, PITCH, DURATION, VELOCITY = range(6)
 """The columns of a song's notes."""
 
-_PARTS = frozenset(
-    "melody lead bridge vocal vocals voice soprano alto tenor baritone bass harmony chords accompaniment pad "
-    "piano organ guitar strings violin viola cello flute brass synth drums percussion".split()
+ROLES = frozenset(
+    "melody lead bridge vocal vocals voice soprano alto tenor baritone bass harmony chords "
+    "accompaniment".split()
 )
+_PARTS = ROLES | {
+    *"pad piano organ guitar strings violin viola cello flute brass synth drums percussion".split()
+}
 
 
 @dataclass(frozen=True)

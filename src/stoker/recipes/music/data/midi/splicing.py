@@ -93,14 +93,23 @@ def with_bars(midi: bytes, song: Song, bars: range) -> bytes:
 
 
 def _strikes(events: Sequence[Event]) -> Iterator[tuple[int, int | None]]:
-    """The index of each note-on, and of its note-off if it has one."""
-    down: dict[tuple[int, int], deque[int]] = defaultdict(deque)
+    """The index of each note-on, and of its note-off if it has one, paired as playback pairs them."""
+    keys: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, (_, status, data) in enumerate(events):
-        if status & 0xF0 == NOTE_ON and data[1]:
-            down[status & 15, data[0]].append(index)
-        elif status & 0xF0 in (NOTE_ON, NOTE_OFF) and (waiting := down[status & 15, data[0]]):
-            yield waiting.popleft(), index
-    yield from ((index, None) for waiting in down.values() for index in waiting)
+        if status & 0xF0 in (NOTE_ON, NOTE_OFF):
+            keys[status & 15, data[0]].append(index)
+    for indices in keys.values():
+        ons = {index for index in indices if events[index].status & 0xF0 == NOTE_ON and events[index].data[1]}
+        down, pairs = deque[int](), list[tuple[int, int | None]]()
+        for index in indices:
+            if index in ons:
+                down.append(index)
+            elif down:
+                pairs.append((down.popleft(), index))
+        if down:  # a note-off is missing, so the order tells nothing
+            following = zip(indices, [*indices[1:], None], strict=True)
+            pairs = [(on, None if off in ons else off) for on, off in following if on in ons]
+        yield from pairs
 
 
 def _without_pedal(events: Sequence[Event], channel: int, start: int, stop: int) -> list[Event]:
