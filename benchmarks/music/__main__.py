@@ -17,7 +17,7 @@ from stoker.kit.lineage import Lineage
 from stoker.recipes.music.config import Config
 from stoker.recipes.music.data.splits import Splits, prepare
 
-PRIOR_STEPS, RIVAL_STEPS = 2000, 6600
+PRIOR_STEPS, RIVAL_STEPS = 1456, 6600
 
 
 def train(run: Path, *arguments: object) -> None:

@@ -96,8 +96,11 @@ class Transformer(nn.Module):
         )
         if cache is not None:
             cache[0, :, :, start:stop], cache[1, :, :, start:stop] = key, value
-            key, value = cache[:, :, :, :stop]
-            return F.scaled_dot_product_attention(query, key, value, is_causal=not start).transpose(1, 2)
+            if not start:
+                return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+            # The whole cache, as a slice of it would be copied.
+            written = torch.arange(CONTEXT, device=query.device) < stop
+            return attend(query, cache[0], cache[1], written[None]).transpose(1, 2)
         # In blocks of queries, which skip the keys that they may not see.
         seen = torch.ones(stop, stop, dtype=torch.bool, device=query.device).tril()
         blocks = [
@@ -118,7 +121,7 @@ def train(songs: Iterable[Song], val: Iterable[Song], steps: int, out: Path) -> 
     model = Transformer()
     task = stoker.Task(Windows(songs, _WINDOW_STRIDE), loss, Windows(val, 8 * CONTEXT))
     optim = stoker.Optim(3e-3, "muon", schedule="linear", warmup=0.03, betas=(0.9, 0.98))
-    stage = stoker.Stage("main", task, steps, 4, optim, select="loss", eval_every=450)
+    stage = stoker.Stage("main", task, steps, 4, optim, eval_every=450)
     stoker.fit(model, stage, out)
     return model.eval()
 

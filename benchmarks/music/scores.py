@@ -19,15 +19,15 @@ from stoker.recipes.music.data.sequences import COUNTDOWN
 from stoker.recipes.music.data.song import BAR, PITCH, TRACK, Ints, Song
 from stoker.recipes.music.data.splits import Splits
 from stoker.recipes.music.evaluation import metrics
-from stoker.recipes.music.evaluation.assessment import COMPARED_BARS
+from stoker.recipes.music.evaluation.assessment import COMPARED_BARS, GENERATED_SONGS
 from stoker.recipes.music.evaluation.classifier import classifier_auc, read_numbered
 from stoker.recipes.music.model.generation import compose
 from stoker.recipes.music.model.request import Request
 from stoker.recipes.music.predict import Predictor
 
-RIVAL_TEMPERATURE = 1.0
-"""Chosen on the validation songs, as Stoker's default was."""
-_TOOL_SONGS, _TOOL_BARS, _REDONE = 30, 32, range(16, 24)
+RIVAL_TEMPERATURE = 0.9
+"""Its AUC on the validation songs is lower than at 1."""
+_TOOL_SONGS, _TOOL_BARS, _REDONE = 20, 32, range(16, 24)
 _PROGRESSIONS = ("Am F C G", "C Am Dm G7", "C E Am F", "Dm7 G7 Cmaj7 A7", "C Bb F C")
 
 
@@ -62,7 +62,7 @@ def compare(groups: Mapping[str, Sequence[Song]], real: Sequence[Song], train: S
 
 
 def songs(models: Mapping[str, Predictor], transformer: rival.Transformer, splits: Splits) -> None:
-    real = openings(splits["test"], len(splits["test"]))
+    real = openings(splits["test"], GENERATED_SONGS)
     groups = {name: written_by(model, len(real)) for name, model in models.items()}
     groups["REMI transformer"] = written_by_rival(transformer, real, RIVAL_TEMPERATURE)
     others = np.random.default_rng(0).permutation(len(splits["train"]))[: len(real)]
@@ -72,7 +72,7 @@ def songs(models: Mapping[str, Predictor], transformer: rival.Transformer, split
 
 def leaps(model: Predictor, val: Split) -> None:
     """Whether a prior over latents leaps because of what it draws, or because of how those decode."""
-    vae, real = model._model, openings(val, 50)
+    vae, real = model._model, openings(val, GENERATED_SONGS)
 
     def decoded(song: Song, noise: float) -> Song:
         slots = slots_of(song)

@@ -46,8 +46,9 @@ class Config(TrainConfig):
     """The weight decay of the weight matrices."""
     label_smoothing: float = 0.02
     """The label smoothing of the decoder's targets."""
-    epochs: tuple[float, float, float, float] = (0.5, 12, 2, 20)
-    """Epochs of infilling (0 skips it), autoencoder, VAE and prior; under --steps or --budget, weights."""
+    epochs: tuple[float, float, float, float] | None = None
+    """Epochs of infilling (0 skips it), autoencoder, VAE and prior; under --steps or --budget, weights.
+    By default 0.5 12 2 5, or 20 for a prior over latents."""
     batch_size: int = 192
     """Phrases per step."""
 
@@ -63,12 +64,17 @@ class Config(TrainConfig):
         for name in ("prior_lr", "weight_decay"):
             require_within(name, getattr(self, name) or 0, 0)
         require_within("label_smoothing", self.label_smoothing, 0, 0.5)
-        for epochs in self.epochs:
+        for epochs in self.stage_epochs:
             require_within("epochs", epochs, 0, 1e6)
-        if len(self.epochs) != 4 or min(self.epochs[1:]) <= 0:
+        if len(self.stage_epochs) != 4 or min(self.stage_epochs[1:]) <= 0:
             raise InputError("--epochs takes four numbers, of which only the first may be 0.")
         if self.freeze_vae and self.init is None:
             raise InputError("--freeze-vae needs --init, the run whose VAE to keep.")
+
+    @property
+    def stage_epochs(self) -> tuple[float, ...]:
+        """A prior that writes notes learns its songs by heart sooner."""
+        return (0.5, 12, 2, 5 if self.head == "notes" else 20) if self.epochs is None else self.epochs
 
 
 @dataclass(frozen=True)

@@ -25,4 +25,4 @@ def write_demo(folder: Path) -> tuple[Path, dict[str, Any], Path]:
     """Write the demo's files, and return its training data, its settings and a file to try."""
     first, *_ = write_chorales(folder, _CHORALES)
     sizes = {"width": 96, "prior_width": 96, "prior_layers": 2, "batch_size": 96}
-    return folder, sizes | {"steps": 1200, "epochs": (0.5, 12, 2, 24)}, first
+    return folder, sizes | {"steps": 1200, "epochs": (0.5, 12, 2, 4)}, first

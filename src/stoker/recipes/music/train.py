@@ -53,9 +53,11 @@ class _PriorDefaults(NamedTuple):
     songs_per_step: int
     lr: float
     epoch_cost: float
+    average: float | None
+    """The best weights may come before the learning rate has decayed, and its noise would bias the songs."""
 
 
-_OF_NOTES, _OF_LATENTS = _PriorDefaults(2, 5e-3, 1.0), _PriorDefaults(4, 2e-3, 0.25)
+_OF_NOTES, _OF_LATENTS = _PriorDefaults(2, 5e-3, 1.5, 0.98), _PriorDefaults(4, 2e-3, 0.25, None)
 
 
 def train(config: Config, launch: Launch) -> Result:
@@ -119,15 +121,22 @@ def _with_own_styles(model: Composer, theirs: Tensor, parent: Parent) -> Tensor:
     return rows
 
 
-def _optim(config: Config, lr: LearningRate) -> Optim:
+def _optim(config: Config, lr: LearningRate, average: float | None = None) -> Optim:
     schedule: Any = "restarts" if config.restarts else "linear"
     return Optim(
-        lr, config.optimizer, config.weight_decay, schedule, warmup=0.03, zclip=True, betas=(0.9, 0.98)
+        lr,
+        config.optimizer,
+        config.weight_decay,
+        schedule,
+        warmup=0.03,
+        zclip=True,
+        betas=(0.9, 0.98),
+        average=average,
     )
 
 
 def _length(config: Config, stage: int, steps_per_epoch: float, epoch_cost: float) -> dict[str, Any]:
-    epochs = config.epochs[stage]
+    epochs = config.stage_epochs[stage]
     steps = config.stage_steps(epochs * steps_per_epoch, _MIN_STEPS, fills_budget=True)
     return {"steps": steps, "share": epochs * epoch_cost}
 
@@ -162,7 +171,7 @@ def _vae_stages(splits: Mapping[str, Split], config: Config) -> list[Stage]:
             **_length(config, number, len(rows) / config.batch_size, _EPOCH_COSTS[number]),
         )
         for number, (name, own, lr, trains) in enumerate(stages)
-        if config.epochs[number]
+        if config.stage_epochs[number]
     ]
 
 
@@ -182,7 +191,7 @@ def _prior_stage(splits: Mapping[str, Split], config: Config) -> Stage:
         "prior",
         on_latents,
         batch_size=usual.songs_per_step,
-        optim=_optim(config, usual.lr if config.prior_lr is None else config.prior_lr),
+        optim=_optim(config, usual.lr if config.prior_lr is None else config.prior_lr, usual.average),
         trains="prior",
         select="loss",
         **_length(config, 3, count_stretches(splits["train"]) / usual.songs_per_step, usual.epoch_cost),

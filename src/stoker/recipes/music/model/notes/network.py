@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stoker.nn.dropout import Dropout
 from stoker.nn.transformer import Block
 from stoker.recipes.music.config import HEAD_WIDTH
 from stoker.recipes.music.data.sequences import Repertoire
@@ -19,6 +20,7 @@ from stoker.recipes.music.model.notes.sheet import analysed
 from stoker.recipes.music.model.vae import FORBIDDEN, attend_to_past
 
 _PHRASE_LAYERS = 2
+_DROPOUT = 0.1
 _OTHER_TARGETS = 13
 """Of pointers: no class, and the pitch classes."""
 
@@ -38,7 +40,11 @@ class Choice(nn.Module):
         super().__init__()
         self.inputs = Inputs(width, layout)
         self.feed = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
+            nn.LayerNorm(width),
+            nn.Linear(width, inner),
+            nn.GELU(),
+            nn.Linear(inner, width),
+            Dropout(_DROPOUT),
         )
         self.norm = nn.LayerNorm(width)
         self.sizes = layout.classes, layout.counts, sum(layout.pointers), len(layout.pointers)
@@ -91,7 +97,7 @@ class NotePrior(Backbone):
         self.phrase = Inputs(width, lesson.phrases.hints.layout)
         self.references = nn.Linear(2 * LATENT, width, bias=False)
         self.guide = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(_PHRASE_LAYERS))
+        self.blocks = nn.ModuleList(Block(width, heads, _DROPOUT) for _ in range(_PHRASE_LAYERS))
         inner = (width, 3 * width, 2 * width, width // 2 + 1)
         self.fields = nn.ModuleList(
             Choice(width, size, own.hints.layout)
