@@ -12,11 +12,12 @@ from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_sto
 FLAGS = {
     "links": ["--eval-every", "550"],
     "wnut17": ["--budget", "40m", "--encoder", "FacebookAI/roberta-base"],
+    "wnut17-modernbert": ["--encoder", "answerdotai/ModernBERT-base"],
 }
 
 
 def splits(name: str, data: Path, folder: Path) -> list[Path]:
-    if name == "wnut17":
+    if name.startswith("wnut17"):
         return [data / f"wnut17-{split}.conll" for split in ("train", "dev", "test")]
     with tarfile.open(data / "articles.tar.gz") as archive:
         archive.extractall(folder, filter="data")

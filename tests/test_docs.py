@@ -14,7 +14,7 @@ import transformers
 from support.commands import command, write_csv, write_jsonl
 from support.encoders import tiny_bert
 from support.serving import ManualServers
-from support.songs import write_tune
+from support.songs import write_midi, write_tune
 from support.tables import WORDS, tickets
 
 import stoker
@@ -40,7 +40,7 @@ GROUPS = [
         "jev",
     ],
     ["forecast", "backtest"],
-    ["music"],
+    ["music", "music-tools"],
     ["improving"],
 ]
 # In place of a budget, and of what would be downloaded.
@@ -78,6 +78,7 @@ def write_files():
     frame.add_prefix("other ").to_csv("other_assets.csv")
     for number in range(4):
         write_tune(Path("songs", f"{number}.mid"), number, 2, bars=4)
+    write_midi(Path("melody.mid"), [(73, [(0, 2, 60), (4, 2, 64)])])
     return {
         "stoker": stoker,
         "torch": torch,

@@ -15,6 +15,10 @@ import stoker
 from benchmarks.commits.runs import RECIPES
 from stoker import Guard, Mean, Optim, Runtime, Select, Stage, Task
 from stoker.engine.resume.identity import plan_differences
+from stoker.recipes.music.data.prepare import read_songs
+from stoker.recipes.music.model.latents import stretches
+from stoker.recipes.music.model.notes.lessons import Lessons
+from stoker.recipes.music.model.notes.questions import collate_lessons
 from stoker.runs.buckets import Bucket
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
@@ -139,6 +143,18 @@ def test_a_stored_music_model_encodes_as_it_did_and_generates(stored):
         pytest.approx(row, abs=1e-4) for row in latents
     ]
     assert len(model.generate(bars=2).meters) == 2
+
+
+@torch.no_grad()
+def test_a_stored_prior_that_writes_notes_gives_a_song_the_likelihood_that_it_did():
+    """Its weights mean something only with the very hints, chords and kinds that it was trained on."""
+    model = stoker.load(FIRST.with_name("format-2") / "music-notes-model")
+    lesson = Lessons(stretches(model._model, read_songs(FIRST / "music.mid")[0]))[0]
+    losses = [float(own.sum()) for own in model._model.prior.losses(collate_lessons([lesson]))]
+    assert losses == pytest.approx(
+        [0.31, 1.641, 0.779, 0.246, 0.181, 0.151, 0.838, 0.009], rel=1e-3, abs=1e-3
+    )
+    assert len(model.generate(bars=2, chords="C G").meters) == 2
 
 
 def test_a_newer_format_is_refused(stored):
