@@ -30,7 +30,7 @@ def few_notes(before, ticks, order, allowed=vae.allowed_positions):
 
 
 @mock.patch.object(vae, "allowed_positions", few_notes)
-@mock.patch.object(assessment, "GENERATED_SONGS", 2)
+@mock.patch.multiple(assessment, GENERATED_SONGS=2, COMPARED_BARS=2, COUNTDOWN=0, _CONTROLLED_BARS=1)
 def train(recipe, out, *flags, code=0):
     words = [word.format(data=DATA) for word in RECIPES[recipe].split()]
     words += ["--relation-weight", 1] * (recipe == "distill")  # so both of its losses
@@ -38,7 +38,7 @@ def train(recipe, out, *flags, code=0):
 
 
 @mock.patch.object(vae, "allowed_positions", few_notes)
-@mock.patch.object(assessment, "GENERATED_SONGS", 2)
+@mock.patch.multiple(assessment, GENERATED_SONGS=2, COMPARED_BARS=2, COUNTDOWN=0, _CONTROLLED_BARS=1)
 def fork(run, out, step, *flags, code=0):
     return command("fork", run, "--step", step, *flags, "--out", out, code=code)
 

@@ -1,6 +1,7 @@
 """The prior that writes notes: a Mamba over slots, and a small transformer within each phrase."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -82,6 +83,11 @@ def _any_lesson() -> Lesson:
     )
 
 
+def _numbered(choices: Iterable[Choice]) -> nn.ModuleDict:
+    """Not a list, whose members sharding would gather only for their `forward`."""
+    return nn.ModuleDict({str(number): choice for number, choice in enumerate(choices)})
+
+
 def _losses(logits: Tensor, question: Question) -> Tensor:
     return F.cross_entropy(logits, question.answers, ignore_index=UNASKED, reduction="none")
 
@@ -91,7 +97,7 @@ class NotePrior(Backbone):
         super().__init__(width, layers, [*repertoire.label_counts(), *PAST_COUNTS])
         lesson = _any_lesson()
         heads = max((n for n in range(1, width // HEAD_WIDTH + 1) if width % n == 0), default=1)
-        self.plan = nn.ModuleList(Choice(width, 2 * width, own.hints.layout) for own in lesson.plan)
+        self.plan = _numbered(Choice(width, 2 * width, own.hints.layout) for own in lesson.plan)
         self.echoed = nn.Linear(LATENT, width, bias=False)
         self.kind = Choice(width, 2 * width, lesson.kinds.hints.layout)
         self.phrase = Inputs(width, lesson.phrases.hints.layout)
@@ -99,16 +105,16 @@ class NotePrior(Backbone):
         self.guide = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
         self.blocks = nn.ModuleList(Block(width, heads, _DROPOUT) for _ in range(_PHRASE_LAYERS))
         inner = (width, 3 * width, 2 * width, width // 2 + 1)
-        self.fields = nn.ModuleList(
+        self.fields = _numbered(
             Choice(width, size, own.hints.layout)
             for size, own in zip(inner, lesson.phrases.fields, strict=True)
         )
 
     def plan_choices(self) -> list[Choice]:
-        return [choice for choice in self.plan if isinstance(choice, Choice)]
+        return [choice for choice in self.plan.values() if isinstance(choice, Choice)]
 
     def field_choices(self) -> list[Choice]:
-        return [choice for choice in self.fields if isinstance(choice, Choice)]
+        return [choice for choice in self.fields.values() if isinstance(choice, Choice)]
 
     def kind_logits(self, states: Tensor, echoed: Tensor, hints: Hints) -> tuple[Tensor, Tensor]:
         return self.kind.given(states + self.dropout(self.echoed(echoed)), hints)
