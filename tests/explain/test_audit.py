@@ -37,7 +37,8 @@ def folder(tmp_path_factory):
     (folder / "train.py").write_text(SCRIPT)
     script = runpy.run_path(folder / "train.py")
     torch.manual_seed(0)
-    stoker.fit(script["build"](), script["stage"], folder / "run", runtime=stoker.Runtime(keep=2))
+    runtime = stoker.Runtime(keep=2, precision="fp32")  # as the reference is
+    stoker.fit(script["build"](), script["stage"], folder / "run", runtime=runtime)
     return folder
 
 
