@@ -88,6 +88,19 @@ def test_rewritten_bars_fit_what_follows_them_and_the_rest_stays_exactly(run, tm
     assert roots_of(read_song(tmp_path / "b.mid", Counter()), 1) == [*ROOTS[:6], root, root, 0, 0]
 
 
+def test_quantising_is_reported_only_where_it_reaches_the_output(run, tmp_path):
+    [(program, tune), _] = parts(ROOTS[:2])
+    source = write_midi(tmp_path / "a.mid", [(program, [*tune, (7.6, 20, 60)])])
+    loose = write_midi(tmp_path / "b.mid", [(program, [(a + 0.1, b, c) for a, b, c in tune])])
+
+    def said(*flags):
+        return command("generate", run, *flags, "--out", tmp_path / "c.mid").err
+
+    assert all(word in said("--prompt", source, "--bars", 1) for word in ("moved", "cut"))
+    assert source.name not in said("--prompt", source, "--redo", 1) + said("--accompany", source)
+    assert "bar lines" in said("--accompany", loose)
+
+
 def test_a_song_follows_a_progression_in_its_key_and_can_be_worked_on_further(run):
     model = stoker.load(run)
     song = model.generate(chords="Eb Eb Bb Bb Ab Ab", bars=8, temperature=0.5)

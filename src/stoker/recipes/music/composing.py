@@ -33,11 +33,9 @@ def generate(model: Composer, asked: Generating) -> Song:
             )
     chords = None if asked.chords is None else parse_progression(asked.chords)
     if asked.accompany is not None:
-        return _accompanied(model, asked, given_song(asked.accompany, warn), chords)
-    prompt, repertoire = (
-        None if asked.prompt is None else given_song(asked.prompt, warn),
-        model.setup.repertoire,
-    )
+        return _accompanied(model, asked, given_song(asked.accompany, warn, is_kept=True), chords)
+    prompt = None if asked.prompt is None else given_song(asked.prompt, warn, is_kept=asked.redo is not None)
+    repertoire = model.setup.repertoire
     if prompt is not None:
         template = repertoire.template(Piece.of(prompt))
     else:
@@ -75,7 +73,7 @@ def _redone(model: Composer, asked: Generating, request: Request) -> Song:
 
 
 def _accompanied(model: Composer, asked: Generating, given: Song, chords: Ints | None) -> Song:
-    request = accompaniment(model.setup.repertoire, asked, given)
+    request = _accompaniment(model.setup.repertoire, asked, given)
     made = _written(model, asked, dataclasses.replace(request, chords=chords))
     assert request.gaps is not None
     new = made.notes[request.gaps[0, made.notes[:, TRACK]]]
@@ -86,7 +84,7 @@ def _accompanied(model: Composer, asked: Generating, given: Song, chords: Ints |
     return song if given.midi is None else song.saved_as(with_tracks(given.midi, song, len(given.tracks)))
 
 
-def accompaniment(repertoire: Repertoire, asked: Generating, given: Song) -> Request:
+def _accompaniment(repertoire: Repertoire, asked: Generating, given: Song) -> Request:
     """The given tracks take the places of some of a training song's, and its others are to be written."""
     casts = [(template, *cast(given, template)) for template in _templates(repertoire, asked, given.meter)]
     if not (casts := [own for own in casts if 0 < (own[1] >= 0).sum() < len(own[0].tracks)]):

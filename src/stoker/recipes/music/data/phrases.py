@@ -26,6 +26,7 @@ FIELDS = ("position", "pitch", "duration", "velocity")
 """A note's events, each a class. The class of a position is its tick."""
 END = LONGEST_BAR
 """The position that ends a phrase."""
+ENDING = np.array([[END, 0, 0, 0]])
 CLASSES = (LONGEST_BAR + 1, 128, len(DURATIONS), len(VELOCITIES))
 DRUMS = 128
 """The instrument after the 128 programs."""
@@ -97,11 +98,16 @@ class Batch:
         return Packing(self.lengths, self.events.device, causal)
 
 
+def with_ends(phrases: Sequence[Ints]) -> Ragged:
+    """Each phrase's notes, and then its end."""
+    events = np.concatenate([ENDING[:0], *(part for notes in phrases for part in (notes, ENDING))])
+    return Ragged(events, np.cumsum([0, *(len(notes) + 1 for notes in phrases)]))
+
+
 def collate(phrases: Sequence[Phrase]) -> Batch:
-    end, lengths = np.array([[END, 0, 0, 0]]), tuple(phrase.length() for phrase in phrases)
-    events = np.concatenate([part for phrase in phrases for part in (phrase.notes, end)])
+    lengths = tuple(phrase.length() for phrase in phrases)
     return Batch(
-        torch.from_numpy(events).long(),
+        torch.from_numpy(with_ends([phrase.notes for phrase in phrases]).values).long(),
         torch.from_numpy(np.repeat(np.arange(len(phrases)), lengths)),
         lengths,
         torch.tensor([phrase.ticks for phrase in phrases]),

@@ -47,12 +47,15 @@ Player = Callable[[MidiFile], Performance]
 Source = Song | str | os.PathLike[str]
 
 
-def given_song(source: Source, say: Say) -> Song:
-    """A song that the user hands to a model, with its file if it has one."""
+def given_song(source: Source, say: Say, is_kept: bool = False) -> Song:
+    """A song that the user hands to a model, with its file if it has one.
+
+    `is_kept`: the output is that file with new notes, so what quantising changes does not reach it.
+    """
     if isinstance(source, Song):
         return source if source.midi is None else song_in(source.midi, Counter()).saved_as(source.midi)
     song, midi = _read(Path(source), counts := Counter[str]())
-    for note in reading_notes(counts):
+    for note in _misalignment(counts) if is_kept else reading_notes(counts):
         say(f"{source}: {note.removeprefix('warning: ')}")
     return song.saved_as(midi)
 
@@ -186,12 +189,16 @@ def _snap(onsets: NDArray[np.floating], tracks: Ints, starts: Ints) -> tuple[Int
 
 def reading_notes(counts: Counter[str]) -> list[str]:
     """What the user should know about how songs were read."""
-    on_grid, odd = counts[ON_GRID] / max(1, counts[NOTES]), counts[ODD_BARS] / max(1, counts[BARS])
-    moved = counts[NOTES] - counts[ON_GRID]
+    on_grid, moved = counts[ON_GRID] / max(1, counts[NOTES]), counts[NOTES] - counts[ON_GRID]
     notes = [f"{on_grid:.0%} of {counts[NOTES]:,} onsets lie on the grid, and {moved:,} were moved to it"]
     notes *= bool(moved)
     notes += [f"{count:,} notes {why}" for why, count in counts.items() if count and why.startswith("were")]
-    if on_grid < 0.6 or (odd > 0.5 and counts[BARS] > 8):
-        cause = "Few onsets lie on the grid" if on_grid < 0.6 else "Most bars have a single beat"
-        notes.append(f"warning: {cause}, {UNALIGNED}")
-    return notes
+    return notes + _misalignment(counts)
+
+
+def _misalignment(counts: Counter[str]) -> list[str]:
+    if counts[ON_GRID] / max(1, counts[NOTES]) < 0.6:
+        return [f"warning: Few onsets lie on the grid, {UNALIGNED}"]
+    if counts[ODD_BARS] > counts[BARS] / 2 and counts[BARS] > 8:
+        return [f"warning: Most bars have a single beat, {UNALIGNED}"]
+    return []

@@ -26,9 +26,8 @@ from stoker.recipes.music.data.song import BAR, QUARTER, Song
 _FEWEST_TICKS_PER_QUARTER = 96
 
 
-def _opened(midi: bytes) -> tuple[list[list[Event]], int, int]:
+def _opened(file: MidiFile) -> tuple[list[list[Event]], int, int]:
     """The tracks; their ticks a quarter, which are enough for the grid; and the factor on the file's."""
-    file = parse_midi(midi)
     times = -(-_FEWEST_TICKS_PER_QUARTER // file.ticks_per_quarter)
     tracks = [[event._replace(tick=event.tick * times) for event in own] for own in in_parallel(file)]
     return tracks, file.ticks_per_quarter * times, times
@@ -36,7 +35,7 @@ def _opened(midi: bytes) -> tuple[list[list[Event]], int, int]:
 
 def with_tracks(midi: bytes, song: Song, first: int) -> bytes:
     """The file with the song's tracks from `first` on, each on a channel that it does not use."""
-    tracks, ticks_per_quarter, _ = _opened(midi)
+    tracks, ticks_per_quarter, _ = _opened(parse_midi(midi))
     used = {event.status & 15 for own in tracks for event in own if event.status < SYSTEM}
     pitched = [channel for channel in range(16) if channel != DRUM_CHANNEL]
     ports = [
@@ -57,7 +56,8 @@ def with_tracks(midi: bytes, song: Song, first: int) -> bytes:
 
 def with_bars(midi: bytes, song: Song, bars: range) -> bytes:
     """The file with the song's notes in these bars. The song has the tracks and the bars of the file."""
-    (tracks, ticks_per_quarter, times), played = _opened(midi), play(parse_midi(midi))
+    file = parse_midi(midi)
+    (tracks, ticks_per_quarter, times), played = _opened(file), play(file)
     where = placed(played)
     homes, scale = [played.homes[track] for track in where.tracks], ticks_per_quarter / QUARTER
     replaced = {

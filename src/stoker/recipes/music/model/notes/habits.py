@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.inputs.cache import Ragged
-from stoker.recipes.music.data.phrases import END
+from stoker.recipes.music.data.phrases import END, with_ends
 from stoker.recipes.music.data.song import Ints
 from stoker.recipes.music.model.notes.hints import Counts
 from stoker.recipes.music.model.notes.sheet import LAGS, Places
 
-ENDING = np.array([[END, 0, 0, 0]])
 _BARS = 24
 _BITS = 9
 """Enough for a position, and so for any field."""
@@ -77,8 +76,8 @@ def _code(owners: Ints, keys: Ints) -> Ints:
 
 def _steps(phrases: list[Ints]) -> Ragged:
     """For each note and each end: the columns of a `Situation`'s `before` and `stacked`, and the event."""
-    events = np.concatenate([ENDING[:0], *(part for own in phrases for part in (own, ENDING))])
-    before, index = np.roll(events, 1, axis=0), np.arange(len(events))
+    events = with_ends(phrases)
+    before, index = np.roll(events.values, 1, axis=0), np.arange(len(events.values))
     is_new = before[:, 0] != np.roll(before[:, 0], 1)
     stacked = (index - np.maximum.accumulate(index * is_new) + 1) * (before[:, 0] != END)
-    return Ragged(np.c_[before[:, :2], stacked, events], np.cumsum([0, *(len(own) + 1 for own in phrases)]))
+    return Ragged(np.c_[before[:, :2], stacked, events.values], events.starts)

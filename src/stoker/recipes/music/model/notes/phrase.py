@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.recipes.music.data.chords import CHORDS, NO_CHORD, TONES
-from stoker.recipes.music.data.phrases import CLASSES, END
+from stoker.recipes.music.data.phrases import CLASSES, END, ENDING, with_ends
 from stoker.recipes.music.data.song import DURATIONS, LONGEST_BAR, MOST_NOTES, MOST_TRACKS, QUARTER, Ints
-from stoker.recipes.music.model.notes.habits import ENDING, Habits, Situation
+from stoker.recipes.music.model.notes.habits import Habits, Situation
 from stoker.recipes.music.model.notes.hints import NOWHERE, Counts, Hints, anything, around, only
 from stoker.recipes.music.model.notes.sheet import LAGS, OVER, Places
 
@@ -64,8 +64,8 @@ class Surroundings:
         self.latents = pool.latents_of(references["phrase"][:, ::2])
         # All references in one sorted array, each with its end, so that one search serves every step.
         phrases = [pool.notes[phrase] for phrase in references["phrase"].ravel().tolist()]
-        self._notes = np.concatenate([ENDING, *(part for own in phrases for part in (own, ENDING))])
-        owners = np.repeat(np.arange(-1, len(phrases)), [1, *(len(own) + 1 for own in phrases)])
+        ended = with_ends([ENDING[:0], *phrases])
+        self._notes, owners = ended.values, np.arange(-1, len(phrases)).repeat(np.diff(ended.starts))
         self._keys = (owners << 16) + (self._notes[:, 0] << 7) + self._notes[:, 1]
         lasts = [own[-1] if len(own) else _NO_LAST_NOTE for own in phrases[1::3]]
         self._last = np.array(lasts, np.int64).reshape(-1, 4)
@@ -86,9 +86,8 @@ class Surroundings:
 
     def through(self, phrases: Sequence[Ints]) -> tuple[Cursor, Ints]:
         """The cursor before each note and each end of these phrases, in their order; and those events."""
-        lengths = np.array([len(own) + 1 for own in phrases], np.int64)
-        events = np.concatenate([ENDING[:0], *(part for own in phrases for part in (own, ENDING))])
-        firsts, cursors = np.cumsum(lengths) - lengths, [self.start()]
+        ended, cursors = with_ends(phrases), [self.start()]
+        events, firsts = ended.values, ended.starts
         while len((last := cursors[-1]).phrases):
             cursors.append(last.after(events[firsts[last.phrases] + last.order]))
         parts = [np.concatenate(part) for part in zip(*(vars(own).values() for own in cursors), strict=True)]
