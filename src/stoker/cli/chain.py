@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from stoker.engine.settings import Budget
 from stoker.errors import InputError
@@ -64,15 +64,3 @@ def as_commanded(encoders: TrainConfig) -> TrainConfig:
     """From the settings of the encoder's run back to those of the command."""
     seconds = encoders.budget and Budget(encoders.budget).seconds
     return dataclasses.replace(encoders, budget=f"{seconds / _ENCODER_SHARE:.12g}s" if seconds else None)
-
-
-def beside_teacher(summary: dict[str, Any], teacher: "TeacherRun") -> dict[str, Any]:
-    """The summary with the teacher's scores as a baseline, and both sizes."""
-    theirs = teacher.run.read_summary()
-    if theirs is None or "scored_on" not in summary or theirs.get("scored_on") != summary["scored_on"]:
-        return summary
-    ours, others = (own["parameters"]["total"] for own in (summary, theirs))
-    return summary | {
-        "baselines": {"teacher": theirs["metrics"], **summary["baselines"]},
-        "remarks": [*summary["remarks"], f"The model has {ours:,} parameters, and its teacher {others:,}."],
-    }

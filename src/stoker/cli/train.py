@@ -222,7 +222,7 @@ def _launch_chain(asked: chain.Link, teacher_path: Path, runtime: Runtime, exten
         _say(f"Run {number} of 2: {link.recipe}, in {link.out}")
         summary = _train_in(link.out, link.recipe, link.settings, link.data, runtime, extend, None, started)
         started = time.monotonic()
-    _show(chain.beside_teacher(summary, teacher), out, out)
+    _show(summary, out, out)
 
 
 def _working_folder(out: Path, runtime: Runtime) -> contextlib.AbstractContextManager[Path]:

@@ -99,6 +99,7 @@ class Launch:
         init: Callable[[Any], None] | None = None,
         prepare: Callable[[Path], None] | None = None,
         keeps: str = "",
+        teacher: Path | None = None,
         changed_code: bool = False,
     ) -> "Result":
         """Train or resume, under the --steps or --budget of `config`.
@@ -113,10 +114,12 @@ class Launch:
             init: as for `stoker.fit`.
             prepare: as for `stoker.Recipe`.
             keeps: as for `stoker.Recipe`.
+            teacher: a run of the same recipe, which is a baseline if it was scored on the same rows.
             changed_code: as for `stoker.fit`. A resumed run then also keeps its own optimiser settings.
         """
         from stoker.kit.lineage import Lineage
         from stoker.kit.registry import BUILT_IN
+        from stoker.kit.taught import beside_teacher
         from stoker.report.fitting import fit
         from stoker.report.page import save_pictures
 
@@ -143,6 +146,8 @@ class Launch:
             save_pictures(run, summary.pictures)
             if summary.rows is not None:
                 write_scored(run.scored, summary.rows())
+            if teacher is not None:
+                summary = beside_teacher(summary, run, sum(p.numel() for p in model.parameters()), teacher)
             return summary.as_json()
 
         settings = {**_defining(config, record), **(settings or {})}

@@ -57,6 +57,8 @@ def student(files):
 def test_the_student_is_a_smaller_model_of_the_teachers_task_and_stands_alone(files, student, tmp_path):
     ours, theirs = summary(student), summary(files / "teacher")
     assert ours["scored_on"] == theirs["scored_on"]
+    assert ours["baselines"]["teacher"] == theirs["metrics"]
+    assert f"has {ours['parameters']['total']:,} parameters" in ours["remarks"][-1]
     assert ours["parameters"]["total"] < theirs["parameters"]["total"] / 2
     moved = shutil.copytree(student / "model", tmp_path / "moved")
     assert stoker.load(moved).choices == stoker.load(files / "teacher").choices
@@ -110,6 +112,7 @@ def test_a_tag_run_teaches_a_tag_run_and_its_held_out_texts_stay_so(files, tmp_p
     command("train", "tag", data, "--preset", "offline", "--steps", 2, "--out", tmp_path / "teacher")
     distil(tmp_path, run := tmp_path / "student")
     assert summary(run)["scored_on"] == summary(tmp_path / "teacher")["scored_on"]
+    assert summary(run)["baselines"]["teacher"] == summary(tmp_path / "teacher")["metrics"]
     assert "spans" in stoker.load(run).predict(new)[0]
     trained = rows_trained_on(lineage_of(run / "encoder-run"), [(text,) for text in texts + new])
     assert trained[len(texts) :].all() and (~trained).sum() == summary(run)["scored_on"]["rows"]

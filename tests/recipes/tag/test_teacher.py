@@ -45,6 +45,7 @@ def test_a_student_with_other_tokens_learns_what_only_the_teacher_knows_and_resu
     flags += ["--unlabelled", files / "raw.txt", "--preset", "offline", "--steps", 24, "--batch-size", 8]
     command(*flags, "--out", run := tmp_path / "run")
     assert summary(run)["metrics"]["span_f1"] == 1
+    assert "teacher" not in summary(run)["baselines"]  # which was scored on other texts
     assert stoker.load(run).labels == ["LOC", "PER"]
     command(*flags, "--out", tmp_path / "paused", "--stop-after", "20 steps", code=75)
     assert any("raw.txt" in place for place in replayed(tmp_path / "paused", 2))

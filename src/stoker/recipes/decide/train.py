@@ -67,6 +67,7 @@ def train(config: Config, launch: Launch) -> Result:
         ),
         settings=_settings(tasks, before),
         init=functools.partial(initialize, tasks=tasks, stored=stored, say=launch.say),
+        teacher=config.teacher,
     )
 
 

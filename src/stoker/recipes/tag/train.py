@@ -107,6 +107,7 @@ def train(config: Config, launch: Launch) -> Result:
         closing_seconds=len(data["train"].words) / _WORDS_A_SECOND * corpus.has_links,
         settings={"favours_spans": True} if favours_spans else None,
         init=(lambda _: keep_copy(inherited, launch.out)) if config.init else None,
+        teacher=config.teacher,
     )
 
 
