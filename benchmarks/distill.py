@@ -33,7 +33,7 @@ FLAGS = {
     "english": ["--vocabulary", 19_200],
     "korean": ["--teacher", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"],
 }
-STEPS, TASK_STEPS = 2400, 1800
+STEPS, TASK_STEPS = 4800, 1800
 FINE_TUNING = {
     "sst2": ["--label", "label"],
     "nsmc": ["--label", "label", "--ignore", "id"],

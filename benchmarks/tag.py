@@ -11,8 +11,8 @@ from benchmarks.reporting import chosen_jobs, print_table, read_summary, run_sto
 
 FLAGS = {
     "links": ["--eval-every", "550"],
-    "wnut17": ["--budget", "40m", "--encoder", "FacebookAI/roberta-base"],
-    "wnut17-modernbert": ["--encoder", "answerdotai/ModernBERT-base"],
+    "wnut17": ["--epochs", "4", "--encoder", "FacebookAI/roberta-base"],
+    "wnut17-modernbert": ["--epochs", "4", "--encoder", "answerdotai/ModernBERT-base"],
 }
 
 

@@ -26,7 +26,7 @@ from stoker.recipes.music.model.request import Request
 from stoker.recipes.music.predict import Predictor
 
 RIVAL_TEMPERATURE = 0.9
-"""Its AUC on the validation songs is lower than at 1."""
+"""Its AUC on the validation songs is lower than at 1, and no lower with min-p on its pitches."""
 _TOOL_SONGS, _TOOL_BARS, _REDONE = 20, 32, range(16, 24)
 _PROGRESSIONS = ("Am F C G", "C Am Dm G7", "C E Am F", "Dm7 G7 Cmaj7 A7", "C Bb F C")
 

@@ -81,11 +81,11 @@ def test_each_choice_is_drawn_with_the_probability_that_training_gives_it(model,
     writer, draw = _Writer(model, [request], 1, 0), _Writer._draw
     kinds = itertools.cycle([[NEW], range(66, KINDS), [NEW], range(2, 66), [SILENT]])
 
-    def recorded(self, logits, allowed):
+    def recorded(self, logits, allowed, *min_p):
         if logits.shape[1] == KINDS:  # each kind in turn, where it is allowed
             wanted = allowed & np.isin(np.arange(KINDS), next(kinds))
             allowed = wanted if wanted.any() else allowed
-        chosen = draw(self, logits, allowed)
+        chosen = draw(self, logits, allowed, *min_p)
         drawn.append(-log_softmax(logits[0])[chosen[0]])
         return chosen
 
@@ -98,6 +98,20 @@ def test_each_choice_is_drawn_with_the_probability_that_training_gives_it(model,
     losses = torch.cat(model.prior.losses(lesson)).numpy()
     np.testing.assert_allclose(np.sort(losses)[-len(drawn) :], np.sort(drawn), atol=1e-3)
     assert losses.sum() == pytest.approx(sum(drawn), rel=1e-5)
+
+
+@torch.no_grad()
+def test_an_unlikely_pitch_is_never_drawn_even_at_a_high_temperature(model, monkeypatch):
+    draw, shares = _Writer._draw, {128: [], 16: []}  # of pitches and of velocities
+
+    def recorded(self, logits, *rest):
+        [chosen] = draw(self, logits := 3 * logits, *rest)
+        shares.get(logits.shape[1], []).append(np.exp(logits[0, chosen] - logits.max()))
+        return np.array([chosen])
+
+    monkeypatch.setattr(_Writer, "_draw", recorded)
+    _Writer(model, [Request(template([PIANO], Meter(3, 8)), 6)], 5, 0).songs()
+    assert min(shares[16]) < 0.03 <= min(shares[128]) < 0.1
 
 
 @torch.no_grad()
@@ -139,7 +153,7 @@ def test_a_prior_that_prefers_silence_still_writes_every_track_and_accompanies_e
     monkeypatch.setattr(
         _Writer,
         "_draw",
-        lambda self, logits, allowed: draw(self, logits + 99 * (np.arange(logits.shape[1]) == 0), allowed),
+        lambda self, logits, *rest: draw(self, logits + 99 * (np.arange(logits.shape[1]) == 0), *rest),
     )
     three = template([PIANO] * 3, Meter(1, 16))
     [song] = _Writer(model, [Request(three, 8)], 1, 0).songs()

@@ -1,5 +1,6 @@
 """Writing a batch of songs, choice by choice."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from scipy.special import log_softmax
 from torch import Tensor
 
 from stoker.engine.public import Device
-from stoker.recipes.music.data.phrases import END, Phrase
+from stoker.recipes.music.data.phrases import END, FIELDS, Phrase
 from stoker.recipes.music.data.song import Ints, Song
 from stoker.recipes.music.model.network import Composer
 from stoker.recipes.music.model.notes import form
@@ -32,6 +33,10 @@ from stoker.recipes.music.model.request import Request
 from stoker.recipes.music.model.vae import FORBIDDEN
 
 Mask = NDArray[np.bool_]
+
+# Each unlikely pitch is rare, but together they often put a note outside the chord.
+_MIN_P = {"pitch": 0.03}
+"""By field: a class is never drawn if it has less than this fraction of the likeliest one's probability."""
 
 
 class _Writer:
@@ -73,9 +78,11 @@ class _Writer:
         past = form.past(self._drafts.sheet.at(np.arange(len(assignments)), slot))
         return self._prior.step(self._drafts.memories, *map(self._moved, (labels, numbers, *past)))
 
-    def _draw(self, logits: NDArray[np.float32], allowed: Mask) -> Ints:
-        noise = self._temperature * self._rng.gumbel(size=logits.shape)
-        return np.where(allowed, np.nan_to_num(logits).clip(FORBIDDEN) + noise, -np.inf).argmax(axis=1)
+    def _draw(self, logits: NDArray[np.float32], allowed: Mask, min_p: float | None = None) -> Ints:
+        logits = np.where(allowed, np.nan_to_num(logits).clip(FORBIDDEN), -np.inf)
+        if min_p is not None:
+            logits[logits < logits.max(axis=1, keepdims=True) + math.log(min_p)] = -np.inf
+        return (logits + self._temperature * self._rng.gumbel(size=logits.shape)).argmax(axis=1)
 
     def _settle(self, at: Places, logits: Tensor, allowed: Mask, known: Ints) -> Ints:
         """Draw what is unknown, and weigh the drafts by what is known."""
@@ -147,7 +154,8 @@ class _Writer:
                 moved = self._moved(hints)
                 states = (states if field else guides) + choice.inputs(moved.inputs)
                 logits, states = choice(states if field else prior.next_note(states, pasts), moved)
-                notes = np.c_[notes, self._draw(logits.cpu().numpy(), hints.allowed.numpy())]
+                drawn = self._draw(logits.cpu().numpy(), hints.allowed.numpy(), _MIN_P.get(FIELDS[field]))
+                notes = np.c_[notes, drawn]
                 if (notes[:, 0] == END).all():
                     break
             if not (going := notes[:, 0] != END).any():
