@@ -14,6 +14,7 @@ from support.tables import TOPICS, WORDS
 
 import stoker
 from stoker.recipes.tag import export
+from stoker.recipes.tag.evaluation import quantized
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 SENTENCE = "Anna Berg lives in Oslo."
@@ -106,6 +107,26 @@ def test_tag_gives_the_same_spans_on_long_and_blank_texts(exported, form):
     tagger = exported(STORED / "tag-model", form)["tagger"]
     for text, line in zip(texts, lines, strict=True):
         assert tagger(text) == [pytest.approx(span, abs=1e-4) for span in line["spans"]]
+
+
+def test_tag_in_int8_is_scored_as_evaluate_scores_it_and_refused_if_it_strays(tmp_path, monkeypatch):
+    model, test = STORED / "tag-model", STORED / "tag.jsonl"
+    flags = "export", model, "--to", "onnx", "--int8", "--out"
+    table = [line.split() for line in command(*flags, tmp_path / "a", "--test", test).err.splitlines()[-3:]]
+    exact, rounded = (dict(zip(table[0][1:], map(float, row[1:]), strict=True)) for row in table[1:])
+    expected = json.loads(command("evaluate", model, test, "--all-rows", "--json").out)["metrics"]
+    for name in ("token_f1", "span_f1"):
+        assert 0 < exact[name] == pytest.approx(expected[name], abs=1e-4)
+    assert 0 == exact["probability_change"] < rounded["probability_change"] < 0.05
+    monkeypatch.setattr(quantized, "_LARGEST_CHANGE", 0)
+    assert "Leave out --int8" in command(*flags, tmp_path / "b", code=1).err
+    assert not (tmp_path / "b").exists()
+
+
+def test_words_outside_spans_do_not_hide_what_int8_changes():
+    plain = [[1, 0]] * 1000
+    ours, theirs = np.array([*plain, [0, 1], [0, 1]]), np.array([*plain, [0, 1], [0.6, 0.4]])
+    assert quantized.probability_change(ours, theirs) == pytest.approx(0.3)
 
 
 def test_a_stored_distill_model_gives_the_same_embedding_in_transformers(exported):

@@ -67,7 +67,7 @@ def export(
 def _quantized(exported: Exported, test: Path | None, say: Say) -> list[str]:
     """Returns the card's paragraphs."""
     if not exported.quantizable:
-        raise InputError("--int8 takes models of decide and distill. Leave it out.")
+        raise InputError("--int8 takes models of decide, tag and distill. Leave it out.")
     paragraphs = [_ABOUT_INT8 + (" The scores are of a file that was named for the export." if test else "")]
     for graph in exported.quantizable:
         rows = metrics_table(graph.graph.name, quantize(graph, test, say))

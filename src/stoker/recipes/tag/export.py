@@ -1,5 +1,7 @@
 """A `tag` model for onnxruntime and for plain transformers, with its threshold in the head's bias."""
 
+import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -16,12 +18,13 @@ from stoker.nn.unpadded import padded_states
 from stoker.recipes.tag.data import portable
 from stoker.recipes.tag.data.documents import Document
 from stoker.recipes.tag.data.portable import cutting, decoding, features, scoring, units
+from stoker.recipes.tag.evaluation import quantized
 from stoker.recipes.tag.model.network import Tagger
 from stoker.recipes.tag.predict import load_model, log_probabilities
 from stoker.runs.files import write_json
 from stoker.runs.model_folder import ModelFolder
-from stoker.shipping.graphs import Exported, copy_inputs_package, difference, write_graph
-from stoker.shipping.texts import TOKEN_AXES, token_feed
+from stoker.shipping.graphs import Exported, Quantizable, copy_inputs_package, difference, write_graph
+from stoker.shipping.texts import TEXTS, TOKEN_AXES, token_feed
 
 _ONNX = """```python
 import onnxruntime
@@ -63,7 +66,7 @@ class _Export:
 
     def __init__(self, folder: ModelFolder, out: Path) -> None:
         self.model, setup = load_model(folder)
-        self._out, self._texts = out, _texts_to_check(self.model.encoder.max_tokens)
+        self._out, self._setup, self._texts = out, setup, _texts_to_check(self.model.encoder.max_tokens)
         encoded = [self.model.windower().encode([Document(0, "", text, [])])[0] for text in self._texts]
         self._own = [
             (data.words, log_probabilities(self.model, data, predicting_on("cpu"))) for data in encoded
@@ -89,6 +92,13 @@ class _Export:
             )
         return Exported(f"{program}\n\n{_ABOUT}", max(differences))
 
+    def quantizable(self, graph: Path) -> Quantizable:
+        windower = self.model.windower()
+        data = windower.encode([Document(0, "", text, []) for text in (_SENTENCE, *TEXTS)])[0]
+        ids = data.windows[0][None].astype(np.int64)
+        scores = functools.partial(quantized.scores, self._out, self._setup, windower, data)
+        return Quantizable(graph, {"input_ids": ids, "attention_mask": np.ones_like(ids)}, scores)
+
 
 class _Graph(nn.Module):
     def __init__(self, model: Tagger) -> None:
@@ -108,7 +118,8 @@ def to_onnx(folder: ModelFolder, out: Path) -> Exported:
     tokenizer.save(str(out / "tokenizer.json"))
     example = token_feed(tokenizer.encode_batch(["a b c", "a"]))
     run = write_graph(_Graph(export.model), example, TOKEN_AXES, out / "model.onnx")
-    return export.checked(_ONNX, lambda feed: run(feed)["probabilities"])
+    exported = export.checked(_ONNX, lambda feed: run(feed)["probabilities"])
+    return dataclasses.replace(exported, quantizable=[export.quantizable(out / "model.onnx")])
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ It needs NumPy, regex and tokenizers, and not Stoker.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +41,18 @@ class Tagger:
         tokens = self._cutter.tokenizer.encode(normal.text, add_special_tokens=False)
         ids, offsets = np.array(tokens.ids, np.int64), pairs(tokens.offsets)
         cut = self._cutter.cut(normal.text, ids, offsets, normal.units(setup["units"]))
-        none = np.empty((0, len(setup["tags"])))
-        logits = np.concatenate([none, *map(self._logits, cut.windows, cut.positions)])
-        logits[:, 0] -= outside_bias(setup["threshold"])  # the network has it, and decoding adds it
-        log_probs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        return normal.to_given(cut.units), log_probs.astype(np.float32)
+        return normal.to_given(cut.units), self.of_windows(cut.windows, cut.positions)
+
+    def of_windows(self, windows: Iterable[Ints], positions: Iterable[Ints]) -> Floats:
+        """The log-probabilities of the units at these positions in each window of token ids."""
+        none = np.empty((0, len(self._setup["tags"])))
+        logits = np.concatenate([none, *map(self._logits, windows, positions)])
+        logits[:, 0] -= outside_bias(self._setup["threshold"])  # the network has it, and decoding adds it
+        return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype(np.float32)
 
     def _logits(self, window: Ints, positions: Ints) -> Any:
-        found = self._run({"input_ids": window[None], "attention_mask": np.ones_like(window)[None]})
+        ids = window[None].astype(np.int64)
+        found = self._run({"input_ids": ids, "attention_mask": np.ones_like(ids)})
         probabilities = np.asarray(found, float).reshape(len(window), HEADS[self._setup["units"]], -1)
         logits = np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))  # [token, head, tag]
         if self._setup["units"] == "words":
