@@ -14,6 +14,7 @@ import transformers
 from support.commands import command, write_csv, write_jsonl
 from support.encoders import tiny_bert
 from support.serving import ManualServers
+from support.short_music import short_music
 from support.songs import write_midi, write_tune
 from support.tables import WORDS, tickets
 
@@ -109,6 +110,7 @@ def blocks(name):
 
 
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group[0])
+@short_music()
 def test_commands_and_programs_run(group, tmp_path, monkeypatch, request):
     request.addfinalizer((servers := ManualServers()).close)
     monkeypatch.chdir(tmp_path)

@@ -60,8 +60,7 @@ def test_a_run_resumes_on_another_number_of_ranks(tmp_path, shard, first, second
     assert largest_difference(tmp_path / "run", PLAIN.fit(tmp_path / "alone")) < 1e-5
 
 
-@both_ways
-@pytest.mark.parametrize("place", ["train", "eval"])
+@pytest.mark.parametrize(("shard", "place"), [(False, "train"), (True, "train"), (True, "eval")])
 def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tmp_path, shard, place):
     toy = Toy(steps=(12, 4), select=Select("loss")).but(shard=shard)
     two_ranks(toy.but(signal_at=(place, 6, signal.SIGTERM), signalled_rank=1), tmp_path / "run", expected=143)

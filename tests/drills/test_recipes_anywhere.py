@@ -1,7 +1,6 @@
 """Every recipe off the CPU, on two ranks, with workers that are not forked, and under a time budget."""
 
 import json
-from unittest import mock
 
 import pytest
 import symusic
@@ -9,6 +8,7 @@ import torch
 from support import standin
 from support.commands import command
 from support.processes import on_ranks, succeed
+from support.short_music import short_music
 from support.toy import assert_identical, events, history, summary
 
 from benchmarks.commits.runs import DATA, RECIPES
@@ -16,34 +16,25 @@ from stoker import Step
 from stoker.engine.data import workers
 from stoker.engine.optim import budget
 from stoker.nn.compiling import compiled
-from stoker.recipes.music.evaluation import assessment
-from stoker.recipes.music.model import vae
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 INPUTS = {"decide-table": "table.csv", "music": "music.mid"}
 FIVE = [name for name in RECIPES if name != "decide-table"]
 
 
-def few_notes(before, ticks, order, allowed=vae.allowed_positions):
-    """An untrained decoder writes as many as it may, which takes long."""
-    return allowed(before, ticks, order.masked_fill(order > 4, vae.MOST_NOTES))
-
-
-@mock.patch.object(vae, "allowed_positions", few_notes)
-@mock.patch.multiple(assessment, GENERATED_SONGS=2, COMPARED_BARS=2, COUNTDOWN=0, _CONTROLLED_BARS=1)
+@short_music()
 def train(recipe, out, *flags, code=0):
     words = [word.format(data=DATA) for word in RECIPES[recipe].split()]
     words += ["--relation-weight", 1] * (recipe == "distill")  # so both of its losses
     command("train", *words, "--precision", "fp32", *flags, "--out", out, code=code)
 
 
-@mock.patch.object(vae, "allowed_positions", few_notes)
-@mock.patch.multiple(assessment, GENERATED_SONGS=2, COMPARED_BARS=2, COUNTDOWN=0, _CONTROLLED_BARS=1)
+@short_music()
 def fork(run, out, step, *flags, code=0):
     return command("fork", run, "--step", step, *flags, "--out", out, code=code)
 
 
-@mock.patch.object(vae, "allowed_positions", few_notes)
+@short_music()
 def predictions(recipe, run, device):
     data = DATA / INPUTS.get(recipe, f"{recipe}.jsonl")
     if recipe != "music":
@@ -103,7 +94,7 @@ def test_a_recipe_takes_the_same_steps_on_two_ranks_with_and_without_sharding(tm
 
 def sharded_on_stand_in(recipe, out):
     standin.install()
-    train(recipe, out, "--device", standin.NAME, "--shard")
+    train(recipe, out, "--device", standin.NAME, "--shard", "--steps", 5)
 
 
 @pytest.mark.parametrize("recipe", ["distill", "music"])

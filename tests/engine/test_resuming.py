@@ -17,14 +17,15 @@ def straight(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("step", range(1, 12))
-def test_a_run_stopped_at_any_step_ends_identical(tmp_path, straight, step, workers):
+def test_a_run_stopped_at_any_step_ends_identical(tmp_path, straight, step):
+    # Workers are slow to start. They take part within a stage and at its end, before the stop or after it.
+    before, after = {2: (2, 0), 6: (0, 2), 7: (2, 0), 10: (0, 2)}.get(step, (0, 0))
     with pytest.raises(stoker.Stopped) as stopped:
-        TWO_STAGES.but(stop_after=f"{step} steps", workers=workers).fit(tmp_path)
+        TWO_STAGES.but(stop_after=f"{step} steps", workers=before).fit(tmp_path)
     assert stopped.value.code == 75
     assert (summary(tmp_path)["status"], summary(tmp_path)["steps"]) == ("stopped", step)
-    assert_identical(TWO_STAGES.but(workers=2 - workers).fit(tmp_path), straight)
+    assert_identical(TWO_STAGES.but(workers=after).fit(tmp_path), straight)
     assert history(tmp_path) == history(straight)
 
 

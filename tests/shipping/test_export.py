@@ -5,6 +5,7 @@ import random
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -110,17 +111,19 @@ def test_tag_gives_the_same_spans_on_long_and_blank_texts(exported, form):
 
 
 def test_tag_in_int8_is_scored_as_evaluate_scores_it_and_refused_if_it_strays(tmp_path, monkeypatch):
+    scores = mock.Mock(wraps=quantized.scores)
+    monkeypatch.setattr(quantized, "scores", scores)
     model, test = STORED / "tag-model", STORED / "tag.jsonl"
-    flags = "export", model, "--to", "onnx", "--int8", "--out"
-    table = [line.split() for line in command(*flags, tmp_path / "a", "--test", test).err.splitlines()[-3:]]
+    done = command("export", model, "--to", "onnx", "--int8", "--test", test, "--out", tmp_path)
+    table = [line.split() for line in done.err.splitlines()[-3:]]
     exact, rounded = (dict(zip(table[0][1:], map(float, row[1:]), strict=True)) for row in table[1:])
     expected = json.loads(command("evaluate", model, test, "--all-rows", "--json").out)["metrics"]
     for name in ("token_f1", "span_f1"):
         assert 0 < exact[name] == pytest.approx(expected[name], abs=1e-4)
     assert 0 == exact["probability_change"] < rounded["probability_change"] < 0.05
     monkeypatch.setattr(quantized, "_LARGEST_CHANGE", 0)
-    assert "Leave out --int8" in command(*flags, tmp_path / "b", code=1).err
-    assert not (tmp_path / "b").exists()
+    with pytest.raises(stoker.StokerError, match=r"In int8.*Leave out --int8"):
+        quantized.scores(tmp_path, *scores.call_args.args[1:-2], None, print)
 
 
 def test_words_outside_spans_do_not_hide_what_int8_changes():

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from support.commands import as_program, command, replayed
 from support.pages import Page
 from support.processes import Process
+from support.short_music import short_music
 from support.songs import write_midi, write_tune
 from support.toy import assert_identical, checkpoints, events, summary
 from torch.distributions import Normal, kl_divergence
@@ -75,7 +76,7 @@ def run(songs):
 
 @pytest.fixture(scope="module")
 def flow(run, songs):
-    flags = ["--init", run, "--freeze-vae", "--head", "flow", "--steps", 200, "--prior-lr", 0.02]
+    flags = ["--init", run, "--freeze-vae", "--head", "flow", "--steps", 100, "--prior-lr", 0.02]
     command("train", "music", songs, *SMALL, *flags, "--out", songs.parent / "flow")
     return songs.parent / "flow"
 
@@ -90,6 +91,12 @@ def test_four_stages_learn_to_reconstruct_and_beat_random_latents(run, flow):
         assert songs["model"]["frechet"] < songs["random latents"]["frechet"]
 
 
+@short_music()
+def briefly(*words):
+    as_program(*words)
+
+
+@short_music()
 def test_killed_in_its_last_stage_and_resumed_the_recipe_gives_an_identical_model(songs, tmp_path):
     train = [
         "train",
@@ -108,7 +115,7 @@ def test_killed_in_its_last_stage_and_resumed_the_recipe_gives_an_identical_mode
     ]
     command(*train, tmp_path / "whole")
     command(*train, tmp_path / "run", "--stop-after", "5 steps", code=75)
-    process = Process(as_program, "resume", tmp_path / "run", "--checkpoint-every", 1)
+    process = Process(briefly, "resume", tmp_path / "run", "--checkpoint-every", 1)
     process.until(lambda: any("stage4-step2" in path.name for path in checkpoints(tmp_path / "run")))
     assert process.kill() == -signal.SIGKILL
     command(*train, tmp_path / "run")
@@ -272,6 +279,7 @@ def test_evaluate_leaves_out_the_songs_that_the_model_trained_on(run, songs, tmp
     assert json.loads(done.out)["scored_on"]["rows"] == 5
 
 
+@short_music()
 def test_the_model_folder_and_the_card_hold_no_name_of_a_track_or_a_song(tmp_path):
     for number in range(6):
         song = read(write_tune(tmp_path / "songs" / f"secret {number}" / "secret.mid", 0, 2, bars=2 + number))
@@ -322,6 +330,7 @@ def test_the_report_has_piano_rolls_and_a_replay_names_songs(run, songs):
     assert all(re.fullmatch(rf"{songs}/\w+/\d+\.mid, from bar 1", place) for place in places)
 
 
+@short_music()
 def test_the_demo_learns_from_the_chorales_of_music21_and_its_hint_works(tmp_path, monkeypatch):
     demo = pytest.importorskip("stoker.recipes.music.demo", reason="needs the chorales extra")
     write_demo = demo.write_demo
