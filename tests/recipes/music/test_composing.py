@@ -16,7 +16,7 @@ from support.toy import events
 
 import stoker
 from stoker.recipes.music.data.keys import Key
-from stoker.recipes.music.data.midi.reading import read_song
+from stoker.recipes.music.data.midi.reading import given_song, read_song
 from stoker.recipes.music.data.prepare import read_songs
 from stoker.recipes.music.data.roles import cast
 from stoker.recipes.music.data.sequences import Template
@@ -99,6 +99,9 @@ def test_quantising_is_reported_only_where_it_reaches_the_output(run, tmp_path):
     assert all(word in said("--prompt", source, "--bars", 1) for word in ("moved", "cut"))
     assert source.name not in said("--prompt", source, "--redo", 1) + said("--accompany", source)
     assert "bar lines" in said("--accompany", loose)
+    many = write_midi(tmp_path / "d.mid", [(number, tune[:1]) for number in range(17)])
+    given_song(many, (notes := []).append, is_kept=True)
+    assert "stay as they are" in notes[0]
 
 
 def test_a_song_follows_a_progression_in_its_key_and_can_be_worked_on_further(run):

@@ -37,6 +37,7 @@ SUFFIXES = {".mid", ".midi", ".kar", ".rmi"}
 LARGEST_BYTES = 1 << 24
 NOTES, ON_GRID, BARS, ODD_BARS = "notes", "on the grid", "bars", "bars of one beat"
 """Counted beside the notes that were dropped or cut, whose keys say why."""
+_LOST_TRACKS = f"were dropped with the tracks past the {MOST_TRACKS} busiest"
 UNALIGNED = "so the bar lines are probably not where the music has them"
 
 # Ticks between onsets, and how far in ticks an onset may stray. The first that fits all of a beat's onsets
@@ -55,7 +56,7 @@ def given_song(source: Source, say: Say, is_kept: bool = False) -> Song:
     if isinstance(source, Song):
         return source if source.midi is None else song_in(source.midi, Counter()).saved_as(source.midi)
     song, midi = _read(Path(source), counts := Counter[str]())
-    for note in _misalignment(counts) if is_kept else reading_notes(counts):
+    for note in (_notes_on_a_kept_file if is_kept else reading_notes)(counts):
         say(f"{source}: {note.removeprefix('warning: ')}")
     return song.saved_as(midi)
 
@@ -135,7 +136,7 @@ def _quantize(played: Performance, counts: Counter[str]) -> Song:
             ON_GRID: int((np.abs(ticks - onsets) <= _GRIDS[0][1]).sum()),
             BARS: len(meters),
             ODD_BARS: sum(meter.numerator == 1 for meter in meters),
-            f"were dropped with the tracks past the {MOST_TRACKS} busiest": len(played.notes) - len(raw),
+            _LOST_TRACKS: len(played.notes) - len(raw),
             "were dropped as they double another's onset and pitch": len(raw) - len(notes),
             f"were dropped past {MOST_NOTES} in one bar of a track": int((~fitting).sum()),
             f"were cut to {DURATIONS[-1] // QUARTER} quarters": int((durations > DURATIONS[-1]).sum()),
@@ -194,6 +195,11 @@ def reading_notes(counts: Counter[str]) -> list[str]:
     notes *= bool(moved)
     notes += [f"{count:,} notes {why}" for why, count in counts.items() if count and why.startswith("were")]
     return notes + _misalignment(counts)
+
+
+def _notes_on_a_kept_file(counts: Counter[str]) -> list[str]:
+    unheard = f"The tracks past the {MOST_TRACKS} busiest stay as they are, and the model does not hear them"
+    return [unheard] * bool(counts[_LOST_TRACKS]) + _misalignment(counts)
 
 
 def _misalignment(counts: Counter[str]) -> list[str]:
