@@ -16,7 +16,8 @@ from stoker.runs.scored import read_scored
 def beside_teacher(summary: Summary, student: RunFolder, parameters: int, teacher: Path) -> Summary:
     """With both sizes, and the teacher as a baseline, if its run was scored on the very same rows."""
     theirs = (run := run_of(teacher)).read_summary()
-    if theirs is None or not _share_scored_rows(student, run):
+    # While a run is extended, its summary is not that of its model.
+    if theirs is None or theirs["status"] != "finished" or not _share_scored_rows(student, run):
         return summary
     sizes = f"The model has {parameters:,} parameters, and its teacher {theirs['parameters']['total']:,}."
     return dataclasses.replace(_with_baseline(summary, theirs), remarks=[*summary.remarks, sizes])

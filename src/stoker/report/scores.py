@@ -62,7 +62,8 @@ def sections(summary: Mapping[str, Any]) -> list[Section]:
         sizes = ", ".join(f"{name} {count:,}" for name, count in parts.items() if count)
         mean = metrics_table("all tasks", {"weighted mean": summary["metrics"]})
         own = [_section(f"Task {name}", task) for name, task in summary["tasks"].items()]
-        return [*own, Section("", [mean], None, [f"Parameters: {sizes}"] * bool(sizes))]
+        sentences = [*[f"Parameters: {sizes}"] * bool(sizes), *summary.get("remarks", ())]
+        return [*own, Section("", [mean], None, sentences)]
     if "scored_on" in summary:
         return [_section("", summary)]
     metrics = summary.get("metrics")

@@ -171,3 +171,20 @@ def test_a_bad_task_file_is_explained_before_a_run_folder_is_made(project, tmp_p
     (file := project[0] / f"{tmp_path.name}.toml").write_text(text)
     assert message in command("train", "decide", file, "--out", tmp_path / "run", code=2).err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_teachers_scores_stand_beside_each_tasks_unless_it_is_being_extended(tmp_path):
+    for seed, name in enumerate("ab"):
+        customers(tmp_path / f"{name}.csv", 60, seed=seed)
+    (tmp_path / "t.toml").write_text('[tasks.a]\ndata = "a.csv"\n[tasks.b]\ndata = "b.csv"\n')
+    train, teacher = (
+        ("train", "decide", tmp_path / "t.toml", "--no-trees", "--steps", 4),
+        tmp_path / "teacher",
+    )
+    command(*train, "--out", teacher)
+    assert "and its teacher" in command(*train, "--teacher", teacher, "--out", tmp_path / "first").out
+    for name, task in summary(tmp_path / "first")["tasks"].items():
+        assert task["baselines"]["teacher"] == summary(teacher)["tasks"][name]["metrics"]
+    command("resume", teacher, "--extend", "--steps", 12, "--stop-after", "2 steps", code=75)
+    command(*train, "--teacher", teacher, "--out", tmp_path / "second")
+    assert "teacher" not in summary(tmp_path / "second")["tasks"]["a"]["baselines"]
